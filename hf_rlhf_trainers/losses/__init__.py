@@ -1,0 +1,1 @@
+"""Losses as small functions of plain tensors, computed in fp32."""

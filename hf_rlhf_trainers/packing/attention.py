@@ -1,0 +1,100 @@
+"""Causal attention over a `Layout`."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad, scaled_dot_product_attention
+
+from .layout import Layout
+
+
+def attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    layout: Layout,
+    window: int | None = None,
+    scale: float | None = None,
+    dropout: float = 0.0,
+) -> Tensor:
+    """Let each packed token attend to the tokens up to itself in its own row.
+
+    Args:
+        query: [N, heads, head width].
+        key: [N, key heads, head width].
+        value: [N, key heads, value width].
+        layout: Where the N tokens came from.
+        window: If given, a token sees only this many tokens, itself included.
+        scale: The factor on the attention logits; by default 1 / sqrt(head width).
+        dropout: The dropout probability of the attention weights.
+
+    Returns:
+        [N, heads, value width].
+    """
+
+    def kernel(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        return _causal_attention(query, key, value, window, scale, dropout)
+
+    return backend_for(query.device)(query, key, value, layout, kernel)
+
+
+Kernel = Callable[[Tensor, Tensor, Tensor], Tensor]
+Backend = Callable[[Tensor, Tensor, Tensor, Layout, Kernel], Tensor]
+
+
+def backend_for(device: torch.device) -> Backend:
+    """A CPU pays for padded work; an accelerator pays for kernel launches."""
+    return per_segment if device.type == "cpu" else regathered
+
+
+def per_segment(query: Tensor, key: Tensor, value: Tensor, layout: Layout, kernel: Kernel) -> Tensor:
+    """One kernel call for each segment, with no padding."""
+    if layout.ragged_rows is not None:
+        rows = layout.ragged_rows.to(key.device)
+        key, value = key.index_select(0, rows), value.index_select(0, rows)
+    lengths = [segment.length for segment in layout.segments]
+    added = [segment.length - segment.shared for segment in layout.segments]
+    # `split`, because the backward pass of every slice would allocate all N tokens.
+    pieces = zip(query.split(added), key.split(lengths), value.split(lengths), strict=True)
+    return torch.cat([kernel(q[None], k[None], v[None]).squeeze(0) for q, k, v in pieces])
+
+
+def regathered(query: Tensor, key: Tensor, value: Tensor, layout: Layout, kernel: Kernel) -> Tensor:
+    """One kernel call on right-padded rows, where causality alone hides the padding."""
+    rows, slots = (index.to(query.device) for index in layout.padded_rows)
+    padded = (tensor.index_select(0, rows.flatten()).unflatten(0, rows.shape) for tensor in (query, key, value))
+    return kernel(*padded).flatten(0, 1).index_select(0, slots)
+
+
+def _causal_attention(
+    query: Tensor, key: Tensor, value: Tensor, window: int | None, scale: float | None, dropout: float
+) -> Tensor:
+    """Attention on [rows, tokens, heads, width], where the queries belong to the last tokens of each row."""
+    queries, length = query.shape[1], key.shape[1]
+    windowed = window is not None and window < length
+    mask = None
+    if windowed or 2 * queries < length:
+        positions = torch.arange(length, device=query.device)
+        distance = positions[-queries:, None] - positions
+        mask = (distance >= 0) & (distance < (window or length))
+    elif queries < length:
+        # The causal kernel skips half of its square, so a few idle queries cost less than a mask.
+        query = pad(query, (0, 0, 0, 0, length - queries, 0))
+
+    groups = query.shape[2] // key.shape[2]
+    if groups > 1 and query.device.type != "cpu" and (mask is not None or query.dtype == torch.float32):
+        # The fused kernel that takes masks and fp32 does not take grouped heads.
+        key, value = key.repeat_interleave(groups, dim=2), value.repeat_interleave(groups, dim=2)
+
+    output = scaled_dot_product_attention(
+        query.transpose(1, 2),
+        key.transpose(1, 2),
+        value.transpose(1, 2),
+        attn_mask=mask,
+        dropout_p=dropout,
+        is_causal=mask is None,
+        scale=scale,
+        enable_gqa=query.shape[2] != key.shape[2],
+    ).transpose(1, 2)
+    return output if output.shape[1] == queries else output[:, -queries:]

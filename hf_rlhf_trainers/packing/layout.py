@@ -1,0 +1,96 @@
+"""The distinct tokens of a padded batch.
+
+Sorted, a row shares its longest common prefix with the row before it. Each row therefore adds one *segment* to
+the packed sequence: its tokens after that prefix. A segment attends to its whole row.
+
+    rows                 packed        segments (shared, length)
+    a b c d              a b c d       (0, 4)
+    a b x      ----->    x             (2, 3)
+    y z                  y z           (0, 2)
+"""
+
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+class Segment(NamedTuple):
+    """A row of `length` tokens, of which earlier segments already hold the first `shared`."""
+
+    shared: int
+    length: int
+
+
+class Layout:
+    """A padded batch as one sequence of N distinct tokens.
+
+    Args:
+        input_ids: [rows, width].
+        attention_mask: [rows, width], non-zero at real tokens. Padding may be on either side.
+        share_prefixes: If False, only padding is removed and tokens keep the batch's order.
+
+    Attributes:
+        input_ids: [1, N].
+        position_ids: [1, N], each token's position in its own row.
+        multiplicity: [1, N], the number of rows that hold each token.
+        token_index: [rows, width], where each real token of the batch lies among the N; 0 at padding.
+        segments: The rows that add a token, in packed order.
+    """
+
+    def __init__(self, input_ids: Tensor, attention_mask: Tensor, share_prefixes: bool = True) -> None:
+        self._device = input_ids.device
+        # One copy to the host, however many rows there are.
+        ids, mask = torch.stack([input_ids.long(), attention_mask.long()]).cpu().numpy()
+        mask = mask != 0
+        if not mask.any():
+            raise ValueError("The batch has no tokens: its attention_mask is zero everywhere.")
+        rows = [row[real] for row, real in zip(ids, mask, strict=True)]
+        order = sorted(range(len(rows)), key=lambda row: rows[row].tobytes()) if share_prefixes else range(len(rows))
+
+        self.segments: list[Segment] = []
+        self._paths: list[np.ndarray] = []  # For each segment, the packed index of every token of its row.
+        token_index = np.zeros_like(ids)
+        size, previous, path = 0, rows[0][:0], np.arange(0)
+        for row in order:
+            tokens = rows[row]
+            shared = _common_prefix(previous, tokens) if share_prefixes else 0
+            added = len(tokens) - shared
+            path = np.concatenate([path[:shared], np.arange(size, size + added)])
+            token_index[row, mask[row]] = path
+            if added:
+                self.segments.append(Segment(shared, len(tokens)))
+                self._paths.append(path)
+            size, previous = size + added, tokens
+
+        packed_ids = np.empty(size, dtype=np.int64)
+        packed_ids[token_index[mask]] = ids[mask]
+        self.input_ids = self._tensor(packed_ids[None])
+        self.position_ids = self._tensor(np.concatenate([np.arange(*segment) for segment in self.segments])[None])
+        self.multiplicity = self._tensor(np.bincount(token_index[mask])[None])
+        self.token_index = self._tensor(token_index)
+
+    @cached_property
+    def ragged_rows(self) -> Tensor | None:
+        """[sum of segment lengths] packed indices of the segments' rows, end to end. None if that is 0 to N - 1."""
+        shares = any(segment.shared for segment in self.segments)
+        return self._tensor(np.concatenate(self._paths)) if shares else None
+
+    @cached_property
+    def padded_rows(self) -> tuple[Tensor, Tensor]:
+        """The segments' rows as right-padded packed indices [segments, longest], and [N] each token's slot in them."""
+        longest = max(segment.length for segment in self.segments)
+        rows = np.stack([np.pad(path, (0, longest - len(path)), mode="edge") for path in self._paths])
+        slots = [number * longest + np.arange(*segment) for number, segment in enumerate(self.segments)]
+        return self._tensor(rows), self._tensor(np.concatenate(slots))
+
+    def _tensor(self, array: np.ndarray) -> Tensor:
+        return torch.from_numpy(array).to(self._device)
+
+
+def _common_prefix(first: np.ndarray, second: np.ndarray) -> int:
+    length = min(len(first), len(second))
+    differences = np.flatnonzero(first[:length] != second[:length])
+    return int(differences[0]) if len(differences) else length
