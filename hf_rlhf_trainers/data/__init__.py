@@ -1,0 +1,1 @@
+"""From dataset rows to records, token ids and batches."""

@@ -1,0 +1,87 @@
+"""Taking a collated batch apart again."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import compress
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..losses.cross_entropy import IGNORE
+from ..losses.ranking import ABSENT
+from .collators import SFTDataCollator
+from .encoders import SOURCE_COLUMN
+from .truncation import last_answer
+
+
+@dataclass
+class SourceCarrier:
+    """Keeps rows' source text away from `collator`, and with `carry` puts it into the batch as a list."""
+
+    collator: Callable[..., Any]
+    carry: bool
+
+    def __call__(self, features: Sequence[Any]) -> Any:
+        if not all(isinstance(feature, Mapping) and SOURCE_COLUMN in feature for feature in features):
+            return self.collator(features)
+        batch = self.collator([{key: row[key] for key in row if key != SOURCE_COLUMN} for row in features])
+        return {**batch, SOURCE_COLUMN: [row[SOURCE_COLUMN] for row in features]} if self.carry else batch
+
+
+def batch_ranks(batch: Mapping[str, Any]) -> Tensor:
+    """[examples, K] the ranks of a batch like `PairwiseDataCollator`'s. Without `ranks`, it holds pairs."""
+    if not {"input_ids", "attention_mask"} <= batch.keys():
+        raise ValueError(f"A batch needs input_ids and attention_mask, chosen rows first; this one has {list(batch)}.")
+    rows = len(batch["input_ids"])
+    if "ranks" in batch:
+        return batch["ranks"]
+    if rows % 2:
+        raise ValueError(f"A batch of pairs has n chosen rows and then n rejected rows; this one has {rows} rows.")
+    return torch.arange(2, device=batch["input_ids"].device).repeat(rows // 2, 1)
+
+
+def by_example(values: Tensor, ranks: Tensor) -> Tensor:
+    """Rearrange one value for each batch row, [rows], like `ranks` [examples, K], with -100 for absent responses."""
+    return values.new_full(ranks.T.shape, ABSENT).masked_scatter(ranks.T != ABSENT, values).T.contiguous()
+
+
+def real_tokens(batch: Mapping[str, Any]) -> Tensor:
+    """[rows, width], true where `input_ids` is not padding."""
+    mask = batch.get("attention_mask")
+    if mask is None or mask.shape != batch["input_ids"].shape:
+        return torch.ones_like(batch["input_ids"], dtype=torch.bool)
+    return mask != 0
+
+
+def labels_stand_apart(batch: Mapping[str, Any], compare_ids: bool) -> bool:
+    """Whether a decoder's `input_ids` are prompts alone and its `labels` the answers, as some scripts evaluate."""
+    input_ids, labels = batch["input_ids"], batch["labels"]
+    if input_ids.shape != labels.shape:
+        return True
+    return compare_ids and bool(((labels != input_ids) & (labels != IGNORE) & real_tokens(batch)).any())
+
+
+def join_labels(batch: Mapping[str, Any]) -> dict[str, Tensor]:
+    """Append labels that stand apart to their prompts, giving a batch that can be teacher-forced."""
+    prompts, answers = _rows(batch["input_ids"], real_tokens(batch)), _rows(batch["labels"], batch["labels"] != IGNORE)
+    pairs = zip(prompts, answers, strict=True)
+    rows = [{"input_ids": prompt + answer, "labels": [IGNORE] * len(prompt) + answer} for prompt, answer in pairs]
+    return {name: tensor.to(batch["input_ids"].device) for name, tensor in SFTDataCollator()(rows).items()}
+
+
+def prompts_and_answers(batch: Mapping[str, Any], encoder_decoder: bool) -> tuple[list[list[int]], list[list[int]]]:
+    """Each row's prompt and answer, unpadded. A decoder's answer is its last run of labels, and may be empty."""
+    real, labels = real_tokens(batch), batch.get("labels")
+    rows = _rows(batch["input_ids"], real)
+    if labels is None:
+        return rows, [[] for _ in rows]
+    if encoder_decoder:
+        return rows, _rows(labels, labels != IGNORE)
+    spans = [last_answer(row_labels) for row_labels in _rows(labels, real)]
+    pairs = list(zip(rows, spans, strict=True))
+    return [row[:start] for row, (start, _) in pairs], [row[start:end] for row, (start, end) in pairs]
+
+
+def _rows(values: Tensor, keep: Tensor) -> list[list[int]]:
+    return [list(compress(row, kept)) for row, kept in zip(values.tolist(), keep.tolist(), strict=True)]

@@ -1,0 +1,102 @@
+"""Tokenised rows as ordinary right-padded batches."""
+
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import default_data_collator
+
+from ..losses.cross_entropy import IGNORE
+from ..losses.ranking import ABSENT
+from .encoders import SOURCE_COLUMN
+from .rankings import Ranking
+from .records import DataError, Row
+
+
+@dataclass
+class _PaddingCollator:
+    tokenizer: Any = None
+    _: KW_ONLY
+    pad_token_id: int | None = None
+    pad_to_multiple_of: int | None = None
+
+    def _pad_id(self) -> int:
+        # Padding is told by the mask, never by its id, so any id will do.
+        from_tokenizer = (getattr(self.tokenizer, name, None) for name in ("pad_token_id", "eos_token_id"))
+        return next(id_ for id_ in (self.pad_token_id, *from_tokenizer, 0) if id_ is not None)
+
+    def _padded(self, rows: Sequence[Any], value: int) -> Tensor:
+        multiple = self.pad_to_multiple_of or 1
+        width = -(-max(map(len, rows)) // multiple) * multiple
+        batch = torch.full((len(rows), width), value)
+        for padded, row in zip(batch, rows, strict=True):
+            padded[: len(row)] = torch.as_tensor(row)
+        return batch
+
+
+class PairwiseDataCollator(_PaddingCollator):
+    """Collates tokenised pairs, ranked responses, or rows that are only to be scored.
+
+    n pairs give `input_ids` and `attention_mask` [2n, width]: n chosen rows, then n rejected rows. In general the
+    rows are every example's first response, then every second one, and so on. Unless all examples are pairs,
+    `ranks` [n, K] says how the responses rank (0 is best) and is -100 where an example has fewer than K.
+    `margin` [n] is there if an example has one.
+
+    Args:
+        tokenizer: Gives the pad id: its pad token, or else its EOS.
+        pad_token_id: The pad id, instead of the tokenizer's.
+        pad_to_multiple_of: Round the width up to a multiple of this.
+    """
+
+    def __call__(self, features: Sequence[Row]) -> dict[str, Tensor]:
+        examples = [Ranking.from_row(feature) for feature in features]
+        most = max(len(example.ranks) for example in examples)
+        rows = [example.sequences[k] for k in range(most) for example in examples if k < len(example.ranks)]
+        batch = {
+            "input_ids": self._padded(rows, self._pad_id()),
+            "attention_mask": self._padded([[1] * len(row) for row in rows], 0),
+        }
+        if any(example.ranks != [0, 1] for example in examples):
+            batch["ranks"] = torch.tensor([[*each.ranks, *[ABSENT] * (most - len(each.ranks))] for each in examples])
+        if any("margin" in feature for feature in features):
+            batch["margin"] = torch.tensor([example.margin for example in examples])
+        return batch
+
+
+@dataclass
+class SFTDataCollator(_PaddingCollator):
+    """Collates rows of `input_ids` and optional `labels` into `input_ids`, `attention_mask` and `labels` [n, width].
+
+    A row without labels is labelled on all its tokens. Labels are padded with -100 by position, so an EOS that is
+    also the pad token keeps its label. An encoder-decoder's labels have a width of their own.
+
+    Args:
+        tokenizer: Gives the pad id: its pad token, or else its EOS.
+        pad_token_id: The pad id, instead of the tokenizer's.
+        pad_to_multiple_of: Round the width up to a multiple of this.
+        label_inputs: If False, rows without labels stay so, as an encoder-decoder's prompts must.
+    """
+
+    _: KW_ONLY
+    label_inputs: bool = True
+
+    def __call__(self, features: Sequence[Row]) -> dict[str, Any]:
+        if not all("input_ids" in feature for feature in features):
+            raise DataError(f"SFTDataCollator needs `input_ids` in every row; found {sorted(features[0])}.")
+        rows = [self._completed(feature) for feature in features]
+        fills = {"input_ids": self._pad_id(), "decoder_input_ids": self._pad_id(), "labels": IGNORE}
+        fills |= dict.fromkeys(("attention_mask", "decoder_attention_mask", "position_ids", "token_type_ids"), 0)
+        if len({"labels" in row for row in rows}) > 1:
+            raise DataError("Some rows of the batch have labels and some have none.")
+
+        batch = {name: self._padded([row.pop(name) for row in rows], fills[name]) for name in fills if name in rows[0]}
+        return {**batch, **default_data_collator(rows)}
+
+    def _completed(self, feature: Row) -> dict[str, Any]:
+        row = {name: value for name, value in feature.items() if value is not None and name != SOURCE_COLUMN}
+        mask = torch.as_tensor(row.setdefault("attention_mask", [1] * len(row["input_ids"])))
+        if "labels" not in row and self.label_inputs:
+            row["labels"] = torch.as_tensor(row["input_ids"]).masked_fill(mask == 0, IGNORE)
+        return row

@@ -1,0 +1,78 @@
+"""Tokenised responses to one prompt with their ranks: a pair, K ranked responses, or one row to score."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from .records import DataError, Row, read_margin, read_scores, read_token_ids
+
+_PAIR_COLUMNS = (
+    ("chosen_ids", "rejected_ids"),
+    ("chosen_input_ids", "rejected_input_ids"),
+    ("input_ids_chosen", "input_ids_rejected"),
+    ("accept_ids", "reject_ids"),
+)
+_MASK_COLUMNS = {
+    "input_ids": "attention_mask",
+    "chosen_input_ids": "chosen_attention_mask",
+    "rejected_input_ids": "rejected_attention_mask",
+    "input_ids_chosen": "attention_mask_chosen",
+    "input_ids_rejected": "attention_mask_rejected",
+}
+_ID_COLUMNS = (*(column for pair in _PAIR_COLUMNS for column in pair), "responses_ids", "input_ids")
+
+
+@dataclass(frozen=True)
+class Ranking:
+    """Whole token sequences, their ranks (0 is best, equal is a tie) and the margin asked of a better one."""
+
+    sequences: list[list[int]]
+    ranks: list[int]
+    margin: float = 0.0
+
+    @classmethod
+    def from_scores(cls, sequences: list[list[int]], scores: Sequence[float] | None, margin: float) -> "Ranking":
+        """Rank by `scores`, higher first, or else in the given order."""
+        if scores is None:
+            return cls(sequences, list(range(len(sequences))), margin)
+        return cls(sequences, [sum(other > score for other in scores) for score in scores], margin)
+
+    @classmethod
+    def from_row(cls, row: Row) -> "Ranking":
+        """Read a tokenised row, in any of the usual spellings."""
+        if not is_tokenized(row):
+            found = sorted(row) if isinstance(row, Mapping) else type(row).__name__
+            raise DataError(f"found {found}; expected chosen_ids + rejected_ids, responses_ids, or input_ids")
+        for pair in _PAIR_COLUMNS:
+            if any(column in row for column in pair):
+                return cls([_unpadded(row, column) for column in pair], [0, 1], read_margin(row))
+        if "responses_ids" in row:
+            sequences = [read_token_ids(ids, "responses_ids") for ids in row["responses_ids"]]
+            return cls.from_scores(sequences, read_scores(row, len(sequences)), read_margin(row))
+        return cls([_unpadded(row, "input_ids")], [0])
+
+    def to_row(self, as_list: bool) -> dict[str, Any]:
+        """The row that `from_row` reads back, less its margin. A pair has TRL's column names unless `as_list`."""
+        if as_list:
+            return {"responses_ids": self.sequences, "scores": [-rank for rank in self.ranks]}
+        return dict(zip(_PAIR_COLUMNS[0] if len(self.sequences) == 2 else ["input_ids"], self.sequences, strict=True))
+
+    def comparisons(self) -> list[tuple[int, int]]:
+        """The indices of every (better, worse) pair."""
+        ranks = list(enumerate(self.ranks))
+        return [(better, worse) for better, first in ranks for worse, second in ranks if first < second]
+
+
+def is_tokenized(row: Any) -> bool:
+    """Whether `Ranking.from_row` reads this row's columns."""
+    return isinstance(row, Mapping) and any(column in row for column in _ID_COLUMNS)
+
+
+def _unpadded(row: Row, column: str) -> list[int]:
+    ids, mask_column = read_token_ids(row.get(column), column), _MASK_COLUMNS.get(column, "")
+    if row.get(mask_column) is None:
+        return ids
+    mask = read_token_ids(row[mask_column], mask_column)
+    if len(mask) != len(ids) or not any(mask):
+        raise DataError(f"`{mask_column}` must be as long as `{column}` and keep at least one token")
+    return [token for token, real in zip(ids, mask, strict=True) if real]

@@ -1,0 +1,46 @@
+"""Fitting rows into `max_length` without losing what they are there for."""
+
+from collections.abc import Collection, Sequence
+
+from ..losses.cross_entropy import IGNORE
+
+
+def keep_end(ids: list[int], max_length: int | None, opening_ids: Collection[int] = ()) -> list[int]:
+    """Cut from the start, where a prompt is, sparing a first token that is in `opening_ids`."""
+    if max_length is None or len(ids) <= max_length:
+        return ids
+    spared = int(ids[0] in opening_ids)
+    return ids[:spared] + ids[len(ids) - max_length + spared :]
+
+
+def keep_start(ids: list[int], max_length: int | None, closing_ids: Collection[int] = ()) -> list[int]:
+    """Cut from the end, sparing a last token that is in `closing_ids`."""
+    if max_length is None or len(ids) <= max_length:
+        return ids
+    spared = int(ids[-1] in closing_ids)
+    return ids[: max_length - spared] + ids[len(ids) - spared :]
+
+
+def keep_answer(
+    ids: list[int], labels: list[int], max_length: int | None, opening_ids: Collection[int] = ()
+) -> tuple[list[int], list[int]]:
+    """Cut the prompt from its start, down to a quarter of `max_length`, and only then the last answer's end."""
+    if max_length is None or len(ids) <= max_length:
+        return ids, labels
+    start, end = last_answer(labels)
+    prompt_length = min(start, max(max_length - (end - start), max_length // 4, 1))
+    kept_prompt = keep_end(ids[:start], prompt_length, opening_ids) if start else []
+    # A spared first token is never predicted, so its label does not matter.
+    first = start - prompt_length
+    return (kept_prompt + ids[start:])[:max_length], labels[first : first + max_length]
+
+
+def last_answer(labels: Sequence[int]) -> tuple[int, int]:
+    """The start and end of the last run of labels. Both are the row's length if it has no label."""
+    end = len(labels)
+    while end and labels[end - 1] == IGNORE:
+        end -= 1
+    start = end
+    while start and labels[start - 1] != IGNORE:
+        start -= 1
+    return (start, end) if end else (len(labels), len(labels))
