@@ -1,0 +1,1 @@
+"""Loading models, and running them on the fast or the plain path."""

@@ -1,0 +1,97 @@
+"""Facts about a model, whatever its architecture and whether or not peft wraps it."""
+
+import inspect
+from typing import Any
+
+from torch import Tensor, nn
+
+from ..dependencies import is_instance
+
+_NO_LIMIT = 10**9  # Tokenizers without a limit report 1e30.
+
+
+def is_peft_model(model: Any) -> bool:
+    """Whether `model` is a `PeftModel`."""
+    return is_instance(model, "peft", "PeftModel")
+
+
+def without_peft(model: Any) -> Any:
+    """The transformers model inside a `PeftModel`, or `model` itself."""
+    return model.get_base_model() if is_peft_model(model) else model
+
+
+def text_config(model: Any) -> Any:
+    """The config of the model's text part, or None for a module that transformers did not build."""
+    config = getattr(model, "config", None)
+    return config.get_text_config() if config is not None and hasattr(config, "get_text_config") else None
+
+
+def is_encoder_decoder(model: Any) -> bool:
+    """Whether the model has an encoder and a decoder."""
+    return bool(getattr(getattr(model, "config", None), "is_encoder_decoder", False))
+
+
+def is_language_model(model: Any) -> bool:
+    """Whether the model is a transformers model that generates text."""
+    return hasattr(model, "can_generate") and bool(without_peft(model).can_generate())
+
+
+def virtual_tokens(model: Any) -> int:
+    """How many positions prompt or prefix tuning takes up in front of each row."""
+    return getattr(model.active_peft_config, "num_virtual_tokens", 0) if is_peft_model(model) else 0
+
+
+def embedding_rows(model: Any) -> int | None:
+    """How many token ids the model can embed. Unlike the weight's shape, this survives sharding."""
+    config = text_config(model)
+    if not getattr(config, "vocab_size", None):
+        return None
+    try:
+        return getattr(model.get_input_embeddings(), "num_embeddings", config.vocab_size)
+    except NotImplementedError:
+        return config.vocab_size
+
+
+def check_token_ids(model: Any, token_ids: Tensor) -> None:
+    """Raise unless the model has an embedding for each of `token_ids`, which may have any shape."""
+    rows = embedding_rows(model)
+    if rows is not None and len(unknown := token_ids[(token_ids < 0) | (token_ids >= rows)]):
+        raise ValueError(
+            f"The batch holds token id {int(unknown[0])}, but the model has only {rows} embeddings. Use the model's "
+            "own tokenizer, or call model.resize_token_embeddings(len(tokenizer)) after adding tokens."
+        )
+
+
+def context_length(model: Any, tokenizer: Any = None) -> int | None:
+    """The longest row that the model was built for, or None if neither it nor its tokenizer says."""
+    config = text_config(model)
+    positions = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
+    if not positions or positions < 0:
+        positions = getattr(tokenizer, "model_max_length", _NO_LIMIT)
+        return positions if positions < _NO_LIMIT else None
+    return positions - first_position(model)
+
+
+def first_position(model: Any) -> int:
+    """The position of a row's first token: after any virtual tokens, and in RoBERTa after the padding index."""
+    backbone = getattr(without_peft(model), "base_model", None)
+    table = getattr(getattr(backbone, "embeddings", None), "position_embeddings", None)
+    reserved = table.padding_idx + 1 if isinstance(table, nn.Embedding) and table.padding_idx is not None else 0
+    return reserved + virtual_tokens(model)
+
+
+def forward_parameters(model: Any) -> set[str]:
+    """The names of the arguments that the model's `forward` declares."""
+    return set(inspect.signature(without_peft(model).forward).parameters)
+
+
+def position_limit(model: Any) -> int | None:
+    """The longest row that the model can run at all. Rotary and relative positions have no such limit."""
+    return None if getattr(text_config(model), "rope_parameters", None) else context_length(model)
+
+
+def head_names(model: Any) -> list[str]:
+    """The names of the modules with parameters that a task class adds to its backbone."""
+    model = without_peft(model)
+    children = model.named_children()
+    return [name for name, child in children if child is not model.base_model and any(True for _ in child.parameters())]

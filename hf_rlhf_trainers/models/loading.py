@@ -1,0 +1,85 @@
+"""Models from a name or a folder, full or adapter."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoModelForSequenceClassification
+
+from ..checkpoints.metadata import Metadata
+from .adapters import adapter_base, load_adapter, score_layer_name
+from .anatomy import head_names, text_config
+
+logger = logging.getLogger(__name__)
+
+
+def load_language_model(name: str | Path, dtype: torch.dtype) -> Any:
+    """Load a decoder-only or encoder-decoder language model for training."""
+    base_name = _base_name(name, None)
+    encoder_decoder = AutoConfig.from_pretrained(base_name or name, trust_remote_code=False).is_encoder_decoder
+    auto_class = AutoModelForSeq2SeqLM if encoder_decoder else AutoModelForCausalLM
+    model = auto_class.from_pretrained(base_name or name, dtype=dtype, trust_remote_code=False)
+    return model if base_name is None else load_adapter(model, name, trainable=True)
+
+
+def load_reward_model(
+    name: str | Path,
+    dtype: torch.dtype | str,
+    for_training: bool,
+    base_model: str | Path | None = None,
+    **options: Any,
+) -> Any:
+    """Load a sequence classifier with one output. Only `for_training` may its head be new."""
+    base_name = _base_name(name, base_model)
+    options = {"trust_remote_code": False, **options}
+    with _without_load_report():  # It would call a new head an accident; what really is one is raised below.
+        model, report = AutoModelForSequenceClassification.from_pretrained(
+            base_name or name,
+            num_labels=1,
+            dtype=dtype,
+            ignore_mismatched_sizes=True,
+            output_loading_info=True,
+            **options,
+        )
+    resized = {key for key, *_ in report["mismatched_keys"]}
+    new, heads = resized | set(report["missing_keys"]), {*head_names(model), "pooler"}
+    if lost := sorted(key for key in new if heads.isdisjoint(key.split("."))):
+        raise ValueError(f"{base_name or name} lacks weights of the backbone, or has other shapes: {lost[:5]}.")
+
+    if base_name is not None:
+        if (pad_token_id := Metadata.load(name).pad_token_id) is not None:
+            text_config(model).pad_token_id = pad_token_id
+        head = score_layer_name(model) if new else None
+        return load_adapter(model, name, trainable=for_training, must_hold=head)
+    if new and not for_training:
+        raise ValueError(
+            f"{name} has no trained reward head with one output ({', '.join(sorted(new))}), so its scores would be "
+            "random. Train one with RewardTrainer."
+        )
+    if resized:
+        logger.warning(f"The head of {name} has more than one output, so a new reward head replaces it.")
+    return model
+
+
+def _base_name(name: str | Path, override: str | Path | None) -> str | Path | None:
+    """The base model of the adapter at `name`, or None if `name` is a full model."""
+    base_name = adapter_base(name)
+    if base_name is None and override is not None:
+        raise ValueError(f"base_model was given, but {name} is a full model, not an adapter.")
+    if base_name == "" and override is None:
+        raise ValueError(f"The adapter at {name} does not name its base model, which was not loaded from a folder.")
+    return override or base_name
+
+
+@contextmanager
+def _without_load_report() -> Iterator[None]:
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity(max(verbosity, logging.ERROR))
+    try:
+        yield
+    finally:
+        transformers.logging.set_verbosity(verbosity)

@@ -1,0 +1,97 @@
+"""Scoring text with a trained reward model."""
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoTokenizer
+
+from ..checkpoints.metadata import Metadata
+from ..data.collators import PairwiseDataCollator
+from ..data.encoders import Limits, RankingEncoder
+from ..data.preparation import Preparation
+from ..data.records import Content
+from .anatomy import context_length, embedding_rows, position_limit
+from .loading import load_reward_model
+from .runner import ComputePath, evaluating
+from .score_runner import ScoreRunner
+
+
+class RewardScorer:
+    """Scores texts or conversations, tokenised exactly as `RewardTrainer` tokenises them.
+
+    Args:
+        model: A sequence classifier with one output, or a `PeftModel` of one.
+        tokenizer: Its tokenizer.
+        max_length: Longer inputs lose their start. By default the model's context.
+        batch_size: The number of inputs in one forward pass.
+        fast_path: Compute each distinct token once, where that is exact.
+    """
+
+    def __init__(
+        self, model: Any, tokenizer: Any, *, max_length: int | None = None, batch_size: int = 16, fast_path: bool = True
+    ) -> None:
+        if model.config.num_labels != 1:
+            raise ValueError(f"A reward model has one output, and this one has {model.config.num_labels}.")
+        if batch_size < 1 or (max_length is not None and max_length < 2):
+            raise ValueError(f"batch_size must be 1 or more and max_length 2 or more; got {batch_size}, {max_length}.")
+        self.model, self.tokenizer, self.batch_size = model, tokenizer, batch_size
+        self.max_length = max_length or context_length(model, tokenizer)
+        self._runner = ScoreRunner(model, tokenizer)
+        objection = None if fast_path else "fast_path=False"
+        self.compute_path: ComputePath = self._runner.choose_path(model, model.device, objection)
+        if fast_path:
+            self.compute_path.announce()
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        name: str | Path,
+        *,
+        base_model: str | Path | None = None,
+        device: str | torch.device | None = None,
+        max_length: int | None = None,
+        batch_size: int = 16,
+        fast_path: bool = True,
+        **model_options: Any,
+    ) -> "RewardScorer":
+        """Load a full model or an adapter. One without a trained head is an error.
+
+        Args:
+            name: A saved folder or a Hub name.
+            base_model: For an adapter, where its base is, if not where it was during training.
+            device: By default the GPU, if there is one.
+            max_length: By default what the model was trained with.
+            batch_size: The number of inputs in one forward pass.
+            fast_path: Compute each distinct token once, where that is exact.
+            **model_options: Passed to `from_pretrained` of the model. `dtype` defaults to the one it was trained in.
+        """
+        metadata = Metadata.load(name)
+        dtype = model_options.pop("dtype", metadata.dtype or "auto")
+        model = load_reward_model(name, dtype, for_training=False, base_model=base_model, **model_options).eval()
+        if "device_map" not in model_options:
+            model.to(device or torch.accelerator.current_accelerator(check_available=True) or "cpu")
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=model_options.get("trust_remote_code", False))
+        max_length = metadata.max_length if max_length is None else max_length
+        return cls(model, tokenizer, max_length=max_length, batch_size=batch_size, fast_path=fast_path)
+
+    def __call__(self, inputs: Iterable[Content]) -> list[float]:
+        """Return one score for each whole text, or for each conversation as a list of `role` and `content` dicts."""
+        items = [] if isinstance(inputs, str) else list(inputs)
+        if isinstance(inputs, str) or any(isinstance(item, Mapping) for item in items):
+            raise TypeError("Pass a list of texts or of conversations. To score a single one, put it in a list.")
+        limits = Limits(self.max_length, position_limit(self.model), embedding_rows(self.model))
+        preparation = Preparation(RankingEncoder(self.tokenizer, limits), "The input", keep_every_row=True)
+        rows = list(preparation.encode_rows({"text" if isinstance(item, str) else "messages": item} for item in items))
+
+        # Neighbours share a prefix on the fast path, and a length on the plain one.
+        ids = [row["input_ids"] for row in rows]
+        order = sorted(range(len(rows)), key=lambda row: ids[row] if self.compute_path.fast else [len(ids[row])])
+        collate, scores = PairwiseDataCollator(self.tokenizer), torch.empty(len(rows))
+        with evaluating(self.model):
+            for start in range(0, len(order), self.batch_size):
+                chosen = order[start : start + self.batch_size]
+                batch = {key: value.to(self.model.device) for key, value in collate([rows[i] for i in chosen]).items()}
+                scores[chosen] = self._runner.scores(self.model, batch).cpu()
+        return scores.tolist()

@@ -1,0 +1,191 @@
+"""What every way of running a model shares: the choice of path, and the packed forward pass."""
+
+import logging
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..packing.interface import CausalMask, NotPackableError, model_inputs, packed_attention, repeat_in_backward
+from ..packing.layout import Layout
+from .anatomy import embedding_rows, is_encoder_decoder, is_peft_model, text_config
+
+logger = logging.getLogger(__name__)
+
+# Rounding alone stays far below these shares of the states' spread; a wrong position or mask does not.
+_FP32_TOLERANCE = 5e-3
+_HALF_TOLERANCE = 0.15
+
+
+@dataclass(frozen=True)
+class ComputePath:
+    """How a model's batches are computed.
+
+    Attributes:
+        fast: True if each distinct token is computed once; False if the padded batch is.
+        reason: Why the plain path is taken. Empty on the fast path.
+    """
+
+    fast: bool
+    reason: str = ""
+
+    def announce(self) -> None:
+        """Log one line if the plain path is taken."""
+        if not self.fast:
+            logger.warning(f"Computing padded batches instead of each token once, because {self.reason}.")
+
+
+class Runner(ABC):
+    """Runs one model for one task, on the fast path if a test of that very model shows that it is exact.
+
+    Methods take `wrapped`, the model inside whatever DDP, DeepSpeed or FSDP put around it, and call only that.
+    """
+
+    def __init__(self, model: Any) -> None:
+        self.model = model
+        self.path: ComputePath | None = None
+
+    def choose_path(self, wrapped: nn.Module, device: torch.device, objection: str | None = None) -> ComputePath:
+        """Test the model with a few forward passes of a few dozen tokens, unless the caller has an `objection`."""
+        reason = objection or self._evident_objection()
+        if reason is None:
+            with evaluating(self.model):
+                reason = self._tested_objection(wrapped, device)
+        self.path = ComputePath(reason is None, reason or "")
+        return self.path
+
+    @property
+    @abstractmethod
+    def head(self) -> nn.Module | None:
+        """The module that maps each token's final state to the task's output."""
+
+    @abstractmethod
+    def _check_head(self, wrapped: nn.Module, input_ids: Tensor, attention_mask: Tensor) -> None:
+        """Run the padded batch, then the packed one; raise `NotPackableError` if the head is used in another way."""
+
+    def _packed_forward(
+        self, wrapped: nn.Module, layout: Layout, read: Callable[[Tensor, Any], dict[str, Tensor]]
+    ) -> dict[str, Tensor]:
+        """Run `layout` through the model, and return `read(the head's output, the model's output)`."""
+        assert self.head is not None
+        head_outputs: list[Tensor] = []
+
+        def take_head_output(_head: nn.Module, _inputs: Any, output: Tensor) -> Tensor:
+            head_outputs.append(output)
+            return output.new_zeros(1, layout.input_ids.shape[1], 1)  # For the rest of the model's forward.
+
+        def replace_output(_model: nn.Module, _inputs: Any, output: Any) -> dict[str, Tensor]:
+            return read(head_outputs.pop(), output)
+
+        with ExitStack() as stack:
+            stack.enter_context(packed_attention(self.model))
+            stack.enter_context(self.head.register_forward_hook(take_head_output))
+            # The result leaves as the model's own output, because that is where DDP, ZeRO and FSDP hook backward.
+            stack.enter_context(self.model.register_forward_hook(replace_output, prepend=True))
+            results = wrapped(**model_inputs(layout))
+        repeat_in_backward(self.model, results.values())
+        return results
+
+    def _evident_objection(self) -> str | None:
+        if text_config(self.model) is None or embedding_rows(self.model) is None:
+            return "the model is not a transformers text model"
+        if is_encoder_decoder(self.model):
+            return "the model is an encoder-decoder"
+        if self.head is None:
+            return "the model has no head that reads one token at a time, as a decoder's does"
+        if is_peft_model(self.model):
+            adapter = self.model.active_peft_config
+            if adapter.is_prompt_learning or getattr(adapter, "alora_invocation_tokens", None):
+                return "the adapter depends on where a row starts"
+        return None
+
+    def _tested_objection(self, wrapped: nn.Module, device: torch.device) -> str | None:
+        input_ids, attention_mask = sample_batch(self.model, device)
+        try:
+            with self._final_states() as states:
+                self._check_head(wrapped, input_ids, attention_mask)
+                self._check_isolation(wrapped, input_ids, attention_mask, states)
+                self._check_positions(wrapped, input_ids, attention_mask, states)
+        except NotPackableError as error:
+            return f"the model cannot be packed: {error}"
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # A model that nobody has seen can fail in any way; the plain path still works.
+            if CausalMask.__name__ in str(error):
+                return "the model cannot be packed: it applies the attention mask itself"
+            return f"the model fails on packed input ({error!r:.200})"
+        return None
+
+    def _check_isolation(self, wrapped: nn.Module, ids: Tensor, mask: Tensor, states: list[Tensor]) -> None:
+        """Fill one row with NaN. However weak a leak between rows is, and in any precision, it carries that along."""
+        layout = Layout(ids, mask, share_prefixes=False)
+        poisoned = torch.zeros_like(layout.input_ids, dtype=torch.bool)
+        poisoned[0, layout.token_index[1][mask[1].bool()]] = True
+
+        def poison(_embedding: nn.Module, _inputs: Any, output: Tensor) -> Tensor:
+            return output.masked_fill(poisoned[..., None].to(output.device), torch.nan)
+
+        with self.model.get_input_embeddings().register_forward_hook(poison):
+            self._packed_forward(wrapped, layout, lambda output, _: {"output": output})
+        if not torch.equal(states.pop().isnan().any(-1).cpu(), poisoned.cpu()):
+            raise NotPackableError("it mixes tokens outside attention")
+
+    def _check_positions(self, wrapped: nn.Module, ids: Tensor, mask: Tensor, states: list[Tensor]) -> None:
+        """Packed states must follow `position_ids` and equal the padded ones."""
+        layout = Layout(ids, mask)
+        layout.position_ids = torch.zeros_like(layout.position_ids)
+        self._packed_forward(wrapped, layout, lambda output, _: {"output": output})
+        padded, packed, misplaced = states
+        if torch.equal(packed, misplaced):
+            raise NotPackableError("it ignores position_ids")
+
+        real = mask.bool().to(padded.device)
+        expected, found = padded[real].float(), packed[0, layout.token_index.to(padded.device)[real]].float()
+        error = (found - expected).norm() / (expected - expected.mean(0)).norm()
+        if not error <= self._tolerance():
+            raise NotPackableError(f"its packed states differ from the padded ones by {error:.1%}")
+
+    def _tolerance(self) -> float:
+        """Half precision can come from the weights, a quantiser or autocast, which accelerate puts inside `forward`."""
+        device = next(self.model.parameters()).device.type
+        autocast = torch.is_autocast_enabled(device) or hasattr(self.model, "_original_forward")
+        rounded = autocast or any(parameter.element_size() < 4 for parameter in self.model.parameters())
+        return _HALF_TOLERANCE if rounded else _FP32_TOLERANCE
+
+    @contextmanager
+    def _final_states(self) -> Iterator[list[Tensor]]:
+        """Collect what the head is given in each pass."""
+        assert self.head is not None
+        states: list[Tensor] = []
+        with self.head.register_forward_pre_hook(lambda _head, inputs: states.append(inputs[0])):
+            yield states
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Run without dropout or gradients, and leave every module's mode and the random state as they were."""
+    modes = [(module, module.training) for module in model.modules()]
+    try:
+        model.eval()
+        with torch.no_grad(), torch.random.fork_rng(devices=[]):
+            yield
+    finally:
+        for module, training in modes:
+            module.training = training
+
+
+def sample_batch(model: Any, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Right-padded `input_ids` and `attention_mask` [4, 12] of unequal rows, three of which share a prefix."""
+    rows, pad_id = embedding_rows(model) or 0, getattr(text_config(model), "pad_token_id", None)
+    # Special tokens lie at the two ends of a vocabulary.
+    ordinary = torch.tensor([token for token in range(rows // 4, rows - rows // 4)[:256] if token != pad_id])
+    input_ids = ordinary[torch.randint(len(ordinary), (4, 12), generator=torch.Generator().manual_seed(0))]
+    input_ids[2, :7], input_ids[3, :2] = input_ids[0, :7], input_ids[0, :2]
+    attention_mask = torch.arange(12) < torch.tensor([[12], [6], [10], [9]])
+    if pad_id is not None and 0 <= pad_id < rows:
+        input_ids[~attention_mask] = pad_id
+    return input_ids.to(device), attention_mask.long().to(device)

@@ -1,0 +1,93 @@
+"""Batched generation from a decoder-only model that gives what each prompt gives on its own."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from ..models.anatomy import context_length, without_peft
+
+DEFAULT_NEW_TOKENS = 256
+
+
+def complete(
+    model: Any, prompts: Sequence[list[int]], device: torch.device, stop_ids: Sequence[int] = (), **options: Any
+) -> list[list[int]]:
+    """Return the new tokens for each prompt, up to and including its stop token.
+
+    Args:
+        model: A decoder-only language model.
+        prompts: Token ids, without padding.
+        device: Where the model takes its input.
+        stop_ids: Tokens that end a completion, besides the generation config's. `eos_token_id` overrides both.
+        **options: Passed to `generate`. `max_length` counts a row's own prompt, never its padding.
+    """
+    if setting(model, options, "num_return_sequences") not in (None, 1):
+        raise ValueError("Predictions hold one completion for each prompt, so num_return_sequences must be 1.")
+    budgets = [_budget(model, options, len(prompt)) for prompt in prompts]
+    configured = setting(model, options, "eos_token_id")
+    stops = [] if configured is None else torch.as_tensor(configured).flatten().tolist()
+    stops = list(dict.fromkeys(stops if "eos_token_id" in options else [*stops, *stop_ids]))
+    pad_id = stops[0] if stops else setting(model, options, "pad_token_id")
+    options = {"use_cache": True, **options, "eos_token_id": stops or None, "pad_token_id": pad_id, "max_length": None}
+
+    together = _can_batch(model, options, prompts, budgets)
+    completions: list[list[int]] = []
+    for rows in [slice(None)] if together else [slice(row, row + 1) for row in range(len(prompts))]:
+        completions += _generate(model, prompts[rows], device, {**options, "max_new_tokens": max(budgets[rows])})
+    return [_up_to_stop(tokens[:budget], stops) for tokens, budget in zip(completions, budgets, strict=True)]
+
+
+def longest_completion(model: Any, options: dict[str, Any]) -> int:
+    """No completion under these options is longer than this."""
+    return _budget(model, options, prompt_length=0)
+
+
+def setting(model: Any, options: dict[str, Any], name: str) -> Any:
+    """The value that `generate` would use: the option, or the given generation config's, or the model's."""
+    configs = (options.get("generation_config"), model.generation_config)
+    values = (options.get(name), *(getattr(config, name, None) for config in configs))
+    return next((value for value in values if value is not None), None)
+
+
+def _budget(model: Any, options: dict[str, Any], prompt_length: int) -> int:
+    asked_for_total = options.get("max_length") is not None and options.get("max_new_tokens") is None
+    new_tokens = None if asked_for_total else setting(model, options, "max_new_tokens")
+    total = setting(model, options, "max_length") if new_tokens is None else None
+    if new_tokens is None and total is None:
+        new_tokens = DEFAULT_NEW_TOKENS
+    totals = [limit for limit in (total, context_length(model)) if limit is not None]
+    if totals and prompt_length >= min(totals):
+        raise ValueError(
+            f"A prompt of {prompt_length} tokens leaves no room to generate within {min(totals)} tokens. Set "
+            "max_new_tokens instead of generation_max_length, or cut prompts with a lower max_length."
+        )
+    return min(limit for limit in (new_tokens, *(total - prompt_length for total in totals)) if limit is not None)
+
+
+def _can_batch(model: Any, options: dict[str, Any], prompts: Sequence[list[int]], budgets: list[int]) -> bool:
+    lengths, context = {len(prompt) for prompt in prompts}, context_length(model)
+    if len(lengths) == 1:
+        return True
+    # Finished rows keep advancing, and would run past the last position.
+    overruns = context is not None and max(lengths) + max(budgets) > context
+    # Beams are ranked when the batch stops, and these options count or read the padding.
+    beams_differ = (setting(model, options, "num_beams") or 1) > 1 and len(set(budgets)) > 1
+    sees_padding = any(setting(model, options, name) for name in ("min_length", "no_repeat_ngram_size"))
+    recurrent = getattr(without_peft(model), "_is_stateful", False)
+    return not (overruns or beams_differ or sees_padding or recurrent)
+
+
+def _generate(
+    model: Any, prompts: Sequence[list[int]], device: torch.device, options: dict[str, Any]
+) -> list[list[int]]:
+    width = max(map(len, prompts))
+    # A row is padded with a token of its own, because a repetition penalty reads padding too.
+    input_ids = torch.tensor([prompt[:1] * (width - len(prompt)) + prompt for prompt in prompts], device=device)
+    mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts], device=device)
+    output = model.generate(input_ids=input_ids, attention_mask=mask, **options)
+    return getattr(output, "sequences", output)[:, width:].tolist()
+
+
+def _up_to_stop(tokens: list[int], stops: Sequence[int]) -> list[int]:
+    return next((tokens[: position + 1] for position, token in enumerate(tokens) if token in stops), tokens)

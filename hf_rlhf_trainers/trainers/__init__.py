@@ -1,0 +1,1 @@
+"""One trainer a file, on the shared parts in `base`."""

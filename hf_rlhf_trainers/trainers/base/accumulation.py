@@ -1,0 +1,45 @@
+"""One optimizer step is one mean, however it is divided among batches and processes."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import Trainer
+
+
+class AccumulationMixin(Trainer, ABC):
+    """Counts what a step's loss is averaged over, and gives each batch its share."""
+
+    @abstractmethod
+    def _count_items(self, batch: Mapping[str, Any]) -> Tensor | None:
+        """How many terms the batch adds to the mean, or None to leave the counting to `Trainer`."""
+
+    def _get_num_items_in_batch(self, batch_samples: list[Any], device: torch.device) -> Any:
+        counts = [count for batch in batch_samples if (count := self._count_items(batch)) is not None]
+        if not counts:
+            return super()._get_num_items_in_batch(batch_samples, device)
+        count = torch.stack(counts).sum().to(device)
+        return self.accelerator.gather(count).sum() if self._averaged_processes > 1 else count
+
+    def _share_of_step(self, total: Tensor, count: Tensor, num_items_in_batch: Tensor | int | None) -> Tensor:
+        """What `compute_loss` returns for a batch whose `count` terms sum to `total`."""
+        if num_items_in_batch is None:
+            return total / count.clamp(min=1).to(total.device)
+        # Gradients are averaged over processes, and here they need to be summed.
+        loss = total * self._averaged_processes / torch.as_tensor(num_items_in_batch, device=total.device).clamp(min=1)
+        if self.model.training and not self.model_accepts_loss_kwargs and self.compute_loss_func is None:
+            # In this case `training_step` takes the loss for a mean, and divides it by the step's batches.
+            loss = loss * getattr(self, "current_gradient_accumulation_steps", 1)
+        return loss
+
+    @property
+    def _averaged_processes(self) -> int:
+        return self.accelerator.num_processes if self.args.average_tokens_across_devices else 1
+
+    @property
+    def _splits_model_or_rows(self) -> bool:
+        """Whether tensor, context or sequence parallelism gives several processes the same rows."""
+        config = self.accelerator.parallelism_config
+        return config is not None and config.non_data_parallel_size > 1

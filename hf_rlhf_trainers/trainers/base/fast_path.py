@@ -1,0 +1,76 @@
+"""Choosing, once for each model, between the fast and the plain path."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+from torch import nn
+from transformers import Trainer
+
+from ...models.runner import ComputePath, Runner
+
+
+class FastPathMixin(Trainer, ABC):
+    """Holds the model's `Runner`, and says once why batches are not packed."""
+
+    def __init__(self, **arguments: Any) -> None:
+        self._current_runner: Runner | None = None
+        self._latest_path: ComputePath | None = None
+        self._announced: set[ComputePath] = set()
+        super().__init__(**arguments)
+
+    @property
+    def compute_path(self) -> ComputePath:
+        """The path that the latest batch took, or before any batch the path that the model will take."""
+        if self._runner.path is None and self._is_sharded and not self.is_in_train:
+            raise RuntimeError("Under DeepSpeed or FSDP the path is known once training or evaluation has started.")
+        return self._latest_path or self._path(self.model_wrapped)
+
+    def call_model_init(self, trial: Any = None) -> Any:
+        """Let go of the previous model before the next one is built."""
+        self._current_runner = None
+        return super().call_model_init(trial)
+
+    @abstractmethod
+    def _make_runner(self) -> Runner:
+        """The runner for `self.model`."""
+
+    @property
+    def _runner(self) -> Any:
+        if self._current_runner is None or self._current_runner.model is not self.model:
+            self._current_runner, self._latest_path = self._make_runner(), None
+        return self._current_runner
+
+    def _path(self, wrapped: nn.Module, batch_objection: str | None = None) -> ComputePath:
+        """The path for one batch. The first call tests the model."""
+        runner = self._runner
+        if runner.path is None:
+            # Only a sharded model needs its wrapper; without it the test involves no other process.
+            tested, device = (wrapped, self.args.device) if self._is_sharded else (self.model, self._model_device)
+            runner.choose_path(tested, device, self._objection())
+        path = ComputePath(False, batch_objection) if runner.path.fast and batch_objection else runner.path
+        if path not in self._announced and self.args.fast_path and self.is_world_process_zero():
+            self._announced.add(path)
+            path.announce()
+        self._latest_path = path
+        return path
+
+    def _objection(self) -> str | None:
+        """Why this run's settings rule out the fast path, or None."""
+        parallelism = self.accelerator.parallelism_config
+        objections = {
+            "fast_path=False": not self.args.fast_path,
+            "DataParallel divides batches by row (use `accelerate launch` instead)": self.args.n_gpu > 1,
+            "torch_compile would recompile for every layout": self.accelerator.state.dynamo_plugin.backend != "NO",
+            "use_liger_kernel replaces the model's forward pass": self.args.use_liger_kernel,
+            "parallelism_config divides the model or its rows": parallelism and parallelism.non_data_parallel_size > 1,
+        }
+        return next((reason for reason, applies in objections.items() if applies), None)
+
+    @property
+    def _is_sharded(self) -> bool:
+        return self.is_deepspeed_enabled or self.is_fsdp_enabled
+
+    @property
+    def _model_device(self) -> Any:
+        device = next(self.model.parameters()).device
+        return self.args.device if device.type == "meta" else device

@@ -1,0 +1,64 @@
+"""From what the user passed as `model` to a model that is ready to train."""
+
+import os
+from abc import ABC, abstractmethod
+from typing import Any
+
+import torch
+from transformers import AutoTokenizer, Trainer, set_seed
+
+from ...models.adapters import adapter_base, add_adapter
+from ...models.precision import leave_fp16, loading_dtype
+
+
+class ModelSetupMixin(Trainer, ABC):
+    """Accepts a model's name and a `peft_config`, also together with `model_init`."""
+
+    def __init__(self, *, model: Any, args: Any, processing_class: Any, peft_config: Any, **arguments: Any) -> None:
+        self.args, self._peft_config = args, peft_config
+        if isinstance(model, str | os.PathLike) and processing_class is None:
+            processing_class = load_tokenizer(os.fspath(model))
+        if model is not None:
+            set_seed(args.seed)  # A new head or adapter is drawn here, before `Trainer` seeds.
+            model = self._ready(model)
+        super().__init__(model=model, args=args, processing_class=processing_class, **arguments)
+
+    def call_model_init(self, trial: Any = None) -> Any:
+        """Call `model_init`, and treat its result like a model that was passed in."""
+        return self._ready(super().call_model_init(trial))
+
+    @abstractmethod
+    def _load_model(self, name: str, dtype: torch.dtype) -> Any:
+        """Load the kind of model that this trainer trains."""
+
+    @abstractmethod
+    def _peft_task(self, model: Any) -> str:
+        """peft's `task_type` for `model`."""
+
+    def _check_model(self, model: Any) -> None:
+        """Raise if this trainer cannot train `model`."""
+
+    def _ready(self, model: Any) -> Any:
+        if isinstance(model, str | os.PathLike):
+            name = os.fspath(model)
+            frozen_base = self._peft_config is not None or adapter_base(name) is not None
+            model = self._load_model(name, loading_dtype(frozen_base, self.args.device))
+        self._check_model(model)
+        if self._peft_config is not None:
+            model = add_adapter(model, self._peft_config, self._peft_task(model))
+        if self.args.deepspeed_plugin is None:  # DeepSpeed keeps fp32 copies of its own.
+            leave_fp16(model)
+        return model
+
+
+def load_tokenizer(name: str) -> Any:
+    """The tokenizer saved with a model, or with an adapter's base. None if there is none."""
+    for source in filter(None, (name, adapter_base(name) if name else None)):
+        try:
+            tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+        except (OSError, ValueError, TypeError):
+            continue
+        # Without tokenizer files, transformers may build a tokenizer that has only special tokens.
+        if len(tokenizer) > len(tokenizer.added_tokens_decoder):
+            return tokenizer
+    return None
