@@ -50,7 +50,6 @@ def training_options(options: argparse.Namespace, output_dir: str) -> dict[str, 
         "report_to": "none",
         "disable_tqdm": True,
         "bf16": False,
-        "gradient_checkpointing": False,
         "dataloader_pin_memory": torch.cuda.is_available(),
     }
 
@@ -65,7 +64,9 @@ def reward_trainer(ours: bool, name: str, rows: datasets.Dataset, settings: dict
 
     if shared["processing_class"].pad_token is None:  # TRL would pad with EOS, and then not read the score there.
         shared["processing_class"].pad_token = shared["processing_class"].convert_ids_to_tokens(1)
-    return trl.RewardTrainer(model, trl.RewardConfig(**settings, max_length=None), **shared)
+    return trl.RewardTrainer(
+        model, trl.RewardConfig(**settings, gradient_checkpointing=False, max_length=None), **shared
+    )
 
 
 def sft_trainer(ours: bool, name: str, rows: datasets.Dataset, settings: dict[str, Any]) -> transformers.Trainer:

@@ -10,10 +10,10 @@ from datasets import Dataset, load_dataset
 from hf_rlhf_trainers import RewardArguments, RewardScorer, RewardTrainer, SFTArguments, SFTTrainer
 
 SETTINGS: dict[str, Any] = {
-    "num_train_epochs": 1,
-    "learning_rate": 1e-4,
+    "num_train_epochs": 2,
+    "learning_rate": 5e-5,
     "warmup_steps": 2,
-    "logging_steps": 5,
+    "logging_steps": 10,
     "per_device_eval_batch_size": 20,
     "save_strategy": "no",
     "dataloader_pin_memory": False,
@@ -72,7 +72,7 @@ def train_reward_model(model: Path, folder: Path) -> list[str]:
 def main() -> None:
     """Run both stages, on the GPU if there is one."""
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
+    parser.add_argument("--model", default="EleutherAI/pythia-70m")
     parser.add_argument("--output_dir", type=Path, default=Path("out/demo"))
     options = parser.parse_args()
     transformers.logging.disable_progress_bar()

@@ -144,7 +144,7 @@ class DemonstrationEncoder(RowEncoder):
     def __call__(self, row: Row) -> Encoded:
         if self.is_tokenized(row):
             return self._shorten(row) if self.cut_tokenized else Encoded(dict(row))
-        record = read_record(row)
+        record = read_record(row) if self.training else read_record(row).awaiting_reply()
         example = (self.records.for_encoder_decoder if self.encoder_decoder else self.records.for_decoder)(record)
         if self.training and set(example.labels) <= {IGNORE}:
             raise DataError("it has no completion or assistant turn to learn from")

@@ -4,7 +4,7 @@ import json
 import math
 import reprlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from numbers import Real
 from typing import Any
 
@@ -42,6 +42,13 @@ class Record:
     def is_conversation(self) -> bool:
         """Whether the prompt and responses are messages."""
         return not isinstance(self.prompt, str)
+
+    def awaiting_reply(self) -> "Record":
+        """A conversation that the assistant does not end as a bare prompt; any other record as it is."""
+        if not self.is_conversation or len(self.responses) != 1:
+            return self
+        whole = self.prompt + self.responses[0]
+        return self if whole[-1]["role"] == "assistant" else replace(self, prompt=whole, responses=())
 
 
 def is_raw(row: Any) -> bool:

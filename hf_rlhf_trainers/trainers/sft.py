@@ -110,8 +110,7 @@ class SFTTrainer(LanguageLossMixin, BaseTrainer, RowColumnsMixin, GenerationMixi
         loss, predictions, labels = self._teacher_force(model, inputs, prediction_loss_only or generating, ignore_keys)
         rows = self._likelihood_rows(inputs)
         if generating:
-            stop_ids = self._stop_ids if sources else ()
-            predictions, labels = self._generate(model, self._with_valid_ids(inputs), stop_ids, gen_kwargs)
+            predictions, labels = self._generate(model, self._with_valid_ids(inputs), self._stop_ids, gen_kwargs)
             if self._tokenizer is not None and "input_ids" in inputs:
                 texts = self._text_rows(inputs, predictions, sources)
                 rows = [{**text, **row} for text, row in zip(texts, rows or [{}] * len(texts), strict=True)]
@@ -185,7 +184,7 @@ class SFTTrainer(LanguageLossMixin, BaseTrainer, RowColumnsMixin, GenerationMixi
 
     @cached_property
     def _stop_ids(self) -> list[int]:
-        return stop_token_ids(self._tokenizer)
+        return [] if self._tokenizer is None else stop_token_ids(self._tokenizer)
 
     def _load_model(self, name: str, dtype: torch.dtype) -> Any:
         return load_language_model(name, dtype)

@@ -1,0 +1,39 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/python -m pip install --quiet
+OLDEST := $(VENV)/oldest
+
+.PHONY: demo test test-oldest lint
+
+demo: $(VENV)/.library
+	$(BIN)/python examples/demo.py
+
+test: $(VENV)/.development
+	$(BIN)/python -m pytest -q -n 2
+
+# The trainers override private Trainer hooks, so they are also tested on the oldest transformers we support.
+test-oldest: $(VENV)/.development $(OLDEST)/.installed
+	PYTHONPATH=$(abspath $(OLDEST)) $(BIN)/python -c "import transformers; assert transformers.__version__ == '5.17.0'"
+	PYTHONPATH=$(abspath $(OLDEST)) $(BIN)/python -m pytest -q -n 2 -m "not launch"
+
+lint: $(VENV)/.development
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+$(VENV)/.library: setup.cfg constraints.txt
+	$(PYTHON) -c "import sys; sys.exit(0 if sys.version_info >= (3, 11) else 'Python 3.11 or newer is needed.')"
+	$(PYTHON) -m venv $(VENV)
+	$(INSTALL) --constraint constraints.txt --editable .
+	touch $@
+
+$(VENV)/.development: $(VENV)/.library
+	$(INSTALL) --constraint constraints.txt --editable ".[dev]"
+	touch $@
+
+$(OLDEST)/.installed: constraints-oldest.txt $(VENV)/.library
+	rm -rf $(OLDEST)
+	$(INSTALL) --no-deps --target $(OLDEST) --requirement constraints-oldest.txt
+	touch $@
