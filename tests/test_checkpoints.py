@@ -263,3 +263,47 @@ def test_an_adapter_and_its_head_are_fp32_over_a_half_precision_base(dtype):
     assert trainer.compute_path.fast
     torch.testing.assert_close(weights(RewardScorer.from_pretrained("out").model)[HEAD], weights(trainer.model)[HEAD])
     assert RewardScorer.from_pretrained("out")(TEXTS) == pytest.approx(scores(trainer), abs=0.02)
+
+
+def test_scoring_without_a_tokenizer_is_an_error():
+    tiny.reward_model("gpt_neox").save_pretrained("bare")
+    with pytest.raises(ValueError, match="holds no tokenizer"):
+        RewardScorer.from_pretrained("bare")
+
+
+def test_an_ordinary_token_never_becomes_the_saved_pad_token():
+    tokenizer, text = one_special_token(), "the cat sat"
+    ordinary, ids = tokenizer.convert_tokens_to_ids("t"), tokenizer.encode(text)
+    trained(tiny.reward_model("gpt2", pad_token_id=ordinary), processing_class=tokenizer)
+    assert AutoTokenizer.from_pretrained("out").encode(text) == ids
+
+
+def test_an_adapter_over_resized_embeddings_reloads():
+    model = AutoModelForSequenceClassification.from_pretrained(tiny.saved(tiny.language_model()), num_labels=1)
+    model.resize_token_embeddings(tiny.VOCABULARY + 8)
+    trainer = trained(model, tiny.lora())
+    assert RewardScorer.from_pretrained("out")(TEXTS) == pytest.approx(scores(trainer), abs=1e-5)
+
+
+def test_a_reward_model_starts_from_a_fine_tuned_adapter():
+    tuned = SFTTrainer(tiny.saved(tiny.language_model()), tiny.arguments(output_dir="sft"), peft_config=tiny.lora())
+    tuned.save_model()
+    started, ids = RewardTrainer("sft", tiny.arguments()).model, torch.tensor([[5, 6, 7]])
+    torch.testing.assert_close(*(each.get_base_model().model(ids).last_hidden_state for each in (started, tuned.model)))
+    trainer = trained("sft")
+    assert RewardScorer.from_pretrained("out")(TEXTS) == pytest.approx(scores(trainer), abs=1e-5)
+
+
+def test_a_module_that_a_script_attached_is_restored_beside_renamed_weights():
+    trainers = [build("sft", "gpt_neox", None, output_dir=folder) for folder in ("out", "resumed")]
+    for seed, trainer in enumerate(trainers):
+        torch.manual_seed(seed)
+        trainer.model.attached = torch.nn.Linear(2, 2)
+    trainers[0].train()
+    trainers[1].train(resume_from_checkpoint="out/checkpoint-2")
+    torch.testing.assert_close(*(weights(trainer.model) for trainer in trainers), rtol=0, atol=0)
+
+
+def test_noise_given_to_the_constructor_is_among_the_saved_arguments():
+    SFTTrainer(tiny.language_model(), tiny.arguments(), neftune_noise_alpha=5).save_model()
+    assert json.loads(Path("out/training_args.json").read_text())["neftune_noise_alpha"] == 5

@@ -271,3 +271,21 @@ def test_a_bad_row_is_named_with_its_fault(row, message):
 def test_a_row_with_nothing_to_learn_is_an_error(row):
     with pytest.raises(DataError, match="completion"):
         demonstrate(row)
+
+
+def test_each_trainer_reads_its_own_columns_of_a_row_that_has_both():
+    good, bad = ([say("user", "the cat"), say("assistant", answer)] for answer in ("sat", "flew"))
+    row, encode = (
+        {"prompt": "the cat", "chosen": good, "rejected": bad, "messages": good},
+        RankingEncoder(tiny.tokenizer(), Limits()),
+    )
+    assert demonstrate(row) == demonstrate({"messages": good})
+    assert encode(row) == encode({"chosen": good, "rejected": bad})
+    with pytest.raises(DataError, match="`chosen` holds None"):
+        encode({**row, "chosen": None, "rejected": None})
+
+
+@pytest.mark.parametrize("sides", [([7], [8]), ([5, 6, 7], [5, 6, 8])])
+def test_a_tokenised_prompt_comes_once_before_both_sides(sides):
+    batch = PairwiseDataCollator()([{"prompt_ids": [5, 6], "chosen_ids": sides[0], "rejected_ids": sides[1]}])
+    assert batch["input_ids"].tolist() == [[5, 6, 7], [5, 6, 8]]

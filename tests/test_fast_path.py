@@ -200,9 +200,31 @@ def test_negative_control_packing_such_a_model_fails_the_equality(model, monkeyp
 
 def test_a_model_with_a_loss_of_its_own_keeps_it():
     model = tiny.language_model()
+
+    def add_z_loss(_model, _inputs, output):
+        output.loss = output.loss + 1e-4 * output.logits.logsumexp(-1).square().mean()
+
+    model.register_forward_hook(add_z_loss)
+    assert "not the next-token cross-entropy" in build("sft", model).compute_path.reason
+
+
+def test_a_loss_that_no_sample_would_show_is_kept_too():
+    class Penalised(transformers.LlamaForCausalLM):
+        def forward(self, input_ids, labels=None, **rest):
+            output = super().forward(input_ids, labels=labels, **rest)
+            output.loss = output.loss + (100 if self.training else 0)
+            return output
+
+    assert batched(build("sft", Penalised(tiny.config("llama")))) > 100
+    model = tiny.language_model()
     stock = model.loss_function
-    model.loss_function = lambda logits, **rest: stock(logits, **rest) + 1e-4 * logits.logsumexp(-1).square().mean()
-    assert "loss" in build("sft", model).compute_path.reason
+    model.loss_function = lambda **inputs: stock(**inputs) + (100 if model.training else 0)
+    assert batched(build("sft", model)) > 100
+
+
+def test_wrong_positions_are_found_in_bf16():
+    model = tiny.language_model("roberta", is_decoder=True).bfloat16()  # It counts from after the padding index.
+    assert "differ from the padded ones" in build("sft", model).compute_path.reason
 
 
 def test_a_classifier_with_a_pooling_of_its_own_keeps_it():

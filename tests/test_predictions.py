@@ -180,3 +180,35 @@ def test_what_cannot_be_predicted_or_saved_raises():
     trainer = build(settings={"predict_with_generate": False})
     with pytest.raises(ValueError, match="predict_with_generate=True"):
         trainer.save_predictions(trainer.predict(ROWS))
+
+
+@pytest.mark.parametrize(("max_length", "prompt_words"), [(32, 24), (32, 40), (None, 200)])
+def test_cutting_a_row_never_lets_the_label_shape_the_prediction(max_length, prompt_words):
+    prompt = "".join(f" {word}" for word in (tiny.WORDS * 10)[:prompt_words])
+    rows = [{"prompt": prompt, "completion": " dog" * length} for length in (1, 4, 40)] + [{"prompt": prompt}]
+    ids = TOKENIZER.encode(prompt)
+    rows += [{"input_ids": ids + [9] * 30, "labels": [-100] * len(ids) + [9] * 30}] if max_length else []
+    trainer, limit = build(settings={"max_length": max_length}), max_length or 128
+    kept = ids if len(ids) < limit else ids[-limit * 3 // 4 :]
+    output = trainer.predict(rows)
+    assert_generated(output, generated_alone(trainer.model, [kept]) * len(rows))
+    assert (output.label_ids[2] != -100).sum() == 41
+
+
+def test_a_conversation_that_awaits_a_reply_is_still_scored_on_its_earlier_answers():
+    turns = [{"role": role, "content": "cat"} for role in ("user", "assistant", "user")]
+    longer, shorter = (build().evaluate([{"messages": each}])["eval_loss"] for each in (turns, turns[:2]))
+    assert longer == pytest.approx(shorter)
+
+
+@pytest.mark.parametrize("generate", [True, False])
+@pytest.mark.parametrize("collator", [None, DataCollatorForSeq2Seq(TOKENIZER)])
+def test_unlabelled_rows_get_no_labels(generate, collator):
+    trainer = build(settings={"predict_with_generate": generate}, data_collator=collator)
+    output = trainer.predict([{"input_ids": ids} for ids in prompts()])
+    assert (len(output.predictions), output.label_ids) == (7, None)
+
+
+def test_evaluating_rows_without_a_prompt_reports_the_loss_and_says_what_is_missing(notices):
+    metrics = build().evaluate([{"text": " the cat"}] * 7)
+    assert ("eval_loss" in metrics, "eval_rouge-l" in metrics, len(notices())) == (True, False, 1)

@@ -48,6 +48,12 @@ def step_gradients(rows, batch_size, accumulation=1, **options):
     return recorder.steps, tiny.logged(trainer)
 
 
+def with_built_in_adapter():
+    model = tiny.reward_model()
+    model.add_adapter(tiny.lora(target_modules=["q_proj"]))
+    return model
+
+
 def test_it_takes_the_stock_arguments_in_the_stock_order():
     stock = list(inspect.signature(transformers.Trainer).parameters)
     assert list(inspect.signature(RewardTrainer).parameters)[: len(stock)] == stock
@@ -271,6 +277,8 @@ def test_only_the_token_ids_in_use_are_validated():
         (lambda: {"model": get_peft_model(tiny.reward_model(), tiny.lora())}, "neither train nor save the reward head"),
         (lambda: {"peft_config": tiny.lora(task_type="CAUSAL_LM")}, "needs 'SEQ_CLS'"),
         (lambda: {"rows": tiny.pairs(), "processing_class": None}, "processing_class"),
+        (lambda: {"model": with_built_in_adapter()}, "neither train nor save the reward head"),
+        (lambda: {"args": tiny.arguments(include_for_metrics=["inputs"])}, "include_for_metrics"),
         (lambda: {"rows": []}, "has no rows"),
         (lambda: {"rows": [{"responses": [" a", " the"], "scores": [1, 1]}]}, "no response is better"),
         (lambda: {"args": tiny.arguments(neftune_noise_alpha=5)}, "neftune_noise_alpha"),

@@ -2,6 +2,8 @@
 
 import dataclasses
 import inspect
+import random
+from pathlib import Path
 
 import datasets
 import numpy as np
@@ -95,7 +97,22 @@ class SizedStream(torch.utils.data.IterableDataset):
         return len(self.rows)
 
 
+class RandomWindows(torch.utils.data.Dataset):
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, index):
+        start = 5 + random.randrange(50) + np.random.randint(50) + int(torch.randint(50, ()))
+        return {"input_ids": list(range(start, start + 9)), "labels": list(range(start, start + 9))}
+
+
 SCRIPTS = {
+    "random rows": (True, {}, lambda _: {"train_dataset": RandomWindows()}),
+    "leftover columns": (
+        True,
+        {},
+        lambda _: {"train_dataset": [{**row, "source_text": "a"} for row in tiny.tokenized()]},
+    ),
     "compute_loss_func": (False, {"gradient_accumulation_steps": 2}, lambda _: {"compute_loss_func": squared_loss}),
     "accumulation": (True, {"gradient_accumulation_steps": 2}, None),
     "checkpointing": (True, {"gradient_checkpointing": True}, None),
@@ -210,14 +227,18 @@ def test_a_subclass_with_its_own_compute_loss():
     assert_same_numbers(script(doubled(SFTTrainer)), script(doubled(Trainer)))
 
 
-def test_a_scripts_own_arguments_object_stays_its_own():
-    @dataclasses.dataclass
-    class Mine(transformers.TrainingArguments):
-        max_length: int = 4
+@dataclasses.dataclass
+class OwnArguments(transformers.TrainingArguments):
+    max_length: int = 0
+    data_dir: Path = Path("data")
 
-    ours = script(SFTTrainer, arguments_class=Mine)
-    assert type(ours.args) is Mine
-    assert_same_numbers(ours, script(Trainer, arguments_class=Mine))
+
+@pytest.mark.parametrize("max_length", [4, -1])
+def test_a_scripts_own_arguments_object_stays_its_own(max_length):
+    settings = {"save_strategy": "epoch", "max_length": max_length}
+    ours, stock = (script(each, "llama", settings, OwnArguments) for each in (SFTTrainer, Trainer))
+    assert type(ours.args) is OwnArguments
+    assert_same_numbers(ours, stock)
 
 
 def test_a_model_that_is_no_language_model_trains_as_before():
@@ -296,6 +317,8 @@ def test_only_the_token_ids_in_use_are_validated(kind):
     ("options", "message"),
     [
         (lambda: {"train_dataset": [{"question": "a"}]}, r"row 0: found the columns \['question'\]"),
+        (lambda: {"optimizers": (torch.optim.SGD([torch.ones(1)]), None), "peft_config": tiny.lora()}, "cannot hold"),
+        (lambda: {"model": tiny.saved(tiny.reward_model("bert"))}, "is an encoder"),
         (lambda: {"train_dataset": tiny.pairs()}, "fine-tuning takes one"),
         (
             lambda: {"train_dataset": datasets.DatasetDict(train=datasets.Dataset.from_list(tiny.completions()))},
@@ -318,3 +341,54 @@ def test_what_cannot_be_honoured_raises(options, message):
     usual = {"model": tiny.language_model(), "args": tiny.arguments(), "processing_class": tiny.tokenizer()}
     with pytest.raises(ValueError, match=message):
         SFTTrainer(**{**usual, **options()})
+
+
+@pytest.mark.parametrize("kind", ["llama", "bloom", "t5"])
+def test_a_batch_without_labels_does_not_lower_the_evaluation_loss(kind):
+    rows = tiny.tokenized(4, encoder_decoder=kind == "t5")
+    blank = [{**row, "labels": [-100] * len(row["labels"])} for row in rows]
+    trainer = SFTTrainer(tiny.language_model(kind), tiny.arguments())
+    assert trainer.evaluate(rows + blank)["eval_loss"] == pytest.approx(trainer.evaluate(rows)["eval_loss"])
+
+
+def test_an_evaluation_without_any_answer_says_so(notices):
+    trainer = SFTTrainer(tiny.language_model(), tiny.arguments(), processing_class=tiny.tokenizer())
+    assert "eval_loss" not in trainer.evaluate([{"prompt": " the cat", "response": " sat"}])
+    assert "no loss to report" in notices()[0]
+
+
+def test_a_completion_mask_gives_the_labels():
+    rows = tiny.tokenized()
+    masked = [
+        {"input_ids": row["input_ids"], "completion_mask": [int(x != -100) for x in row["labels"]]} for row in rows
+    ]
+    trainer = SFTTrainer(tiny.language_model(), tiny.arguments())
+    assert trainer.evaluate(datasets.Dataset.from_list(masked))["eval_loss"] == trainer.evaluate(rows)["eval_loss"]
+
+
+def test_masks_of_several_dimensions_reach_the_model():
+    def windows(_model):
+        mask = torch.ones(1, 9, 9).tril().triu(-2).bool()
+        rows = [{**RandomWindows()[0], "attention_mask": mask} for _ in range(4)]
+        return {"train_dataset": rows, "eval_dataset": rows, "data_collator": None}
+
+    parts = windows(None)
+    assert_same_numbers(*(script(each, extra=lambda _: parts) for each in (SFTTrainer, Trainer)))
+
+
+def test_an_encoder_and_a_decoder_with_different_vocabularies():
+    def bert_to_gpt2(_model):
+        halves = tiny.config("bert", vocab_size=20), tiny.config("gpt2")
+        config = transformers.EncoderDecoderConfig.from_encoder_decoder_configs(*halves)
+        config.decoder_start_token_id, config.pad_token_id = tiny.BOS, tiny.PAD
+        rows = [{"input_ids": [5, 6, 7], "attention_mask": [1, 1, 1], "labels": [300, 301]}] * 4
+        model = transformers.EncoderDecoderModel(config)
+        return {"model": model, "train_dataset": rows, "eval_dataset": rows, "data_collator": None}
+
+    assert_same_numbers(*(script(each, extra=bert_to_gpt2) for each in (SFTTrainer, Trainer)))
+
+
+def test_datasets_that_need_no_work_stay_the_users_own():
+    sets = datasets.DatasetDict(dev=datasets.Dataset.from_list(tiny.tokenized()))
+    assert SFTTrainer(tiny.language_model(), tiny.arguments(), eval_dataset=sets).eval_dataset is sets
+    assert SFTTrainer(tiny.language_model(), tiny.arguments(), eval_dataset=[]).eval_dataset == []

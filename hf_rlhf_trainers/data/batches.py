@@ -1,6 +1,6 @@
 """Taking a collated batch apart again."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import compress
 from typing import Any
@@ -11,13 +11,13 @@ from torch import Tensor
 from ..losses.cross_entropy import IGNORE
 from ..losses.ranking import ABSENT
 from .collators import SFTDataCollator
-from .encoders import SOURCE_COLUMN
-from .truncation import last_answer
+from .encoders import SOURCE_COLUMN, Source
+from .truncation import split_at_answer
 
 
 @dataclass
 class SourceCarrier:
-    """Keeps rows' source text away from `collator`, and with `carry` puts it into the batch as a list."""
+    """Keeps each row's `Source` away from `collator`, and with `carry` puts it into the batch as a list."""
 
     collator: Callable[..., Any]
     carry: bool
@@ -70,17 +70,17 @@ def join_labels(batch: Mapping[str, Any]) -> dict[str, Tensor]:
     return {name: tensor.to(batch["input_ids"].device) for name, tensor in SFTDataCollator()(rows).items()}
 
 
-def prompts_and_answers(batch: Mapping[str, Any], encoder_decoder: bool) -> tuple[list[list[int]], list[list[int]]]:
+def batch_sources(batch: Mapping[str, Any], encoder_decoder: bool) -> list[Source]:
     """Each row's prompt and answer, unpadded. A decoder's answer is its last run of labels, and may be empty."""
     real, labels = real_tokens(batch), batch.get("labels")
     rows = _rows(batch["input_ids"], real)
     if labels is None:
-        return rows, [[] for _ in rows]
-    if encoder_decoder:
-        return rows, _rows(labels, labels != IGNORE)
-    spans = [last_answer(row_labels) for row_labels in _rows(labels, real)]
-    pairs = list(zip(rows, spans, strict=True))
-    return [row[:start] for row, (start, _) in pairs], [row[start:end] for row, (start, end) in pairs]
+        parts: Iterable[tuple[list[int], list[int]]] = ((row, []) for row in rows)
+    elif encoder_decoder:
+        parts = zip(rows, _rows(labels, labels != IGNORE), strict=True)
+    else:
+        parts = map(split_at_answer, rows, _rows(labels, real))
+    return [Source(prompt_ids=prompt, answer_ids=answer, prompt=None, label=None) for prompt, answer in parts]
 
 
 def _rows(values: Tensor, keep: Tensor) -> list[list[int]]:

@@ -14,6 +14,8 @@ from .encoders import SOURCE_COLUMN
 from .rankings import Ranking
 from .records import DataError, Row
 
+LABEL_MASKS = ("completion_mask", "assistant_masks")
+
 
 @dataclass
 class _PaddingCollator:
@@ -69,14 +71,15 @@ class PairwiseDataCollator(_PaddingCollator):
 class SFTDataCollator(_PaddingCollator):
     """Collates rows of `input_ids` and optional `labels` into `input_ids`, `attention_mask` and `labels` [n, width].
 
-    A row without labels is labelled on all its tokens. Labels are padded with -100 by position, so an EOS that is
-    also the pad token keeps its label. An encoder-decoder's labels have a width of their own.
+    A row without labels is labelled where its `completion_mask` or `assistant_masks` is 1, or else on all its
+    tokens. Labels are padded with -100 by position, so an EOS that is also the pad token keeps its label. An
+    encoder-decoder's labels have a width of their own.
 
     Args:
         tokenizer: Gives the pad id: its pad token, or else its EOS.
         pad_token_id: The pad id, instead of the tokenizer's.
         pad_to_multiple_of: Round the width up to a multiple of this.
-        label_inputs: If False, rows without labels stay so, as an encoder-decoder's prompts must.
+        label_inputs: If False, rows with neither labels nor such a mask stay unlabelled, as prompts must.
     """
 
     _: KW_ONLY
@@ -91,12 +94,16 @@ class SFTDataCollator(_PaddingCollator):
         if len({"labels" in row for row in rows}) > 1:
             raise DataError("Some rows of the batch have labels and some have none.")
 
-        batch = {name: self._padded([row.pop(name) for row in rows], fills[name]) for name in fills if name in rows[0]}
+        flat = [name for name in fills if name in rows[0] and torch.as_tensor(rows[0][name]).dim() == 1]
+        batch = {name: self._padded([row.pop(name) for row in rows], fills[name]) for name in flat}
         return {**batch, **default_data_collator(rows)}
 
     def _completed(self, feature: Row) -> dict[str, Any]:
         row = {name: value for name, value in feature.items() if value is not None and name != SOURCE_COLUMN}
         mask = torch.as_tensor(row.setdefault("attention_mask", [1] * len(row["input_ids"])))
-        if "labels" not in row and self.label_inputs:
-            row["labels"] = torch.as_tensor(row["input_ids"]).masked_fill(mask == 0, IGNORE)
+        label_masks = [torch.as_tensor(row.pop(name)) for name in LABEL_MASKS if name in row]
+        if "labels" not in row and (self.label_inputs or label_masks):
+            row["labels"] = torch.as_tensor(row["input_ids"])
+            for kept in (mask, *label_masks) if mask.dim() == 1 else label_masks:
+                row["labels"] = row["labels"].masked_fill(kept == 0, IGNORE)
         return row

@@ -5,16 +5,28 @@ from collections.abc import Mapping, Sized
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import compress
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypedDict
 
 from ..losses.cross_entropy import IGNORE
 from .rankings import Ranking, is_tokenized
 from .records import DataError, Row, read_record, read_token_ids
 from .tokenizing import RecordTokenizer
-from .truncation import keep_answer, keep_end, keep_start
+from .truncation import keep_answer, keep_end, keep_start, split_at_answer
 
-SOURCE_COLUMN = "source_text"
-"""Holds an evaluation row's prompt and label as they were written, which decoding may not give back."""
+SOURCE_COLUMN = "_hf_rlhf_source"
+"""The column in which an evaluation row keeps its `Source`."""
+
+
+class Source(TypedDict):
+    """What generation starts from and is compared with, which cutting a row for the loss must not change.
+
+    The texts are as the dataset has them, which decoding may not give back. They are None for tokenised rows.
+    """
+
+    prompt_ids: list[int]
+    answer_ids: list[int]
+    prompt: str | None
+    label: str | None
 
 
 class Encoded(NamedTuple):
@@ -104,6 +116,8 @@ class RankingEncoder(RowEncoder):
         record = read_record(row)
         if not record.responses:
             raise DataError("it has a prompt but no response to score")
+        if len(record.responses) == 1 and "chosen" in row:
+            raise DataError("`chosen` holds None; keep pairs and single texts in separate datasets")
         return Ranking.from_scores(self.records.sequences(record), record.scores, record.margin)
 
 
@@ -144,33 +158,54 @@ class DemonstrationEncoder(RowEncoder):
     def __call__(self, row: Row) -> Encoded:
         if self.is_tokenized(row):
             return self._shorten(row) if self.cut_tokenized else Encoded(dict(row))
-        record = read_record(row) if self.training else read_record(row).awaiting_reply()
-        example = (self.records.for_encoder_decoder if self.encoder_decoder else self.records.for_decoder)(record)
-        if self.training and set(example.labels) <= {IGNORE}:
-            raise DataError("it has no completion or assistant turn to learn from")
+        record = read_record(row, ranking=False)
+        tokenize = self.records.for_encoder_decoder if self.encoder_decoder else self.records.for_decoder
+        if self.training:
+            example = tokenize(record)
+            if set(example.labels) <= {IGNORE}:
+                raise DataError("it has no completion or assistant turn to learn from")
+            return self._fit(example.input_ids, example.labels)
 
+        question = record.awaiting_reply()
+        asked = tokenize(question)
+        # A decoder is still scored on the earlier answers of a conversation that awaits a reply.
+        example = asked if question is record or self.encoder_decoder else tokenize(record)
         encoded = self._fit(example.input_ids, example.labels)
-        if not self.training:
-            encoded.row[SOURCE_COLUMN] = {"prompt": example.prompt_text, "label": example.label_text}
+        encoded.row[SOURCE_COLUMN] = self._source(asked.input_ids, asked.labels, asked.prompt_text, asked.label_text)
         return encoded
+
+    def _source(self, ids: list[int], labels: list[int], prompt: str | None = None, label: str | None = None) -> Source:
+        if self.encoder_decoder or len(ids) != len(labels):
+            prompt_ids, answer_ids = ids, [token for token in labels if token != IGNORE]
+        else:
+            prompt_ids, answer_ids = split_at_answer(ids, labels)
+        limit = self.limits.max_length
+        if limit is not None and len(prompt_ids) >= limit:
+            # Room to answer in, and the same room whatever the label's length.
+            prompt_ids = keep_end(prompt_ids, limit - max(limit // 4, 1), self._opening_ids)
+        return Source(prompt_ids=prompt_ids, answer_ids=answer_ids, prompt=prompt, label=label)
 
     def _shorten(self, row: Row) -> Encoded:
         columns = [column for column in ("input_ids", "labels", "attention_mask") if column in row]
         values = {column: read_token_ids(row[column], column) for column in columns}
-        if self.limits.max_length is None or max(map(len, values.values())) <= self.limits.max_length:
-            return Encoded({**row, **values})
-
         ids, labels = values["input_ids"], values.get("labels", values["input_ids"])
-        lists = [name for name, value in row.items() if isinstance(value, Sized) and not isinstance(value, str)]
-        if per_token := [name for name in lists if name not in values and len(row[name]) == len(ids)]:
-            raise DataError(f"it is longer than max_length, which cannot cut `{per_token[0]}`; shorten the row")
-        if len(labels) != len(ids) and not self.encoder_decoder:
-            raise DataError("it is longer than max_length, and its input_ids and labels differ in length")
+        aligned = len(labels) == len(ids) and not self.encoder_decoder
         if mask := values.get("attention_mask"):
-            ids, labels = list(compress(ids, mask)), labels if self.encoder_decoder else list(compress(labels, mask))
+            ids, labels = list(compress(ids, mask)), list(compress(labels, mask)) if aligned else labels
+        kept = {**row, **values}
+        if not self.training:
+            kept[SOURCE_COLUMN] = self._source(ids, labels if "labels" in values else [IGNORE] * len(ids))
+        if self.limits.max_length is None or max(map(len, values.values())) <= self.limits.max_length:
+            return Encoded(kept)
+
+        lists = [name for name, value in row.items() if isinstance(value, Sized) and not isinstance(value, str)]
+        if per_token := [name for name in lists if name not in values and len(row[name]) == len(row["input_ids"])]:
+            raise DataError(f"it is longer than max_length, which cannot cut `{per_token[0]}`; shorten the row")
+        if not aligned and not self.encoder_decoder:
+            raise DataError("it is longer than max_length, and its input_ids and labels differ in length")
         encoded = self._fit(ids, labels)
         fitted = {**encoded.row, "attention_mask": [1] * len(encoded.row["input_ids"])}
-        return encoded._replace(row={**row, **{column: fitted[column] for column in values}})
+        return encoded._replace(row={**kept, **{column: fitted[column] for column in values}})
 
     def _fit(self, ids: list[int], labels: list[int]) -> Encoded:
         max_length = self.limits.max_length

@@ -52,8 +52,6 @@ class Preparation:
         """Return the encoded dataset: lazily for a stream, and otherwise after checking every row."""
         if isinstance(dataset, torch.utils.data.IterableDataset):
             return (SizedEncodedStream if isinstance(dataset, Sized) else EncodedStream)(dataset, self)
-        if len(dataset) == 0:
-            raise DataError(f"{self.name} has no rows.")
         if is_instance(dataset, "datasets", "Dataset"):
             return self._map(dataset, num_proc)
         return EncodedRows(self.encode_rows(dataset[index] for index in range(len(dataset))))

@@ -14,6 +14,7 @@ _PAIR_COLUMNS = (
 )
 _MASK_COLUMNS = {
     "input_ids": "attention_mask",
+    "prompt_input_ids": "prompt_attention_mask",
     "chosen_input_ids": "chosen_attention_mask",
     "rejected_input_ids": "rejected_attention_mask",
     "input_ids_chosen": "attention_mask_chosen",
@@ -45,9 +46,9 @@ class Ranking:
             raise DataError(f"found {found}; expected chosen_ids + rejected_ids, responses_ids, or input_ids")
         for pair in _PAIR_COLUMNS:
             if any(column in row for column in pair):
-                return cls([_unpadded(row, column) for column in pair], [0, 1], read_margin(row))
+                return cls(_after_prompt(row, [_unpadded(row, column) for column in pair]), [0, 1], read_margin(row))
         if "responses_ids" in row:
-            sequences = [read_token_ids(ids, "responses_ids") for ids in row["responses_ids"]]
+            sequences = _after_prompt(row, [read_token_ids(ids, "responses_ids") for ids in row["responses_ids"]])
             return cls.from_scores(sequences, read_scores(row, len(sequences)), read_margin(row))
         return cls([_unpadded(row, "input_ids")], [0])
 
@@ -66,6 +67,13 @@ class Ranking:
 def is_tokenized(row: Any) -> bool:
     """Whether `Ranking.from_row` reads this row's columns."""
     return isinstance(row, Mapping) and any(column in row for column in _ID_COLUMNS)
+
+
+def _after_prompt(row: Row, sequences: list[list[int]]) -> list[list[int]]:
+    """Put the row's tokenised prompt, if it has one, before sequences that do not already start with it."""
+    column = next((column for column in ("prompt_ids", "prompt_input_ids") if row.get(column) is not None), None)
+    prompt = [] if column is None else _unpadded(row, column)
+    return sequences if all(ids[: len(prompt)] == prompt for ids in sequences) else [prompt + ids for ids in sequences]
 
 
 def _unpadded(row: Row, column: str) -> list[int]:

@@ -13,7 +13,8 @@ Content = str | list[Message]
 Row = Mapping[str, Any]
 
 _LAYOUTS = "text; messages; prompt + completion; chosen + rejected; prompt + responses; or prompt alone"
-_RESPONSE_COLUMNS = ("chosen", "rejected", "responses", "completion", "messages", "text")
+_RANKING_COLUMNS = ("chosen", "rejected", "responses")
+_SINGLE_COLUMNS = ("completion", "messages", "text")
 
 
 class DataError(ValueError):
@@ -53,17 +54,18 @@ class Record:
 
 def is_raw(row: Any) -> bool:
     """Whether `row` has columns that `read_record` reads."""
-    return isinstance(row, Mapping) and any(column in row for column in ("prompt", *_RESPONSE_COLUMNS))
+    return isinstance(row, Mapping) and any(column in row for column in ("prompt", *_RANKING_COLUMNS, *_SINGLE_COLUMNS))
 
 
-def read_record(row: Row) -> Record:
-    """Recognise the row's layout from its columns and return its record."""
+def read_record(row: Row, ranking: bool = True) -> Record:
+    """Recognise the row's layout from its columns. Of several layouts, `ranking` prefers those that compare."""
     if not is_raw(row):
         found = f"the columns {sorted(row)}" if isinstance(row, Mapping) else reprlib.repr(row)
         raise DataError(f"found {found}; expected {_LAYOUTS}")
 
     # Arrow fills the columns that a row lacks with None, so a column with a value goes before one without.
-    columns = [column for column in _RESPONSE_COLUMNS if column in row]
+    preferred = _RANKING_COLUMNS + _SINGLE_COLUMNS if ranking else _SINGLE_COLUMNS + _RANKING_COLUMNS
+    columns = [column for column in preferred if column in row]
     column = next((column for column in columns if row[column] is not None), columns[0] if columns else None)
     prompt = row.get("prompt")
     if column in ("chosen", "rejected"):

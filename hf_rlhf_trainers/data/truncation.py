@@ -27,7 +27,7 @@ def keep_answer(
     """Cut the prompt from its start, down to a quarter of `max_length`, and only then the last answer's end."""
     if max_length is None or len(ids) <= max_length:
         return ids, labels
-    start, end = last_answer(labels)
+    start, end = _last_answer(labels)
     prompt_length = min(start, max(max_length - (end - start), max_length // 4, 1))
     kept_prompt = keep_end(ids[:start], prompt_length, opening_ids) if start else []
     # A spared first token is never predicted, so its label does not matter.
@@ -35,7 +35,13 @@ def keep_answer(
     return (kept_prompt + ids[start:])[:max_length], labels[first : first + max_length]
 
 
-def last_answer(labels: Sequence[int]) -> tuple[int, int]:
+def split_at_answer(ids: list[int], labels: Sequence[int]) -> tuple[list[int], list[int]]:
+    """The tokens before the last run of labels, and those of that run."""
+    start, end = _last_answer(labels)
+    return ids[:start], ids[start:end]
+
+
+def _last_answer(labels: Sequence[int]) -> tuple[int, int]:
     """The start and end of the last run of labels. Both are the row's length if it has no label."""
     end = len(labels)
     while end and labels[end - 1] == IGNORE:

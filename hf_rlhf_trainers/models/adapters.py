@@ -9,7 +9,7 @@ from torch import nn
 from transformers.utils import find_adapter_config_file
 
 from ..dependencies import require
-from .anatomy import head_names, is_peft_model, without_peft
+from .anatomy import embedding_rows, head_names, is_peft_model, without_peft
 from .precision import upcast_adapter
 
 
@@ -64,13 +64,37 @@ def adapter_base(name: str | Path) -> str | None:
     return require("peft", "Loading an adapter").PeftConfig.from_pretrained(str(name)).base_model_name_or_path or ""
 
 
-def load_adapter(base: Any, name: str | Path, trainable: bool, must_hold: str | None = None) -> Any:
-    """Put the adapter saved at `name` on `base`; raise if no stored tensor belongs to the module `must_hold`."""
+def load_adapter(base: Any, name: str | Path, trainable: bool, untrained_head: str | None = None) -> Any:
+    """Put the adapter saved at `name` on `base`.
+
+    Args:
+        base: The model that the adapter was trained on.
+        name: The adapter's folder or Hub name.
+        trainable: Whether it is to be trained further.
+        untrained_head: The name of a score layer that `base` has no weights for. If the adapter has none either,
+            it is a language model's, which can only go on training, together with a new head.
+    """
     peft = require("peft", "Loading an adapter")
     weights = peft.load_peft_weights(str(name), device="cpu")
-    if must_hold is not None and not any(f".{must_hold}.weight" in key for key in weights):
-        raise ValueError(f"The adapter at {name} holds no trained reward head (`{must_hold}`).")
-    model = peft.PeftModel.from_pretrained(base, str(name), is_trainable=trainable)
-    upcast_adapter(model)
-    peft.set_peft_model_state_dict(model, weights)  # Again, since a half-precision base rounded the head.
+    _match_vocabulary(base, weights)
+    if untrained_head is None or any(f".{untrained_head}.weight" in key for key in weights):
+        model = peft.PeftModel.from_pretrained(base, str(name), is_trainable=trainable)
+        upcast_adapter(model)
+    elif trainable:
+        config = peft.PeftConfig.from_pretrained(str(name))
+        config.task_type, config.inference_mode = None, False
+        model = add_adapter(base, config, "SEQ_CLS")
+        weights = {**peft.get_peft_model_state_dict(model), **weights}
+    else:
+        raise ValueError(f"The adapter at {name} holds no trained reward head (`{untrained_head}`).")
+    peft.set_peft_model_state_dict(model, weights)  # After upcasting, or a half-precision base would round them.
     return model
+
+
+def _match_vocabulary(base: Any, weights: Mapping[str, Any]) -> None:
+    """peft saves embeddings that were resized for new tokens, but loads them only into a base of that size."""
+    embedding = base.get_input_embeddings()
+    name = next(name for name, module in base.named_modules() if module is embedding)
+    for key, weight in weights.items():
+        if key.endswith((f".{name}.weight", f".{name}.base_layer.weight")) and len(weight) != embedding_rows(base):
+            base.resize_token_embeddings(len(weight), mean_resizing=False)

@@ -141,7 +141,7 @@ class LanguageRunner(Runner):
 
 def batch_objection(batch: Mapping[str, Any]) -> str | None:
     """Why this batch needs the plain path even on a model that can be packed, or None."""
-    if extra := sorted(set(batch) - {"input_ids", "attention_mask", "labels"}):
+    if extra := sorted({name for name in batch if batch[name] is not None} - {"input_ids", "attention_mask", "labels"}):
         return f"the batch holds {', '.join(extra)}"
     if "input_ids" not in batch:
         return "the batch has no input_ids"

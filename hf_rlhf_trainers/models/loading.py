@@ -8,7 +8,14 @@ from typing import Any
 
 import torch
 import transformers
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoModelForSequenceClassification
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForSeq2SeqLM,
+    AutoModelForSequenceClassification,
+    AutoTokenizer,
+)
+from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from ..checkpoints.metadata import Metadata
 from .adapters import adapter_base, load_adapter, score_layer_name
@@ -20,8 +27,11 @@ logger = logging.getLogger(__name__)
 def load_language_model(name: str | Path, dtype: torch.dtype) -> Any:
     """Load a decoder-only or encoder-decoder language model for training."""
     base_name = _base_name(name, None)
-    encoder_decoder = AutoConfig.from_pretrained(base_name or name, trust_remote_code=False).is_encoder_decoder
-    auto_class = AutoModelForSeq2SeqLM if encoder_decoder else AutoModelForCausalLM
+    config = AutoConfig.from_pretrained(base_name or name, trust_remote_code=False)
+    has_decoder = config.is_encoder_decoder or getattr(config, "is_decoder", False)
+    if config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not has_decoder:
+        raise ValueError(f"{name} is an encoder, which would see the tokens that it is to predict.")
+    auto_class = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
     model = auto_class.from_pretrained(base_name or name, dtype=dtype, trust_remote_code=False)
     return model if base_name is None else load_adapter(model, name, trainable=True)
 
@@ -54,7 +64,7 @@ def load_reward_model(
         if (pad_token_id := Metadata.load(name).pad_token_id) is not None:
             text_config(model).pad_token_id = pad_token_id
         head = score_layer_name(model) if new else None
-        return load_adapter(model, name, trainable=for_training, must_hold=head)
+        return load_adapter(model, name, trainable=for_training, untrained_head=head)
     if new and not for_training:
         raise ValueError(
             f"{name} has no trained reward head with one output ({', '.join(sorted(new))}), so its scores would be "
@@ -63,6 +73,19 @@ def load_reward_model(
     if resized:
         logger.warning(f"The head of {name} has more than one output, so a new reward head replaces it.")
     return model
+
+
+def load_tokenizer(name: str, trust_remote_code: bool = False) -> Any:
+    """The tokenizer saved with a model, or with an adapter's base. None if there is none."""
+    for source in filter(None, (name, adapter_base(name) if name else None)):
+        try:
+            tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=trust_remote_code)
+        except (OSError, ValueError, TypeError):
+            continue
+        # Without tokenizer files, transformers may build a tokenizer that has only special tokens.
+        if len(tokenizer) > len(tokenizer.added_tokens_decoder):
+            return tokenizer
+    return None
 
 
 def _base_name(name: str | Path, override: str | Path | None) -> str | Path | None:

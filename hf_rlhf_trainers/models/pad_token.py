@@ -36,16 +36,17 @@ def separate_pad_token(model: Any, tokenizer: Any, final_ids: Collection[int]) -
 
 
 def _candidates(config: Any, tokenizer: Any, rows: int) -> Iterator[int | None]:
-    yield getattr(tokenizer, "pad_token_id", None)
-    yield getattr(config, "pad_token_id", None)
     if tokenizer is None:
+        yield getattr(config, "pad_token_id", None)
         yield from reversed(range(rows))
         return
+    # A saved pad token is matched in raw text, so an ordinary one such as "!" would change how text is tokenised.
+    present = (tokenizer.pad_token_id, getattr(config, "pad_token_id", None))
+    yield from (id_ for id_ in present if id_ in tokenizer.added_tokens_decoder)
     special = {id_: str(token) for id_, token in tokenizer.added_tokens_decoder.items() if token.special}
     yield from (id_ for id_, token in special.items() if "pad" in token.lower())
     yield from sorted(special.keys() - {tokenizer.bos_token_id}, reverse=True)
-    # A saved pad token is matched in raw text, so take a vocabulary entry whose spelling text does not contain,
-    # such as a long run of byte-level escapes.
+    # Failing those, an entry whose spelling text does not contain, such as a long run of byte-level escapes.
     vocabulary = tokenizer.get_vocab()
     for token in sorted(vocabulary, key=lambda token: (token.isascii(), -len(token), token)):
         yield vocabulary[token]

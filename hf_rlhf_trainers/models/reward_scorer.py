@@ -1,11 +1,11 @@
 """Scoring text with a trained reward model."""
 
+import logging
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoTokenizer
 
 from ..checkpoints.metadata import Metadata
 from ..data.collators import PairwiseDataCollator
@@ -13,9 +13,11 @@ from ..data.encoders import Limits, RankingEncoder
 from ..data.preparation import Preparation
 from ..data.records import Content
 from .anatomy import context_length, embedding_rows, position_limit
-from .loading import load_reward_model
+from .loading import load_reward_model, load_tokenizer
 from .runner import ComputePath, evaluating
 from .score_runner import ScoreRunner
+
+logger = logging.getLogger(__name__)
 
 
 class RewardScorer:
@@ -41,8 +43,8 @@ class RewardScorer:
         self._runner = ScoreRunner(model, tokenizer)
         objection = None if fast_path else "fast_path=False"
         self.compute_path: ComputePath = self._runner.choose_path(model, model.device, objection)
-        if fast_path:
-            self.compute_path.announce()
+        if fast_path and not self.compute_path.fast:
+            logger.warning(self.compute_path.notice)
 
     @classmethod
     def from_pretrained(
@@ -72,7 +74,9 @@ class RewardScorer:
         model = load_reward_model(name, dtype, for_training=False, base_model=base_model, **model_options).eval()
         if "device_map" not in model_options:
             model.to(device or torch.accelerator.current_accelerator(check_available=True) or "cpu")
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=model_options.get("trust_remote_code", False))
+        tokenizer = load_tokenizer(str(name), model_options.get("trust_remote_code", False))
+        if tokenizer is None:
+            raise ValueError(f"{name} holds no tokenizer. Save one there, or call RewardScorer(model, tokenizer).")
         max_length = metadata.max_length if max_length is None else max_length
         return cls(model, tokenizer, max_length=max_length, batch_size=batch_size, fast_path=fast_path)
 

@@ -1,6 +1,5 @@
 """What every way of running a model shares: the choice of path, and the packed forward pass."""
 
-import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -12,13 +11,12 @@ from torch import Tensor, nn
 
 from ..packing.interface import CausalMask, NotPackableError, model_inputs, packed_attention, repeat_in_backward
 from ..packing.layout import Layout
-from .anatomy import embedding_rows, is_encoder_decoder, is_peft_model, text_config
-
-logger = logging.getLogger(__name__)
+from .anatomy import embedding_rows, is_encoder_decoder, is_peft_model, text_config, without_peft
 
 # Rounding alone stays far below these shares of the states' spread; a wrong position or mask does not.
 _FP32_TOLERANCE = 5e-3
-_HALF_TOLERANCE = 0.15
+_HALF_TOLERANCE = 0.1
+_LARGEST_TOLERANCE = 0.4
 
 
 @dataclass(frozen=True)
@@ -33,10 +31,10 @@ class ComputePath:
     fast: bool
     reason: str = ""
 
-    def announce(self) -> None:
-        """Log one line if the plain path is taken."""
-        if not self.fast:
-            logger.warning(f"Computing padded batches instead of each token once, because {self.reason}.")
+    @property
+    def notice(self) -> str:
+        """The line that is logged for the plain path."""
+        return f"Computing padded batches instead of each token once, because {self.reason}."
 
 
 class Runner(ABC):
@@ -97,6 +95,10 @@ class Runner(ABC):
             return "the model is an encoder-decoder"
         if self.head is None:
             return "the model has no head that reads one token at a time, as a decoder's does"
+        model = without_peft(self.model)
+        # The fast path stands in for the end of `forward`, and no sample shows all that foreign code does there.
+        if not type(model).forward.__module__.startswith("transformers.") or "_loss_function" in vars(model):
+            return "the model has a forward method or a loss function of its own"
         if is_peft_model(self.model):
             adapter = self.model.active_peft_config
             if adapter.is_prompt_learning or getattr(adapter, "alora_invocation_tokens", None):
@@ -108,8 +110,8 @@ class Runner(ABC):
         try:
             with self._final_states() as states:
                 self._check_head(wrapped, input_ids, attention_mask)
-                self._check_isolation(wrapped, input_ids, attention_mask, states)
-                self._check_positions(wrapped, input_ids, attention_mask, states)
+            self._check_isolation(wrapped, input_ids, attention_mask)
+            self._check_states(wrapped, Layout(input_ids, attention_mask), attention_mask != 0, *states)
         except NotPackableError as error:
             return f"the model cannot be packed: {error}"
         except torch.OutOfMemoryError:
@@ -120,34 +122,42 @@ class Runner(ABC):
             return f"the model fails on packed input ({error!r:.200})"
         return None
 
-    def _check_isolation(self, wrapped: nn.Module, ids: Tensor, mask: Tensor, states: list[Tensor]) -> None:
+    def _check_isolation(self, wrapped: nn.Module, input_ids: Tensor, attention_mask: Tensor) -> None:
         """Fill one row with NaN. However weak a leak between rows is, and in any precision, it carries that along."""
-        layout = Layout(ids, mask, share_prefixes=False)
+        layout = Layout(input_ids, attention_mask, share_prefixes=False)
         poisoned = torch.zeros_like(layout.input_ids, dtype=torch.bool)
-        poisoned[0, layout.token_index[1][mask[1].bool()]] = True
-
-        def poison(_embedding: nn.Module, _inputs: Any, output: Tensor) -> Tensor:
-            return output.masked_fill(poisoned[..., None].to(output.device), torch.nan)
-
-        with self.model.get_input_embeddings().register_forward_hook(poison):
-            self._packed_forward(wrapped, layout, lambda output, _: {"output": output})
-        if not torch.equal(states.pop().isnan().any(-1).cpu(), poisoned.cpu()):
+        poisoned[0, layout.token_index[1][attention_mask[1].bool()]] = True
+        states = self._packed_states(
+            wrapped, layout, lambda embedded: embedded.masked_fill(poisoned[..., None].to(embedded.device), torch.nan)
+        )
+        if not torch.equal(states.isnan().any(-1).cpu(), poisoned.cpu()):
             raise NotPackableError("it mixes tokens outside attention")
 
-    def _check_positions(self, wrapped: nn.Module, ids: Tensor, mask: Tensor, states: list[Tensor]) -> None:
-        """Packed states must follow `position_ids` and equal the padded ones."""
-        layout = Layout(ids, mask)
+    def _check_states(self, wrapped: nn.Module, layout: Layout, real: Tensor, padded: Tensor, packed: Tensor) -> None:
+        """Packed states must equal the padded ones, and follow `position_ids`."""
+        real = real.to(padded.device)
+        index, expected = layout.token_index.to(padded.device)[real], padded[real].float()
+        spread, tolerance = (expected - expected.mean(0)).norm(), self._tolerance()
+        error = (packed[0, index] - expected).norm() / spread
+        if error > tolerance == _HALF_TOLERANCE:
+            # Some models, pythia among them, amplify rounding this much. One rounding step in the input shows it.
+            nudged = self._packed_states(wrapped, layout, lambda embedded: embedded * (1 + 2**-7))
+            tolerance = min(3 * float((nudged - packed)[0, index].float().norm() / spread), _LARGEST_TOLERANCE)
+        if not error <= tolerance:
+            raise NotPackableError(f"its packed states differ from the padded ones by {error:.1%}")
+
         layout.position_ids = torch.zeros_like(layout.position_ids)
-        self._packed_forward(wrapped, layout, lambda output, _: {"output": output})
-        padded, packed, misplaced = states
-        if torch.equal(packed, misplaced):
+        if torch.equal(packed, self._packed_states(wrapped, layout)):
             raise NotPackableError("it ignores position_ids")
 
-        real = mask.bool().to(padded.device)
-        expected, found = padded[real].float(), packed[0, layout.token_index.to(padded.device)[real]].float()
-        error = (found - expected).norm() / (expected - expected.mean(0)).norm()
-        if not error <= self._tolerance():
-            raise NotPackableError(f"its packed states differ from the padded ones by {error:.1%}")
+    def _packed_states(
+        self, wrapped: nn.Module, layout: Layout, change: Callable[[Tensor], Tensor] = lambda embedded: embedded
+    ) -> Tensor:
+        """The final states [1, N, width] of `layout`, after a `change` to its token embeddings."""
+        embedding = self.model.get_input_embeddings()
+        with self._final_states() as states, embedding.register_forward_hook(lambda _, __, output: change(output)):
+            self._packed_forward(wrapped, layout, lambda output, _: {"output": output})
+        return states[0]
 
     def _tolerance(self) -> float:
         """Half precision can come from the weights, a quantiser or autocast, which accelerate puts inside `forward`."""

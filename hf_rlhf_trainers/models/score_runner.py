@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from ..packing.interface import NotPackableError
 from ..packing.layout import Layout
-from .anatomy import check_token_ids, forward_parameters, is_encoder_decoder, virtual_tokens, without_peft
+from .anatomy import check_token_ids, forward_parameters, is_encoder_decoder, text_config, virtual_tokens, without_peft
 from .pad_token import separate_pad_token
 from .runner import ComputePath, Runner, evaluating, sample_batch
 
@@ -49,7 +49,8 @@ class ScoreRunner(Runner):
             raise ValueError("A row of the batch has no tokens, so it has no score.")
         check_token_ids(self.model, input_ids[real])
         self._final_ids.update(_at_last_token(input_ids, real).tolist())
-        self._pad_id = separate_pad_token(self.model, self.tokenizer, self._final_ids)
+        if self._pad_id in self._final_ids or self._pad_id != text_config(self.model).pad_token_id:
+            self._pad_id = separate_pad_token(self.model, self.tokenizer, self._final_ids)
 
         extra = {name: batch[name] for name in self.extra_inputs(batch)}
         if self.path.fast and not extra:
@@ -96,7 +97,9 @@ class ScoreRunner(Runner):
         with evaluating(self.model):
             together = self._padded_scores(wrapped, input_ids, real, {})
             alone = self._single_scores(wrapped, input_ids, real, {})
-        return bool((together - alone).norm() <= self._tolerance() * (alone - alone.mean()).norm())
+        # A new head gives all rows much the same score, and rounding follows the size of that score.
+        scale = max((alone - alone.mean()).norm(), alone.norm() / 5)
+        return bool((together - alone).norm() <= self._tolerance() * scale)
 
     def _check_head(self, wrapped: nn.Module, input_ids: Tensor, attention_mask: Tensor) -> None:
         assert self.head is not None

@@ -58,6 +58,6 @@ def complete_arguments(args: Any, arguments_class: type) -> Any:
     for option in fields(arguments_class):
         if not hasattr(args, option.name):
             setattr(args, option.name, option.default)
-    if args.max_length is not None and args.max_length < 2:
+    if isinstance(args, _SharedOptions) and args.max_length is not None and args.max_length < 2:
         raise ValueError(f"max_length must be 2 or more; got {args.max_length}.")
     return args

@@ -17,12 +17,13 @@ from ..data.records import is_raw
 from ..losses.ranking import ABSENT, bradley_terry_loss, comparisons
 from ..metrics.ranking import RankingTally
 from ..models.adapters import check_head_is_saved
-from ..models.anatomy import is_language_model, is_peft_model, text_config, without_peft
+from ..models.anatomy import is_language_model, text_config, without_peft
 from ..models.loading import load_reward_model
 from ..models.score_runner import ScoreRunner
 from .arguments import RewardArguments, complete_arguments
 from .base import BaseTrainer
-from .base.datasets import ExampleColumnsMixin, Split
+from .base.columns import ExampleColumnsMixin
+from .base.datasets import Split
 from .base.predictions import Rows
 
 
@@ -174,7 +175,7 @@ class RewardTrainer(BaseTrainer, ExampleColumnsMixin):
         elif model.config.num_labels != 1:
             problem = f"this one has num_labels={model.config.num_labels}"
         else:
-            return check_head_is_saved(model) if is_peft_model(model) else None
+            return check_head_is_saved(model) if getattr(model, "peft_config", None) else None
         raise ValueError(f"RewardTrainer needs an AutoModelForSequenceClassification with num_labels=1; {problem}.")
 
     def _passes_unchanged(self, row: Any) -> bool:
@@ -200,6 +201,8 @@ def _check_options(args: Any, compute_loss_func: Any) -> None:
         raise ValueError(f"center_rewards_coefficient must not be negative; got {args.center_rewards_coefficient}.")
     if args.neftune_noise_alpha:
         raise ValueError("neftune_noise_alpha is for SFTTrainer: noise would differ between the sides of a pair.")
+    if "inputs" in args.include_for_metrics:
+        raise ValueError("include_for_metrics cannot hold 'inputs': a batch has several rows for each example.")
     options = ("margin", "label_smoothing_factor", "center_rewards_coefficient")
     if compute_loss_func is not None and (unused := [name for name in options if getattr(args, name)]):
         raise ValueError(f"compute_loss_func replaces the built-in loss, so {', '.join(unused)} would have no effect.")

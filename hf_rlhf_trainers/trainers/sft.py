@@ -3,32 +3,33 @@
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import cached_property
+from itertools import zip_longest
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import DataCollatorForLanguageModeling, Seq2SeqTrainer, Trainer, TrainerCallback, TrainingArguments
+from transformers import DataCollatorForLanguageModeling, Trainer, TrainerCallback, TrainingArguments
 
-from ..data.batches import SourceCarrier, join_labels, labels_stand_apart, prompts_and_answers
-from ..data.collators import SFTDataCollator
+from ..data.batches import SourceCarrier, join_labels, labels_stand_apart
+from ..data.collators import LABEL_MASKS, SFTDataCollator
 from ..data.encoders import SOURCE_COLUMN, DemonstrationEncoder
 from ..data.records import is_raw
-from ..data.tokenizing import stop_token_ids
 from ..losses.cross_entropy import IGNORE
 from ..metrics.perplexity import perplexity
 from ..models.anatomy import is_encoder_decoder, is_language_model
 from ..models.loading import load_language_model
 from .arguments import SFTArguments, complete_arguments
 from .base import BaseTrainer
-from .base.datasets import RowColumnsMixin, Split
-from .base.generation import GenerationMixin
+from .base.columns import RowColumnsMixin
+from .base.datasets import Split
+from .base.generation import PredictWithGenerateMixin
 from .base.language_loss import LanguageLossMixin
 from .base.predictions import Predictions, Rows
 
 
-class SFTTrainer(LanguageLossMixin, BaseTrainer, RowColumnsMixin, GenerationMixin, Seq2SeqTrainer):
+class SFTTrainer(LanguageLossMixin, BaseTrainer, RowColumnsMixin, PredictWithGenerateMixin):
     """A `Seq2SeqTrainer` that can replace it, or `Trainer`, in any language-model script.
 
     It takes the stock arguments in the stock order. Beyond them:
@@ -44,7 +45,6 @@ class SFTTrainer(LanguageLossMixin, BaseTrainer, RowColumnsMixin, GenerationMixi
 
     _arguments_class = SFTArguments
     _collator_class = SFTDataCollator
-    _extra_columns = (SOURCE_COLUMN,)
 
     def __init__(
         self,
@@ -100,7 +100,7 @@ class SFTTrainer(LanguageLossMixin, BaseTrainer, RowColumnsMixin, GenerationMixi
         if not is_language_model(self.model):
             return super().prediction_step(model, inputs, prediction_loss_only, ignore_keys, **gen_kwargs)
         generating = self.args.predict_with_generate and not prediction_loss_only
-        inputs = dict(inputs)
+        inputs = {name: value for name, value in inputs.items() if value is not None}
         sources = inputs.pop(SOURCE_COLUMN, None)
         inputs = self._prepare_inputs(inputs)
         is_labelled_decoder = not is_encoder_decoder(self.model) and {"input_ids", "labels"} <= inputs.keys()
@@ -108,12 +108,10 @@ class SFTTrainer(LanguageLossMixin, BaseTrainer, RowColumnsMixin, GenerationMixi
             inputs = join_labels(inputs)
 
         loss, predictions, labels = self._teacher_force(model, inputs, prediction_loss_only or generating, ignore_keys)
-        rows = self._likelihood_rows(inputs)
+        rows = self._likelihood_rows(inputs, loss)
         if generating:
-            predictions, labels = self._generate(model, self._with_valid_ids(inputs), self._stop_ids, gen_kwargs)
-            if self._tokenizer is not None and "input_ids" in inputs:
-                texts = self._text_rows(inputs, predictions, sources)
-                rows = [{**text, **row} for text, row in zip(texts, rows or [{}] * len(texts), strict=True)]
+            predictions, labels, texts = self._generate(model, self._with_valid_ids(inputs), sources, gen_kwargs)
+            rows = [{**(text or {}), **(row or {})} for text, row in zip_longest(texts, rows)]
         self._record(rows)
         return loss, predictions, labels
 
@@ -143,31 +141,23 @@ class SFTTrainer(LanguageLossMixin, BaseTrainer, RowColumnsMixin, GenerationMixi
             _, items = self.get_batch_samples(iter([inputs]), 1, self.args.device)
             return self.compute_loss(model, dict(inputs), num_items_in_batch=items).detach(), None, None
 
-    def _likelihood_rows(self, inputs: dict[str, Any]) -> Rows:
-        if self._row_nll is None:
+    def _likelihood_rows(self, inputs: dict[str, Any], loss: Tensor | None) -> Rows:
+        if self._row_nll is None or loss is None:
             return []
         tokens = (self._targets(inputs["labels"]) != IGNORE).sum(1)
-        return [
-            {"nll": nll, "tokens": count} for nll, count in zip(self._row_nll.tolist(), tokens.tolist(), strict=True)
-        ]
-
-    def _text_rows(self, inputs: dict[str, Any], predictions: Tensor, sources: Rows | None) -> Rows:
-        def decode(ids: list[int]) -> str:
-            return self._tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
-
-        if sources is None:
-            pairs = zip(*prompts_and_answers(inputs, is_encoder_decoder(self.model)), strict=True)
-            sources = [{"prompt": decode(prompt), "label": decode(answer)} for prompt, answer in pairs]
-        texts = [decode(ids) for ids in predictions[:: len(predictions) // len(sources)].tolist()]
-        rows = zip(sources, texts, strict=True)
-        return [{"prompt": source["prompt"], "predict": text, "label": source["label"]} for source, text in rows]
+        batch_loss = loss.item() if self.accelerator.gather(tokens.sum()).any() else None
+        rows = zip(self._row_nll.tolist(), tokens.tolist(), strict=True)
+        return [{"nll": nll, "tokens": count, "batch_loss": batch_loss} for nll, count in rows]
 
     def _summarize(self, rows: Rows) -> dict[str, float | None]:
         metrics: dict[str, float | None] = {}
         if tokens := sum(row.get("tokens", 0) for row in rows):
             metrics["perplexity"] = perplexity(sum(row["nll"] for row in rows), tokens)
-        elif "tokens" in rows[0]:
-            metrics["loss"] = None  # Bare prompts have none.
+        losses = [row["batch_loss"] for row in rows if "batch_loss" in row]
+        if None in losses:  # A batch without labels has no loss, which is not a loss of 0.
+            metrics["loss"] = fmean(loss for loss in losses if loss is not None) if tokens else None
+        if losses and not tokens and "predict" not in rows[0]:
+            self._say_once("No row has a completion, an assistant turn or a label, so there is no loss to report.")
         if self.compute_metrics is None and (answered := [row for row in rows if row.get("label")]):
             from ..metrics.text import Bleu, Rouge  # Importing `evaluate` takes seconds.
 
@@ -182,9 +172,9 @@ class SFTTrainer(LanguageLossMixin, BaseTrainer, RowColumnsMixin, GenerationMixi
         texts: dict[str, Any] = {key: row[key] for key in ("prompt", "predict", "label") if key in row}
         return {**texts, "perplexity": perplexity(row["nll"], row["tokens"]) if row.get("tokens") else None}
 
-    @cached_property
-    def _stop_ids(self) -> list[int]:
-        return [] if self._tokenizer is None else stop_token_ids(self._tokenizer)
+    @property
+    def _extra_columns(self) -> tuple[str, ...]:
+        return (SOURCE_COLUMN, *LABEL_MASKS) if self._has_own_collator else (SOURCE_COLUMN,)
 
     def _load_model(self, name: str, dtype: torch.dtype) -> Any:
         return load_language_model(name, dtype)
@@ -213,9 +203,9 @@ class SFTTrainer(LanguageLossMixin, BaseTrainer, RowColumnsMixin, GenerationMixi
             return self.data_collator  # The stock default.
         return SFTDataCollator(self._tokenizer, label_inputs=not is_encoder_decoder(self.model))
 
-    def _evaluation_collator(self) -> SourceCarrier:
+    def _evaluation_collator(self, split: Split) -> SourceCarrier:
         collator, generating = self.data_collator, self.args.predict_with_generate
-        if generating and type(collator) is SFTDataCollator:
+        if (generating or split == "test") and type(collator) is SFTDataCollator:
             collator = replace(collator, label_inputs=False)  # A row without labels is then a prompt.
         return SourceCarrier(collator, carry=generating)
 

@@ -8,5 +8,5 @@ from .predictions import PredictionsMixin
 from .saving import SavingMixin
 
 
-class BaseTrainer(SavingMixin, PredictionsMixin, AccumulationMixin, FastPathMixin, DatasetMixin, ModelSetupMixin):
+class BaseTrainer(PredictionsMixin, AccumulationMixin, FastPathMixin, SavingMixin, DatasetMixin, ModelSetupMixin):
     """The mixins that every trainer has. Their constructors take keywords only."""

@@ -1,11 +1,14 @@
 """Raw datasets in, tokenised batches out."""
 
+import random
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sized
 from contextlib import ExitStack, contextmanager
 from typing import Any, Literal
 from weakref import WeakValueDictionary
 
+import numpy as np
+import torch
 from torch.utils.data import IterableDataset
 from transformers import PreTrainedTokenizerBase, Trainer
 
@@ -14,7 +17,7 @@ from ...data.preparation import EncodedStream, Preparation
 from ...data.records import DataError, is_raw
 from ...dependencies import is_instance
 from ...models.anatomy import context_length, embedding_rows, position_limit
-from .model_setup import load_tokenizer
+from ...models.loading import load_tokenizer
 
 Split = Literal["train", "eval", "test"]
 
@@ -52,7 +55,7 @@ class DatasetMixin(Trainer, ABC):
     def _passes_unchanged(self, row: Any) -> bool:
         """Whether a dataset with this first row goes to the collator as it is."""
 
-    def _evaluation_collator(self) -> Any:
+    def _evaluation_collator(self, split: Split) -> Any:
         return self.data_collator
 
     def _needs_every_row(self, split: Split) -> bool:
@@ -67,7 +70,8 @@ class DatasetMixin(Trainer, ABC):
 
     @property
     def _max_length(self) -> int | None:
-        return self.args.max_length or context_length(self.model, self._tokenizer)
+        asked = self.args.max_length  # In a script's own arguments, 0 or -1 may mean no limit.
+        return asked if asked is not None and asked > 1 else context_length(self.model, self._tokenizer)
 
     @property
     def _asks_for_max_length(self) -> bool:
@@ -84,8 +88,13 @@ class DatasetMixin(Trainer, ABC):
 
     def _encode(self, dataset: Any, split: Split, name: str) -> Any:
         if isinstance(dataset, dict):
-            return {key: self._encode(part, split, f"{name}[{key!r}]") for key, part in dataset.items()}
+            parts = {key: self._encode(part, split, f"{name}[{key!r}]") for key, part in dataset.items()}
+            return dataset if all(parts[key] is dataset[key] for key in parts) else parts
         if dataset is None or self._encoded.get(id(dataset)) is dataset:
+            return dataset
+        if isinstance(dataset, Sized) and len(dataset) == 0:
+            if split == "train":
+                raise DataError(f"{name} has no rows.")
             return dataset
         row = _first_row(dataset, name)
         unchanged = not self._has_own_collator if row is _UNREAD else self._passes_unchanged(row)
@@ -121,53 +130,27 @@ class DatasetMixin(Trainer, ABC):
                     raise ValueError("dispatch_batches=True cannot divide these batches among processes.")
                 stack.enter_context(_overriding(self.accelerator.dataloader_config, dispatch_batches=False))
             if not is_training:
-                stack.enter_context(_overriding(self, data_collator=self._evaluation_collator()))
+                stack.enter_context(_overriding(self, data_collator=self._evaluation_collator(split)))
             if self._needs_every_row(split):
                 stack.enter_context(_overriding(self.args, dataloader_drop_last=False, dataloader_in_order=True))
                 sampler_fn = None
             return super()._get_dataloader(dataset, description, batch_size, sampler_fn, is_training, **rest)
 
 
-class RowColumnsMixin(DatasetMixin):
-    """For trainers whose dataset rows are the model's inputs: `Trainer` prunes them, but for `_extra_columns`."""
-
-    _extra_columns: tuple[str, ...] = ()
-
-    def _set_signature_columns_if_needed(self) -> None:
-        super()._set_signature_columns_if_needed()
-        self._signature_columns: list[str] = list(dict.fromkeys([*self._signature_columns, *self._extra_columns]))
-
-
-class ExampleColumnsMixin(DatasetMixin):
-    """For trainers whose collator makes several batch rows of each example, from columns the model does not know."""
-
-    _rows_are_examples = False
-
-    def _remove_unused_columns(self, dataset: Any, description: str | None = None) -> Any:
-        return dataset
-
-    def _get_collator_with_removed_columns(self, data_collator: Any, description: str | None = None) -> Any:
-        return data_collator
-
-    def _get_train_sampler(self, train_dataset: Any = None) -> Any:
-        dataset = self.train_dataset if train_dataset is None else train_dataset
-        if self.args.train_sampling_strategy in ("group_by_length", "batch_rebalance"):
-            # These samplers measure `input_ids`, so they are shown stand-ins as wide as each example's batch.
-            widths = (self.data_collator([dataset[index]])["input_ids"].shape[1] for index in range(len(dataset)))
-            dataset = [{"input_ids": range(width)} for width in widths]
-        return super()._get_train_sampler(dataset)
-
-
 def _first_row(dataset: Any, name: str) -> Any:
     if isinstance(dataset, str):
         raise DataError(f"{name} is the string {dataset!r}; load it first, for example with datasets.load_dataset.")
-    if is_instance(dataset, "datasets", "IterableDataset"):
-        return next(iter(dataset), _UNREAD)
-    if isinstance(dataset, IterableDataset):
+    restarts = is_instance(dataset, "datasets", "IterableDataset")
+    if isinstance(dataset, IterableDataset) and not restarts:
         return _UNREAD
-    if len(dataset) == 0:
-        raise DataError(f"{name} has no rows.")
-    return dataset[0]
+    # A dataset that draws random numbers must give training the rows that it would have given without this look.
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng(devices=[]):
+            return next(iter(dataset), _UNREAD) if restarts else dataset[0]
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
 
 
 @contextmanager

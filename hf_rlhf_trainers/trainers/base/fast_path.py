@@ -4,18 +4,17 @@ from abc import ABC, abstractmethod
 from typing import Any
 
 from torch import nn
-from transformers import Trainer
 
 from ...models.runner import ComputePath, Runner
+from .notices import NoticesMixin
 
 
-class FastPathMixin(Trainer, ABC):
+class FastPathMixin(NoticesMixin, ABC):
     """Holds the model's `Runner`, and says once why batches are not packed."""
 
     def __init__(self, **arguments: Any) -> None:
         self._current_runner: Runner | None = None
         self._latest_path: ComputePath | None = None
-        self._announced: set[ComputePath] = set()
         super().__init__(**arguments)
 
     @property
@@ -48,9 +47,8 @@ class FastPathMixin(Trainer, ABC):
             tested, device = (wrapped, self.args.device) if self._is_sharded else (self.model, self._model_device)
             runner.choose_path(tested, device, self._objection())
         path = ComputePath(False, batch_objection) if runner.path.fast and batch_objection else runner.path
-        if path not in self._announced and self.args.fast_path and self.is_world_process_zero():
-            self._announced.add(path)
-            path.announce()
+        if not path.fast and self.args.fast_path:
+            self._say_once(path.notice)
         self._latest_path = path
         return path
 

@@ -1,6 +1,6 @@
 """`predict_with_generate` for decoder-only and encoder-decoder models."""
 
-from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -8,17 +8,25 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 from transformers import Seq2SeqTrainer, Seq2SeqTrainingArguments
 
-from ...data.batches import prompts_and_answers
+from ...data.batches import batch_sources
+from ...data.encoders import Source
+from ...data.tokenizing import stop_token_ids
 from ...losses.cross_entropy import IGNORE
 from ...models.anatomy import is_encoder_decoder
 from ...rollouts.generation import complete, longest_completion
+from .datasets import DatasetMixin
+from .notices import NoticesMixin
+from .predictions import Rows
 
 
-class GenerationMixin(Seq2SeqTrainer):
+class PredictWithGenerateMixin(NoticesMixin, DatasetMixin, Seq2SeqTrainer):
     """Generates from prompts alone, and returns new tokens alone."""
 
-    _arguments_class: type
-    _outer_options: dict[str, Any] | None = None
+    def __init__(self, **arguments: Any) -> None:
+        self._gen_kwargs: dict[str, Any] = {}
+        self._outer_options: dict[str, Any] = {}
+        self._only_for_own_metrics = False  # The stock class would not generate at all.
+        super().__init__(**arguments)
 
     def evaluate(
         self,
@@ -29,7 +37,7 @@ class GenerationMixin(Seq2SeqTrainer):
     ) -> dict[str, float]:
         """Evaluate as `Seq2SeqTrainer` does; `gen_kwargs` go to `generate`, for each set of a dict of sets too."""
         outer = self._outer_options
-        self._outer_options = options = self._with_length_limit({**(outer or {}), **gen_kwargs})
+        self._outer_options = options = self._with_length_limit({**outer, **gen_kwargs})
         try:
             return super().evaluate(eval_dataset, ignore_keys, metric_key_prefix, **options)
         finally:
@@ -54,6 +62,7 @@ class GenerationMixin(Seq2SeqTrainer):
         ours = isinstance(self.args, self._arguments_class)
         if ours or not isinstance(self.args, Seq2SeqTrainingArguments) or self.accelerator.num_processes > 1:
             self.gather_function = self.accelerator.gather_for_metrics
+        self._only_for_own_metrics = bool(prediction_loss_only)
         prediction_loss_only = None if self.args.predict_with_generate else prediction_loss_only
         return super().evaluation_loop(dataloader, description, prediction_loss_only, *args, **kwargs)
 
@@ -63,39 +72,73 @@ class GenerationMixin(Seq2SeqTrainer):
         return {**options, "max_new_tokens": self.args.max_new_tokens}
 
     def _generate(
-        self, model: nn.Module, inputs: dict[str, Any], stop_ids: Sequence[int], options: dict[str, Any]
-    ) -> tuple[Tensor, Tensor | None]:
-        """Return the predictions [rows, limit], filled with the pad token, and the answers, filled with -100."""
-        options = {
-            key: value for key, value in (options or getattr(self, "_gen_kwargs", {})).items() if value is not None
-        }
-        labels = inputs.get("labels")
-        if is_encoder_decoder(self.model):
-            forced = labels is not None and getattr(inputs.get("decoder_input_ids"), "shape", None) == labels.shape
-            hidden = {"labels", "decoder_input_ids", "decoder_attention_mask"} if forced else {"labels"}
-            prompts_only = {name: value for name, value in inputs.items() if name not in hidden}
-            _, tokens, _ = Seq2SeqTrainer.prediction_step(self, model, prompts_only, False, **options)
-            limit = options["max_new_tokens"] + 1 if "max_new_tokens" in options else options.get("max_length", 0)
-            return self._pad_tensors_to_max_len(tokens, max(limit, tokens.shape[1])), labels
+        self, model: nn.Module, inputs: dict[str, Any], sources: list[Source] | None, options: dict[str, Any]
+    ) -> tuple[Tensor | None, Tensor | None, Rows]:
+        """Return predictions [rows, limit] filled with the pad token, answers filled with -100, and their texts."""
+        options = {name: value for name, value in (options or self._gen_kwargs).items() if value is not None}
+        encoder_decoder, labels = is_encoder_decoder(self.model), inputs.get("labels")
+        sources = sources or (batch_sources(inputs, encoder_decoder) if "input_ids" in inputs else [])
+        if encoder_decoder:
+            tokens = self._decode_from_encoder(model, inputs, options)
+        elif obstacle := _obstacle(inputs, sources):
+            if not self._only_for_own_metrics:
+                raise ValueError(obstacle)
+            self._say_once(f"Such batches are left out of ROUGE and BLEU: {obstacle}")
+            return None, None, []
+        else:
+            prompts, answers = ([source[part] for source in sources] for part in ("prompt_ids", "answer_ids"))
+            device = inputs["input_ids"].device
+            completions = complete(self.model, prompts, device, self._stop_ids, **options)
+            # One width for all batches, or the stock loop would join them with -100, which no tokenizer decodes.
+            tokens = _filled(completions, longest_completion(self.model, options), self._fill_id(), device)
+            labels = None if labels is None else _filled(answers, max(1, *map(len, answers)), IGNORE, device)
+        texts = self._texts(tokens, sources) if sources and self._tokenizer is not None else []
+        return (None, None, texts) if self._only_for_own_metrics else (tokens, labels, texts)
 
-        if unusable := sorted(set(inputs) - {"input_ids", "attention_mask", "token_type_ids", "labels"}):
-            raise ValueError(f"predict_with_generate takes padded text prompts, and this batch holds {unusable}.")
-        prompts, answers = prompts_and_answers(inputs, encoder_decoder=False)
-        if not all(prompts):
-            raise ValueError(
-                "predict_with_generate needs a prompt, and a row is labelled from its first token on. Use `prompt` + "
-                "`completion` or `messages` rows, or give the prompt's tokens the label -100."
-            )
-        device = inputs["input_ids"].device
-        completions = complete(self.model, prompts, device, stop_ids, **options)
-        # One width for all batches, or the stock loop would join them with -100, which no tokenizer decodes.
-        tokens = _filled(completions, longest_completion(self.model, options), self._fill_id(), device)
-        return tokens, None if labels is None else _filled(answers, max(1, *map(len, answers)), IGNORE, device)
+    def _decode_from_encoder(self, model: nn.Module, inputs: dict[str, Any], options: dict[str, Any]) -> Tensor:
+        labels = inputs.get("labels")
+        forced = labels is not None and getattr(inputs.get("decoder_input_ids"), "shape", None) == labels.shape
+        hidden = {"labels", "decoder_input_ids", "decoder_attention_mask"} if forced else {"labels"}
+        prompts_only = {name: value for name, value in inputs.items() if name not in hidden}
+        _, tokens, _ = Seq2SeqTrainer.prediction_step(self, model, prompts_only, False, **options)
+        limit = options["max_new_tokens"] + 1 if "max_new_tokens" in options else options.get("max_length", 0)
+        return pad(tokens, (0, max(limit - tokens.shape[1], 0)), value=self._fill_id())
+
+    def _texts(self, tokens: Tensor, sources: list[Source]) -> Rows:
+        def text(written: str | None, ids: list[int]) -> str:
+            options = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
+            return self._tokenizer.decode(ids, **options) if written is None else written
+
+        first_of_each_row = tokens[:: len(tokens) // len(sources)].tolist()
+        return [
+            {
+                "prompt": text(source["prompt"], source["prompt_ids"]),
+                "predict": text(None, ids),
+                "label": text(source["label"], source["answer_ids"]),
+            }
+            for source, ids in zip(sources, first_of_each_row, strict=True)
+        ]
+
+    @cached_property
+    def _stop_ids(self) -> list[int]:
+        return [] if self._tokenizer is None else stop_token_ids(self._tokenizer)
 
     def _fill_id(self) -> int:
-        sources = (self.processing_class, getattr(self.data_collator, "tokenizer", None), self.model.generation_config)
+        sources = (self._tokenizer, self.model.generation_config)
         ids = (getattr(source, name, None) for source in sources for name in ("pad_token_id", "eos_token_id"))
         return next((int(torch.as_tensor(id_).flatten()[0]) for id_ in ids if id_ is not None), 0)
+
+
+def _obstacle(inputs: dict[str, Any], sources: list[Source]) -> str | None:
+    """Why a decoder cannot generate from this batch, or None."""
+    if unusable := sorted(set(inputs) - {"input_ids", "attention_mask", "token_type_ids", "labels"}):
+        return f"predict_with_generate takes padded text prompts, and this batch holds {unusable}."
+    if not all(source["prompt_ids"] for source in sources):
+        return (
+            "predict_with_generate needs a prompt, and a row is labelled from its first token on. Use `prompt` + "
+            "`completion` or `messages` rows, or give the prompt's tokens the label -100."
+        )
+    return None
 
 
 def _filled(rows: list[list[int]], width: int, value: int, device: torch.device) -> Tensor:

@@ -34,9 +34,10 @@ class LanguageLossMixin(NeftuneMixin, AccumulationMixin, FastPathMixin):
         """The loss of a padded batch. With `return_outputs`, also the model's output, with all its logits."""
         inputs = self._with_valid_ids(inputs)
         count, labels = self._count_items(inputs), inputs.get("labels")
-        hides_labels = labels is not None and (self.label_smoother is not None or self.compute_loss_func is not None)
-        if hides_labels and is_encoder_decoder(self.model) and "decoder_input_ids" not in inputs:
-            inputs["decoder_input_ids"] = self.model.prepare_decoder_input_ids_from_labels(labels=labels)
+        # With `compute_loss_func` the model gets no labels, so it cannot make its decoder's input from them.
+        shift = getattr(self.model, "prepare_decoder_input_ids_from_labels", None)
+        if shift and labels is not None and self.compute_loss_func is not None and "decoder_input_ids" not in inputs:
+            inputs["decoder_input_ids"] = shift(labels=labels)
 
         if count is None:
             self._path(model, "the batch has no `labels`, or has `shift_labels`")
@@ -83,7 +84,8 @@ class LanguageLossMixin(NeftuneMixin, AccumulationMixin, FastPathMixin):
         inputs, rows = dict(inputs), embedding_rows(self.model)
         if rows is None or not is_language_model(self.model):
             return inputs
-        if (labels := inputs.get("labels")) is not None:
+        # An encoder-decoder's halves may have different vocabularies.
+        if (labels := inputs.get("labels")) is not None and not is_encoder_decoder(self.model):
             check_token_ids(self.model, labels[labels != IGNORE])
         if (input_ids := inputs.get("input_ids")) is not None:
             real = real_tokens(inputs)
@@ -105,7 +107,7 @@ class LanguageLossMixin(NeftuneMixin, AccumulationMixin, FastPathMixin):
     def _padded_total(self, model: nn.Module, inputs: dict[str, Any], count: Tensor) -> tuple[Tensor, Any]:
         inputs, items = {**inputs, **self._left_padded_positions(inputs)}, count.clamp(min=1)
         if self.label_smoother is not None:
-            labels = inputs.pop("labels")
+            labels = inputs["labels"] if is_encoder_decoder(self.model) else inputs.pop("labels")
             outputs = model(**inputs)
             logits = {"logits": outputs["logits"][:, -labels.shape[1] :]}  # Prompt tuning puts logits in front.
             mean = self.label_smoother(logits, labels, not is_encoder_decoder(self.model), num_items_in_batch=items)

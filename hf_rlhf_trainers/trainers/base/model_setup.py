@@ -5,9 +5,10 @@ from abc import ABC, abstractmethod
 from typing import Any
 
 import torch
-from transformers import AutoTokenizer, Trainer, set_seed
+from transformers import Trainer, set_seed
 
 from ...models.adapters import adapter_base, add_adapter
+from ...models.loading import load_tokenizer
 from ...models.precision import leave_fp16, loading_dtype
 
 
@@ -16,7 +17,13 @@ class ModelSetupMixin(Trainer, ABC):
 
     def __init__(self, *, model: Any, args: Any, processing_class: Any, peft_config: Any, **arguments: Any) -> None:
         self.args, self._peft_config = args, peft_config
-        if isinstance(model, str | os.PathLike) and processing_class is None:
+        by_name = isinstance(model, str | os.PathLike)
+        if arguments["optimizers"][0] is not None and (by_name or peft_config is not None):
+            raise ValueError(
+                "The optimizer cannot hold the weights that the trainer is about to create from a model's name or a "
+                "peft_config. Pass the finished model, or optimizer_cls_and_kwargs instead of optimizers."
+            )
+        if by_name and processing_class is None:
             processing_class = load_tokenizer(os.fspath(model))
         if model is not None:
             set_seed(args.seed)  # A new head or adapter is drawn here, before `Trainer` seeds.
@@ -49,16 +56,3 @@ class ModelSetupMixin(Trainer, ABC):
         if self.args.deepspeed_plugin is None:  # DeepSpeed keeps fp32 copies of its own.
             leave_fp16(model)
         return model
-
-
-def load_tokenizer(name: str) -> Any:
-    """The tokenizer saved with a model, or with an adapter's base. None if there is none."""
-    for source in filter(None, (name, adapter_base(name) if name else None)):
-        try:
-            tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
-        except (OSError, ValueError, TypeError):
-            continue
-        # Without tokenizer files, transformers may build a tokenizer that has only special tokens.
-        if len(tokenizer) > len(tokenizer.added_tokens_decoder):
-            return tokenizer
-    return None

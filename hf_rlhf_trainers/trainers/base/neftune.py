@@ -30,3 +30,6 @@ class NeftuneMixin(Trainer):
             return super().training_step(model, inputs, num_items_in_batch)
         with neftune(self.model, self._noise_alpha):
             return super().training_step(model, inputs, num_items_in_batch)
+
+    def _saved_arguments(self) -> dict[str, Any]:
+        return {**super()._saved_arguments(), "neftune_noise_alpha": self._noise_alpha or self.neftune_noise_alpha}

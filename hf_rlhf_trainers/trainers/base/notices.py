@@ -1,0 +1,21 @@
+"""A fallback says so once."""
+
+import logging
+from typing import Any
+
+from transformers import Trainer
+
+logger = logging.getLogger(__name__)
+
+
+class NoticesMixin(Trainer):
+    """Logs each message once for each trainer, from the main process."""
+
+    def __init__(self, **arguments: Any) -> None:
+        self._said: set[str] = set()
+        super().__init__(**arguments)
+
+    def _say_once(self, message: str) -> None:
+        if message not in self._said and self.is_world_process_zero():
+            self._said.add(message)
+            logger.warning(message)
