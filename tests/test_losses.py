@@ -45,7 +45,7 @@ def run_chunked(route, hidden, weight, bias, *rest):
 
 @pytest.mark.parametrize("route", ["linear", "any"])
 @pytest.mark.parametrize("smoothing", [0.0, 0.2])
-@pytest.mark.parametrize("tokens", [0, 1, 11])
+@pytest.mark.parametrize("tokens", [0, 1, 3, 11])
 def test_chunked_cross_entropy_equals_torchs(route, smoothing, tokens, monkeypatch):
     monkeypatch.setattr(chunking, "CHUNK_TOKENS", 4)
     inputs = [torch.randn(shape, requires_grad=True) for shape in ((tokens, 6), (9, 6), (9,))]

@@ -83,17 +83,19 @@ class _LinearCrossEntropy(torch.autograd.Function):
         label_smoothing: float,
         grad_enabled: bool,
     ) -> tuple[Tensor, Tensor]:
-        grad_hidden, grad_weight, grad_bias = (
-            torch.zeros_like(tensor, dtype=torch.float32) if grad_enabled and needed and tensor is not None else None
-            for tensor, needed in zip((hidden, weight, bias), ctx.needs_input_grad, strict=False)
-        )
+        needs_hidden, needs_weight, needs_bias = (grad_enabled and needed for needed in ctx.needs_input_grad[:3])
+        grad_hidden = torch.empty_like(hidden, dtype=torch.float32) if needs_hidden else None
+        grad_bias = torch.zeros_like(bias, dtype=torch.float32) if needs_bias and bias is not None else None
+        grad_weight = grad_logits = None
+        # With few tokens the weight's gradient is larger than its two factors, so backward forms it, once.
+        defers = needs_weight and len(targets) <= min(CHUNK_TOKENS, weight.shape[1])
         device = hidden.device.type
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else weight.dtype
         hidden, weight, bias = hidden.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype)
         loss = hidden.new_zeros((), dtype=torch.float32)
         nll = hidden.new_empty(len(targets), dtype=torch.float32)
 
-        for start in range(0, len(targets), CHUNK_TOKENS):
+        for start in range(0, max(len(targets), 1), CHUNK_TOKENS):
             chunk = slice(start, start + CHUNK_TOKENS)
             log_probs = linear(hidden[chunk], weight, bias).log_softmax(-1, dtype=torch.float32)
             chunk_loss, nll[chunk] = _summed_loss(log_probs, targets[chunk], counts[chunk], label_smoothing)
@@ -103,19 +105,29 @@ class _LinearCrossEntropy(torch.autograd.Function):
             grad_logits = _logit_gradient_(log_probs, targets[chunk], counts[chunk], label_smoothing).to(dtype)
             if grad_hidden is not None:
                 grad_hidden[chunk] = grad_logits @ weight
-            if grad_weight is not None and dtype == torch.float32:
-                grad_weight.addmm_(grad_logits.T, hidden[chunk])
-            elif grad_weight is not None:
-                grad_weight += grad_logits.T @ hidden[chunk]
             if grad_bias is not None:
                 grad_bias += grad_logits.sum(0, dtype=torch.float32)
+            if needs_weight and not defers:
+                grad_weight = _add_product_(grad_weight, grad_logits.T, hidden[chunk])
 
-        ctx.save_for_backward(grad_hidden, grad_weight, grad_bias)
+        ctx.save_for_backward(grad_hidden, grad_weight, grad_bias, *((grad_logits, hidden) if defers else (None, None)))
         ctx.mark_non_differentiable(nll)
         return loss, nll
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad_loss: Tensor, _grad_nll: Tensor) -> tuple[Tensor | None, ...]:
-        gradients = (None if gradient is None else gradient * grad_loss for gradient in ctx.saved_tensors)
-        return *gradients, None, None, None, None
+        *gradients, grad_logits, hidden = ctx.saved_tensors
+        grad_hidden, grad_weight, grad_bias = (
+            None if gradient is None else gradient * grad_loss for gradient in gradients
+        )
+        if grad_logits is not None:
+            grad_weight = _add_product_(None, grad_logits.T, hidden).mul_(grad_loss)
+        return grad_hidden, grad_weight, grad_bias, None, None, None, None
+
+
+def _add_product_(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
+    """`total + left @ right` in fp32, in place if there is a `total`."""
+    if total is None:
+        return (left @ right).float()
+    return total.addmm_(left, right) if left.dtype == torch.float32 else total.add_(left @ right)
