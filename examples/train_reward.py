@@ -6,7 +6,6 @@ python examples/train_reward.py --output_dir out/reward    # and any RewardArgum
 from dataclasses import dataclass
 from pathlib import Path
 
-from datasets import load_dataset
 from peft import LoraConfig
 from transformers import HfArgumentParser
 
@@ -17,7 +16,7 @@ DATA = Path(__file__).parent / "data"
 
 @dataclass
 class ScriptArguments:
-    """What to train, and on which JSON Lines files. A `lora_rank` above 0 trains an adapter."""
+    """What to train, and on which files. A `lora_rank` above 0 trains an adapter."""
 
     model: str = "EleutherAI/pythia-70m"
     train_data: str = str(DATA / "replies_train.jsonl")
@@ -28,15 +27,15 @@ class ScriptArguments:
 def main() -> None:
     """Train and save, then write the held-out scores and metrics."""
     script, args = HfArgumentParser((ScriptArguments, RewardArguments)).parse_args_into_dataclasses()
-    train_rows = load_dataset("json", data_files=script.train_data, split="train")
-    eval_rows = load_dataset("json", data_files=script.eval_data, split="train")
     adapter = LoraConfig(r=script.lora_rank, target_modules="all-linear") if script.lora_rank else None
 
-    trainer = RewardTrainer(script.model, args, train_dataset=train_rows, eval_dataset=eval_rows, peft_config=adapter)
+    trainer = RewardTrainer(
+        script.model, args, train_dataset=script.train_data, eval_dataset=script.eval_data, peft_config=adapter
+    )
     trainer.train(resume_from_checkpoint=args.resume_from_checkpoint)
     trainer.save_model()
 
-    predictions = trainer.predict(eval_rows, metric_key_prefix="eval")
+    predictions = trainer.predict(script.eval_data, metric_key_prefix="eval")
     trainer.save_predictions(predictions)
     trainer.log_metrics("eval", predictions.metrics)
     trainer.save_metrics("eval", predictions.metrics)

@@ -4,7 +4,10 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from .checking.check import check_data
+    from .checking.report import DataReport
     from .data.collators import PairwiseDataCollator, SFTDataCollator
+    from .data.errors import DataError
     from .models.reward_scorer import RewardScorer
     from .trainers.arguments import RewardArguments, SFTArguments
     from .trainers.reward import RewardTrainer
@@ -12,6 +15,8 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
+    "DataError",
+    "DataReport",
     "PairwiseDataCollator",
     "RewardArguments",
     "RewardScorer",
@@ -19,10 +24,13 @@ __all__ = [
     "SFTArguments",
     "SFTDataCollator",
     "SFTTrainer",
+    "check_data",
 ]
 
 # Names load on first use, so that importing the package does not import torch.
 _MODULES = {
+    "DataError": ".data.errors",
+    "DataReport": ".checking.report",
     "PairwiseDataCollator": ".data.collators",
     "RewardArguments": ".trainers.arguments",
     "RewardScorer": ".models.reward_scorer",
@@ -30,6 +38,7 @@ _MODULES = {
     "SFTArguments": ".trainers.arguments",
     "SFTDataCollator": ".data.collators",
     "SFTTrainer": ".trainers.sft",
+    "check_data": ".checking.check",
 }
 
 

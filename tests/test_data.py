@@ -6,31 +6,14 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
 
-from hf_rlhf_trainers import PairwiseDataCollator, SFTDataCollator
-from hf_rlhf_trainers.data.encoders import DemonstrationEncoder, Limits, RankingEncoder, TrainingRankingEncoder
+from hf_rlhf_trainers import DataError, PairwiseDataCollator, SFTDataCollator
+from hf_rlhf_trainers.data.encoders import Limits, RankingEncoder, TrainingRankingEncoder
 from hf_rlhf_trainers.data.preparation import Preparation
-from hf_rlhf_trainers.data.records import DataError
+from hf_rlhf_trainers.data.sources import RowSource
 
 from . import tiny
+from .samples import demonstrate, labelled_texts, say
 from .tiny import BOS, EOS
-
-
-def say(role, content, **more):
-    return {"role": role, "content": content, **more}
-
-
-def demonstrate(row, tokenizer=None, max_length=None, encoder_decoder=False):
-    encoder = DemonstrationEncoder(tokenizer or tiny.tokenizer(), Limits(max_length), encoder_decoder, True, True)
-    return encoder(row).row
-
-
-def labelled_texts(row, tokenizer):
-    """The text of each run of labels."""
-    runs = [[]]
-    for token, label in zip(row["input_ids"], row["labels"], strict=True):
-        assert label in (-100, token)
-        runs = [*runs, []] if label == -100 else [*runs[:-1], [*runs[-1], token]]
-    return [tokenizer.decode(run) for run in runs if run]
 
 
 class TestPairwiseCollator:
@@ -233,15 +216,15 @@ CONTAINERS = [list, datasets.Dataset.from_list, lambda rows: datasets.Dataset.fr
 @pytest.mark.parametrize("container", CONTAINERS)
 def test_what_is_cut_or_dropped_is_counted_and_reported(container, notices):
     rows = [{"chosen": " a", "rejected": " the"}, SAME_ENDING, {"chosen": " cat" * 8 + " good", "rejected": " bad"}]
-    preparation = Preparation(TrainingRankingEncoder(tiny.tokenizer(), Limits(8)), "pairs")
-    kept = list(preparation.apply(container(rows)))
+    preparation = Preparation(TrainingRankingEncoder(tiny.tokenizer(), Limits(8)))
+    kept = list(preparation.apply(RowSource("pairs", container(rows))))
     assert [len(row["chosen_ids"]) for row in kept] == [2, 8]
     assert notices()[-1] == (
         "pairs: 2 of 3 rows cut to max_length=8, by 8 tokens; "
         "1 of 3 rows dropped because max_length cuts off all that its responses differ in."
     )
     with pytest.raises(DataError, match="No row of pairs is left"):
-        list(preparation.apply(container([SAME_ENDING])))
+        list(preparation.apply(RowSource("pairs", container([SAME_ENDING]))))
 
 
 @pytest.mark.parametrize(
@@ -260,9 +243,9 @@ def test_what_is_cut_or_dropped_is_counted_and_reported(container, notices):
     ],
 )
 def test_a_bad_row_is_named_with_its_fault(row, message):
-    preparation = Preparation(TrainingRankingEncoder(tiny.tokenizer(), Limits(None, 20, 400)), "pairs")
+    preparation = Preparation(TrainingRankingEncoder(tiny.tokenizer(), Limits(None, 20, 400)))
     with pytest.raises(DataError, match=f"pairs, row 1: .*{message}"):
-        preparation.apply([{"chosen": "a", "rejected": "b"}, row])
+        preparation.apply(RowSource("pairs", [{"chosen": "a", "rejected": "b"}, row]))
 
 
 @pytest.mark.parametrize(

@@ -244,7 +244,10 @@ def test_detection_holds_in_4_bit(task, kind, fast):
         load_in_4bit=True, bnb_4bit_quant_type="nf4", llm_int8_skip_modules=["lm_head", "score", "mamba", "dt_proj"]
     )
     model = type(model).from_pretrained(tiny.saved(model), quantization_config=quantization, device_map="cpu")
-    assert any(type(module).__name__ == "Linear4bit" for module in model.modules())
+    quantized = [module for module in model.modules() if type(module).__name__ == "Linear4bit"]
+    assert quantized
+    for module in quantized:
+        module.support_avx512bf16_for_cpu = True  # As on the CPUs where evaluation repacks weights for inference.
     trainer = build(task, model, peft_config=tiny.lora(target_modules=["q_proj", "query_key_value"]))
     assert trainer.compute_path.fast == fast
     assert max(errors(trainer)) < 1e-3

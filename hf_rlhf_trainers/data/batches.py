@@ -11,7 +11,7 @@ from torch import Tensor
 from ..losses.cross_entropy import IGNORE
 from ..losses.ranking import ABSENT
 from .collators import SFTDataCollator
-from .encoders import SOURCE_COLUMN, Source
+from .demonstrations import SOURCE_COLUMN, Source
 from .truncation import split_at_answer
 
 
@@ -80,7 +80,9 @@ def batch_sources(batch: Mapping[str, Any], encoder_decoder: bool) -> list[Sourc
         parts = zip(rows, _rows(labels, labels != IGNORE), strict=True)
     else:
         parts = map(split_at_answer, rows, _rows(labels, real))
-    return [Source(prompt_ids=prompt, answer_ids=answer, prompt=None, label=None) for prompt, answer in parts]
+    return [
+        Source(prompt_ids=prompt, answer_ids=answer, prompt=None, label=None, stop=None) for prompt, answer in parts
+    ]
 
 
 def _rows(values: Tensor, keep: Tensor) -> list[list[int]]:

@@ -10,11 +10,10 @@ from transformers import default_data_collator
 
 from ..losses.cross_entropy import IGNORE
 from ..losses.ranking import ABSENT
-from .encoders import SOURCE_COLUMN
+from .demonstrations import LABEL_MASKS, SOURCE_COLUMN
+from .errors import DataError
 from .rankings import Ranking
-from .records import DataError, Row
-
-LABEL_MASKS = ("completion_mask", "assistant_masks")
+from .values import Row
 
 
 @dataclass
@@ -62,7 +61,7 @@ class PairwiseDataCollator(_PaddingCollator):
         }
         if any(example.ranks != [0, 1] for example in examples):
             batch["ranks"] = torch.tensor([[*each.ranks, *[ABSENT] * (most - len(each.ranks))] for each in examples])
-        if any("margin" in feature for feature in features):
+        if any(feature.get("margin") is not None for feature in features):
             batch["margin"] = torch.tensor([example.margin for example in examples])
         return batch
 

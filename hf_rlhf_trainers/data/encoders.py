@@ -1,40 +1,18 @@
 """One dataset row in, one row of token ids out, with an account of what was cut."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sized
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import compress
-from typing import Any, NamedTuple, TypedDict
+from typing import Any
 
-from ..losses.cross_entropy import IGNORE
+from .account import Encoded
+from .errors import DataError, short
+from .layouts import overlooked_column, read_record
 from .rankings import Ranking, is_tokenized
-from .records import DataError, Row, read_record, read_token_ids
+from .records import Record
 from .tokenizing import RecordTokenizer
-from .truncation import keep_answer, keep_end, keep_start, split_at_answer
-
-SOURCE_COLUMN = "_hf_rlhf_source"
-"""The column in which an evaluation row keeps its `Source`."""
-
-
-class Source(TypedDict):
-    """What generation starts from and is compared with, which cutting a row for the loss must not change.
-
-    The texts are as the dataset has them, which decoding may not give back. They are None for tokenised rows.
-    """
-
-    prompt_ids: list[int]
-    answer_ids: list[int]
-    prompt: str | None
-    label: str | None
-
-
-class Encoded(NamedTuple):
-    """A tokenised row, the number of tokens cut from it, and why nothing can be learnt from it, if that is so."""
-
-    row: dict[str, Any]
-    cut_tokens: int = 0
-    fault: str = ""
+from .truncation import keep_end
+from .values import Row
 
 
 @dataclass(frozen=True)
@@ -90,6 +68,19 @@ class RowEncoder(ABC):
     def __call__(self, row: Row) -> Encoded:
         """Encode one row, or raise a `DataError`."""
 
+    @abstractmethod
+    def read(self, row: Row) -> Record:
+        """A raw row's record, in the layout that suits this encoder if it fits several."""
+
+    @abstractmethod
+    def features(self, datasets: Any) -> dict[str, Any]:
+        """The type of every column that an encoded row may have, given the `datasets` module."""
+
+    def _note(self, record: Record) -> str:
+        if column := overlooked_column(record):
+            return f"have text in `{column}` that is left out; if it is part of the prompt, name it in `columns`"
+        return self.records.chat.note(record.wholes()[0], record.template_options) if record.is_conversation else ""
+
 
 class RankingEncoder(RowEncoder):
     """Encodes pairs, ranked responses and rows to score.
@@ -101,24 +92,37 @@ class RankingEncoder(RowEncoder):
     is_tokenized = staticmethod(is_tokenized)
 
     def __call__(self, row: Row) -> Encoded:
-        whole = Ranking.from_row(row) if is_tokenized(row) else self._tokenize(row)
+        whole, note = (Ranking.from_row(row), "") if is_tokenized(row) else self._tokenize(row)
         kept = [self.limits.check(keep_end(ids, self.limits.max_length, self._opening_ids)) for ids in whole.sequences]
-        encoded = replace(whole, sequences=kept).to_row(as_list="responses" in row or "responses_ids" in row)
+        is_list = len(kept) > 2 or any(row.get(column) is not None for column in ("responses", "responses_ids"))
+        encoded = replace(whole, sequences=kept).to_row(is_list)
         if "margin" in row:
             encoded["margin"] = whole.margin
 
-        fault = ""
-        if any(kept[a] == kept[b] and whole.sequences[a] != whole.sequences[b] for a, b in whole.comparisons()):
+        fault, lengths = "", [len(ids) for ids in whole.sequences]
+        cut_tokens = sum(lengths) - sum(map(len, kept))
+        comparisons = whole.comparisons() if cut_tokens else []
+        if any(kept[a] == kept[b] and whole.sequences[a] != whole.sequences[b] for a, b in comparisons):
             fault = "max_length cuts off all that its responses differ in"
-        return Encoded(encoded, sum(map(len, whole.sequences)) - sum(map(len, kept)), fault)
+        return Encoded(encoded, max(lengths), cut_tokens, fault, note)
 
-    def _tokenize(self, row: Row) -> Ranking:
-        record = read_record(row)
+    def read(self, row: Row) -> Record:
+        """A raw row's record, as a ranking if it holds one."""
+        return read_record(row, ranking=True)
+
+    def features(self, datasets: Any) -> dict[str, Any]:
+        """The columns of pairs, of rankings and of single rows."""
+        ids = datasets.List(datasets.Value("int32"))
+        ranked = {"responses_ids": datasets.List(ids), "scores": ids, "margin": datasets.Value("float64")}
+        return {"chosen_ids": ids, "rejected_ids": ids, "input_ids": ids, **ranked}
+
+    def _tokenize(self, row: Row) -> tuple[Ranking, str]:
+        record = self.read(row)
         if not record.responses:
-            raise DataError("it has a prompt but no response to score")
+            raise DataError(f"it has a prompt but no response to score{other_columns_hint(record)}")
         if len(record.responses) == 1 and "chosen" in row:
             raise DataError("`chosen` holds None; keep pairs and single texts in separate datasets")
-        return Ranking.from_scores(self.records.sequences(record), record.scores, record.margin)
+        return Ranking.from_scores(self.records.sequences(record), record.scores, record.margin), self._note(record)
 
 
 class TrainingRankingEncoder(RankingEncoder):
@@ -133,88 +137,6 @@ class TrainingRankingEncoder(RankingEncoder):
         return encoded
 
 
-class DemonstrationEncoder(RowEncoder):
-    """Encodes rows to fine-tune on or to generate from.
-
-    Args:
-        tokenizer: The model's tokenizer.
-        limits: What a row must fit.
-        encoder_decoder: Whether the prompt and the answer go to different halves of the model.
-        training: If False, rows keep their text and may be bare prompts.
-        cut_tokenized: If False, rows that are already tokenised pass unchanged, as they do in a stock `Trainer`.
-    """
-
-    def __init__(
-        self, tokenizer: Any, limits: Limits, encoder_decoder: bool, training: bool, cut_tokenized: bool
-    ) -> None:
-        super().__init__(tokenizer, limits)
-        self.encoder_decoder, self.training, self.cut_tokenized = encoder_decoder, training, cut_tokenized
-
-    @staticmethod
-    def is_tokenized(row: Any) -> bool:
-        """Whether `row` has `input_ids`."""
-        return isinstance(row, Mapping) and "input_ids" in row
-
-    def __call__(self, row: Row) -> Encoded:
-        if self.is_tokenized(row):
-            return self._shorten(row) if self.cut_tokenized else Encoded(dict(row))
-        record = read_record(row, ranking=False)
-        tokenize = self.records.for_encoder_decoder if self.encoder_decoder else self.records.for_decoder
-        if self.training:
-            example = tokenize(record)
-            if set(example.labels) <= {IGNORE}:
-                raise DataError("it has no completion or assistant turn to learn from")
-            return self._fit(example.input_ids, example.labels)
-
-        question = record.awaiting_reply()
-        asked = tokenize(question)
-        # A decoder is still scored on the earlier answers of a conversation that awaits a reply.
-        example = asked if question is record or self.encoder_decoder else tokenize(record)
-        encoded = self._fit(example.input_ids, example.labels)
-        encoded.row[SOURCE_COLUMN] = self._source(asked.input_ids, asked.labels, asked.prompt_text, asked.label_text)
-        return encoded
-
-    def _source(self, ids: list[int], labels: list[int], prompt: str | None = None, label: str | None = None) -> Source:
-        if self.encoder_decoder or len(ids) != len(labels):
-            prompt_ids, answer_ids = ids, [token for token in labels if token != IGNORE]
-        else:
-            prompt_ids, answer_ids = split_at_answer(ids, labels)
-        limit = self.limits.max_length
-        if limit is not None and len(prompt_ids) >= limit:
-            # Room to answer in, and the same room whatever the label's length.
-            prompt_ids = keep_end(prompt_ids, limit - max(limit // 4, 1), self._opening_ids)
-        return Source(prompt_ids=prompt_ids, answer_ids=answer_ids, prompt=prompt, label=label)
-
-    def _shorten(self, row: Row) -> Encoded:
-        columns = [column for column in ("input_ids", "labels", "attention_mask") if column in row]
-        values = {column: read_token_ids(row[column], column) for column in columns}
-        ids, labels = values["input_ids"], values.get("labels", values["input_ids"])
-        aligned = len(labels) == len(ids) and not self.encoder_decoder
-        if mask := values.get("attention_mask"):
-            ids, labels = list(compress(ids, mask)), list(compress(labels, mask)) if aligned else labels
-        kept = {**row, **values}
-        if not self.training:
-            kept[SOURCE_COLUMN] = self._source(ids, labels if "labels" in values else [IGNORE] * len(ids))
-        if self.limits.max_length is None or max(map(len, values.values())) <= self.limits.max_length:
-            return Encoded(kept)
-
-        lists = [name for name, value in row.items() if isinstance(value, Sized) and not isinstance(value, str)]
-        if per_token := [name for name in lists if name not in values and len(row[name]) == len(row["input_ids"])]:
-            raise DataError(f"it is longer than max_length, which cannot cut `{per_token[0]}`; shorten the row")
-        if not aligned and not self.encoder_decoder:
-            raise DataError("it is longer than max_length, and its input_ids and labels differ in length")
-        encoded = self._fit(ids, labels)
-        fitted = {**encoded.row, "attention_mask": [1] * len(encoded.row["input_ids"])}
-        return encoded._replace(row={**kept, **{column: fitted[column] for column in values}})
-
-    def _fit(self, ids: list[int], labels: list[int]) -> Encoded:
-        max_length = self.limits.max_length
-        if self.encoder_decoder:
-            kept = keep_start(ids, max_length, {getattr(self.tokenizer, "eos_token_id", IGNORE)})
-            kept_labels = predicted = keep_start(labels, max_length)
-            cut = len(ids) - len(kept) + len(labels) - len(kept_labels)
-        else:
-            kept, kept_labels = keep_answer(ids, labels, max_length, self._opening_ids)
-            predicted, cut = kept_labels[1:], len(ids) - len(kept)
-        fault = "it has no token to predict" if self.training and set(predicted) <= {IGNORE} else ""
-        return Encoded({"input_ids": self.limits.check(kept), "labels": kept_labels}, cut, fault)
+def other_columns_hint(record: Record) -> str:
+    """For a record that lacks its response, the end of a message that points to where it may be."""
+    return f". If one of {short(list(record.other_columns))} holds it, set `columns`" if record.other_columns else ""

@@ -1,117 +1,163 @@
-"""A whole dataset through a `RowEncoder`, with one line on what was cut or dropped."""
+"""A whole dataset through a `RowEncoder`, with one line on what was cut, dropped or skipped."""
 
-import hashlib
 import logging
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sized
+from collections.abc import Callable, Iterator, Sized
+from contextlib import contextmanager
 from dataclasses import dataclass, field
-from pathlib import Path
+from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 
-from ..dependencies import is_instance
-from .encoders import Encoded, RowEncoder
-from .records import DataError
+from ..dependencies import is_instance, require
+from .account import Account, Encoded
+from .caching import code_digest, shared_cache_file
+from .encoders import RowEncoder
+from .errors import DataError, printable
+from .files.reading import FileRows
+from .options import DataOptions
+from .sources import UNREAD, RowSource, without_filler
 
 logger = logging.getLogger(__name__)
 
+_ACCOUNT_COLUMNS = {"_cut_tokens": "int64", "_fault": "string", "_note": "string", "_problem": "string"}
 
-@dataclass
-class _Account:
-    rows: int = 0
-    cut_rows: int = 0
-    cut_tokens: int = 0
-    faults: Counter[str] = field(default_factory=Counter)
 
-    def add(self, cut_tokens: int, fault: str) -> None:
-        self.rows += 1
-        self.cut_rows += cut_tokens > 0
-        self.cut_tokens += cut_tokens
-        if fault:
-            self.faults[fault] += 1
+class _BadRowError(Exception):
+    """Carries a row's index and its problem out of a worker, which does not know where the row came from."""
 
 
 @dataclass(frozen=True)
 class Preparation:
-    """Encodes one dataset.
+    """Encodes datasets.
 
     Attributes:
         encoder: What is done to each row.
-        name: What messages call the dataset.
-        keep_every_row: Keep the rows from which nothing can be learnt, so that predictions line up with inputs.
+        options: How columns are named, and what happens to bad and to over-long rows.
+        keep_every_row: Neither drop nor skip a row, so that predictions line up with inputs.
         quiet: Leave the report to another process.
     """
 
     encoder: RowEncoder
-    name: str
+    options: DataOptions = field(default_factory=DataOptions)
     keep_every_row: bool = False
     quiet: bool = False
 
-    def apply(self, dataset: Any, num_proc: int | None = None) -> Any:
-        """Return the encoded dataset: lazily for a stream, and otherwise after checking every row."""
-        if isinstance(dataset, torch.utils.data.IterableDataset):
-            return (SizedEncodedStream if isinstance(dataset, Sized) else EncodedStream)(dataset, self)
-        if is_instance(dataset, "datasets", "Dataset"):
-            return self._map(dataset, num_proc)
-        return EncodedRows(self.encode_rows(dataset[index] for index in range(len(dataset))))
+    def apply(self, source: RowSource, num_proc: int | None = None, shared: bool = False) -> Any:
+        """Return the encoded dataset: lazily for a stream, and otherwise after checking every row.
 
-    def encode_rows(self, rows: Iterable[Any], warn_early: bool = False) -> Iterator[dict[str, Any]]:
-        """Yield the encoded rows and report at the end; with `warn_early`, also at the first loss."""
-        account = _Account()
-        for index, row in enumerate(rows):
-            encoded = self._encode(row, index)
-            account.add(encoded.cut_tokens, encoded.fault)
-            if warn_early and (encoded.cut_tokens or encoded.fault):
+        Args:
+            source: The rows.
+            num_proc: The number of processes that tokenise.
+            shared: Other processes will ask for the same, so the result goes into the cache, whatever the source.
+        """
+        if source.is_stream:
+            return (SizedEncodedStream if isinstance(source.rows, Sized) else EncodedStream)(source, self)
+        self.options.columns.check(source, source.name)
+        in_arrow = isinstance(source.rows, FileRows) or is_instance(source.rows, "datasets", "Dataset")
+        if in_arrow or ((shared or num_proc) and not self.encoder.is_tokenized(source.first_row())):
+            return self._map(source, num_proc, shared)
+        return EncodedRows(self.encode_rows(source))
+
+    def encode_rows(self, source: RowSource, warn_early: bool = False) -> Iterator[dict[str, Any]]:
+        """Yield the encoded rows and report at the end; with `warn_early`, also at the first finding."""
+        account = Account()
+        for index, row in enumerate(source):
+            with _naming_rows(source):
+                encoded = self._accepted(row, index)
+            account.add(encoded)
+            if warn_early and (encoded.cut_tokens or encoded.fault or encoded.note or encoded.problem):
                 warn_early = False
-                self._report(account, "so far, ")
-            if self.keep_every_row or not encoded.fault:
+                self._report(account, source, "so far, ")
+            if self._keeps(encoded):
                 yield encoded.row
-        self._close(account)
+        self._close(account, source)
 
-    def _map(self, dataset: Any, num_proc: int | None) -> Any:
-        self._encode(dataset[0], 0)  # In this process, which workers and the cache would leave without a template.
-        encoded = dataset.map(
-            self._encode_with_account,
-            with_indices=True,
-            fn_kwargs={"cache_key": _source_digest()},
-            remove_columns=dataset.column_names,
-            num_proc=num_proc,
-            desc=f"Tokenising {self.name}",
-        ).with_format(None)
-        account, notes = _Account(), encoded.select_columns(["_cut_tokens", "_fault"]).to_dict()
-        for cut_tokens, fault in zip(notes["_cut_tokens"], notes["_fault"], strict=True):
-            account.add(cut_tokens, fault)
-        self._close(account)
-        if account.faults and not self.keep_every_row:
-            encoded = encoded.select([index for index, fault in enumerate(notes["_fault"]) if not fault])
-        return encoded.remove_columns(list(notes))
-
-    def _encode_with_account(self, row: Any, index: int, cache_key: str) -> dict[str, Any]:
-        encoded = self._encode(row, index)
-        return {**encoded.row, "_cut_tokens": encoded.cut_tokens, "_fault": encoded.fault}
-
-    def _encode(self, row: Any, index: int) -> Encoded:
+    def encode(self, row: Any) -> Encoded:
+        """What becomes of one row. A bad row gives a `problem`, not an exception."""
+        if isinstance(row, DataError):
+            return Encoded({}, problem=str(row))
         try:
-            return self.encoder(row)
+            encoded = self.encoder(self.options.columns(row))
         except DataError as error:
-            raise DataError(f"{self.name}, row {index}: {error}.") from error.__cause__
+            return Encoded({}, problem=str(error))
+        strategy, limit = self.options.max_length_strategy, self.encoder.limits.max_length
+        if encoded.cut_tokens and strategy == "raise":
+            problem = f"it has {encoded.length} tokens; expected at most max_length={limit}"
+            return Encoded({}, encoded.length, problem=f"{problem}, since max_length_strategy is 'raise'")
+        if encoded.cut_tokens and strategy == "drop" and not self.keep_every_row:
+            return Encoded({}, encoded.length, fault=f"it is longer than max_length={limit}")
+        return encoded
 
-    def _close(self, account: _Account) -> None:
-        if account.rows and account.faults.total() == account.rows and not self.keep_every_row:
-            raise DataError(f"No row of {self.name} is left: {self._summary(account)}.")
-        self._report(account)
+    def _accepted(self, row: Any, index: int) -> Encoded:
+        encoded = self.encode(row)
+        is_too_long = encoded.length > 0  # Only `max_length_strategy` refuses a row that it could measure.
+        if encoded.problem and (not self.options.skip_bad_rows or is_too_long):
+            raise _BadRowError(index, encoded.problem)
+        if encoded.problem and self.keep_every_row:
+            raise _BadRowError(index, f"{encoded.problem}. Predictions line up with their rows, so none is skipped")
+        return encoded
 
-    def _report(self, account: _Account, opening: str = "") -> None:
-        if (account.cut_rows or account.faults) and not self.quiet:
-            logger.warning(f"{self.name}: {opening}{self._summary(account)}.")
+    def _keeps(self, encoded: Encoded) -> bool:
+        return self.keep_every_row or not (encoded.fault or encoded.problem)
 
-    def _summary(self, account: _Account) -> str:
-        limit, verb = self.encoder.limits.max_length, "kept although" if self.keep_every_row else "dropped because"
-        parts = [f"{count} of {account.rows} rows {verb} {fault}" for fault, count in account.faults.items()]
-        if account.cut_rows:
-            cut = f"{account.cut_rows} of {account.rows} rows cut to max_length={limit}, by {account.cut_tokens} tokens"
-            parts.insert(0, cut)
+    def _map(self, source: RowSource, num_proc: int | None, shared: bool) -> Any:
+        datasets = require("datasets", "Tokenising in other processes")
+        table, restore = _as_table(source.rows)
+        if (first := source.first_row()) is not UNREAD:
+            self.encode(first)  # In this process, which workers and the cache would leave without a template.
+
+        # Declared, because the first rows need not show every column, and a skipped row shows none.
+        features = {**(table.features if "input_ids" in table.column_names else {}), **self.encoder.features(datasets)}
+        arguments = {"restore": restore, "columns": list(features), "cache_key": code_digest()}
+        features |= {column: datasets.Value(dtype) for column, dtype in _ACCOUNT_COLUMNS.items()}
+        function = Preparation(self.encoder, self.options, self.keep_every_row)._encode_stored
+        in_memory = shared and not table.cache_files
+        with _naming_rows(source):
+            encoded = table.map(
+                function,
+                with_indices=True,
+                fn_kwargs=arguments,
+                remove_columns=table.column_names,
+                features=datasets.Features(features),
+                cache_file_name=shared_cache_file(table, function, arguments) if in_memory else None,
+                num_proc=num_proc,
+                desc=printable(f"Tokenising {source.name}"),
+            ).with_format(None)
+
+        account, kept = Account(), np.empty(len(encoded), dtype=bool)
+        for index, stored in enumerate(encoded.select_columns(list(_ACCOUNT_COLUMNS))):
+            outcome = Encoded({}, **{column[1:]: value for column, value in stored.items()})
+            account.add(outcome)
+            kept[index] = self._keeps(outcome)
+        self._close(account, source)
+        unused = [column for column in features if encoded.data.column(column).null_count == len(encoded)]
+        encoded = encoded.remove_columns([*_ACCOUNT_COLUMNS, *unused])
+        return encoded if kept.all() else encoded.select(kept.nonzero()[0], keep_in_memory=True)
+
+    def _encode_stored(
+        self, stored: Any, index: int, restore: Callable[[Any], Any], columns: list[str], cache_key: str
+    ) -> dict[str, Any]:
+        encoded = self._accepted(restore(stored), index)
+        account = {column: getattr(encoded, column[1:]) for column in _ACCOUNT_COLUMNS}
+        return {column: encoded.row.get(column) for column in columns} | account
+
+    def _close(self, account: Account, source: RowSource) -> None:
+        if account.rows and not account.usable_rows and not self.keep_every_row:
+            raise DataError(f"No row of {source.name} is left: {self._summary(account, source)}.")
+        self._report(account, source)
+
+    def _report(self, account: Account, source: RowSource, opening: str = "") -> None:
+        if (summary := self._summary(account, source)) and not self.quiet:
+            logger.warning(printable(f"{source.name}: {opening}{summary}."))
+
+    def _summary(self, account: Account, source: RowSource) -> str:
+        parts = account.findings(self.encoder.limits.max_length, self.keep_every_row)
+        for index, problem in list(account.problems.items())[:1]:
+            parts.append(
+                f"{account.bad_rows} of {account.rows} rows skipped as bad, first {source.place(index)}: {problem}"
+            )
         return "; ".join(parts)
 
 
@@ -122,7 +168,7 @@ class EncodedRows(list[dict[str, Any]]):
 class EncodedStream(torch.utils.data.IterableDataset):
     """A stream whose rows are encoded as they pass."""
 
-    def __init__(self, source: Any, preparation: Preparation) -> None:
+    def __init__(self, source: RowSource, preparation: Preparation) -> None:
         self.source, self.preparation = source, preparation
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
@@ -130,18 +176,35 @@ class EncodedStream(torch.utils.data.IterableDataset):
 
     def set_epoch(self, epoch: int) -> None:
         """Let a shuffled source reshuffle."""
-        if hasattr(self.source, "set_epoch"):
-            self.source.set_epoch(epoch)
+        if hasattr(self.source.rows, "set_epoch"):
+            self.source.rows.set_epoch(epoch)
 
 
 class SizedEncodedStream(EncodedStream):
     """A stream that knows its length, which lets a `Trainer` count epochs."""
 
     def __len__(self) -> int:
-        return len(self.source)
+        return len(self.source.rows)
 
 
-def _source_digest() -> str:
-    """`datasets` keys its cache on a function's name, so a release that tokenises differently must change the key."""
-    sources = sorted(Path(__file__).parent.glob("*.py"))
-    return hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()
+@contextmanager
+def _naming_rows(source: RowSource) -> Iterator[None]:
+    try:
+        yield
+    except _BadRowError as error:
+        index, problem = error.args
+        raise DataError(f"{source.place(index)}: {problem}.") from None
+
+
+def _as_table(rows: Any) -> tuple[Any, Callable[[Any], Any]]:
+    """A `datasets.Dataset` to map over, and the function that gives the source's row for each of its rows."""
+    if isinstance(rows, FileRows):
+        return rows.table, FileRows.restore
+    if is_instance(rows, "datasets", "Dataset"):
+        return rows, partial(without_filler, features=rows.features)
+    indices = require("datasets", "Tokenising in other processes").Dataset.from_dict({"index": np.arange(len(rows))})
+    return indices, partial(_row_at, rows=rows)
+
+
+def _row_at(stored: Any, rows: Any) -> Any:
+    return rows[stored["index"]]

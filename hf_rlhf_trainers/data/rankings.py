@@ -4,7 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from .records import DataError, Row, read_margin, read_scores, read_token_ids
+from .errors import DataError, short
+from .values import Row, read_list, read_margin, read_scores, read_token_ids
 
 _PAIR_COLUMNS = (
     ("chosen_ids", "rejected_ids"),
@@ -21,6 +22,8 @@ _MASK_COLUMNS = {
     "input_ids_rejected": "attention_mask_rejected",
 }
 _ID_COLUMNS = (*(column for pair in _PAIR_COLUMNS for column in pair), "responses_ids", "input_ids")
+_PROMPT_COLUMNS = ("prompt_ids", "prompt_input_ids")
+TOKENIZED_COLUMNS = (*_ID_COLUMNS, *_PROMPT_COLUMNS, *_MASK_COLUMNS.values())
 
 
 @dataclass(frozen=True)
@@ -42,13 +45,15 @@ class Ranking:
     def from_row(cls, row: Row) -> "Ranking":
         """Read a tokenised row, in any of the usual spellings."""
         if not is_tokenized(row):
-            found = sorted(row) if isinstance(row, Mapping) else type(row).__name__
+            found = short(list(row)) if isinstance(row, Mapping) else type(row).__name__
             raise DataError(f"found {found}; expected chosen_ids + rejected_ids, responses_ids, or input_ids")
+        # Arrow fills the columns that a row lacks with None, so a column with a value goes before one without.
+        column = min((column for column in _ID_COLUMNS if column in row), key=lambda column: row[column] is None)
         for pair in _PAIR_COLUMNS:
-            if any(column in row for column in pair):
+            if column in pair:
                 return cls(_after_prompt(row, [_unpadded(row, column) for column in pair]), [0, 1], read_margin(row))
-        if "responses_ids" in row:
-            sequences = _after_prompt(row, [read_token_ids(ids, "responses_ids") for ids in row["responses_ids"]])
+        if column == "responses_ids":
+            sequences = _after_prompt(row, [read_token_ids(ids, column) for ids in read_list(row[column], column)])
             return cls.from_scores(sequences, read_scores(row, len(sequences)), read_margin(row))
         return cls([_unpadded(row, "input_ids")], [0])
 
@@ -71,7 +76,7 @@ def is_tokenized(row: Any) -> bool:
 
 def _after_prompt(row: Row, sequences: list[list[int]]) -> list[list[int]]:
     """Put the row's tokenised prompt, if it has one, before sequences that do not already start with it."""
-    column = next((column for column in ("prompt_ids", "prompt_input_ids") if row.get(column) is not None), None)
+    column = next((column for column in _PROMPT_COLUMNS if row.get(column) is not None), None)
     prompt = [] if column is None else _unpadded(row, column)
     return sequences if all(ids[: len(prompt)] == prompt for ids in sequences) else [prompt + ids for ids in sequences]
 

@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..losses.cross_entropy import IGNORE
 from .chat import ChatRenderer, Span
-from .records import DataError, Record
+from .errors import DataError
+from .records import Record
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,19 @@ class Demonstration:
     labels: list[int]
     prompt_text: str
     label_text: str
+
+
+class _Answers(NamedTuple):
+    """A record's whole text, with where it holds answers that are only given and answers to learn."""
+
+    text: str
+    given: list[Span]
+    learnt: list[Span]
+    last_as_written: str = ""
+
+    @property
+    def prompt(self) -> str:
+        return self.text[: self.learnt[-1][0]] if self.learnt else self.text
 
 
 class RecordTokenizer:
@@ -50,70 +64,79 @@ class RecordTokenizer:
         """The ids of `prompt + response` for each response. They do not depend on where the prompt ends."""
         wholes = [record.prompt + response for response in record.responses]
         if record.is_conversation:
-            wholes = [self.chat.render(whole, record.template_options) for whole in wholes]
+            wholes = [self.chat.transcript(whole, record.template_options).text for whole in wholes]
             if not self.chat.is_plain:
                 return [self._encode(text) for text in wholes]
         return [self._closed(self._opened(self._encode(text)), self._ending) for text in wholes]
 
     def for_decoder(self, record: Record) -> Demonstration:
         """One sequence, labelled on the completion or on the assistant's turns, terminators included."""
-        text, spans, label_text = self._answers(record)
-        ids: list[int] = []
-        labels: list[int] = []
-        position = 0
-        for start, end in spans or [(len(text), len(text))]:
-            ids = self._extended(ids, text[:start], position)
-            labels += [IGNORE] * (len(ids) - len(labels))
-            ids = self._extended(ids, text[:end], start)
-            labels += ids[len(labels) :]
-            position = end
-        ids = self._extended(ids, text, position)
-
-        if spans and not record.is_conversation:
+        answers = self._answers(record)
+        ids, labels = self._in_pieces(answers, self.chat if record.is_conversation else None)
+        if answers.learnt and not record.is_conversation:
             answered = len(ids) - labels.count(IGNORE)
             ids = self._closed(ids, self._ending) if answered else ids + self._ending
             labels += ids[len(labels) :]
-        labels += [IGNORE] * (len(ids) - len(labels))
         if not record.is_conversation or self.chat.is_plain:
             ids = self._opened(ids)
             labels = [IGNORE] * (len(ids) - len(labels)) + labels
-        return Demonstration(ids, labels, text[: spans[-1][0]] if spans else text, label_text)
+        return Demonstration(ids, labels, answers.prompt, answers.last_as_written)
 
     def for_encoder_decoder(self, record: Record) -> Demonstration:
         """The prompt as the encoder's input, and the last answer as the labels."""
-        text, spans, label_text = self._answers(record)
-        prompt_text = text[: spans[-1][0]] if spans else text
-        if not prompt_text:
+        answers = self._answers(record)
+        if not answers.prompt:
             raise DataError("an encoder-decoder needs a prompt to encode; use `prompt` + `completion` or `messages`")
-        input_ids = self._closed(self._opened(self._encode(prompt_text)), self.closing)
-        labels = self._closed(self._opened(self._encode(label_text)), self._ending) if spans else [IGNORE]
-        return Demonstration(input_ids, labels, prompt_text, label_text)
+        input_ids = self._closed(self._opened(self._encode(answers.prompt)), self.closing)
+        labels = self._closed(self._opened(self._encode(answers.last_as_written)), self._ending)
+        return Demonstration(input_ids, labels if answers.learnt else [IGNORE], answers.prompt, answers.last_as_written)
 
-    def _answers(self, record: Record) -> tuple[str, list[Span], str]:
-        """The record's whole text, the spans in it to learn from, and the last answer as it was written."""
-        options = record.template_options
+    def _answers(self, record: Record) -> _Answers:
         if len(record.responses) > 1:
             raise DataError(f"it has {len(record.responses)} responses; fine-tuning takes one")
-        if not record.responses:
-            return self.chat.render(record.prompt, options, True) if record.is_conversation else record.prompt, [], ""
-        whole = record.prompt + record.responses[0]
+        whole = record.wholes()[0]
+        response = whole[len(record.prompt) :]
         if not record.is_conversation:
-            return whole, [(len(record.prompt), len(whole))], record.responses[0]
+            return _Answers(whole, [], [(len(record.prompt), len(whole))] if record.responses else [], response)
 
-        turns = [turn for turn in range(len(record.prompt), len(whole)) if whole[turn]["role"] == "assistant"]
-        if not turns:
-            return self.chat.render(whole, options, generation_prompt=True), [], ""
-        text = self.chat.render(whole, options)
-        spans = [self.chat.assistant_span(whole, turn, text, options) for turn in turns]
-        answer = whole[turns[-1]]
-        if "tool_calls" in answer or not isinstance(answer["content"], str):
-            return text, spans, text[slice(*spans[-1])].removesuffix(self.chat.terminator)
-        return text, spans, answer["content"]
+        to_learn = sum(entry["role"] == "assistant" for entry in response)
+        transcript = self.chat.transcript(whole, record.template_options, awaits_reply=not to_learn)
+        turns = [turn for turn, entry in enumerate(transcript.messages) if entry["role"] == "assistant"]
+        given: list[Span] = []
+        for turn in turns[: len(turns) - to_learn]:
+            with suppress(DataError):  # A template may leave out history.
+                given.append(transcript.assistant_span(turn))
+        if not to_learn:
+            return _Answers(transcript.text, given, [])
+        learnt, last = [transcript.assistant_span(turn) for turn in turns[-to_learn:]], transcript.messages[turns[-1]]
+        rendered = transcript.text[slice(*learnt[-1])].removesuffix(self.chat.terminator)
+        return _Answers(transcript.text, given, learnt, rendered if "tool_calls" in last else last["content"])
+
+    def _in_pieces(self, answers: _Answers, chat: ChatRenderer | None) -> tuple[list[int], list[int]]:
+        """Ids and labels in which no token straddles an end of an answer, learnt or given.
+
+        A turn therefore has the same tokens in training as in the prompt of a later one.
+        """
+        text, ends = answers.text, []
+        for spans, learnt in ((answers.given, False), (answers.learnt, True)):
+            ends += [piece for start, end in spans for piece in ((start, False), (end, learnt))]
+        ids: list[int] = []
+        labels: list[int] = []
+        position = settled_ids = settled_text = 0
+        for end, learnt in [*ends, (len(text), False)]:
+            if end <= position:
+                continue
+            tail = self._extended(ids[settled_ids:], text[settled_text:end], position - settled_text)
+            added, position = tail[len(ids) - settled_ids :], end
+            ids += added
+            labels += added if learnt else [IGNORE] * len(added)
+            # Nothing reaches back past an added token, so a long conversation is tokenised once, not once a turn.
+            if chat and ids[-1:] == [chat.terminator_id] and text.endswith(chat.terminator, 0, end):
+                settled_ids, settled_text = len(ids) - 1, end - len(chat.terminator)
+        return ids, labels
 
     def _extended(self, ids: list[int], text: str, position: int) -> list[int]:
         """The ids of `text`, starting with `ids`, which are those of `text[:position]`."""
-        if position == len(text):
-            return ids
         whole = self._encode(text)
         if whole[: len(ids)] == ids:
             return whole

@@ -41,6 +41,12 @@ def split_at_answer(ids: list[int], labels: Sequence[int]) -> tuple[list[int], l
     return ids[:start], ids[start:end]
 
 
+def last_answer_only(labels: list[int]) -> list[int]:
+    """`labels` without any before their last run."""
+    start, _ = _last_answer(labels)
+    return [IGNORE] * start + labels[start:]
+
+
 def _last_answer(labels: Sequence[int]) -> tuple[int, int]:
     """The start and end of the last run of labels. Both are the row's length if it has no label."""
     end = len(labels)

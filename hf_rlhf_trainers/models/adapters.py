@@ -1,7 +1,7 @@
 """peft adapters whose checkpoints hold everything that training changed."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +13,11 @@ from .anatomy import embedding_rows, head_names, is_peft_model, without_peft
 from .precision import upcast_adapter
 
 
-def add_adapter(model: Any, peft_config: Any, task_type: str) -> Any:
-    """Wrap `model` in a new adapter, from a `PeftConfig` or its dict. A classifier's head trains with it."""
+def add_adapter(model: Any, peft_config: Any, task_type: str, new_token_ids: Sequence[int] = ()) -> Any:
+    """Wrap `model` in a new adapter, from a `PeftConfig` or its dict.
+
+    A classifier's head trains with it, and so do the embeddings of `new_token_ids`.
+    """
     peft = require("peft", "peft_config")
     if is_peft_model(model):
         raise ValueError("The model already has an adapter. Leave out peft_config to go on training that one.")
@@ -29,6 +32,8 @@ def add_adapter(model: Any, peft_config: Any, task_type: str) -> Any:
         # peft knows heads by two names only; a pooler may be as new as the layer above it.
         pooler = ["pooler"] if getattr(model.base_model, "pooler", None) is not None else []
         config.modules_to_save = list(dict.fromkeys([*(config.modules_to_save or ()), *head_names(model), *pooler]))
+    if new_token_ids:
+        _train_tokens(config, model, new_token_ids)
 
     model = peft.get_peft_model(model, config)
     upcast_adapter(model)
@@ -91,10 +96,38 @@ def load_adapter(base: Any, name: str | Path, trainable: bool, untrained_head: s
     return model
 
 
+def _train_tokens(config: Any, model: Any, token_ids: Sequence[int]) -> None:
+    """Make `config` train these rows of the input and output embeddings, unless it trains all their rows."""
+    if not hasattr(config, "trainable_token_indices"):
+        raise ValueError(f"The chat template brings new tokens, which {type(config).__name__} cannot learn. Use LoRA.")
+    names = {module: name for name, module in model.named_modules()}
+    embedding, projection = model.get_input_embeddings(), model.get_output_embeddings()
+    is_tied = projection is not None and projection.weight is embedding.weight
+    asked = config.trainable_token_indices or {}
+    indices = dict(asked) if isinstance(asked, Mapping) else {names[embedding]: asked}
+
+    def named_in(suffixes: Any, layer: nn.Module) -> str | None:
+        return next((suffix for suffix in suffixes or () if f".{names[layer]}".endswith(f".{suffix}")), None)
+
+    layers = [layer for layer in (embedding, projection) if layer is not None]
+    whole = [layer for layer in layers if named_in(config.modules_to_save, layer)]
+    if is_tied and whole:  # peft unties them, and its copy of one does not teach the others.
+        modules = model.named_modules(remove_duplicate=False)
+        tied = [name for name, module in modules if getattr(module, "weight", None) is embedding.weight]
+        config.modules_to_save = list(dict.fromkeys([*config.modules_to_save, *tied]))
+        return
+    for layer in layers[:1] if is_tied else layers:  # peft follows a tie by itself.
+        if layer not in whole:
+            name = named_in(indices, layer) or names[layer]
+            indices[name] = sorted({*indices.get(name, ()), *token_ids})
+    config.trainable_token_indices = indices or None
+
+
 def _match_vocabulary(base: Any, weights: Mapping[str, Any]) -> None:
     """peft saves embeddings that were resized for new tokens, but loads them only into a base of that size."""
     embedding = base.get_input_embeddings()
     name = next(name for name, module in base.named_modules() if module is embedding)
+    endings = tuple(f".{name}.{inner}weight" for inner in ("", "base_layer.", "token_adapter.base_layer."))
     for key, weight in weights.items():
-        if key.endswith((f".{name}.weight", f".{name}.base_layer.weight")) and len(weight) != embedding_rows(base):
+        if key.endswith(endings) and len(weight) != embedding_rows(base):
             base.resize_token_embeddings(len(weight), mean_resizing=False)

@@ -1,6 +1,7 @@
 """Models from a name or a folder, full or adapter."""
 
 import logging
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,6 +11,7 @@ import torch
 import transformers
 from transformers import (
     AutoConfig,
+    AutoModel,
     AutoModelForCausalLM,
     AutoModelForSeq2SeqLM,
     AutoModelForSequenceClassification,
@@ -73,6 +75,13 @@ def load_reward_model(
     if resized:
         logger.warning(f"The head of {name} has more than one output, so a new reward head replaces it.")
     return model
+
+
+def load_skeleton(name: str | os.PathLike[str]) -> Any:
+    """The backbone of a model, or of an adapter's base, with its shapes and without any weights."""
+    config = AutoConfig.from_pretrained(_base_name(os.fspath(name), None) or name, trust_remote_code=False)
+    with torch.device("meta"):
+        return AutoModel.from_config(config, trust_remote_code=False)
 
 
 def load_tokenizer(name: str, trust_remote_code: bool = False) -> Any:

@@ -9,11 +9,14 @@ import torch
 
 from ..checkpoints.metadata import Metadata
 from ..data.collators import PairwiseDataCollator
-from ..data.encoders import Limits, RankingEncoder
+from ..data.encoders import RankingEncoder
 from ..data.preparation import Preparation
 from ..data.records import Content
-from .anatomy import context_length, embedding_rows, position_limit
+from ..data.sources import RowSource
+from .anatomy import context_length
+from .limits import row_limits
 from .loading import load_reward_model, load_tokenizer
+from .precision import keep_4bit_layout
 from .runner import ComputePath, evaluating
 from .score_runner import ScoreRunner
 
@@ -40,6 +43,7 @@ class RewardScorer:
             raise ValueError(f"batch_size must be 1 or more and max_length 2 or more; got {batch_size}, {max_length}.")
         self.model, self.tokenizer, self.batch_size = model, tokenizer, batch_size
         self.max_length = max_length or context_length(model, tokenizer)
+        keep_4bit_layout(model)  # So that it scores as it did in training.
         self._runner = ScoreRunner(model, tokenizer)
         objection = None if fast_path else "fast_path=False"
         self.compute_path: ComputePath = self._runner.choose_path(model, model.device, objection)
@@ -85,9 +89,9 @@ class RewardScorer:
         items = [] if isinstance(inputs, str) else list(inputs)
         if isinstance(inputs, str) or any(isinstance(item, Mapping) for item in items):
             raise TypeError("Pass a list of texts or of conversations. To score a single one, put it in a list.")
-        limits = Limits(self.max_length, position_limit(self.model), embedding_rows(self.model))
-        preparation = Preparation(RankingEncoder(self.tokenizer, limits), "The input", keep_every_row=True)
-        rows = list(preparation.encode_rows({"text" if isinstance(item, str) else "messages": item} for item in items))
+        encoder = RankingEncoder(self.tokenizer, row_limits(self.model, self.tokenizer, self.max_length))
+        source = RowSource("The input", [{"text" if isinstance(item, str) else "messages": item} for item in items])
+        rows = Preparation(encoder, keep_every_row=True).apply(source)
 
         # Neighbours share a prefix on the fast path, and a length on the plain one.
         ids = [row["input_ids"] for row in rows]

@@ -13,7 +13,7 @@ from transformers.modeling_outputs import SequenceClassifierOutput
 from ..data.batches import batch_ranks, by_example
 from ..data.collators import PairwiseDataCollator
 from ..data.encoders import RankingEncoder, TrainingRankingEncoder
-from ..data.records import is_raw
+from ..data.layouts import is_raw
 from ..losses.ranking import ABSENT, bradley_terry_loss, comparisons
 from ..metrics.ranking import RankingTally
 from ..models.adapters import check_head_is_saved
@@ -36,7 +36,8 @@ class RewardTrainer(BaseTrainer, ExampleColumnsMixin):
         model: An `AutoModelForSequenceClassification` with `num_labels=1`, a `PeftModel` of one, or a name.
         args: `TrainingArguments` or `RewardArguments`.
         data_collator: Must return what `PairwiseDataCollator`, the default, returns.
-        train_dataset: Rows of `chosen` + `rejected` or of ranked `responses`, as text, messages or token ids.
+        train_dataset: Rows of `chosen` + `rejected` or of ranked `responses`, as text, messages or token ids. Any
+            dataset may also be a file's path or `hub_name:split`.
         compute_loss_func: `f(outputs, labels, num_items_in_batch)`, to replace the Bradley-Terry loss.
             `outputs.logits` [rows, 1] has the batch's scores, `labels` [examples, K] its ranks, and
             `num_items_in_batch` is the number of comparisons in the whole optimizer step.
@@ -178,12 +179,12 @@ class RewardTrainer(BaseTrainer, ExampleColumnsMixin):
             return check_head_is_saved(model) if getattr(model, "peft_config", None) else None
         raise ValueError(f"RewardTrainer needs an AutoModelForSequenceClassification with num_labels=1; {problem}.")
 
-    def _passes_unchanged(self, row: Any) -> bool:
+    def _passes_unchanged(self, row: Any, is_file: bool) -> bool:
         if self._has_own_collator:
             return False
         return RankingEncoder.is_tokenized(row) or not is_raw(row) or self._collator_reads_text()
 
-    def _encoder(self, split: Split) -> RankingEncoder:
+    def _encoder(self, split: Split, is_file: bool) -> RankingEncoder:
         return (TrainingRankingEncoder if split == "train" else RankingEncoder)(self._tokenizer, self._limits())
 
     def _default_collator(self) -> PairwiseDataCollator:

@@ -13,9 +13,9 @@ from torch import Tensor, nn
 from transformers import DataCollatorForLanguageModeling, Trainer, TrainerCallback, TrainingArguments
 
 from ..data.batches import SourceCarrier, join_labels, labels_stand_apart
-from ..data.collators import LABEL_MASKS, SFTDataCollator
-from ..data.encoders import SOURCE_COLUMN, DemonstrationEncoder
-from ..data.records import is_raw
+from ..data.collators import SFTDataCollator
+from ..data.demonstrations import LABEL_MASKS, SOURCE_COLUMN, DemonstrationEncoder
+from ..data.layouts import is_raw
 from ..losses.cross_entropy import IGNORE
 from ..metrics.perplexity import perplexity
 from ..models.anatomy import is_encoder_decoder, is_language_model
@@ -37,7 +37,8 @@ class SFTTrainer(LanguageLossMixin, BaseTrainer, RowColumnsMixin, PredictWithGen
     Args:
         model: May also be a name or a folder, full or adapter.
         args: `TrainingArguments`, `Seq2SeqTrainingArguments` or `SFTArguments`.
-        train_dataset: Rows may also be raw `text`, `prompt` + `completion`, or `messages`; so may evaluation rows.
+        train_dataset: Rows may also be raw `text`, `prompt` + `completion`, or conversations; so may evaluation
+            rows. Any dataset may also be a file's path or `hub_name:split`.
         optimizer_cls_and_kwargs: As in `Trainer`.
         peft_config: A `PeftConfig`, or a dict of one, to train an adapter instead of the whole model.
         neftune_noise_alpha: The same as the training argument of that name.
@@ -182,9 +183,9 @@ class SFTTrainer(LanguageLossMixin, BaseTrainer, RowColumnsMixin, PredictWithGen
     def _peft_task(self, model: Any) -> str:
         return "SEQ_2_SEQ_LM" if is_encoder_decoder(model) else "CAUSAL_LM"
 
-    def _passes_unchanged(self, row: Any) -> bool:
+    def _passes_unchanged(self, row: Any, is_file: bool) -> bool:
         if DemonstrationEncoder.is_tokenized(row):
-            return not self._asks_for_max_length
+            return not self._checks_token_ids(is_file)
         has_model_input = isinstance(row, Mapping) and getattr(self.model, "main_input_name", None) in row
         if has_model_input or not is_language_model(self.model) or self._collator_reads_text():
             return True
@@ -192,10 +193,18 @@ class SFTTrainer(LanguageLossMixin, BaseTrainer, RowColumnsMixin, PredictWithGen
             raise ValueError("DataCollatorForLanguageModeling would discard the labels of raw rows; leave it out.")
         return not is_raw(row) and not self._has_own_collator
 
-    def _encoder(self, split: Split) -> DemonstrationEncoder:
-        encoder_decoder, training = is_encoder_decoder(self.model), split == "train"
+    def _checks_token_ids(self, is_file: bool) -> bool:
+        """A stock script's tokenised rows stay as they are. It has no files and none of our options."""
+        return (is_file and self.args.remove_unused_columns) or bool(self._row_options_in_use())
+
+    def _encoder(self, split: Split, is_file: bool) -> DemonstrationEncoder:
         return DemonstrationEncoder(
-            self._tokenizer, self._limits(), encoder_decoder, training, self._asks_for_max_length
+            self._tokenizer,
+            self._limits(),
+            encoder_decoder=is_encoder_decoder(self.model),
+            training=split == "train",
+            cut_tokenized=self._checks_token_ids(is_file),
+            train_on=self._data_options.train_on,
         )
 
     def _default_collator(self) -> Any:

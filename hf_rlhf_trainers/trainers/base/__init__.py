@@ -1,12 +1,11 @@
 """What the trainers share, as mixins of one concern each. Only this folder touches private `Trainer` hooks."""
 
 from .accumulation import AccumulationMixin
-from .datasets import DatasetMixin
+from .chat_template import ChatTemplateMixin
 from .fast_path import FastPathMixin
-from .model_setup import ModelSetupMixin
 from .predictions import PredictionsMixin
 from .saving import SavingMixin
 
 
-class BaseTrainer(PredictionsMixin, AccumulationMixin, FastPathMixin, SavingMixin, DatasetMixin, ModelSetupMixin):
+class BaseTrainer(PredictionsMixin, AccumulationMixin, FastPathMixin, SavingMixin, ChatTemplateMixin):
     """The mixins that every trainer has. Their constructors take keywords only."""

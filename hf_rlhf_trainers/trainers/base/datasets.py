@@ -1,50 +1,70 @@
 """Raw datasets in, tokenised batches out."""
 
-import random
+import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sized
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator, Sized
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import fields
 from typing import Any, Literal
 from weakref import WeakValueDictionary
 
-import numpy as np
-import torch
-from torch.utils.data import IterableDataset
 from transformers import PreTrainedTokenizerBase, Trainer
 
+from ...data.columns import ColumnMapping
 from ...data.encoders import Limits, RowEncoder
+from ...data.errors import DataError
+from ...data.files.reading import FileRows
+from ...data.layouts import is_raw, read_record
+from ...data.options import DataOptions
 from ...data.preparation import EncodedStream, Preparation
-from ...data.records import DataError, is_raw
-from ...dependencies import is_instance
-from ...models.anatomy import context_length, embedding_rows, position_limit
+from ...data.rankings import is_tokenized
+from ...data.sources import UNREAD, RowSource, open_source
+from ...models.limits import row_limits
 from ...models.loading import load_tokenizer
 
 Split = Literal["train", "eval", "test"]
 
-_UNREAD = object()  # The first row of a stream that reading might use up.
-
 
 class DatasetMixin(Trainer, ABC):
-    """Tokenises datasets, unless the user's own collator does."""
+    """Opens and tokenises datasets, unless the user's own collator does."""
 
     _arguments_class: type[Any]
     _collator_class: type
+    processing_class: Any
     _rows_are_examples = True
 
-    def __init__(self, *, data_collator: Any, **arguments: Any) -> None:
-        super().__init__(data_collator=data_collator, **arguments)
-        self._encoded: WeakValueDictionary[int, Any] = WeakValueDictionary()
+    def __init__(self, *, data_collator: Any, train_dataset: Any, eval_dataset: Any, **arguments: Any) -> None:
+        self.args, self.data_collator = arguments["args"], data_collator
         self._has_own_collator = data_collator is None or type(data_collator) is self._collator_class
-        if isinstance(self.train_dataset, Mapping):
-            raise DataError(f"train_dataset has the splits {list(self.train_dataset)}; pass one of them.")
+        self._data_options = self._read_data_options()
+        self._encoded: WeakValueDictionary[int, Any] = WeakValueDictionary()
+        self._loaded_tokenizer: Any = None
+
+        # Before the model loads, so that a missing file costs no time and the model can be fitted to the rows.
+        train = self._open(train_dataset, "train_dataset")
+        evaluation = self._open_sets(eval_dataset, "eval_dataset")
+        self._trains_on_conversations = train is not None and self._holds_conversations(train)
+        super().__init__(
+            data_collator=data_collator, train_dataset=_rows(train), eval_dataset=_rows(evaluation), **arguments
+        )
         # Now rather than in `train`, so that a bad row stops the script before any long work.
-        self.train_dataset: Any = self._encode(self.train_dataset, "train", "train_dataset")
-        self.eval_dataset: Any = self._encode(self.eval_dataset, "eval", "eval_dataset")
+        self.train_dataset: Any = self._encode(train, "train")
+        self.eval_dataset: Any = self._encode(evaluation, "eval")
+        if isinstance(eval_dataset, dict) and all(self.eval_dataset[key] is eval_dataset[key] for key in eval_dataset):
+            self.eval_dataset = eval_dataset  # It may be a `DatasetDict`, or be changed later.
         if data_collator is None:
             self.data_collator = self._default_collator()
 
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
+        """As in `Trainer`, except that a string that names no evaluation set is a file or a Hub dataset."""
+        if isinstance(eval_dataset, str) and not (
+            isinstance(self.eval_dataset, dict) and eval_dataset in self.eval_dataset
+        ):
+            eval_dataset = self._encode(self._open(eval_dataset, "eval_dataset"), "eval")
+        return super().get_eval_dataloader(eval_dataset)
+
     @abstractmethod
-    def _encoder(self, split: Split) -> RowEncoder:
+    def _encoder(self, split: Split, is_file: bool) -> RowEncoder:
         """What turns this split's rows into the collator's input."""
 
     @abstractmethod
@@ -52,7 +72,7 @@ class DatasetMixin(Trainer, ABC):
         """The collator to use if the user gave none."""
 
     @abstractmethod
-    def _passes_unchanged(self, row: Any) -> bool:
+    def _passes_unchanged(self, row: Any, is_file: bool) -> bool:
         """Whether a dataset with this first row goes to the collator as it is."""
 
     def _evaluation_collator(self, split: Split) -> Any:
@@ -65,52 +85,107 @@ class DatasetMixin(Trainer, ABC):
     @property
     def _tokenizer(self) -> Any:
         holders = (self.processing_class, self.data_collator)
-        found = (self.processing_class, *(getattr(holder, "tokenizer", None) for holder in holders))
+        held = (getattr(holder, "tokenizer", None) for holder in holders)
+        found = (self.processing_class, *held, self._loaded_tokenizer)
         return next((tokenizer for tokenizer in found if isinstance(tokenizer, PreTrainedTokenizerBase)), None)
 
-    @property
-    def _max_length(self) -> int | None:
-        asked = self.args.max_length  # In a script's own arguments, 0 or -1 may mean no limit.
-        return asked if asked is not None and asked > 1 else context_length(self.model, self._tokenizer)
+    def _tokenizer_for(self, model: Any) -> Any:
+        """The tokenizer that was given, or else the one saved with `model`, or None."""
+        if self._tokenizer is None:
+            self._loaded_tokenizer = load_tokenizer(getattr(model, "name_or_path", ""))
+        return self._tokenizer
 
-    @property
-    def _asks_for_max_length(self) -> bool:
-        """A `max_length` field in a script's own arguments class is that script's to apply to what it tokenises."""
-        return isinstance(self.args, self._arguments_class) and self.args.max_length is not None
+    def _own_option(self, name: str) -> Any:
+        """One of our arguments, or None: a field of that name in a script's own class is that script's business."""
+        return getattr(self.args, name, None) if isinstance(self.args, self._arguments_class) else None
+
+    def _read_data_options(self) -> DataOptions:
+        given = {field.name: self._own_option(field.name) for field in fields(DataOptions)}
+        given["columns"] = ColumnMapping.parse(given["columns"])
+        return DataOptions(**{name: value for name, value in given.items() if value is not None})
+
+    def _row_options_in_use(self) -> list[str]:
+        """The arguments that are set, and that apply only to rows that the trainer encodes."""
+        return [
+            *["max_length"] * (self._own_option("max_length") is not None),
+            *self._data_options.row_options_in_use(),
+        ]
 
     def _limits(self) -> Limits:
-        return Limits(self._max_length, position_limit(self.model), embedding_rows(self.model))
+        asked = self.args.max_length  # In a script's own arguments, 0 or -1 may mean no limit.
+        return row_limits(self.model, self._tokenizer, asked if asked is not None and asked > 1 else None)
 
     def _collator_reads_text(self) -> bool:
         """A stock `Trainer` shows raw columns to a collator only with `remove_unused_columns=False`."""
         only_pads = self._has_own_collator or type(self.data_collator).__module__.startswith(("transformers.", "trl."))
         return not only_pads and not self.args.remove_unused_columns
 
-    def _encode(self, dataset: Any, split: Split, name: str) -> Any:
-        if isinstance(dataset, dict):
-            parts = {key: self._encode(part, split, f"{name}[{key!r}]") for key, part in dataset.items()}
-            return dataset if all(parts[key] is dataset[key] for key in parts) else parts
-        if dataset is None or self._encoded.get(id(dataset)) is dataset:
-            return dataset
-        if isinstance(dataset, Sized) and len(dataset) == 0:
-            if split == "train":
-                raise DataError(f"{name} has no rows.")
-            return dataset
-        row = _first_row(dataset, name)
-        unchanged = not self._has_own_collator if row is _UNREAD else self._passes_unchanged(row)
-        if unchanged:
-            if self._asks_for_max_length:
-                raise ValueError(f"max_length cannot be applied: {name} goes to the data_collator as it is.")
-            return dataset
+    def _open(self, dataset: Any, name: str) -> RowSource | None:
+        if dataset is None:
+            return None
+        with self._first_process_first(isinstance(dataset, str | os.PathLike)):
+            return open_source(dataset, name, self._data_options, quiet=self.args.process_index != 0)
 
-        if self._tokenizer is None and is_raw(row):
-            self.processing_class = load_tokenizer(getattr(self.model, "name_or_path", ""))
-            self.callback_handler.processing_class = self.processing_class
-        preparation = Preparation(self._encoder(split), name, split == "test", quiet=not self.is_world_process_zero())
-        with self.args.main_process_first(desc="tokenising"):  # The others then find it in the cache.
-            encoded = preparation.apply(dataset, self.args.dataset_num_proc)
+    def _open_sets(self, dataset: Any, name: str) -> Any:
+        if not isinstance(dataset, dict):
+            return self._open(dataset, name)
+        return {key: self._open_sets(part, f"{name}[{key!r}]") for key, part in dataset.items()}
+
+    def _first_row(self, source: RowSource) -> Any:
+        """The first row under the layouts' names, or `UNREAD` if it cannot be had."""
+        with suppress(DataError):  # Encoding will say what is wrong with it.
+            return self._data_options.columns(source.first_row())
+        return UNREAD
+
+    def _holds_conversations(self, source: RowSource) -> bool:
+        if self._collator_reads_text():
+            return False
+        row = self._first_row(source)
+        with suppress(DataError):
+            return is_raw(row) and not is_tokenized(row) and read_record(row).is_conversation
+        return False
+
+    def _encode(self, source: Any, split: Split) -> Any:
+        if isinstance(source, dict):
+            return {key: self._encode(part, split) for key, part in source.items()}
+        if source is None or self._encoded.get(id(source.rows)) is source.rows:
+            return _rows(source)
+        if isinstance(source.rows, Sized) and len(source.rows) == 0:
+            if split == "train":
+                raise DataError(f"{source.name} has no rows.")
+            return source.rows
+        row = self._first_row(source)
+        if (
+            not self._has_own_collator
+            if row is UNREAD and source.is_stream
+            else self._passes_unchanged(row, source.is_file)
+        ):
+            return self._unchanged(source)
+
+        if is_raw(row) or row is UNREAD:
+            self._tokenizer_for(self.model)
+        if self.processing_class is None and self._loaded_tokenizer is not None:  # So that it is saved.
+            self.processing_class = self.callback_handler.processing_class = self._loaded_tokenizer
+        encoder, quiet = self._encoder(split, source.is_file), not self.is_world_process_zero()
+        preparation = Preparation(encoder, self._data_options, keep_every_row=split == "test", quiet=quiet)
+        with self._first_process_first():
+            encoded = preparation.apply(source, self.args.dataset_num_proc, shared=self.args.world_size > 1)
         self._encoded[id(encoded)] = encoded
         return encoded
+
+    def _unchanged(self, source: RowSource) -> Any:
+        if unused := self._row_options_in_use():
+            raise ValueError(f"{unused[0]} cannot be applied: {source.name} goes to the data_collator as it is.")
+        for index, row in enumerate(source.rows if isinstance(source.rows, FileRows) else ()):
+            if isinstance(row, DataError):
+                raise DataError(f"{source.place(index)}: {row}.")
+        return source.rows
+
+    @contextmanager
+    def _first_process_first(self, applies: bool = True) -> Iterator[None]:
+        """One process on each machine does the work, and the others then find it in the cache."""
+        with self.args.main_process_first(desc="preparing data") if applies else ExitStack():
+            yield
 
     def _get_dataloader(
         self,
@@ -122,7 +197,7 @@ class DatasetMixin(Trainer, ABC):
         **rest: Any,
     ) -> Any:
         split: Split = "train" if is_training else "test" if description == "test" else "eval"
-        dataset = self._encode(dataset, split, f"{split}_dataset")
+        dataset = self._encode(self._open(dataset, f"{split}_dataset"), split)
         with ExitStack() as stack:
             if isinstance(dataset, EncodedStream) or not self._rows_are_examples:
                 # A dispatcher stacks whole batches and slices them by row, which needs one width and splits pairs.
@@ -137,20 +212,10 @@ class DatasetMixin(Trainer, ABC):
             return super()._get_dataloader(dataset, description, batch_size, sampler_fn, is_training, **rest)
 
 
-def _first_row(dataset: Any, name: str) -> Any:
-    if isinstance(dataset, str):
-        raise DataError(f"{name} is the string {dataset!r}; load it first, for example with datasets.load_dataset.")
-    restarts = is_instance(dataset, "datasets", "IterableDataset")
-    if isinstance(dataset, IterableDataset) and not restarts:
-        return _UNREAD
-    # A dataset that draws random numbers must give training the rows that it would have given without this look.
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    try:
-        with torch.random.fork_rng(devices=[]):
-            return next(iter(dataset), _UNREAD) if restarts else dataset[0]
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
+def _rows(source: Any) -> Any:
+    if isinstance(source, dict):
+        return {key: _rows(part) for key, part in source.items()}
+    return None if source is None else source.rows
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from torch.nn.functional import pad
 from transformers import Seq2SeqTrainer, Seq2SeqTrainingArguments
 
 from ...data.batches import batch_sources
-from ...data.encoders import Source
+from ...data.demonstrations import Source
 from ...data.tokenizing import stop_token_ids
 from ...losses.cross_entropy import IGNORE
 from ...models.anatomy import is_encoder_decoder
@@ -88,7 +88,7 @@ class PredictWithGenerateMixin(NoticesMixin, DatasetMixin, Seq2SeqTrainer):
         else:
             prompts, answers = ([source[part] for source in sources] for part in ("prompt_ids", "answer_ids"))
             device = inputs["input_ids"].device
-            completions = complete(self.model, prompts, device, self._stop_ids, **options)
+            completions = complete(self.model, prompts, device, self._stop_ids, **self._text_stop(sources) | options)
             # One width for all batches, or the stock loop would join them with -100, which no tokenizer decodes.
             tokens = _filled(completions, longest_completion(self.model, options), self._fill_id(), device)
             labels = None if labels is None else _filled(answers, max(1, *map(len, answers)), IGNORE, device)
@@ -113,11 +113,17 @@ class PredictWithGenerateMixin(NoticesMixin, DatasetMixin, Seq2SeqTrainer):
         return [
             {
                 "prompt": text(source["prompt"], source["prompt_ids"]),
-                "predict": text(None, ids),
+                "predict": text(None, ids).partition(source["stop"])[0] if source["stop"] else text(None, ids),
                 "label": text(source["label"], source["answer_ids"]),
             }
             for source, ids in zip(sources, first_of_each_row, strict=True)
         ]
+
+    def _text_stop(self, sources: list[Source]) -> dict[str, Any]:
+        """The options that stop at a template's terminator if that is ordinary text, not one token."""
+        stop, *others = {source["stop"] for source in sources}
+        is_text = stop and not others and stop not in self._tokenizer.get_added_vocab()
+        return {"stop_strings": [stop], "tokenizer": self._tokenizer} if is_text else {}
 
     @cached_property
     def _stop_ids(self) -> list[int]:

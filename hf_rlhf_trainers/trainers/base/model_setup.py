@@ -9,7 +9,7 @@ from transformers import Trainer, set_seed
 
 from ...models.adapters import adapter_base, add_adapter
 from ...models.loading import load_tokenizer
-from ...models.precision import leave_fp16, loading_dtype
+from ...models.precision import keep_4bit_layout, leave_fp16, loading_dtype
 
 
 class ModelSetupMixin(Trainer, ABC):
@@ -25,6 +25,7 @@ class ModelSetupMixin(Trainer, ABC):
             )
         if by_name and processing_class is None:
             processing_class = load_tokenizer(os.fspath(model))
+        self.processing_class = processing_class
         if model is not None:
             set_seed(args.seed)  # A new head or adapter is drawn here, before `Trainer` seeds.
             model = self._ready(model)
@@ -45,14 +46,20 @@ class ModelSetupMixin(Trainer, ABC):
     def _check_model(self, model: Any) -> None:
         """Raise if this trainer cannot train `model`."""
 
+    @abstractmethod
+    def _fit_vocabulary(self, model: Any) -> list[int]:
+        """Make room in `model` for new tokens, and return the ids that a new adapter has to learn."""
+
     def _ready(self, model: Any) -> Any:
         if isinstance(model, str | os.PathLike):
             name = os.fspath(model)
             frozen_base = self._peft_config is not None or adapter_base(name) is not None
             model = self._load_model(name, loading_dtype(frozen_base, self.args.device))
         self._check_model(model)
+        keep_4bit_layout(model)
+        new_token_ids = self._fit_vocabulary(model)
         if self._peft_config is not None:
-            model = add_adapter(model, self._peft_config, self._peft_task(model))
+            model = add_adapter(model, self._peft_config, self._peft_task(model), new_token_ids)
         if self.args.deepspeed_plugin is None:  # DeepSpeed keeps fp32 copies of its own.
             leave_fp16(model)
         return model

@@ -28,7 +28,7 @@ class SavingMixin(NoticesMixin, DatasetMixin):
         # An adapter's own weights may be wider than the frozen base, which is what a reload has to match.
         weights = sorted(model.parameters(), key=lambda weight: weight.requires_grad or not weight.is_floating_point())
         dtype = str(weights[0].dtype).removeprefix("torch.")
-        Metadata(self._max_length, dtype, getattr(text_config(model), "pad_token_id", None)).save(folder)
+        Metadata(self._limits().max_length, dtype, getattr(text_config(model), "pad_token_id", None)).save(folder)
         if is_peft_model(self.model) and not model.name_or_path:
             self._say_once("A checkpoint holds only the adapter, and its base was never saved. Save the base too.")
 

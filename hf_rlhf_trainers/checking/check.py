@@ -1,0 +1,181 @@
+"""`check_data`: a dataset through the trainers' own encoders, with a model's config and tokenizer alone."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from ..data.collators import PairwiseDataCollator, SFTDataCollator
+from ..data.columns import ColumnMapping
+from ..data.demonstrations import LABEL_MASKS, DemonstrationEncoder
+from ..data.encoders import RankingEncoder, RowEncoder, TrainingRankingEncoder
+from ..data.options import DataOptions, check_choice, check_max_length
+from ..data.preparation import Preparation
+from ..data.sources import RowSource, open_source
+from ..data.templates import adopt_template, template_tokens
+from ..models.anatomy import is_encoder_decoder
+from ..models.limits import row_limits
+from ..models.loading import load_skeleton, load_tokenizer
+from ..packing.layout import Layout
+from .marking import marked_demonstration, marked_ranking
+from .report import DataReport
+from .survey import Finding, Survey
+
+TASKS = ("sft", "reward", "predict", "score")
+
+
+def check_data(
+    task: str,
+    model: str | os.PathLike[str],
+    data: Any,
+    eval_data: Any = None,
+    *,
+    columns: str | Mapping[str, str] | None = None,
+    max_length: int | None = None,
+    max_length_strategy: str = "truncate",
+    train_on: str = "answers",
+    chat_template_path: str | None = None,
+    data_encoding: str | None = None,
+    batch_size: int = 8,
+    show: int = 3,
+) -> DataReport:
+    """Report what a trainer would make of `data`. No weights are loaded, and a bad row is reported, not raised.
+
+    The options from `columns` to `data_encoding` are the training arguments of those names.
+
+    Args:
+        task: `sft` or `reward` for training data; `predict` or `score` for the input of such a model.
+        model: A model's name or folder, for its tokenizer and config.
+        data: Anything that a trainer takes as a dataset. A stream is read to its end.
+        eval_data: Evaluation data, which is checked too and searched for the prompts of `data`.
+        batch_size: The batch size for which to estimate what computing each token once saves.
+        show: How many rows to show with their trained tokens marked.
+
+    Raises:
+        DataError: If a dataset cannot be opened at all.
+    """
+    check_choice("task", task, TASKS)
+    check_max_length(max_length)
+    if batch_size < 1 or show < 0:
+        raise ValueError(f"batch_size must be 1 or more and show 0 or more; got {batch_size} and {show}.")
+    if train_on != "answers" and task in ("reward", "score"):
+        raise ValueError("train_on is for fine-tuning; a reward model reads whole rows.")
+    options = DataOptions(
+        ColumnMapping.parse(columns), data_encoding, max_length_strategy=max_length_strategy, train_on=train_on
+    )
+    source = open_source(data, "data", options)
+    eval_source = None if eval_data is None else open_source(eval_data, "eval_data", options)
+
+    skeleton, tokenizer = load_skeleton(model), load_tokenizer(os.fspath(model))
+    if tokenizer is None:
+        raise ValueError(f"{model} holds no tokenizer.")
+    if chat_template_path is not None:
+        adopt_template(tokenizer, chat_template_path)
+    checker = _Checker(task, skeleton, tokenizer, options, max_length, batch_size)
+
+    survey = checker.survey(source, training=task in ("sft", "reward"), show=show)
+    if eval_source is None:
+        return checker.report(survey)
+    eval_survey = checker.survey(eval_source, training=False, show=0)
+    return replace(checker.report(survey, survey.prompts_also_in(eval_survey)), evaluation=checker.report(eval_survey))
+
+
+@dataclass(frozen=True)
+class _Checker:
+    task: str
+    model: Any
+    tokenizer: Any
+    options: DataOptions
+    max_length: int | None
+    batch_size: int
+
+    def survey(self, source: RowSource, training: bool, show: int) -> Survey:
+        self.options.columns.check(() if source.is_stream else source, source.name)
+        preparation = Preparation(
+            self._encoder(training), self.options, keep_every_row=self.task in ("predict", "score")
+        )
+        return Survey(source, preparation, show)
+
+    def report(self, survey: Survey, in_eval: Finding | None = None) -> DataReport:
+        account, lengths, source = survey.account, np.asarray(survey.lengths), survey.source
+        max_length = self._encoder(False).limits.max_length
+        findings = {
+            "have a better and a worse response that are identical": survey.identical_pairs,
+            "have an empty answer": survey.empty_answers,
+            "repeat an earlier row": survey.duplicates,
+            "have a prompt that is also in the evaluation data": in_eval or Finding(),
+        }
+        identical, empty, duplicates, _ = findings.values()
+        warnings = account.findings(max_length) + [
+            f"{finding.count} of {account.rows} rows {phrase}, first {'; '.join(map(source.row_name, finding.first))}"
+            for phrase, finding in findings.items()
+            if finding.count
+        ]
+        return DataReport(
+            name=source.name,
+            layouts=dict(survey.layouts),
+            unread_columns=list(survey.unread_columns),
+            rows=account.rows,
+            usable_rows=account.usable_rows,
+            dropped_rows=account.faults.total(),
+            bad_rows=account.bad_rows,
+            lengths={
+                share: int(np.percentile(lengths, share, method="nearest"))
+                for share in (0, 50, 90, 99, 100)
+                if len(lengths)
+            },
+            max_length=max_length,
+            overlong_rows=int((lengths > max_length).sum()) if max_length else 0,
+            cut_tokens=account.cut_tokens,
+            identical_pairs=identical.count,
+            empty_answers=empty.count,
+            duplicates=duplicates.count,
+            prompts_in_eval=None if in_eval is None else in_eval.count,
+            longer_is_chosen=survey.longer_wins / survey.comparisons if survey.comparisons else None,
+            saved_share=self._saved_share(survey.sample),
+            batch_size=self.batch_size,
+            warnings=warnings,
+            errors=_errors(survey),
+            examples={source.row_name(index): self._marked(row) for index, row in survey.first_rows.items()},
+            evaluation=None,
+        )
+
+    @property
+    def _ranks(self) -> bool:
+        return self.task in ("reward", "score")
+
+    def _encoder(self, training: bool) -> RowEncoder:
+        limits = row_limits(self.model, self.tokenizer, self.max_length)
+        if limits.embeddings and max(template_tokens(self.tokenizer).values(), default=0) >= limits.embeddings:
+            limits = replace(limits, embeddings=len(self.tokenizer))  # As a trainer would resize them.
+        if self._ranks:
+            return (TrainingRankingEncoder if training else RankingEncoder)(self.tokenizer, limits)
+        encoder_decoder = is_encoder_decoder(self.model)
+        return DemonstrationEncoder(self.tokenizer, limits, encoder_decoder, training, True, self.options.train_on)
+
+    def _marked(self, row: dict[str, Any]) -> str:
+        if self._ranks:
+            return marked_ranking(row, self.tokenizer)
+        token_row = {name: row[name] for name in ("input_ids", "labels", "attention_mask", *LABEL_MASKS) if name in row}
+        collated = {name: values[0].tolist() for name, values in SFTDataCollator()([token_row]).items()}
+        return marked_demonstration(collated, self.tokenizer, is_encoder_decoder(self.model))
+
+    def _saved_share(self, rows: list[dict[str, Any]]) -> float | None:
+        if not rows or is_encoder_decoder(self.model):
+            return None
+        distinct = padded = 0
+        for start in range(0, len(rows), self.batch_size):
+            batch = PairwiseDataCollator()(rows[start : start + self.batch_size])  # It pads single rows too.
+            distinct += Layout(batch["input_ids"], batch["attention_mask"]).input_ids.numel()
+            padded += batch["input_ids"].numel()
+        return 1 - distinct / padded
+
+
+def _errors(survey: Survey) -> list[str]:
+    account = survey.account
+    errors = [f"{survey.source.row_name(index)}: {problem}" for index, problem in account.problems.items()]
+    if account.bad_rows > len(errors):
+        errors.append(f"and {account.bad_rows - len(errors):,} more bad rows")
+    return errors or ([] if account.usable_rows else ["no row is left to use"])

@@ -1,0 +1,58 @@
+"""Encoded rows as text, with the tokens that matter marked."""
+
+from itertools import groupby
+from typing import Any
+
+from ..data.chat import common_start
+from ..data.errors import printable
+from ..data.rankings import Ranking
+from ..losses.cross_entropy import IGNORE
+
+OPEN, CLOSE = "\N{MATHEMATICAL LEFT WHITE SQUARE BRACKET}", "\N{MATHEMATICAL RIGHT WHITE SQUARE BRACKET}"
+_ESCAPED_MARKS = {ord(mark): ascii(mark)[1:-1] for mark in (OPEN, CLOSE)}
+_LONGEST_RUN = 400
+
+
+def marked_demonstration(row: dict[str, Any], tokenizer: Any, encoder_decoder: bool) -> str:
+    """The row's text, with each run of labelled tokens in marks."""
+    ids, labels = row["input_ids"], row["labels"]
+    if encoder_decoder or len(ids) != len(labels):
+        answer = [label for label in labels if label != IGNORE]
+        return f"input:  {_text(ids, tokenizer)}\noutput: {OPEN}{_text(answer, tokenizer)}{CLOSE}"
+    real = [token for token, attended in enumerate(row.get("attention_mask") or [1] * len(ids)) if attended]
+    pieces = []
+    previous: list[int] = []
+    for learnt, tokens in groupby(real, key=lambda token: labels[token] != IGNORE):
+        run = [ids[token] for token in tokens]
+        text, previous = _text(run, tokenizer, previous), run
+        pieces.append(OPEN + text + CLOSE if learnt else text)
+    return "".join(pieces)
+
+
+def marked_ranking(row: dict[str, Any], tokenizer: Any) -> str:
+    """The tokens that the responses share, and then each one's own in marks, best first."""
+    ranking = Ranking.from_row(row)
+    first, *others = ranking.sequences
+    if not others:
+        return OPEN + _text(first, tokenizer) + CLOSE
+    shared = first[: min(common_start(first, other) for other in others)]
+    names = ["chosen:", "rejected:"] if ranking.ranks == [0, 1] else [f"rank {rank + 1}:" for rank in ranking.ranks]
+    lines = [f"{'shared:':10}{_text(shared, tokenizer)}"] if shared else []
+    for _, name, ids in sorted(zip(ranking.ranks, names, ranking.sequences, strict=True)):
+        lines.append(f"{name:10}{OPEN}{_text(ids[len(shared) :], tokenizer, shared)}{CLOSE}")
+    return "\n".join(lines)
+
+
+def _text(ids: list[int], tokenizer: Any, before: list[int] | None = None) -> str:
+    """`ids` decoded on one line, so that no row can pass for a line of the report."""
+
+    def decode(ids: list[int]) -> str:
+        return tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+
+    # SentencePiece drops the space at the start of a text, so the token before is decoded too.
+    context = (before or [])[-1:]
+    opening, whole = decode(context), decode(context + ids)
+    text = whole.removeprefix(opening) if whole.startswith(opening) else decode(ids)
+    if (hidden := len(text) - _LONGEST_RUN) > 40:
+        text = f"{text[: _LONGEST_RUN // 2]} [... {hidden:,} characters ...] {text[-_LONGEST_RUN // 2 :]}"
+    return printable(text).translate(_ESCAPED_MARKS).replace("\n", "\\n").replace("\t", "\\t")

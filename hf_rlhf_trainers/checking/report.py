@@ -1,0 +1,93 @@
+"""The result of a data check, as figures and as text."""
+
+from dataclasses import dataclass
+
+from ..data.errors import printable, short
+from .marking import CLOSE, OPEN
+
+
+@dataclass(frozen=True, kw_only=True)
+class DataReport:
+    """What a trainer would make of a dataset. `print` it for the text that `hf-rlhf check` gives.
+
+    Attributes:
+        name: The dataset's path or name.
+        layouts: How many rows have each layout.
+        unread_columns: The columns that are not read.
+        rows: All rows, which are `usable_rows`, `dropped_rows` or `bad_rows`.
+        lengths: Percentiles (0, 50, 90, 99, 100) of a row's longest sequence in tokens, before any cut.
+        max_length: The limit that applies, or None.
+        overlong_rows: The rows that are longer than it.
+        cut_tokens: The tokens that cutting takes from them.
+        identical_pairs: Rows in which a better and a worse response are the same.
+        empty_answers: Rows with a response that is empty or only white space.
+        duplicates: Rows that repeat an earlier row.
+        prompts_in_eval: Rows whose prompt the evaluation data has too. None without evaluation data.
+        longer_is_chosen: The share of comparisons whose better response has more tokens. None without comparisons.
+        saved_share: The share of the padded batches' tokens that computing each token once leaves out, estimated on
+            a sample of the rows. None for an encoder-decoder, or without a usable row.
+        batch_size: The batch size of that estimate.
+        warnings: What may be a mistake, but stops no run.
+        errors: What stops a run: the first few bad rows, each with its place and cause.
+        examples: A few rows as text, by their place, with the trained tokens marked.
+        evaluation: The same report on the evaluation data, or None.
+    """
+
+    name: str
+    layouts: dict[str, int]
+    unread_columns: list[str]
+    rows: int
+    usable_rows: int
+    dropped_rows: int
+    bad_rows: int
+    lengths: dict[int, int]
+    max_length: int | None
+    overlong_rows: int
+    cut_tokens: int
+    identical_pairs: int
+    empty_answers: int
+    duplicates: int
+    prompts_in_eval: int | None
+    longer_is_chosen: float | None
+    saved_share: float | None
+    batch_size: int
+    warnings: list[str]
+    errors: list[str]
+    examples: dict[str, str]
+    evaluation: "DataReport | None"
+
+    @property
+    def ok(self) -> bool:
+        """Whether training would start: neither this data nor the evaluation data has an error."""
+        return not self.errors and (self.evaluation is None or self.evaluation.ok)
+
+    def __str__(self) -> str:
+        lines = [self.name, *(f"  {label:24}{value}" for label, value in self._figures().items() if value)]
+        if self.examples:
+            lines += ["", f"  The first rows, with the tokens that are trained on in {OPEN} {CLOSE}:"]
+        for place, text in self.examples.items():
+            lines += [f"  {place}", *(f"    {line}" for line in text.split("\n"))]
+        notices = [*(f"  warning: {text}" for text in self.warnings), *(f"  error: {text}" for text in self.errors)]
+        lines += ["", *notices] if notices else []
+        text = "\n".join(printable(line).replace("\n", "\\n") for line in lines)
+        return text if self.evaluation is None else f"{text}\n\n{self.evaluation}"
+
+    def _figures(self) -> dict[str, str | None]:
+        names = {0: "shortest", 50: "median", 90: "90th percentile", 99: "99th", 100: "longest"}
+        overlong = f"{self.max_length or 0:,}; {self.overlong_rows:,} rows are longer"
+        cut = f", and lose {self.cut_tokens:,} tokens" if self.cut_tokens else ""
+        saved = f"saves {self.saved_share or 0:.0%} of the tokens of padded batches of {self.batch_size}"
+        longer = f"{self.longer_is_chosen or 0:.1%} of comparisons"
+        return {
+            "layout": "; ".join(f"{name} ({count:,} rows)" for name, count in self.layouts.items()),
+            "columns not read": short(self.unread_columns) if self.unread_columns else None,
+            "rows": f"{self.rows:,}: {self.usable_rows:,} usable, {self.dropped_rows:,} dropped, {self.bad_rows:,} bad",
+            "tokens in a row": ", ".join(f"{names[share]} {length:,}" for share, length in self.lengths.items()),
+            "max_length": overlong + cut if self.max_length else "none",
+            "identical pairs": None if self.longer_is_chosen is None else f"{self.identical_pairs:,}",
+            "empty answers": f"{self.empty_answers:,}",
+            "duplicates": f"{self.duplicates:,}",
+            "prompts also in eval": None if self.prompts_in_eval is None else f"{self.prompts_in_eval:,}",
+            "longer answer chosen": None if self.longer_is_chosen is None else longer,
+            "each token once": None if self.saved_share is None else saved,
+        }

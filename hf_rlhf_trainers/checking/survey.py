@@ -1,0 +1,176 @@
+"""One pass over a dataset, keeping a few numbers for each row and a sample of whole rows."""
+
+import hashlib
+import json
+import random
+from array import array
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from tqdm.auto import tqdm
+
+from ..data.account import Account, Encoded
+from ..data.chat import common_start
+from ..data.demonstrations import DemonstrationEncoder
+from ..data.errors import printable
+from ..data.preparation import Preparation
+from ..data.rankings import Ranking
+from ..data.records import Record
+from ..data.sources import RowSource
+from ..data.truncation import split_at_answer
+from ..data.values import read_token_ids
+from ..losses.cross_entropy import IGNORE
+
+SAMPLE_ROWS = 1024
+
+
+@dataclass
+class Finding:
+    """How many rows something is true of, and the indices of the first few."""
+
+    count: int = 0
+    first: list[int] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, indices: np.ndarray) -> "Finding":
+        """The finding for these rows."""
+        return cls(len(indices), np.sort(indices)[:3].tolist())
+
+
+class Survey:
+    """Encodes every row of `source` as a trainer would, without stopping at a bad one.
+
+    Attributes:
+        account: What was cut, dropped and bad.
+        layouts: How many rows have each layout.
+        unread_columns: The columns that no layout reads.
+        lengths: Each readable row's longest sequence, in tokens, before any cut.
+        comparisons: The number of (better, worse) pairs in usable rows.
+        longer_wins: In how many of them the better one has more tokens.
+        first_rows: The first `shown_rows` usable rows, encoded, by index.
+        sample: A uniform sample of the usable rows, encoded, in random order.
+    """
+
+    def __init__(self, source: RowSource, preparation: Preparation, shown_rows: int = 0) -> None:
+        self.source, self.account, self._preparation = source, Account(), preparation
+        self.layouts: Counter[str] = Counter()
+        self.unread_columns: dict[str, None] = {}
+        self.lengths = array("q")
+        self.comparisons = self.longer_wins = 0
+        self.first_rows: dict[int, dict[str, Any]] = {}
+        self.sample: list[dict[str, Any]] = []
+        self._indices, self._row_keys, self._prompt_keys = array("q"), array("Q"), array("Q")
+        self._identical, self._empty, self._random = array("q"), array("q"), random.Random(0)
+
+        total = None if source.is_stream else len(source.rows)
+        bar = tqdm(source, printable(f"Checking {source.name}"), total, leave=False, disable=None, unit=" rows")
+        for index, row in enumerate(bar):
+            encoded = preparation.encode(row)
+            self.account.add(encoded)
+            if encoded.length:
+                self.lengths.append(encoded.length)
+            if encoded.row:
+                self._describe(preparation.options.columns(row), index)
+            if encoded.row and not encoded.fault:
+                self._use(encoded)
+                self.first_rows |= {index: encoded.row} if len(self.first_rows) < shown_rows else {}
+        self._random.shuffle(self.sample)
+
+    @property
+    def identical_pairs(self) -> Finding:
+        """Rows in which a better and a worse response are the same."""
+        return Finding.of(np.asarray(self._identical))
+
+    @property
+    def empty_answers(self) -> Finding:
+        """Rows with a response that is empty or only white space."""
+        return Finding.of(np.asarray(self._empty))
+
+    @property
+    def duplicates(self) -> Finding:
+        """Rows that repeat an earlier row."""
+        _, first_occurrences = np.unique(np.asarray(self._row_keys), return_index=True)
+        return Finding.of(np.delete(np.asarray(self._indices), first_occurrences))
+
+    def prompts_also_in(self, other: "Survey") -> Finding:
+        """Rows whose prompt `other` has too. Rows without a prompt are compared whole."""
+        return Finding.of(np.asarray(self._indices)[np.isin(self._prompt_keys, other._prompt_keys)])
+
+    def _describe(self, row: Any, index: int) -> None:
+        encoder = self._preparation.encoder
+        if encoder.is_tokenized(row):
+            record = _token_record(row, isinstance(encoder, DemonstrationEncoder))
+        else:
+            record = encoder.read(row)
+        self.layouts[record.layout] += 1
+        self.unread_columns |= dict.fromkeys(record.other_columns)
+
+        wholes = record.wholes()
+        prompt, answers = (record.prompt, record.responses) if record.layout == "tokenised" else _split(record)
+        if any(wholes[a] == wholes[b] for a, b in Ranking.from_scores(wholes, record.scores, 0).comparisons()):
+            self._identical.append(index)
+        if any(map(_is_empty, answers)):
+            self._empty.append(index)
+        self._indices.append(index)
+        self._row_keys.append(_key([wholes, record.scores, record.template_options]))
+        self._prompt_keys.append(
+            _key(prompt.strip() if isinstance(prompt, str) else prompt) if prompt else _key(wholes)
+        )
+
+    def _use(self, encoded: Encoded) -> None:
+        if "input_ids" not in encoded.row:
+            ranking = Ranking.from_row(encoded.row)
+            wins = [len(ranking.sequences[a]) > len(ranking.sequences[b]) for a, b in ranking.comparisons()]
+            self.comparisons, self.longer_wins = self.comparisons + len(wins), self.longer_wins + sum(wins)
+        if len(self.sample) < SAMPLE_ROWS:
+            self.sample.append(encoded.row)
+        elif (slot := self._random.randrange(self.account.usable_rows)) < SAMPLE_ROWS:
+            self.sample[slot] = encoded.row
+
+
+def _token_record(row: Any, is_demonstration: bool) -> Record:
+    """A tokenised row as a record whose prompt and responses are lists of ids."""
+    if is_demonstration:
+        ids = read_token_ids(row["input_ids"], "input_ids")
+        labels = ids if row.get("labels") is None else read_token_ids(row["labels"], "labels")
+        apart = ids, [label for label in labels if label != IGNORE]
+        prompt, answer = split_at_answer(ids, labels) if len(ids) == len(labels) else apart
+        return Record(prompt, (answer,), layout="tokenised")
+    ranking = Ranking.from_row(row)
+    first, *others = ranking.sequences
+    shared = min((common_start(first, other) for other in others if other != first), default=0)
+    scores = tuple(-float(rank) for rank in ranking.ranks)
+    return Record(first[:shared], tuple(ids[shared:] for ids in ranking.sequences), scores, layout="tokenised")
+
+
+def _split(record: Record) -> tuple[Any, list[Any]]:
+    """The prompt and what each response adds to it, also where the row does not give them apart."""
+    wholes = record.wholes()
+    if not record.responses:
+        return record.prompt, []
+    if record.is_conversation:
+        turns = [turn for turn, entry in enumerate(wholes[0]) if entry["role"] == "assistant"]
+        end = min(turns[-1] if turns else len(wholes[0]), *(common_start(wholes[0], whole) for whole in wholes))
+        return wholes[0][:end], list(record.responses)
+    if record.prompt or len(wholes) == 1:
+        return record.prompt, list(record.responses)
+    # Whole texts may go on alike for a few words, so their prompt is taken to end with a line or a speaker's name.
+    shared = wholes[0][: min(common_start(wholes[0], whole) for whole in wholes)]
+    line_start = shared.rfind("\n") + 1
+    speaker, colon, _ = shared[line_start:].partition(":")
+    end = line_start + len(speaker + colon) if line_start and colon and speaker.isalpha() else line_start
+    return shared[:end], [whole[end:] for whole in wholes]
+
+
+def _is_empty(answer: Any) -> bool:
+    if isinstance(answer, str):
+        return not answer.strip()
+    replies = (entry for entry in answer if isinstance(entry, dict) and entry["role"] == "assistant")
+    return not answer or any(not reply["content"].strip() and "tool_calls" not in reply for reply in replies)
+
+
+def _key(value: Any) -> int:
+    text = json.dumps(value, sort_keys=True, default=str)
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest())

@@ -1,0 +1,33 @@
+"""`hf-rlhf check`."""
+
+import argparse
+from collections.abc import Sequence
+
+from .usage import setting_up
+
+
+def run(command: str, description: str, flags: Sequence[str]) -> int:
+    """Print the report. The exit status is 1 if it has an error."""
+    # An option that is left out takes `check_data`'s default.
+    parser = argparse.ArgumentParser(f"hf-rlhf {command}", description=description, argument_default=argparse.SUPPRESS)
+    add = parser.add_argument
+    add("--task", required=True, help="sft or reward for training data; predict or score for such a model's input")
+    add("--model", required=True, help="a model's name or folder, for its tokenizer and config")
+    add("--data", required=True, help="a JSON, JSON Lines, CSV, TSV or Parquet file, or hub_name:split")
+    add("--eval_data", help="evaluation data, which is checked too and searched for the same prompts")
+    add("--columns", help="other names for columns, as in prompt=question,completion=answer")
+    add("--max_length", type=int, help="the most tokens in a row (default: the model's context)")
+    add("--max_length_strategy", help="truncate (default), drop or raise")
+    add("--train_on", help="answers (default), last_answer or all")
+    add("--chat_template_path", help="a .jinja file, or a tokenizer whose chat template to use")
+    add("--data_encoding", help="the encoding of files that are not Unicode, such as cp1251")
+    add("--batch_size", type=int, help="the batch size for the estimate of saved tokens (default: 8)")
+    add("--show", type=int, help="how many rows to print with their trained tokens marked (default: 3)")
+    options = parser.parse_args(flags)
+
+    from ..checking.check import check_data
+
+    with setting_up():
+        report = check_data(**vars(options))
+    print(report, flush=True)
+    return 0 if report.ok else 1

@@ -1,0 +1,94 @@
+"""A dataset's own column names as those that the layouts have."""
+
+import difflib
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from .errors import DataError, short
+from .layouts import OPTIONAL_COLUMNS, PROMPT_COLUMNS, RESPONSE_COLUMNS
+from .rankings import TOKENIZED_COLUMNS
+
+TOKEN_COLUMNS = ("input_ids", "labels", "attention_mask")
+KNOWN_COLUMNS = frozenset({*PROMPT_COLUMNS, *RESPONSE_COLUMNS, *OPTIONAL_COLUMNS, *TOKEN_COLUMNS, *TOKENIZED_COLUMNS})
+
+
+def plain_name(column: Any) -> str:
+    """A column's name in lower case, with underscores between its words."""
+    return "_".join(str(column).lower().replace("-", " ").split())
+
+
+@dataclass(frozen=True)
+class ColumnMapping:
+    """Renames a row's columns: those in `pairs` of (layout's name, dataset's name), and those in another case."""
+
+    pairs: tuple[tuple[str, str], ...] = ()
+
+    @classmethod
+    def parse(cls, columns: str | Mapping[str, str] | None) -> "ColumnMapping":
+        """Read `prompt=question,completion=answer`, or the same as a dict."""
+        entries = [entry.split("=", 1) for entry in columns.split(",")] if isinstance(columns, str) and columns else []
+        entries = [list(item) for item in columns.items()] if isinstance(columns, Mapping) else entries
+        if (columns and not entries) or not all(len(entry) == 2 and all(map(plain_name, entry)) for entry in entries):
+            raise ValueError(f"columns must look like 'prompt=question,completion=answer'; got {columns!r}.")
+        pairs = tuple((plain_name(target), source.strip()) for target, source in entries)
+        for target, source in pairs:
+            if target not in KNOWN_COLUMNS:
+                raise ValueError(f"No layout has a column {target!r}. {_advice(target, source)}")
+        if len(dict(pairs)) < len(pairs):
+            raise ValueError(f"columns names a column twice: {columns!r}.")
+        return cls(pairs)
+
+    def __call__(self, row: Any) -> Any:
+        """The row under the layouts' names. Anything but a mapping stays as it is."""
+        if not isinstance(row, Mapping) or (not self.pairs and "input_ids" in row):
+            return row
+        sources = {target: name for target, source in self.pairs if (name := _find(source, row)) is not None}
+        # A mapped response is the one that is meant, whichever others the row has.
+        displaced = set() if {*sources}.isdisjoint(RESPONSE_COLUMNS) else {*RESPONSE_COLUMNS, "input_ids"}
+        displaced -= {"chosen", "rejected", "conversations"} if {"chosen", "rejected"} & {*sources} else set()
+        displaced |= {"prompt"} if "instruction" in sources else set()
+
+        renamed: dict[str, Any] = {}
+        for name in row:
+            plain = plain_name(name)
+            if name in sources.values() or plain in displaced or plain in sources:
+                continue
+            if plain in KNOWN_COLUMNS and plain not in row:
+                _find(plain, row)  # Raises if another column has the same claim.
+                renamed[plain] = row[name]
+            else:
+                renamed[name] = row[name]
+        renamed |= {target: row[name] for target, name in sources.items()}
+        for target, source in self.pairs:
+            if target not in renamed and target not in OPTIONAL_COLUMNS:
+                raise DataError(f"`columns` asks for {source!r}, and the row has {short(list(row))}")
+        return renamed
+
+    def check(self, rows: Iterable[Any], name: str) -> None:
+        """Raise if no row has a mapped column under either of its names, which a single row may well lack."""
+        missing = list(self.pairs)
+        found: list[str] = []
+        for row in rows if missing else ():
+            if isinstance(row, Mapping):
+                found, present = found or list(row), set(map(plain_name, row))
+                if not (missing := [pair for pair in missing if present.isdisjoint(map(plain_name, pair))]):
+                    return
+        if missing and found:
+            raise DataError(f"{name} has no column {missing[0][1]!r}, which `columns` asks for; it has {short(found)}.")
+
+
+def _find(column: str, row: Mapping[str, Any]) -> str | None:
+    if column in row:
+        return column
+    matches = [name for name in row if plain_name(name) == plain_name(column)]
+    if len(matches) > 1:
+        raise DataError(f"both {matches[0]!r} and {matches[1]!r} could be `{column}`; choose one with `columns`")
+    return matches[0] if matches else None
+
+
+def _advice(target: str, source: str) -> str:
+    if plain_name(source) in KNOWN_COLUMNS:
+        return f"The layout's name comes first: {plain_name(source)}={target}."
+    nearest = difflib.get_close_matches(target, KNOWN_COLUMNS, n=1)
+    return f"Did you mean {nearest[0]!r}?" if nearest else f"They have {sorted(KNOWN_COLUMNS)}."

@@ -1,0 +1,115 @@
+"""A row's fields as text, numbers and lists. In a table every cell is text, so numbers and lists may come as text."""
+
+import json
+import math
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from decimal import Decimal
+from numbers import Real
+from typing import Any
+
+from .errors import DataError, short, unexpected
+
+Row = Mapping[str, Any]
+
+MAX_ROW_SIZE = 10_000_000
+"""The most characters in a row, or token ids in one of its fields: over twice a context of a million tokens."""
+
+_NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?")
+_MAYBE_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
+
+
+def is_blank(value: Any) -> bool:
+    """Whether an optional field was left out, as None or as an empty cell."""
+    return value is None or (isinstance(value, str) and not value.strip())
+
+
+def read_text(value: Any, column: str) -> str:
+    """Text, exactly as it is."""
+    if not isinstance(value, str):
+        raise unexpected(column, value, "text")
+    return value
+
+
+def read_number(value: Any, column: str) -> float:
+    """A finite number, or its text with a decimal point or comma."""
+    number = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(number, str) and _NUMBER.fullmatch(text := number.strip().replace("\N{MINUS SIGN}", "-")):
+        if _MAYBE_THOUSANDS.fullmatch(text):
+            raise unexpected(column, value, "a decimal point, since that comma could also mark thousands")
+        number = float(text.replace(",", "."))
+    with suppress(OverflowError):
+        if isinstance(number, Real | Decimal) and math.isfinite(number):
+            return float(number)
+    raise unexpected(column, value, "a finite number")
+
+
+def read_structure(value: Any, column: str, expected: str) -> Any:
+    """A field that is never text, from an array, a tensor or its JSON."""
+    if not isinstance(value, str):
+        return value.tolist() if hasattr(value, "tolist") else value
+    try:
+        return json.loads(value)
+    except (ValueError, RecursionError):
+        raise unexpected(column, value, f"{expected}, or its JSON") from None
+
+
+def read_list(value: Any, column: str, expected: str = "a list that is not empty") -> list[Any]:
+    """A list with at least one item."""
+    items = read_structure(value, column, expected)
+    if not isinstance(items, list | tuple) or not items:
+        raise unexpected(column, value, expected)
+    return list(items)
+
+
+def read_token_ids(value: Any, column: str) -> list[int]:
+    """A list, array or tensor of token ids as a list."""
+    ids = read_list(value, column, "a list of token ids")
+    if len(ids) > MAX_ROW_SIZE:
+        raise DataError(f"`{column}` holds {len(ids):,} token ids; the limit is {MAX_ROW_SIZE:,}")
+    if not all(isinstance(token, int) for token in ids):
+        raise unexpected(column, value, "a list of token ids")
+    return ids
+
+
+def read_scores(row: Row, responses: int) -> tuple[float, ...] | None:
+    """The row's `scores`, one for each response, if it has any."""
+    if is_blank(row.get("scores")):
+        return None
+    scores = tuple(read_number(score, "scores") for score in read_list(row["scores"], "scores", "a list of numbers"))
+    if len(scores) != responses:
+        raise DataError(f"`scores` has {len(scores)} entries; expected one for each of the {responses} responses")
+    return scores
+
+
+def read_margin(row: Row) -> float:
+    """The row's `margin`, or 0."""
+    return 0.0 if is_blank(row.get("margin")) else read_number(row["margin"], "margin")
+
+
+def texts_in(value: Any) -> Iterator[str]:
+    """Every string in nested lists and dicts."""
+    pending = [value]
+    while pending:
+        if isinstance(value := pending.pop(), str):
+            yield value
+        elif isinstance(value, list | tuple | dict):
+            pending += value.values() if isinstance(value, dict) else value
+
+
+def check_texts(fields: Row) -> None:
+    """Raise if the fields are too large together, or hold something that no tokenizer takes."""
+    size = 0
+    for column, value in fields.items():
+        for text in texts_in(value):
+            if (size := size + len(text)) > MAX_ROW_SIZE:
+                raise DataError(f"`{column}` takes the row past the limit of {MAX_ROW_SIZE:,} characters")
+            try:
+                text.encode()
+            except UnicodeEncodeError as error:
+                found = short(text[max(error.start - 20, 0) : error.end + 20])
+                raise DataError(
+                    f"`{column}` holds {found}; expected valid text, not bytes in another encoding or half of a "
+                    "surrogate pair"
+                ) from None

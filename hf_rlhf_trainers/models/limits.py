@@ -1,0 +1,11 @@
+"""What a model asks of the rows that it is given."""
+
+from typing import Any
+
+from ..data.encoders import Limits
+from .anatomy import context_length, embedding_rows, position_limit
+
+
+def row_limits(model: Any, tokenizer: Any, max_length: int | None) -> Limits:
+    """The model's limits, with its context as `max_length` unless that is given."""
+    return Limits(max_length or context_length(model, tokenizer), position_limit(model), embedding_rows(model))

@@ -1,0 +1,45 @@
+"""A model made ready for its chat template."""
+
+from contextlib import suppress
+from typing import Any
+
+from ...data.chat import ChatRenderer
+from ...data.errors import DataError
+from ...data.templates import adopt_template, template_tokens
+from ...models.anatomy import is_peft_model
+from ...models.vocabulary import embed_new_tokens, foreign_token_ids, stop_at
+from .datasets import DatasetMixin
+from .model_setup import ModelSetupMixin
+
+
+class ChatTemplateMixin(DatasetMixin, ModelSetupMixin):
+    """Gives the template's tokens embeddings that train, but only in a run that uses the template."""
+
+    def _fit_vocabulary(self, model: Any) -> list[int]:
+        template_path = self._own_option("chat_template_path")
+        if template_path is None and not self._trains_on_conversations:
+            return []
+        tokenizer = self._tokenizer_for(model)
+        if tokenizer is None and template_path is not None:
+            raise ValueError("chat_template_path needs a tokenizer; pass it as processing_class.")
+        if tokenizer is None:
+            return []
+
+        size = len(tokenizer)
+        if template_path is not None:
+            adopt_template(tokenizer, template_path)
+        if is_peft_model(model) and len(tokenizer) > size:
+            raise ValueError(
+                f"{template_path} brings new tokens, which the model's adapter could not learn. Pass the model "
+                "without an adapter, and a peft_config."
+            )
+        tokens = template_tokens(tokenizer)
+        created = embed_new_tokens(model, len(tokenizer), tokens)
+        if tokenizer.chat_template is not None:
+            with suppress(DataError):  # The first row will report a broken template.
+                stop_at(model, ChatRenderer(tokenizer).terminator_id)
+        if self._peft_config is not None:
+            return sorted({*created, *range(size, len(tokenizer)), *foreign_token_ids(model, tokens)})
+        if created and not model.get_input_embeddings().weight.requires_grad:
+            raise ValueError("The chat template brings new tokens, and the model's embeddings are frozen.")
+        return []
