@@ -5,7 +5,10 @@ import pytest
 from . import launching, tiny
 
 
-@pytest.mark.parametrize("pages", [["README.md"], ["docs/sft.md"], ["docs/reward.md", "docs/checkpoints.md"]])
+@pytest.mark.parametrize(
+    "pages",
+    [["README.md"], ["docs/sft.md"], ["docs/reward.md", "docs/checkpoints.md"], ["docs/data.md", "docs/command.md"]],
+)
 def test_the_snippets_run_and_leave_what_they_promise(pages, tmp_path):
     model, namespace = tiny.saved(tiny.language_model()), {}
     text = "".join((launching.ROOT / page).read_text(encoding="utf-8") for page in pages)

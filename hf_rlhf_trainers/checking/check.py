@@ -109,7 +109,7 @@ class _Checker:
         }
         identical, empty, duplicates, _ = findings.values()
         warnings = account.findings(max_length) + [
-            f"{finding.count} of {account.rows} rows {phrase}, first {'; '.join(map(source.row_name, finding.first))}"
+            f"{finding.count} of {account.rows} rows {phrase}, first {', '.join(map(source.row_name, finding.first))}"
             for phrase, finding in findings.items()
             if finding.count
         ]
@@ -175,7 +175,10 @@ class _Checker:
 
 def _errors(survey: Survey) -> list[str]:
     account = survey.account
-    errors = [f"{survey.source.row_name(index)}: {problem}" for index, problem in account.problems.items()]
-    if account.bad_rows > len(errors):
-        errors.append(f"and {account.bad_rows - len(errors):,} more bad rows")
+    places: dict[str, list[str]] = {}
+    for index, problem in account.problems.items():
+        places.setdefault(problem, []).append(survey.source.row_name(index))
+    errors = [f"{', '.join(rows)}: {problem}" for problem, rows in places.items()]
+    if unlisted := account.bad_rows - len(account.problems):
+        errors.append(f"and {unlisted:,} more bad rows")
     return errors or ([] if account.usable_rows else ["no row is left to use"])
