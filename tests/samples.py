@@ -1,5 +1,8 @@
 """The same content in every layout, and helpers that look at what the encoders make of it."""
 
+import json
+from pathlib import Path
+
 from hf_rlhf_trainers.data.demonstrations import DemonstrationEncoder
 from hf_rlhf_trainers.data.encoders import Limits
 
@@ -14,9 +17,17 @@ def shared(speaker, value):
     return {"from": speaker, "value": value}
 
 
+def jsonl(rows, name="rows.jsonl"):
+    Path(name).parent.mkdir(exist_ok=True)
+    Path(name).write_text("".join((row if isinstance(row, str) else json.dumps(row)) + "\n" for row in rows))
+    return name
+
+
 def demonstrate(row, tokenizer=None, max_length=None, encoder_decoder=False, train_on="answers"):
     tokenizer = tokenizer or tiny.tokenizer()
-    return DemonstrationEncoder(tokenizer, Limits(max_length), encoder_decoder, True, True, train_on)(row).row
+    return DemonstrationEncoder(tokenizer, Limits(max_length), encoder_decoder=encoder_decoder, train_on=train_on)(
+        row
+    ).row
 
 
 def labelled_texts(row, tokenizer):

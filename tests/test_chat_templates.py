@@ -13,7 +13,7 @@ from hf_rlhf_trainers.data.demonstrations import SOURCE_COLUMN, DemonstrationEnc
 from hf_rlhf_trainers.data.encoders import Limits, RankingEncoder
 
 from . import tiny
-from .samples import demonstrate, labelled_texts, say
+from .samples import demonstrate, jsonl, labelled_texts, say
 
 TURNS = [
     say("system", "very good"),
@@ -36,7 +36,7 @@ CHATS = [{"messages": [say("user", word), say("assistant", " cat")]} for word in
 )
 def test_a_template_without_a_system_role_gets_it_in_the_users_turn(template):
     tokenizer = tiny.tokenizer(chat_template=template)
-    encoded = DemonstrationEncoder(tokenizer, Limits(), False, True, True)({"messages": TURNS})
+    encoded = DemonstrationEncoder(tokenizer, Limits())({"messages": TURNS})
     expected = tokenizer.apply_chat_template([say("user", "very good\n\nthe"), *TURNS[2:]], return_dict=False)
     assert (
         encoded.row["input_ids"]
@@ -51,7 +51,7 @@ def test_a_template_without_a_system_role_gets_it_in_the_users_turn(template):
 @pytest.mark.parametrize(
     ("template", "turn", "message"),
     [
-        (tiny.CHATML, say("assistant", "", tool_calls=[{"name": "f"}]), "does not write tool calls"),
+        (tiny.CHATML, say("assistant", "", tool_calls=[{"name": "f"}]), "does not write 1 of its 1 tool calls"),
         (tiny.CHATML, say("assistent", "a"), "`role` holds 'assistent'"),
         (
             tiny.CHATML.replace("in messages", "in messages if m.role != 'tool'"),
@@ -69,9 +69,7 @@ def test_what_a_template_would_lose_is_an_error(template, turn, message):
 
 def test_unwritten_tools_and_a_missing_terminator_are_noted():
     def note(template, **columns):
-        return DemonstrationEncoder(tiny.tokenizer(chat_template=template), Limits(), False, True, True)(
-            CHATS[0] | columns
-        ).note
+        return DemonstrationEncoder(tiny.tokenizer(chat_template=template), Limits())(CHATS[0] | columns).note
 
     assert note(tiny.CHATML) == ""
     assert "`tools`" in note(tiny.CHATML, tools=[{"name": "f"}])
@@ -99,7 +97,7 @@ def test_every_turns_prompt_has_the_same_tokens_in_training_and_generation(templ
     tokenizer, generator = tiny.tokenizer("<s> $A", chat_template=template), random.Random(0)
     turns = [say(role, tiny.words(generator, 1, 4).strip()) for role in ["user", "assistant"] * 3]
     trained = demonstrate({"messages": turns}, tokenizer, train_on=train_on)["input_ids"]
-    evaluate = DemonstrationEncoder(tokenizer, Limits(), False, False, True, train_on)
+    evaluate = DemonstrationEncoder(tokenizer, Limits(), training=False, train_on=train_on)
     for end in (1, 3, 5):
         rows = ({"prompt": turns[:end]}, {"messages": turns[:end]}, {"messages": turns[: end + 1]})
         first, *others = (evaluate(row).row[SOURCE_COLUMN]["prompt_ids"] for row in rows)
@@ -189,7 +187,7 @@ def test_a_reward_model_keeps_its_new_tokens(adapter):
 
 def test_a_template_that_is_not_used_changes_nothing():
     model = tiny.language_model(vocab_size=len(tiny.tokenizer()))
-    SFTTrainer(model, tiny.arguments(), None, tiny.completions(), None, foreign_tokenizer())
+    SFTTrainer(model, tiny.arguments(), None, tiny.tokenized(), None, foreign_tokenizer())
     assert (model.config.vocab_size, model.generation_config.eos_token_id) == (len(tiny.tokenizer()), tiny.EOS)
 
 
@@ -218,3 +216,33 @@ def test_generation_stops_at_a_terminator_that_is_a_token_or_text(terminator):
     result = trainer.predict(CHATS[:3])
     assert [row["predict"] for row in result.rows] == [" cat"] * 3
     assert {tokenizer.decode(ids).replace("<pad>", "") for ids in result.predictions} == {" cat" + terminator}
+
+
+def test_a_turn_with_weight_zero_is_not_learnt():
+    turns = [*TURNS[:2], {**TURNS[2], "weight": 0}, *TURNS[3:]]
+    assert labelled_texts(demonstrate({"messages": turns}), tiny.tokenizer()) == ["dog<|end|>"]
+
+
+class Stream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return iter(CHATS)
+
+
+@pytest.mark.parametrize("rows", [[{"messages": None}, *CHATS], [{"text": "a"}, *CHATS], Stream()], ids=range(3))
+def test_the_model_is_fitted_to_the_template_whatever_the_first_row(rows):
+    args, size = tiny.arguments(SFTArguments, skip_bad_rows=True, max_steps=1), len(tiny.tokenizer())
+    base = tiny.saved(tiny.language_model())
+    model = SFTTrainer(base, args, None, rows, None, foreign_tokenizer(), peft_config=tiny.lora()).model
+    assert model.active_peft_config.trainable_token_indices["lm_head"] == [size, size + 1]
+    assert model.generation_config.eos_token_id == [tiny.EOS, size + 1]
+
+
+@pytest.mark.parametrize("options", [{}, {"dataset_num_proc": 2}, {"dataloader_num_workers": 1}])
+def test_the_plain_template_is_saved_after_the_cache_or_workers_did_the_tokenising(options):
+    rows = Stream() if "dataloader_num_workers" in options else jsonl([{"text": "a"}, *CHATS])
+    for folder in ("first", "cached"):
+        args = tiny.arguments(SFTArguments, folder, max_steps=1, **options)
+        trainer = SFTTrainer(tiny.language_model(), args, None, rows, None, tiny.tokenizer(chat_template=None))
+        trainer.train()
+        trainer.save_model()
+        assert "Assistant:" in AutoTokenizer.from_pretrained(folder).chat_template

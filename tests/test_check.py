@@ -10,8 +10,7 @@ from hf_rlhf_trainers import RewardArguments, RewardScorer, RewardTrainer, check
 from hf_rlhf_trainers.cli import main
 
 from . import launching, samples, tiny
-from .samples import say
-from .test_sources import jsonl
+from .samples import jsonl, say
 
 
 @pytest.fixture
@@ -135,6 +134,7 @@ def test_the_training_commands_train_from_files_and_stop_at_a_bad_row(capsys):
     assert json.loads(Path("sft/eval_results.json").read_text())["eval_perplexity"] > 1
     assert train("sft", tiny.completions()) == 2
     assert "holds an earlier run" in capsys.readouterr().err
+    assert train("sft", tiny.completions(), "--resume_from_checkpoint", "sft/nowhere") == 2
 
     assert train("reward", [*PAIRS, {"chosen": "a"}]) == 1
     assert "hf-rlhf reward: error: rows.jsonl, row 6: `rejected` holds None" in capsys.readouterr().err
@@ -153,3 +153,16 @@ def test_the_installed_command_runs_in_an_ascii_terminal_and_its_help_imports_no
         "import sys, atexit; atexit.register(lambda: print('torch' in sys.modules)); import hf_rlhf_trainers.cli as c"
     )
     assert launching.run("-c", script + "; c.main(['check', '--help'])").endswith("False\n")
+
+
+def test_cutting_or_dropping_changes_no_figure_about_the_data_itself(model):
+    rows = [pair(" very" * 9, " very good", " bad")] * 2
+    for strategy in ("truncate", "drop"):
+        report = check_data("reward", model, rows, max_length=4, max_length_strategy=strategy)
+        assert (report.longer_is_chosen, report.duplicates, sum(report.layouts.values())) == (1, 1, 2)
+
+
+def test_tokenised_rows_are_compared_with_their_masks(model):
+    rows = [{"input_ids": [5, 6, 7], "completion_mask": mask} for mask in ([0, 1, 1], [0, 0, 1], [0, 0, 0])]
+    report = check_data("sft", model, rows)
+    assert (report.duplicates, report.empty_answers, report.dropped_rows) == (0, 1, 1)

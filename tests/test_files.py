@@ -204,3 +204,15 @@ def test_the_cache_follows_the_content_and_not_the_size_or_time():
     Path("a.jsonl").write_text('{"text": "b"}')
     os.utime("a.jsonl", ns=(times.st_atime_ns, times.st_mtime_ns))
     assert list(open_source("a.jsonl", "unused", DataOptions())) == [{"text": "b"}]
+
+
+def test_a_cell_that_is_a_columns_name_does_not_make_its_row_the_header():
+    with pytest.raises(DataError, match=r"found the header \['question', 'answer'\]"):
+        source("a.csv", "question,answer\nq1,a1\ntext,foo\nq3,a3\n")
+
+
+def test_quotation_marks_in_a_tsv_file_join_no_rows_and_are_not_dropped_in_silence(notices):
+    with pytest.raises(DataError, match=r"1 rows if the mark in .* is quoting, and 3 if it is text"):
+        source("a.tsv", 'id\ttext\n1\t"open\n2\ta\n3\t5"\n')
+    assert read("a.tsv", 'id\ttext\n1\t"Hi"\n') == [{"id": "1", "text": "Hi"}]
+    assert "as quoting, not as text" in notices()[0]

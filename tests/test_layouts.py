@@ -57,6 +57,7 @@ def test_openai_messages_have_text_parts_and_arguments_as_json():
         ({"prompt": "a", "completion": "b", "reward": "-0,5"}, Record("a", ("b",), (-0.5,))),
         ({"prompt": "a", "chosen": "b", "rejected": "c", "margin": "2"}, Record("a", ("b", "c"), margin=2.0)),
         ({"prompt": "a", "responses": '["b", "c"]', "scores": "[1, 1]"}, Record("a", ("b", "c"), (1.0, 1.0))),
+        ({"responses": "['b', 'c']"}, Record("", ("b", "c"))),
         ({"instruction": "a"}, Record([say("user", "a")], ())),
     ],
 )
@@ -180,8 +181,9 @@ def test_collators_lose_nothing_and_add_only_masked_padding(seed):
         ({"conversations": [shared("human", "a"), {"from": "gpt"}]}, r"`conversations\[1\]` holds"),
         ({"conversations": [shared("function_call", "{")]}, "expected a tool call"),
         ({"messages": [say("user", [{"type": "image"}])]}, r"`messages\[0\].content` holds"),
+        ({"responses": "['a' 'b']"}, "or its JSON"),
         ({"messages": "hello"}, "expected a list of messages"),
-        ({"messages": [say("user", "a")] * 5001}, "5,001 messages; the limit is 5,000"),
+        ({"messages": [say("user", "a")] * 2001}, "2,001 messages; the limit is 2,000"),
         ({"messages": [say("user", "a")], "chat_template_kwargs": [1]}, "expected a dict"),
         ({"prompt": "a" * 6_000_000, "completion": "b" * 6_000_000}, "limit of 10,000,000 characters"),
     ],

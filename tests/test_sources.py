@@ -1,6 +1,5 @@
 """Trainers pointed at each kind of source, and the options that decide what becomes of a row."""
 
-import json
 from pathlib import Path
 
 import datasets
@@ -10,7 +9,7 @@ import torch
 from hf_rlhf_trainers import DataError, RewardArguments, RewardTrainer, SFTArguments, SFTTrainer
 
 from . import launching, samples, tiny
-from .samples import labelled_texts, say
+from .samples import jsonl, labelled_texts, say
 
 TASKS = {"sft": tiny.completions, "reward": tiny.pairs}
 
@@ -23,12 +22,6 @@ def trainer_for(task, train=None, evaluation=None, collator=None, **options):
     return trainer_class(
         model(), tiny.arguments(arguments_class, **options), collator, train, evaluation, tiny.tokenizer()
     )
-
-
-def jsonl(rows, name="rows.jsonl"):
-    Path(name).parent.mkdir(exist_ok=True)
-    Path(name).write_text("".join((row if isinstance(row, str) else json.dumps(row)) + "\n" for row in rows))
-    return name
 
 
 class TorchRows(torch.utils.data.Dataset):
@@ -189,8 +182,8 @@ def test_a_prompt_in_a_column_that_is_not_read_is_reported(notices):
         [{"question": "why", "chosen": "a", "rejected": "b"}, {"question": "c", "chosen": "c a", "rejected": "c b"}],
     )
     assert notices() == [
-        "train_dataset: 1 of 2 rows have text in `question` that is left out; if it is part of the prompt, name it in "
-        "`columns`."
+        "train_dataset: 1 of 2 rows have text in `question` that is left out; to use it, join it to another column or "
+        "set `columns`."
     ]
 
 
@@ -251,3 +244,33 @@ torch.distributed.destroy_process_group()
     launching.run(*launching.two_ranks(), "script.py")
     calls = Path("calls.txt").read_text().splitlines()
     assert [calls.count(f"{name} 3") for name in ("file", "list", "memory")] == [1, 1, 1]
+
+
+@pytest.mark.parametrize(
+    ("row", "columns", "notice"),
+    [
+        ({"prompt": "q", "text": "a"}, None, "text in `prompt`"),
+        ({"text": "q", "completion": "a"}, None, "text in `text`"),
+        ({"prompt": "q", "completion": "a", "history": [["h", "i"]]}, None, "text in `history`"),
+        ({"prompt": "context", "completion": [say("user", "q"), say("assistant", "a")]}, None, "text in `prompt`"),
+        ({"prompt": "q", "completion": "a", "better": "b"}, "completion=beter", "no column 'beter'"),
+        ({"prompt": "q", "completion": "a", "label": False}, None, "`label` false"),
+        ({"prompt": "Total", "completion": ""}, None, "no text in any response"),
+        ({"prompt": "q", "messages": [say("user", "q"), say("assistant", "a")]}, None, None),
+        ({"prompt": "q", "messages": [say("assistant", "a")]}, None, None),
+        ({"instruction": "q", "output": "a", "text": "### q ### a"}, None, None),
+    ],
+)
+def test_text_is_not_left_out_in_silence(row, columns, notice, notices):
+    trainer_for("sft", [row], columns=columns)
+    assert [notice in line for line in notices()] == [True] * bool(notice)
+
+
+def test_a_scripts_own_loader_and_collator_get_its_raw_rows():
+    class OwnLoader(SFTTrainer):
+        def get_train_dataloader(self):
+            return torch.utils.data.DataLoader(self.train_dataset, collate_fn=self.data_collator)
+
+    rows = tiny.completions()
+    trainer = OwnLoader(tiny.language_model(), tiny.arguments(), lambda batch: batch, rows, None, tiny.tokenizer())
+    assert next(iter(trainer.get_train_dataloader())) == rows[:1]

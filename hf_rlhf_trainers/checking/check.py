@@ -48,7 +48,7 @@ def check_data(
     Args:
         task: `sft` or `reward` for training data; `predict` or `score` for the input of such a model.
         model: A model's name or folder, for its tokenizer and config.
-        data: Anything that a trainer takes as a dataset. A stream is read to its end.
+        data: Anything that a trainer takes as one dataset. A stream is read to its end.
         eval_data: Evaluation data, which is checked too and searched for the prompts of `data`.
         batch_size: The batch size for which to estimate what computing each token once saves.
         show: How many rows to show with their trained tokens marked.
@@ -153,7 +153,9 @@ class _Checker:
         if self._ranks:
             return (TrainingRankingEncoder if training else RankingEncoder)(self.tokenizer, limits)
         encoder_decoder = is_encoder_decoder(self.model)
-        return DemonstrationEncoder(self.tokenizer, limits, encoder_decoder, training, True, self.options.train_on)
+        return DemonstrationEncoder(
+            self.tokenizer, limits, encoder_decoder=encoder_decoder, training=training, train_on=self.options.train_on
+        )
 
     def _marked(self, row: dict[str, Any]) -> str:
         if self._ranks:

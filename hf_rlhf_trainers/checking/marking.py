@@ -3,9 +3,9 @@
 from itertools import groupby
 from typing import Any
 
-from ..data.chat import common_start
 from ..data.errors import printable
 from ..data.rankings import Ranking
+from ..data.transcripts import common_start
 from ..losses.cross_entropy import IGNORE
 
 OPEN, CLOSE = "\N{MATHEMATICAL LEFT WHITE SQUARE BRACKET}", "\N{MATHEMATICAL RIGHT WHITE SQUARE BRACKET}"

@@ -12,15 +12,15 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from ..data.account import Account, Encoded
-from ..data.chat import common_start
 from ..data.demonstrations import DemonstrationEncoder
+from ..data.encoders import RowEncoder
 from ..data.errors import printable
 from ..data.preparation import Preparation
 from ..data.rankings import Ranking
 from ..data.records import Record
 from ..data.sources import RowSource
+from ..data.transcripts import common_start
 from ..data.truncation import split_at_answer
-from ..data.values import read_token_ids
 from ..losses.cross_entropy import IGNORE
 
 SAMPLE_ROWS = 1024
@@ -47,8 +47,8 @@ class Survey:
         layouts: How many rows have each layout.
         unread_columns: The columns that no layout reads.
         lengths: Each readable row's longest sequence, in tokens, before any cut.
-        comparisons: The number of (better, worse) pairs in usable rows.
-        longer_wins: In how many of them the better one has more tokens.
+        comparisons: The number of (better, worse) pairs.
+        longer_wins: In how many of them the better one has more tokens, before any cut.
         first_rows: The first `shown_rows` usable rows, encoded, by index.
         sample: A uniform sample of the usable rows, encoded, in random order.
     """
@@ -69,10 +69,10 @@ class Survey:
         for index, row in enumerate(bar):
             encoded = preparation.encode(row)
             self.account.add(encoded)
-            if encoded.length:
-                self.lengths.append(encoded.length)
+            if encoded.lengths:
+                self.lengths.append(max(encoded.lengths))
             if encoded.row:
-                self._describe(preparation.options.columns(row), index)
+                self._describe(preparation.options.columns(row), encoded, index)
             if encoded.row and not encoded.fault:
                 self._use(encoded)
                 self.first_rows |= {index: encoded.row} if len(self.first_rows) < shown_rows else {}
@@ -98,45 +98,50 @@ class Survey:
         """Rows whose prompt `other` has too. Rows without a prompt are compared whole."""
         return Finding.of(np.asarray(self._indices)[np.isin(self._prompt_keys, other._prompt_keys)])
 
-    def _describe(self, row: Any, index: int) -> None:
+    def _describe(self, row: Any, encoded: Encoded, index: int) -> None:
         encoder = self._preparation.encoder
-        if encoder.is_tokenized(row):
-            record = _token_record(row, isinstance(encoder, DemonstrationEncoder))
-        else:
-            record = encoder.read(row)
+        record = _token_record(row, encoder) if encoder.is_tokenized(row) else encoder.read(row)
         self.layouts[record.layout] += 1
         self.unread_columns |= dict.fromkeys(record.other_columns)
 
         wholes = record.wholes()
         prompt, answers = (record.prompt, record.responses) if record.layout == "tokenised" else _split(record)
-        if any(wholes[a] == wholes[b] for a, b in Ranking.from_scores(wholes, record.scores, 0).comparisons()):
-            self._identical.append(index)
+        if "input_ids" not in encoded.row:
+            self._compare(encoded, wholes, index)
         if any(map(_is_empty, answers)):
             self._empty.append(index)
         self._indices.append(index)
-        self._row_keys.append(_key([wholes, record.scores, record.template_options]))
+        self._row_keys.append(
+            _key([wholes, record.layout == "tokenised" and prompt, record.scores, record.template_options])
+        )
         self._prompt_keys.append(
             _key(prompt.strip() if isinstance(prompt, str) else prompt) if prompt else _key(wholes)
         )
 
+    def _compare(self, encoded: Encoded, wholes: list[Any], index: int) -> None:
+        ranking, lengths = Ranking.from_row(encoded.row), encoded.lengths
+        # Tokens show where a template makes two texts the same, but only in a row that was not cut.
+        sides = ranking.sequences if tuple(map(len, ranking.sequences)) == lengths else wholes
+        if any(sides[a] == sides[b] for a, b in ranking.comparisons()):
+            self._identical.append(index)
+        wins = [lengths[a] > lengths[b] for a, b in ranking.comparisons()]
+        self.comparisons, self.longer_wins = self.comparisons + len(wins), self.longer_wins + sum(wins)
+
     def _use(self, encoded: Encoded) -> None:
-        if "input_ids" not in encoded.row:
-            ranking = Ranking.from_row(encoded.row)
-            wins = [len(ranking.sequences[a]) > len(ranking.sequences[b]) for a, b in ranking.comparisons()]
-            self.comparisons, self.longer_wins = self.comparisons + len(wins), self.longer_wins + sum(wins)
         if len(self.sample) < SAMPLE_ROWS:
             self.sample.append(encoded.row)
         elif (slot := self._random.randrange(self.account.usable_rows)) < SAMPLE_ROWS:
             self.sample[slot] = encoded.row
 
 
-def _token_record(row: Any, is_demonstration: bool) -> Record:
+def _token_record(row: Any, encoder: RowEncoder) -> Record:
     """A tokenised row as a record whose prompt and responses are lists of ids."""
-    if is_demonstration:
-        ids = read_token_ids(row["input_ids"], "input_ids")
-        labels = ids if row.get("labels") is None else read_token_ids(row["labels"], "labels")
+    if isinstance(encoder, DemonstrationEncoder):
+        ids, labels = encoder.read_tokenized(row)
         apart = ids, [label for label in labels if label != IGNORE]
-        prompt, answer = split_at_answer(ids, labels) if len(ids) == len(labels) else apart
+        prompt, answer = (
+            split_at_answer(ids, labels) if len(ids) == len(labels) and not encoder.encoder_decoder else apart
+        )
         return Record(prompt, (answer,), layout="tokenised")
     ranking = Ranking.from_row(row)
     first, *others = ranking.sequences

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from transformers import HfArgumentParser
+from transformers.trainer import TRAINER_STATE_NAME
 
 from ..checkpoints.metadata import METADATA_NAME
 from ..trainers.arguments import RewardArguments, SFTArguments
@@ -31,6 +32,8 @@ def run(command: str, description: str, flags: Sequence[str]) -> int:
         inputs, args = parser.parse_args_into_dataclasses(list(flags), look_for_args_file=False)
         if args.resume_from_checkpoint is None:
             _refuse_earlier_run(Path(args.output_dir))
+        elif not Path(args.resume_from_checkpoint, TRAINER_STATE_NAME).is_file():
+            raise ValueError(f"{args.resume_from_checkpoint} is not a checkpoint: it has no {TRAINER_STATE_NAME}.")
         trainer = trainer_class(inputs.model, args, train_dataset=inputs.train_data, eval_dataset=inputs.eval_data)
 
     trainer.save_metrics("train", trainer.train(resume_from_checkpoint=args.resume_from_checkpoint).metrics)

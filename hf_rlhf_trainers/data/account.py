@@ -12,19 +12,23 @@ class Encoded(NamedTuple):
 
     Attributes:
         row: Its token ids, as a collator takes them.
-        length: Its longest sequence before any cut.
+        lengths: Its sequences' lengths before any cut.
         cut_tokens: How many tokens were cut.
         fault: Why nothing can be learnt from it, if that is so.
         note: What the user should know about how it was read, to follow "3 of 8 rows".
-        problem: Why it could not be read at all.
+        problem: Why it is a bad row.
+        is_final: Whether that problem stops a run even under `skip_bad_rows`.
+        is_chat: Whether it went through the chat template.
     """
 
     row: dict[str, Any]
-    length: int = 0
+    lengths: tuple[int, ...] = ()
     cut_tokens: int = 0
     fault: str = ""
     note: str = ""
     problem: str = ""
+    is_final: bool = False
+    is_chat: bool = False
 
 
 @dataclass

@@ -1,21 +1,24 @@
-"""Conversations as text, and where in that text the assistant speaks."""
+"""A tokenizer's chat template, and its habits, which are found by showing it small conversations."""
 
+import json
 import logging
 import re
+from collections.abc import Callable, Iterable
 from contextlib import suppress
-from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
-from .errors import DataError, unexpected
-from .messages import ROLES, Message, message
+from .errors import DataError
+from .messages import Message, message
 
 logger = logging.getLogger(__name__)
 
-Span = tuple[int, int]
+MARKER = "\ue000\ue001"
+"""Stands for a text. No template trims, escapes or looks for private-use characters."""
 
-_MARKER = "\ue000\ue001"  # Private-use characters: no template trims, escapes or looks for them.
-_EVERYDAY_ROLES = ("system", "user", "assistant")
+_OTHER_MARKER = "\ue002\ue003"
+_QUESTION, _ANSWER = message("user", "?"), message("assistant", MARKER)
+_CALL = {"id": "123456789", "type": "function", "function": {"name": MARKER, "arguments": {"a": 1}}}
+_CALLING = {**message("assistant", ""), "tool_calls": [_CALL]}
 _PLAIN_TEMPLATE = (
     "{% if tools %}{{ 'Tools: ' + tools | tojson + '\\n\\n' }}{% endif %}"
     "{% for message in messages %}"
@@ -30,16 +33,37 @@ _PLAIN_TEMPLATE = (
 
 
 class ChatRenderer:
-    """Applies a tokenizer's own, unmodified chat template. A tokenizer without one is given a plain one."""
+    """Applies a tokenizer's own, unmodified chat template. A tokenizer without one is given a plain one.
+
+    Attributes:
+        terminator: What closes the last answer: the first added token after it, or else all the text after it.
+        terminators: That, and what closes an earlier answer or a tool call.
+        stop_ids: The ids of the terminators that are tokens and that end a whole reply.
+        takes_system: Whether it writes a system message.
+    """
 
     def __init__(self, tokenizer: Any) -> None:
-        if tokenizer.chat_template is None:
-            tokenizer.chat_template = _PLAIN_TEMPLATE
-            logger.warning("The tokenizer has no chat template, so it now has a plain 'User: ... Assistant: ...' one.")
+        ensure_template(tokenizer)
         self.tokenizer = tokenizer
         self.is_plain = tokenizer.chat_template == _PLAIN_TEMPLATE
-        self.terminator, self.terminator_id = self._find_terminator()
-        self._takes_system = self._writes_system_message()
+        self.added_tokens: dict[str, int] = tokenizer.get_added_vocab()
+        self.takes_system = MARKER in self._probe([message("system", MARKER), _QUESTION, message("assistant", "!")])
+        # transformers documents a call's arguments as a dict, and DeepSeek's templates take only JSON.
+        as_dict, as_json = (
+            MARKER in self._probe([_QUESTION, call]) for call in (_CALLING, _arguments_as_json(_CALLING))
+        )
+        self._needs_json = as_json and not as_dict
+
+        _, written, tail = self.render([_QUESTION, _ANSWER], {}).rpartition(MARKER)
+        if not written:
+            raise DataError("the chat template does not write messages whose content is text")
+        self.terminator = _first_token(tail, self.added_tokens) or tail
+        self.terminators = list(dict.fromkeys(filter(None, [self.terminator, *self._other_terminators()])))
+        # gpt-oss closes earlier answers with the token that also closes the reasoning within an answer.
+        reasoning = dict.fromkeys(("thinking", "reasoning_content"), _OTHER_MARKER)
+        within = self._probe([_QUESTION, _ANSWER | reasoning]).partition(_OTHER_MARKER)[2].partition(MARKER)[0]
+        stops = [token for token in self.terminators if token == self.terminator or token not in within]
+        self.stop_ids = [self.added_tokens[token] for token in stops if token in self.added_tokens]
 
     def render(self, messages: list[Message], options: dict[str, Any], generation_prompt: bool = False) -> str:
         """The text of `messages`, optionally followed by the opening of an assistant's turn."""
@@ -50,91 +74,44 @@ class ChatRenderer:
         except Exception as error:  # A template is a program of its own, and raises what it likes.
             raise DataError(f"the chat template refuses the conversation: {error!s:.300}") from error
 
-    def transcript(self, messages: list[Message], options: dict[str, Any], awaits_reply: bool = False) -> "Transcript":
-        """Render a dataset's conversation, or raise if the template would lose some of it."""
-        unusual: dict[str, int] = {}
-        messages = messages if self._takes_system else _without_system(messages)
-        for turn, entry in enumerate(messages):
-            if "tool_calls" in entry and not self._mentions("tool_calls"):
-                raise DataError(f"message {turn} calls a tool, and the chat template does not write tool calls")
-            if entry["role"] not in _EVERYDAY_ROLES:
-                unusual.setdefault(entry["role"], turn)
+    def adapt(self, messages: list[Message]) -> list[Message]:
+        """A dataset's conversation in the form that this template takes."""
+        if self._needs_json:
+            messages = [_arguments_as_json(entry) if "tool_calls" in entry else entry for entry in messages]
+        return messages if self.takes_system else _without_system(messages)
 
-        transcript = Transcript(self, messages, options, awaits_reply)
-        for role, turn in unusual.items():
-            if role not in ("tool", "developer") and not self._mentions(f"""['"]{re.escape(role)}['"]"""):
-                raise unexpected("role", role, f"one of {', '.join(ROLES)}, or a role that the chat template names")
-            transcript.content_span(turn)
-        return transcript
-
-    def note(self, messages: list[Message], options: dict[str, Any]) -> str:
-        """What this template makes of a conversation that the user may not expect, to follow "3 of 8 rows"."""
-        if "tools" in options and not self._mentions(r"\btools\b"):
-            return "have `tools`, which the chat template does not write"
-        if not self._takes_system and any(entry["role"] == "system" for entry in messages):
-            return "have their system message put before the user's, because the chat template takes none"
-        return ""
-
-    def _mentions(self, pattern: str) -> bool:
+    def mentions(self, pattern: str) -> bool:
+        """Whether the template's source matches a regular expression."""
         return bool(re.search(pattern, template_text(self.tokenizer)))
 
-    def _writes_system_message(self) -> bool:
+    def _probe(self, messages: list[Message]) -> str:
         with suppress(DataError):
-            turns = [message("system", _MARKER), message("user", "?"), message("assistant", "!")]
-            return _MARKER in self.render(turns, {})
-        return False
+            return self.render(messages, {})
+        return ""
 
-    def _find_terminator(self) -> tuple[str, int | None]:
-        """What closes an assistant's turn: the first added token after it, or else the text that follows it."""
-        tail = self.render([message("user", "?"), message("assistant", _MARKER)], {}).rpartition(_MARKER)[2]
-        added = self.tokenizer.get_added_vocab()
-        if found := [token for token in added if token.strip() and token in tail]:
-            token = min(found, key=lambda token: (tail.index(token), -len(token)))
-            return token, added[token]
-        return tail, None
+    def _other_terminators(self) -> list[str | None]:
+        """The special tokens that close an answer before a further question, and a tool call."""
+        if self.terminator.strip() and self.terminator not in self.added_tokens:
+            return []
+        special = [str(token) for token in self.tokenizer.added_tokens_decoder.values() if token.special]
+        continued = self._probe([_QUESTION, _ANSWER, message("user", _OTHER_MARKER), message("assistant", "!")])
+        earlier = _first_token(continued.partition(MARKER)[2].partition(_OTHER_MARKER)[0], special)
+
+        calling = self.adapt([_QUESTION, _CALLING])
+        through_call = self._probe(calling).rstrip()
+        after_name = through_call.partition(MARKER)[2]
+        if not after_name or _first_token(after_name, [self.terminator, earlier or ""]):
+            return [earlier]
+        answered = self._probe([*calling, {**message("tool", _OTHER_MARKER), "tool_call_id": _CALL["id"]}])
+        before_result = answered.partition(_OTHER_MARKER)[0].partition(after_name)[2]
+        return [earlier, next(filter(through_call.endswith, special), None) or _first_token(before_result, special)]
 
 
-@dataclass
-class Transcript:
-    """One conversation as a template writes it."""
-
-    renderer: ChatRenderer
-    messages: list[Message]
-    options: dict[str, Any]
-    awaits_reply: bool
-
-    @cached_property
-    def text(self) -> str:
-        """The whole conversation."""
-        return self.renderer.render(self.messages, self.options, self.awaits_reply)
-
-    def assistant_span(self, turn: int) -> Span:
-        """Where `messages[turn]` and its terminator lie in `text`."""
-        text, terminator, render = self.text, self.renderer.terminator, self.renderer.render
-        before = render(self.messages[:turn], self.options, generation_prompt=True) if turn else None
-        is_last = turn == len(self.messages) - 1 and not self.awaits_reply
-        through = text if is_last else render(self.messages[: turn + 1], self.options)
-        start = len(before) if before is not None and text.startswith(before) else self.content_span(turn)[0]
-
-        end = through.rfind(terminator, start) if terminator else -1
-        end = end + len(terminator) if end >= 0 else len(through.rstrip())
-        if end <= start or not text.startswith(through[:end]):
-            # The template rewrites a turn once others follow it, by dropping its reasoning for example.
-            end = text.find(terminator, max(start, self.content_span(turn)[1]))
-            if end < 0:
-                raise DataError(f"the end of message {turn} cannot be found in what the chat template wrote")
-            end += len(terminator)
-        return start, end
-
-    def content_span(self, turn: int) -> Span:
-        """Find what a message says as the part of `text` that changes when it says something else."""
-        replacement = {key: entry for key, entry in self.messages[turn].items() if key != "tool_calls"}
-        marked = [*self.messages[:turn], {**replacement, "content": _MARKER}, *self.messages[turn + 1 :]]
-        text, other = self.text, self.renderer.render(marked, self.options, self.awaits_reply)
-        if other == text:
-            raise DataError(f"the chat template does not write message {turn}, whose role is {replacement['role']!r}")
-        start = common_start(text, other)
-        return start, len(text) - common_start(text[start:][::-1], other[start:][::-1])
+def ensure_template(tokenizer: Any) -> None:
+    """Give the plain template to a tokenizer that has none."""
+    if tokenizer.chat_template is None:
+        tokenizer.chat_template = _PLAIN_TEMPLATE
+        logger.warning("The tokenizer has no chat template, so it now has a plain 'User: ... Assistant: ...' one.")
 
 
 def template_text(tokenizer: Any) -> str:
@@ -143,13 +120,29 @@ def template_text(tokenizer: Any) -> str:
     return templates if isinstance(templates, str) else "".join(templates.values())
 
 
-def common_start(first: Any, second: Any) -> int:
-    """The length of the start that two texts or lists share."""
-    low, high = 0, min(len(first), len(second))
-    while low < high:  # By halves, since comparing slices is far quicker than comparing items.
-        middle = (low + high + 1) // 2
-        low, high = (middle, high) if first[low:middle] == second[low:middle] else (low, middle - 1)
-    return low
+def changing_calls(entry: Message, change: Callable[[dict[str, Any]], dict[str, Any]]) -> Message:
+    """A message whose calls have had `change` applied to the dict that holds their `name` and `arguments`."""
+    calls = [
+        {**call, "function": change(call["function"])} if "function" in call else change(call)
+        for call in entry["tool_calls"]
+    ]
+    return {**entry, "tool_calls": calls}
+
+
+def _first_token(text: str, tokens: Iterable[str]) -> str | None:
+    found = (token for token in tokens if token.strip() and token in text)
+    return min(found, key=lambda token: (text.index(token), -len(token)), default=None)
+
+
+def _arguments_as_json(entry: Message) -> Message:
+    def as_json(function: dict[str, Any]) -> dict[str, Any]:
+        arguments = function.get("arguments", {})
+        return {
+            **function,
+            "arguments": arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False),
+        }
+
+    return changing_calls(entry, as_json)
 
 
 def _without_system(messages: list[Message]) -> list[Message]:

@@ -9,8 +9,7 @@ from .errors import DataError, short
 from .layouts import OPTIONAL_COLUMNS, PROMPT_COLUMNS, RESPONSE_COLUMNS
 from .rankings import TOKENIZED_COLUMNS
 
-TOKEN_COLUMNS = ("input_ids", "labels", "attention_mask")
-KNOWN_COLUMNS = frozenset({*PROMPT_COLUMNS, *RESPONSE_COLUMNS, *OPTIONAL_COLUMNS, *TOKEN_COLUMNS, *TOKENIZED_COLUMNS})
+KNOWN_COLUMNS = frozenset({*PROMPT_COLUMNS, *RESPONSE_COLUMNS, *OPTIONAL_COLUMNS, *TOKENIZED_COLUMNS, "labels"})
 
 
 def plain_name(column: Any) -> str:
@@ -64,6 +63,10 @@ class ColumnMapping:
             if target not in renamed and target not in OPTIONAL_COLUMNS:
                 raise DataError(f"`columns` asks for {source!r}, and the row has {short(list(row))}")
         return renamed
+
+    def absent(self, row: Any) -> str | None:
+        """A column that the mapping names and `row` lacks."""
+        return next((source for _, source in self.pairs if _find(source, row) is None), None)
 
     def check(self, rows: Iterable[Any], name: str) -> None:
         """Raise if no row has a mapped column under either of its names, which a single row may well lack."""

@@ -8,7 +8,7 @@ from ..losses.cross_entropy import IGNORE
 from .account import Encoded
 from .encoders import Limits, RowEncoder, other_columns_hint
 from .errors import DataError
-from .layouts import read_record
+from .layouts import overlooked_note, read_record
 from .records import Record
 from .truncation import keep_answer, keep_end, keep_start, last_answer_only, split_at_answer
 from .values import Row, read_token_ids
@@ -17,7 +17,7 @@ LABEL_MASKS = ("completion_mask", "assistant_masks")
 SOURCE_COLUMN = "_hf_rlhf_source"
 """The column in which an evaluation row keeps its `Source`."""
 
-_TOKEN_COLUMNS = ("input_ids", "labels", "attention_mask", *LABEL_MASKS)
+_CUT_COLUMNS = ("input_ids", "labels", "attention_mask", *LABEL_MASKS)
 _OTHER_MODEL_INPUTS = ("position_ids", "token_type_ids", "decoder_input_ids", "decoder_attention_mask")
 
 
@@ -51,9 +51,10 @@ class DemonstrationEncoder(RowEncoder):
         self,
         tokenizer: Any,
         limits: Limits,
-        encoder_decoder: bool,
-        training: bool,
-        cut_tokenized: bool,
+        *,
+        encoder_decoder: bool = False,
+        training: bool = True,
+        cut_tokenized: bool = True,
         train_on: str = "answers",
     ) -> None:
         if encoder_decoder and train_on == "all":
@@ -78,7 +79,7 @@ class DemonstrationEncoder(RowEncoder):
             example = tokenize(record)
             if set(example.labels) <= {IGNORE}:
                 raise DataError(f"it has no completion or assistant turn to learn from{other_columns_hint(record)}")
-            return self._fit(example.input_ids, example.labels)._replace(note=self._note(record))
+            return self._described(self._fit(example.input_ids, example.labels), record, example.note)
 
         question = record.awaiting_reply()
         asked = tokenize(question)
@@ -87,24 +88,30 @@ class DemonstrationEncoder(RowEncoder):
         encoded, source = self._fit(example.input_ids, example.labels), self._source(asked.input_ids, asked.labels)
         stop = self.records.chat.terminator.rstrip() if record.is_conversation and not self.encoder_decoder else None
         encoded.row[SOURCE_COLUMN] = source | {"prompt": asked.prompt_text, "label": asked.label_text, "stop": stop}
-        return encoded._replace(note=self._note(record))
+        return self._described(encoded, record, example.note)
 
     def read(self, row: Row) -> Record:
         """A raw row's record, as a single response if it holds one."""
         return read_record(row, ranking=False)
 
+    def read_tokenized(self, row: Row) -> tuple[list[int], list[int]]:
+        """A tokenised row's ids and labels, uncut and without padding."""
+        return self._unpadded(_token_lists(row))[:2]
+
     def features(self, datasets: Any) -> dict[str, Any]:
         """Lists of ids, and the `Source`."""
         ids, text = datasets.List(datasets.Value("int32")), datasets.Value("large_string")
         source = {"prompt_ids": ids, "answer_ids": ids, "prompt": text, "label": text, "stop": text}
-        columns = dict.fromkeys((*_TOKEN_COLUMNS, *_OTHER_MODEL_INPUTS), ids)
+        columns = dict.fromkeys((*_CUT_COLUMNS, *_OTHER_MODEL_INPUTS), ids)
         return columns if self.training else {**columns, SOURCE_COLUMN: source}
 
-    def _note(self, record: Record) -> str:
+    def _described(self, encoded: Encoded, record: Record, note: str) -> Encoded:
         teaches_chat = record.is_conversation and self.training and not self.encoder_decoder
         if teaches_chat and not self.records.chat.terminator.strip():
-            return "cannot teach the model to stop, because the chat template writes nothing after an answer"
-        return super()._note(record)
+            note = "cannot teach the model to stop after their last answer, where the chat template writes nothing"
+        if record.other_columns.get("label") is False:
+            note = "have `label` false, as undesirable answers do in KTO data, and are used like the others"
+        return encoded._replace(note=overlooked_note(record) or note, is_chat=record.is_conversation)
 
     def _source(self, ids: list[int], labels: list[int]) -> Source:
         if self.encoder_decoder or len(ids) != len(labels):
@@ -118,8 +125,7 @@ class DemonstrationEncoder(RowEncoder):
         return Source(prompt_ids=prompt_ids, answer_ids=answer_ids, prompt=None, label=None, stop=None)
 
     def _from_token_ids(self, row: Row) -> Encoded:
-        given = [column for column in (*_TOKEN_COLUMNS[1:], *_OTHER_MODEL_INPUTS) if row.get(column) is not None]
-        values = {column: read_token_ids(row[column], column) for column in ("input_ids", *given)}
+        values = _token_lists(row)
         ids, labels, is_labelled = self._unpadded(values)
         kept = {**row, **values}
         if not self.training:
@@ -127,14 +133,14 @@ class DemonstrationEncoder(RowEncoder):
         if len(ids) != len(labels) and not self.encoder_decoder:  # A prompt, and apart from it the answer.
             if self.training or max(len(ids), len(labels)) > (self.limits.max_length or len(ids) + len(labels)):
                 raise DataError(f"`labels` has {len(labels)} entries; expected one for each of {len(ids)} `input_ids`")
-            return Encoded(kept, len(self.limits.check(ids)))
+            return Encoded(kept, (len(self.limits.check(ids)), len(labels)))
 
         encoded = self._fit(ids, labels)
         width = len(values["input_ids"])
         if encoded.row == {"input_ids": ids, "labels": labels} and width <= (self.limits.max_length or width):
             return encoded._replace(row=kept)
         lists = [name for name, value in row.items() if isinstance(value, Sized) and not isinstance(value, str)]
-        per_token = [name for name in lists if name not in _TOKEN_COLUMNS and len(row[name]) == width]
+        per_token = [name for name in lists if name not in _CUT_COLUMNS and len(row[name]) == width]
         if per_token and len(encoded.row["input_ids"]) != width:
             raise DataError(f"it has to lose tokens or padding, and max_length cannot cut `{per_token[0]}`; shorten it")
         fitted = {**encoded.row, "attention_mask": [1] * len(encoded.row["input_ids"])}
@@ -173,4 +179,9 @@ class DemonstrationEncoder(RowEncoder):
             predicted, cut = kept_labels[1:], len(ids) - len(kept)
         fault = "it has no token to predict" if self.training and set(predicted) <= {IGNORE} else ""
         row = {"input_ids": self.limits.check(kept), "labels": kept_labels}
-        return Encoded(row, max(len(ids), len(labels)), cut, fault)
+        return Encoded(row, (len(ids), len(labels)), cut, fault)
+
+
+def _token_lists(row: Row) -> dict[str, list[int]]:
+    given = [column for column in (*_CUT_COLUMNS[1:], *_OTHER_MODEL_INPUTS) if row.get(column) is not None]
+    return {column: read_token_ids(row[column], column) for column in ("input_ids", *given)}

@@ -7,7 +7,7 @@ from typing import Any
 
 from .account import Encoded
 from .errors import DataError, short
-from .layouts import overlooked_column, read_record
+from .layouts import overlooked_note, read_record
 from .rankings import Ranking, is_tokenized
 from .records import Record
 from .tokenizing import RecordTokenizer
@@ -76,11 +76,6 @@ class RowEncoder(ABC):
     def features(self, datasets: Any) -> dict[str, Any]:
         """The type of every column that an encoded row may have, given the `datasets` module."""
 
-    def _note(self, record: Record) -> str:
-        if column := overlooked_column(record):
-            return f"have text in `{column}` that is left out; if it is part of the prompt, name it in `columns`"
-        return self.records.chat.note(record.wholes()[0], record.template_options) if record.is_conversation else ""
-
 
 class RankingEncoder(RowEncoder):
     """Encodes pairs, ranked responses and rows to score.
@@ -92,7 +87,8 @@ class RankingEncoder(RowEncoder):
     is_tokenized = staticmethod(is_tokenized)
 
     def __call__(self, row: Row) -> Encoded:
-        whole, note = (Ranking.from_row(row), "") if is_tokenized(row) else self._tokenize(row)
+        record = None if is_tokenized(row) else self.read(row)
+        whole, note = (Ranking.from_row(row), "") if record is None else self._tokenize(record, row)
         kept = [self.limits.check(keep_end(ids, self.limits.max_length, self._opening_ids)) for ids in whole.sequences]
         is_list = len(kept) > 2 or any(row.get(column) is not None for column in ("responses", "responses_ids"))
         encoded = replace(whole, sequences=kept).to_row(is_list)
@@ -104,7 +100,8 @@ class RankingEncoder(RowEncoder):
         comparisons = whole.comparisons() if cut_tokens else []
         if any(kept[a] == kept[b] and whole.sequences[a] != whole.sequences[b] for a, b in comparisons):
             fault = "max_length cuts off all that its responses differ in"
-        return Encoded(encoded, max(lengths), cut_tokens, fault, note)
+        is_chat = record is not None and record.is_conversation
+        return Encoded(encoded, tuple(lengths), cut_tokens, fault, note, is_chat=is_chat)
 
     def read(self, row: Row) -> Record:
         """A raw row's record, as a ranking if it holds one."""
@@ -116,13 +113,13 @@ class RankingEncoder(RowEncoder):
         ranked = {"responses_ids": datasets.List(ids), "scores": ids, "margin": datasets.Value("float64")}
         return {"chosen_ids": ids, "rejected_ids": ids, "input_ids": ids, **ranked}
 
-    def _tokenize(self, row: Row) -> tuple[Ranking, str]:
-        record = self.read(row)
+    def _tokenize(self, record: Record, row: Row) -> tuple[Ranking, str]:
         if not record.responses:
             raise DataError(f"it has a prompt but no response to score{other_columns_hint(record)}")
         if len(record.responses) == 1 and "chosen" in row:
             raise DataError("`chosen` holds None; keep pairs and single texts in separate datasets")
-        return Ranking.from_scores(self.records.sequences(record), record.scores, record.margin), self._note(record)
+        sequences, note = self.records.sequences(record)
+        return Ranking.from_scores(sequences, record.scores, record.margin), overlooked_note(record) or note
 
 
 class TrainingRankingEncoder(RankingEncoder):

@@ -25,7 +25,8 @@ RESPONSE_COLUMNS = (*_RANKING_COLUMNS, *_SINGLE_COLUMNS)
 PROMPT_COLUMNS = ("prompt", "instruction")
 OPTIONAL_COLUMNS = ("input", "system", "history", "scores", "margin", "reward", "tools", "chat_template_kwargs")
 
-_PROMPT_LIKE = ("question", "query", "context", "instruction", "input", "system", "system_prompt")
+_PROMPT_LIKE = (*PROMPT_COLUMNS, "question", "query", "context", "input", "history", "system", "system_prompt")
+_ANSWER_LIKE = ("answer", "response", "output")
 EXPECTED_LAYOUTS = (
     "text, messages, prompt + completion, chosen + rejected, prompt + responses, instruction + output, conversations, "
     "or prompt alone. For other names set `columns`, as in prompt=question,completion=answer"
@@ -46,12 +47,16 @@ def read_record(row: Row, ranking: bool = True) -> Record:
         raise DataError(f"found {found}; expected {EXPECTED_LAYOUTS}")
     fields, column = _Fields(row), _response_column(row, ranking)
     responses = _responses(fields, column)
-    prompt_column, prompt = _prompt(fields, column)
+    lacks_question = column == "messages" and responses[0][0]["role"] == "assistant" and fields.has("prompt")
+    prompt_column, prompt = _prompt(fields, "completion" if lacks_question else column)
     if prompt_column == "instruction" and len(responses) == 1:
         # Alpaca's history is part of what is learnt, as a conversation's earlier turns are.
         responses = [prompt + _as_reply(responses[0])]
         prompt = None
     prompt, responses = _in_one_form(prompt, responses)
+    if prompt_column == "prompt" and not prompt and _is_left_out(row["prompt"], responses):
+        prompt_column = None  # It was taken for a copy of the conversations' start, and is none.
+        del fields.read["prompt"]
 
     options: dict[str, Any] = {}
     if not isinstance(prompt, str):
@@ -63,13 +68,20 @@ def read_record(row: Row, ranking: bool = True) -> Record:
     return Record(prompt, tuple(responses), scores, margin, options, layout, others)
 
 
-def overlooked_column(record: Record) -> str | None:
-    """A column that looks like part of the prompt, and whose text the record lacks."""
-    for column in _PROMPT_LIKE:
-        value = record.other_columns.get(column)
-        if isinstance(value, str) and not any(value.strip() in text for text in texts_in(record.wholes())):
-            return column
-    return None
+def overlooked_note(record: Record) -> str:
+    """A sign that the row's text did not all reach its record, to follow "3 of 8 rows"."""
+    suspects = _PROMPT_LIKE if record.responses else _PROMPT_LIKE + _ANSWER_LIKE
+    # Beside a prompt or a conversation, `text` is usually the whole example once more.
+    for column in (*suspects, "text") if record.prompt == "" else suspects:
+        if _is_left_out(record.other_columns.get(column), record.wholes()):
+            return f"have text in `{column}` that is left out; to use it, join it to another column or set `columns`"
+    return "have no text in any response" if record.responses and not any(record.responses) else ""
+
+
+def _is_left_out(value: Any, content: Any) -> bool:
+    is_messages = isinstance(value, list) and all(isinstance(item, Mapping) for item in value)
+    texts = texts_in([item.get("content") for item in value] if is_messages else value)
+    return any(not any(text.strip() in kept for kept in texts_in(content)) for text in texts)
 
 
 class _Fields(dict[str, Any]):
@@ -148,6 +160,8 @@ def _content(value: Any, column: str) -> Content:
     if isinstance(value, str):
         return value
     value = read_structure(value, column, "")
+    if isinstance(value, Mapping) and "0" in value:
+        raise unexpected(column, value, "one row's text; from pandas, save with to_json(orient='records')")
     if not value or not isinstance(value, list | tuple | Mapping):
         raise unexpected(column, value, "text or a list of messages")
     return read_messages(value, column)

@@ -9,7 +9,7 @@ from .values import read_list, read_structure
 
 Message = dict[str, Any]
 
-MAX_MESSAGES = 5_000
+MAX_MESSAGES = 2_000
 """The most messages in a conversation. Finding its turns takes time that grows as the square of their number."""
 
 ROLES = {

@@ -1,6 +1,5 @@
 """How datasets are read, for trainers and for the data check alike."""
 
-import codecs
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
@@ -24,7 +23,7 @@ class DataOptions:
         check_choice("max_length_strategy", self.max_length_strategy, MAX_LENGTH_STRATEGIES)
         check_choice("train_on", self.train_on, TRAIN_ON)
         try:
-            codecs.lookup(self.data_encoding or "utf-8")
+            "".encode(self.data_encoding or "utf-8")
         except LookupError:
             raise ValueError(f"data_encoding must be an encoding such as cp1252; got {self.data_encoding!r}.") from None
 

@@ -13,15 +13,22 @@ import torch
 from ..dependencies import is_instance, require
 from .account import Account, Encoded
 from .caching import code_digest, shared_cache_file
+from .chat import ensure_template
 from .encoders import RowEncoder
 from .errors import DataError, printable
 from .files.reading import FileRows
 from .options import DataOptions
-from .sources import UNREAD, RowSource, without_filler
+from .sources import RowSource, without_filler
 
 logger = logging.getLogger(__name__)
 
-_ACCOUNT_COLUMNS = {"_cut_tokens": "int64", "_fault": "string", "_note": "string", "_problem": "string"}
+_ACCOUNT_COLUMNS = {
+    "_cut_tokens": "int64",
+    "_fault": "string",
+    "_note": "string",
+    "_problem": "string",
+    "_is_chat": "bool",
+}
 
 
 class _BadRowError(Exception):
@@ -82,18 +89,21 @@ class Preparation:
             encoded = self.encoder(self.options.columns(row))
         except DataError as error:
             return Encoded({}, problem=str(error))
+        if absent := self.options.columns.absent(row):
+            encoded = encoded._replace(note=encoded.note or f"have no column {absent!r}, which `columns` names")
         strategy, limit = self.options.max_length_strategy, self.encoder.limits.max_length
         if encoded.cut_tokens and strategy == "raise":
-            problem = f"it has {encoded.length} tokens; expected at most max_length={limit}"
-            return Encoded({}, encoded.length, problem=f"{problem}, since max_length_strategy is 'raise'")
+            problem = f"it has {max(encoded.lengths)} tokens; expected at most max_length={limit}"
+            return Encoded(
+                {}, encoded.lengths, problem=f"{problem}, since max_length_strategy is 'raise'", is_final=True
+            )
         if encoded.cut_tokens and strategy == "drop" and not self.keep_every_row:
-            return Encoded({}, encoded.length, fault=f"it is longer than max_length={limit}")
+            return encoded._replace(cut_tokens=0, fault=f"it is longer than max_length={limit}")
         return encoded
 
     def _accepted(self, row: Any, index: int) -> Encoded:
         encoded = self.encode(row)
-        is_too_long = encoded.length > 0  # Only `max_length_strategy` refuses a row that it could measure.
-        if encoded.problem and (not self.options.skip_bad_rows or is_too_long):
+        if encoded.problem and (not self.options.skip_bad_rows or encoded.is_final):
             raise _BadRowError(index, encoded.problem)
         if encoded.problem and self.keep_every_row:
             raise _BadRowError(index, f"{encoded.problem}. Predictions line up with their rows, so none is skipped")
@@ -105,8 +115,6 @@ class Preparation:
     def _map(self, source: RowSource, num_proc: int | None, shared: bool) -> Any:
         datasets = require("datasets", "Tokenising in other processes")
         table, restore = _as_table(source.rows)
-        if (first := source.first_row()) is not UNREAD:
-            self.encode(first)  # In this process, which workers and the cache would leave without a template.
 
         # Declared, because the first rows need not show every column, and a skipped row shows none.
         features = {**(table.features if "input_ids" in table.column_names else {}), **self.encoder.features(datasets)}
@@ -126,11 +134,13 @@ class Preparation:
                 desc=printable(f"Tokenising {source.name}"),
             ).with_format(None)
 
-        account, kept = Account(), np.empty(len(encoded), dtype=bool)
+        account, kept, has_chat = Account(), np.empty(len(encoded), dtype=bool), False
         for index, stored in enumerate(encoded.select_columns(list(_ACCOUNT_COLUMNS))):
             outcome = Encoded({}, **{column[1:]: value for column, value in stored.items()})
             account.add(outcome)
-            kept[index] = self._keeps(outcome)
+            kept[index], has_chat = self._keeps(outcome), has_chat or outcome.is_chat
+        if has_chat:  # Workers and the cache leave this process's tokenizer without the template that it is to save.
+            ensure_template(self.encoder.tokenizer)
         self._close(account, source)
         unused = [column for column in features if encoded.data.column(column).null_count == len(encoded)]
         encoded = encoded.remove_columns([*_ACCOUNT_COLUMNS, *unused])
@@ -170,9 +180,18 @@ class EncodedStream(torch.utils.data.IterableDataset):
 
     def __init__(self, source: RowSource, preparation: Preparation) -> None:
         self.source, self.preparation = source, preparation
+        self._has_template = torch.zeros((), dtype=torch.bool).share_memory_()  # Written by the loader's workers.
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        return self.preparation.encode_rows(self.source, warn_early=True)
+        for row in self.preparation.encode_rows(self.source, warn_early=True):
+            if getattr(self.preparation.encoder.tokenizer, "chat_template", None) is not None:
+                self._has_template.fill_(True)
+            yield row
+
+    def take_workers_template(self) -> None:
+        """If a worker's copy of the tokenizer was given the plain template, give it to this process's too."""
+        if self._has_template:
+            ensure_template(self.preparation.encoder.tokenizer)
 
     def set_epoch(self, epoch: int) -> None:
         """Let a shuffled source reshuffle."""

@@ -7,9 +7,10 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from ..losses.cross_entropy import IGNORE
-from .chat import ChatRenderer, Span
+from .chat import ChatRenderer
 from .errors import DataError
 from .records import Record
+from .transcripts import Span, Transcript
 
 
 @dataclass(frozen=True)
@@ -22,12 +23,14 @@ class Demonstration:
             A bare prompt has only -100.
         prompt_text: The text before the last answer.
         label_text: The last answer as the dataset has it.
+        note: The `Transcript`'s, for a conversation.
     """
 
     input_ids: list[int]
     labels: list[int]
     prompt_text: str
     label_text: str
+    note: str
 
 
 class _Answers(NamedTuple):
@@ -37,6 +40,7 @@ class _Answers(NamedTuple):
     given: list[Span]
     learnt: list[Span]
     last_as_written: str = ""
+    note: str = ""
 
     @property
     def prompt(self) -> str:
@@ -60,14 +64,15 @@ class RecordTokenizer:
         """Built on first use, because it gives a template to a tokenizer that has none."""
         return ChatRenderer(self.tokenizer)
 
-    def sequences(self, record: Record) -> list[list[int]]:
-        """The ids of `prompt + response` for each response. They do not depend on where the prompt ends."""
-        wholes = [record.prompt + response for response in record.responses]
+    def sequences(self, record: Record) -> tuple[list[list[int]], str]:
+        """The ids of `prompt + response` for each response, wherever the prompt ends, and a `Transcript`'s note."""
+        texts, note = record.wholes(), ""
         if record.is_conversation:
-            wholes = [self.chat.transcript(whole, record.template_options).text for whole in wholes]
+            transcripts = [Transcript(self.chat, whole, record.template_options) for whole in texts]
+            texts, note = [each.text for each in transcripts], max(each.note for each in transcripts)
             if not self.chat.is_plain:
-                return [self._encode(text) for text in wholes]
-        return [self._closed(self._opened(self._encode(text)), self._ending) for text in wholes]
+                return [self._encode(text) for text in texts], note
+        return [self._closed(self._opened(self._encode(text)), self._ending) for text in texts], note
 
     def for_decoder(self, record: Record) -> Demonstration:
         """One sequence, labelled on the completion or on the assistant's turns, terminators included."""
@@ -80,7 +85,7 @@ class RecordTokenizer:
         if not record.is_conversation or self.chat.is_plain:
             ids = self._opened(ids)
             labels = [IGNORE] * (len(ids) - len(labels)) + labels
-        return Demonstration(ids, labels, answers.prompt, answers.last_as_written)
+        return Demonstration(ids, labels, answers.prompt, answers.last_as_written, answers.note)
 
     def for_encoder_decoder(self, record: Record) -> Demonstration:
         """The prompt as the encoder's input, and the last answer as the labels."""
@@ -89,7 +94,8 @@ class RecordTokenizer:
             raise DataError("an encoder-decoder needs a prompt to encode; use `prompt` + `completion` or `messages`")
         input_ids = self._closed(self._opened(self._encode(answers.prompt)), self.closing)
         labels = self._closed(self._opened(self._encode(answers.last_as_written)), self._ending)
-        return Demonstration(input_ids, labels if answers.learnt else [IGNORE], answers.prompt, answers.last_as_written)
+        labels = labels if answers.learnt else [IGNORE]
+        return Demonstration(input_ids, labels, answers.prompt, answers.last_as_written, answers.note)
 
     def _answers(self, record: Record) -> _Answers:
         if len(record.responses) > 1:
@@ -99,27 +105,28 @@ class RecordTokenizer:
         if not record.is_conversation:
             return _Answers(whole, [], [(len(record.prompt), len(whole))] if record.responses else [], response)
 
-        to_learn = sum(entry["role"] == "assistant" for entry in response)
-        transcript = self.chat.transcript(whole, record.template_options, awaits_reply=not to_learn)
+        replies = sum(entry["role"] == "assistant" for entry in response)
+        transcript = Transcript(self.chat, whole, record.template_options, awaits_reply=not replies)
         turns = [turn for turn, entry in enumerate(transcript.messages) if entry["role"] == "assistant"]
-        given: list[Span] = []
-        for turn in turns[: len(turns) - to_learn]:
-            with suppress(DataError):  # A template may leave out history.
-                given.append(transcript.assistant_span(turn))
-        if not to_learn:
-            return _Answers(transcript.text, given, [])
-        learnt, last = [transcript.assistant_span(turn) for turn in turns[-to_learn:]], transcript.messages[turns[-1]]
-        rendered = transcript.text[slice(*learnt[-1])].removesuffix(self.chat.terminator)
-        return _Answers(transcript.text, given, learnt, rendered if "tool_calls" in last else last["content"])
+        spans = {turn: transcript.assistant_span(turn) for turn in turns}
+        # OpenAI's files mark a turn that is not to be learnt with a `weight` of 0.
+        to_learn = [turn for turn in turns[len(turns) - replies :] if transcript.messages[turn].get("weight") != 0]
+        learnt = [spans.pop(turn) for turn in to_learn]
+        written = ""
+        if learnt:
+            last, rendered = transcript.messages[to_learn[-1]], transcript.text[slice(*learnt[-1])]
+            written = rendered.removesuffix(self.chat.terminator) if "tool_calls" in last else last["content"]
+        return _Answers(transcript.text, list(spans.values()), learnt, written, transcript.note)
 
     def _in_pieces(self, answers: _Answers, chat: ChatRenderer | None) -> tuple[list[int], list[int]]:
         """Ids and labels in which no token straddles an end of an answer, learnt or given.
 
         A turn therefore has the same tokens in training as in the prompt of a later one.
         """
-        text, ends = answers.text, []
-        for spans, learnt in ((answers.given, False), (answers.learnt, True)):
-            ends += [piece for start, end in spans for piece in ((start, False), (end, learnt))]
+        text, learnt_spans = answers.text, set(answers.learnt)
+        spans = sorted([*answers.given, *answers.learnt])
+        ends = [piece for span in spans for piece in ((span[0], False), (span[1], span in learnt_spans))]
+        anchors = {chat.added_tokens.get(token): token for token in chat.terminators} if chat else {}
         ids: list[int] = []
         labels: list[int] = []
         position = settled_ids = settled_text = 0
@@ -131,8 +138,8 @@ class RecordTokenizer:
             ids += added
             labels += added if learnt else [IGNORE] * len(added)
             # Nothing reaches back past an added token, so a long conversation is tokenised once, not once a turn.
-            if chat and ids[-1:] == [chat.terminator_id] and text.endswith(chat.terminator, 0, end):
-                settled_ids, settled_text = len(ids) - 1, end - len(chat.terminator)
+            if ids and ids[-1] in anchors and text.endswith(anchors[ids[-1]], 0, end):
+                settled_ids, settled_text = len(ids) - 1, end - len(anchors[ids[-1]])
         return ids, labels
 
     def _extended(self, ids: list[int], text: str, position: int) -> list[int]:
@@ -160,9 +167,9 @@ class RecordTokenizer:
 
 
 def stop_token_ids(tokenizer: Any) -> list[int]:
-    """The tokens that end an answer here: EOS, and the terminator of the chat template if there is one."""
+    """The tokens that end an answer here: EOS, and the terminators of the chat template if there is one."""
     ids = [tokenizer.eos_token_id]
     if tokenizer.chat_template is not None:
         with suppress(DataError):  # Rows of plain text need no working template.
-            ids.append(ChatRenderer(tokenizer).terminator_id)
+            ids += ChatRenderer(tokenizer).stop_ids
     return [id_ for id_ in ids if id_ is not None]

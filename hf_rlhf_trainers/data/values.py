@@ -1,8 +1,10 @@
 """A row's fields as text, numbers and lists. In a table every cell is text, so numbers and lists may come as text."""
 
+import ast
 import json
 import math
 import re
+import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from decimal import Decimal
@@ -49,10 +51,22 @@ def read_structure(value: Any, column: str, expected: str) -> Any:
     """A field that is never text, from an array, a tensor or its JSON."""
     if not isinstance(value, str):
         return value.tolist() if hasattr(value, "tolist") else value
-    try:
+    with suppress(ValueError, RecursionError):
         return json.loads(value)
-    except (ValueError, RecursionError):
-        raise unexpected(column, value, f"{expected}, or its JSON") from None
+    with suppress(ValueError):
+        # As pandas writes a list. Only exactly so, since Python would read NumPy's ['a' 'b'] as ['ab'].
+        if repr(structure := read_python_literal(value)) == value:
+            return structure
+    raise unexpected(column, value, f"{expected}, or its JSON")
+
+
+def read_python_literal(text: str) -> Any:
+    """Lists, dicts, text and numbers as Python prints them. Nothing is executed; anything else is a `ValueError`."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return json.loads(json.dumps(ast.literal_eval(text)))
+    except (SyntaxError, TypeError, RecursionError, MemoryError) as error:
+        raise ValueError(str(error)) from error
 
 
 def read_list(value: Any, column: str, expected: str = "a list that is not empty") -> list[Any]:

@@ -36,11 +36,11 @@ def foreign_token_ids(model: Any, tokens: Mapping[str, int]) -> list[int]:
     return [id_ for token, id_ in tokens.items() if vocabulary.get(token) != id_]
 
 
-def stop_at(model: Any, token_id: int | None) -> None:
-    """Add a token to those that end a decoder's generation, so that the saved model stops there too."""
-    if token_id is None or not is_language_model(model) or is_encoder_decoder(model):
+def stop_at(model: Any, token_ids: list[int]) -> None:
+    """Add tokens to those that end a decoder's generation, so that the saved model stops there too."""
+    if not is_language_model(model) or is_encoder_decoder(model):
         return
     config = without_peft(model).generation_config
     stops = [] if config.eos_token_id is None else torch.as_tensor(config.eos_token_id).flatten().tolist()
-    if token_id not in stops:
-        config.eos_token_id = [*stops, token_id]
+    if new := [token for token in token_ids if token not in stops]:
+        config.eos_token_id = [*stops, *new]

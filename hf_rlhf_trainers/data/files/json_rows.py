@@ -77,7 +77,9 @@ class _Scanner:
             yield ParsedRow(self.line, self._value())
         self._advance(self.position + len(closing))
         if self._next_character():
-            raise DataError(f"line {self.line}: found more after the array; expected one array, or an object a line")
+            raise DataError(
+                f"line {self.line}: found more after the array; expected one array of objects, or an object a line"
+            )
 
     def _next_character(self) -> str:
         while True:

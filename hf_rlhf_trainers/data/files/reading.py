@@ -92,9 +92,7 @@ def _read(path: Path, encoding: str | None, wanted_columns: Collection[str], say
     with open_text(path, encoding) as file:
         if suffix in _TABLE_SUFFIXES and not (suffix == ".txt" and file.read(1) in ("{", "[")):
             file.seek(0)
-            table = Table.find(file, wanted_columns)
-            if table.header_line > 1:
-                say(f"taking line {table.header_line} as the header, and skipping what is above it")
+            table = Table.find(file, wanted_columns, say)
     return FileRows(_stored(path, encoding, table))
 
 

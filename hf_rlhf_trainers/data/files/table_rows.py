@@ -1,11 +1,10 @@
 """CSV and TSV files, whose cells stay as they were typed."""
 
-import ast
 import csv
 import json
 import re
-import warnings
-from collections.abc import Collection, Iterable, Iterator
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from itertools import islice
@@ -15,13 +14,14 @@ from ..columns import plain_name
 from ..errors import DataError, short, unexpected
 from ..layouts import EXPECTED_LAYOUTS
 from ..messages import ROLES
-from ..values import MAX_ROW_SIZE
+from ..values import MAX_ROW_SIZE, read_python_literal
 from .lines import TOO_LARGE, ParsedRow, limited_lines
 
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"  # With one column, a comma is text whether or not its cell is quoted.
 _HEADER_SEARCH_LINES = 50
 _MESSAGES_START = re.compile(r"""\s*\[?\s*\{\s*["'](role|content|from|value)["']""")
+_QUOTED_CELL = re.compile(r'"[^"]*(""[^"]*)*"')
 _NUMPY_SEPARATOR = re.compile(r"\}\n \{")
 
 
@@ -44,7 +44,7 @@ class Table:
     quoted: bool = True
 
     @classmethod
-    def find(cls, file: TextIO, wanted: Collection[str]) -> "Table":
+    def find(cls, file: TextIO, wanted: Collection[str], say: Callable[[str], None]) -> "Table":
         """Take as the header the line that has most of the `wanted` names, under whichever delimiter."""
         lines = [line or "" for line in islice(limited_lines(file), _HEADER_SEARCH_LINES)]
         candidates = [table for number, line in enumerate(lines, 1) for table in _as_headers(line, number)]
@@ -55,26 +55,59 @@ class Table:
             return len({plain_name(name) for name in table.header} & {*wanted})
 
         table = max(candidates, key=lambda table: (matches(table), -table.header_line, len(table.header)))
-        if not matches(table):
+        names = [name for name in table.header if name]
+        above = [other for other in candidates if other.header_line < table.header_line]
+        # One known name in a line that is as full as those above it is more likely a cell than a header.
+        as_full = [
+            other
+            for other in above
+            if other.delimiter == table.delimiter and len([*filter(None, other.header)]) >= len(names)
+        ]
+        if not matches(table) or (matches(table) == 1 < len(names) and as_full):
             found = short(list(max(candidates[: 3 * len(_DELIMITERS)], key=lambda table: len(table.header)).header))
             raise DataError(f"found the header {found}; expected {EXPECTED_LAYOUTS}")
-        names = [name for name in table.header if name]
         if repeated := [name for name in names if names.count(name) > 1 and plain_name(name) in wanted]:
             raise DataError(f"line {table.header_line}: the header has {repeated[0]!r} twice; expected it once")
-        return table if len(table.header) > 1 else replace(table, delimiter=_NO_DELIMITER)
+        if table.header_line > 1:
+            say(f"taking line {table.header_line} as the header, and skipping what is above it")
+        if len(table.header) == 1:
+            return replace(table, delimiter=_NO_DELIMITER)
+        is_tsv = table.delimiter == "\t" and '"' not in lines[table.header_line - 1]
+        return table._with_tsv_quoting(file, say) if is_tsv else table
 
     def rows(self, file: TextIO) -> Iterator[ParsedRow]:
         """The rows below the header, but for blank ones and repeats of the header."""
-        table = self
-        # Spreadsheets quote the cells of a TSV file, and most programs do not.
-        if self.delimiter == "\t" and not self._is_regular(file) and replace(self, quoted=False)._is_regular(file):
-            table = replace(self, quoted=False)
-        return (table._row(line, cells) for line, cells in table._cells(file))
+        return (self._row(line, cells) for line, cells in self._cells(file))
 
-    def _is_regular(self, file: TextIO) -> bool:
+    def _with_tsv_quoting(self, file: TextIO, say: Callable[[str], None]) -> "Table":
+        """Spreadsheets quote the cells of a TSV file, and most programs do not."""
+        plain = replace(self, quoted=False)
+        if (plain_rows := plain._regular_rows(file)) is None:
+            return self
+        example, has_doubled_mark, has_loose_mark = None, False, False
+        for cell in (cell for _, cells in plain._cells(file) for cell in cells if '"' in cell):
+            is_quoted, example = bool(_QUOTED_CELL.fullmatch(cell)), example or cell
+            has_doubled_mark |= is_quoted and '"' in cell[1:-1]
+            has_loose_mark |= not is_quoted
+        if not has_loose_mark:
+            if example and not has_doubled_mark:
+                say(f"taking the marks around {short(example)} as quoting, not as text; to keep them, save it as CSV")
+            return self
+        if (quoted_rows := self._regular_rows(file)) in (None, plain_rows):
+            return plain
+        if has_doubled_mark:
+            return self
+        raise DataError(
+            f"it has {quoted_rows} rows if the mark in {short(example)} is quoting, and {plain_rows} if it is text; "
+            "save it as CSV or JSON Lines"
+        )
+
+    def _regular_rows(self, file: TextIO) -> int | None:
+        """The number of rows, if all fit the header."""
         with suppress(DataError):
-            return all(self._fits(cells) for _, cells in self._cells(file))
-        return False
+            fitting = Counter(self._fits(cells) for _, cells in self._cells(file))
+            return None if fitting[False] else fitting[True]
+        return None
 
     def _fits(self, cells: list[str]) -> bool:
         named = max(index for index, name in enumerate(self.header) if name) + 1
@@ -145,7 +178,7 @@ def _text_or_messages(cell: str, column: str) -> Any:
     if not _MESSAGES_START.match(cell):
         return cell
     for parse in (json.loads, _python_literal):
-        with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        with suppress(ValueError, RecursionError):
             value = parse(cell)
             items = value if isinstance(value, list) else [value]
             return value if any(map(_is_message, items)) else cell
@@ -155,9 +188,7 @@ def _text_or_messages(cell: str, column: str) -> Any:
 
 
 def _python_literal(cell: str) -> Any:
-    with warnings.catch_warnings(action="ignore"):
-        value = ast.literal_eval(_NUMPY_SEPARATOR.sub("}, {", cell.strip()))
-    return json.loads(json.dumps(value))
+    return read_python_literal(_NUMPY_SEPARATOR.sub("}, {", cell.strip()))
 
 
 def _is_message(item: Any) -> bool:

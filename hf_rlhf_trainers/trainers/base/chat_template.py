@@ -5,6 +5,7 @@ from typing import Any
 
 from ...data.chat import ChatRenderer
 from ...data.errors import DataError
+from ...data.preparation import EncodedStream
 from ...data.templates import adopt_template, template_tokens
 from ...models.anatomy import is_peft_model
 from ...models.vocabulary import embed_new_tokens, foreign_token_ids, stop_at
@@ -13,11 +14,16 @@ from .model_setup import ModelSetupMixin
 
 
 class ChatTemplateMixin(DatasetMixin, ModelSetupMixin):
-    """Gives the template's tokens embeddings that train, but only in a run that uses the template."""
+    """Gives the template's tokens embeddings that train, unless the script does its own tokenising."""
+
+    def _save(self, output_dir: str | None = None, state_dict: dict[str, Any] | None = None) -> None:
+        if isinstance(self.train_dataset, EncodedStream):
+            self.train_dataset.take_workers_template()
+        super()._save(output_dir, state_dict)
 
     def _fit_vocabulary(self, model: Any) -> list[int]:
         template_path = self._own_option("chat_template_path")
-        if template_path is None and not self._trains_on_conversations:
+        if template_path is None and not self._may_tokenize_training_rows:
             return []
         tokenizer = self._tokenizer_for(model)
         if tokenizer is None and template_path is not None:
@@ -37,7 +43,7 @@ class ChatTemplateMixin(DatasetMixin, ModelSetupMixin):
         created = embed_new_tokens(model, len(tokenizer), tokens)
         if tokenizer.chat_template is not None:
             with suppress(DataError):  # The first row will report a broken template.
-                stop_at(model, ChatRenderer(tokenizer).terminator_id)
+                stop_at(model, ChatRenderer(tokenizer).stop_ids)
         if self._peft_config is not None:
             return sorted({*created, *range(size, len(tokenizer)), *foreign_token_ids(model, tokens)})
         if created and not model.get_input_embeddings().weight.requires_grad:

@@ -14,7 +14,7 @@ from ...data.columns import ColumnMapping
 from ...data.encoders import Limits, RowEncoder
 from ...data.errors import DataError
 from ...data.files.reading import FileRows
-from ...data.layouts import is_raw, read_record
+from ...data.layouts import is_raw
 from ...data.options import DataOptions
 from ...data.preparation import EncodedStream, Preparation
 from ...data.rankings import is_tokenized
@@ -43,7 +43,7 @@ class DatasetMixin(Trainer, ABC):
         # Before the model loads, so that a missing file costs no time and the model can be fitted to the rows.
         train = self._open(train_dataset, "train_dataset")
         evaluation = self._open_sets(eval_dataset, "eval_dataset")
-        self._trains_on_conversations = train is not None and self._holds_conversations(train)
+        self._may_tokenize_training_rows = train is not None and self._may_tokenize(train)
         super().__init__(
             data_collator=data_collator, train_dataset=_rows(train), eval_dataset=_rows(evaluation), **arguments
         )
@@ -116,9 +116,10 @@ class DatasetMixin(Trainer, ABC):
         return row_limits(self.model, self._tokenizer, asked if asked is not None and asked > 1 else None)
 
     def _collator_reads_text(self) -> bool:
-        """A stock `Trainer` shows raw columns to a collator only with `remove_unused_columns=False`."""
+        """A collator sees raw columns only with `remove_unused_columns=False`, or through a script's own loader."""
         only_pads = self._has_own_collator or type(self.data_collator).__module__.startswith(("transformers.", "trl."))
-        return not only_pads and not self.args.remove_unused_columns
+        has_own_loader = type(self).get_train_dataloader is not Trainer.get_train_dataloader
+        return not only_pads and (has_own_loader or not self.args.remove_unused_columns)
 
     def _open(self, dataset: Any, name: str) -> RowSource | None:
         if dataset is None:
@@ -137,13 +138,12 @@ class DatasetMixin(Trainer, ABC):
             return self._data_options.columns(source.first_row())
         return UNREAD
 
-    def _holds_conversations(self, source: RowSource) -> bool:
-        if self._collator_reads_text():
-            return False
+    def _may_tokenize(self, source: RowSource) -> bool:
+        """Whether the trainer will tokenise the rows, as far as that shows before it has a model."""
         row = self._first_row(source)
-        with suppress(DataError):
-            return is_raw(row) and not is_tokenized(row) and read_record(row).is_conversation
-        return False
+        if row is UNREAD and source.is_stream:
+            return self._has_own_collator
+        return not self._collator_reads_text() and not is_tokenized(row) and (self._has_own_collator or is_raw(row))
 
     def _encode(self, source: Any, split: Split) -> Any:
         if isinstance(source, dict):
