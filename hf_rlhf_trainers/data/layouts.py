@@ -35,9 +35,9 @@ EXPECTED_LAYOUTS = (
 
 def is_raw(row: Any) -> bool:
     """Whether `row` has columns that `read_record` reads."""
-    return isinstance(row, Mapping) and (
-        _response_column(row, True) is not None or any(map(row.__contains__, PROMPT_COLUMNS))
-    )
+    if not isinstance(row, Mapping):
+        return False
+    return _response_column(row, True) is not None or any(column in row for column in PROMPT_COLUMNS)
 
 
 def read_record(row: Row, ranking: bool = True) -> Record:

@@ -63,7 +63,7 @@ class Preparation:
             return (SizedEncodedStream if isinstance(source.rows, Sized) else EncodedStream)(source, self)
         self.options.columns.check(source, source.name)
         in_arrow = isinstance(source.rows, FileRows) or is_instance(source.rows, "datasets", "Dataset")
-        if in_arrow or ((shared or num_proc) and not self.encoder.is_tokenized(source.first_row())):
+        if in_arrow or ((shared or num_proc) and not self.encoder.is_tokenized(source.first_row)):
             return self._map(source, num_proc, shared)
         return EncodedRows(self.encode_rows(source))
 

@@ -5,6 +5,7 @@ import random
 import re
 from collections.abc import Iterator, Mapping, Sized
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -58,6 +59,7 @@ class RowSource:
         number, line = index + self.is_file, self.rows.line(index) if isinstance(self.rows, FileRows) else 0
         return f"row {number}" + (f" (line {line})" if line not in (0, number) else "")
 
+    @cached_property
     def first_row(self) -> Any:
         """The first row that could be parsed, or `UNREAD`."""
         if self.is_stream and not is_instance(self.rows, "datasets", "IterableDataset"):

@@ -11,7 +11,7 @@ from typing import Any, TextIO
 from ...dependencies import require
 from ..errors import DataError, short
 
-CHUNK = 1 << 20
+CHUNK = 1 << 16  # Decoding megabytes at a time leaves holes in the heap that add up to the file's size.
 _SAMPLE_BYTES = 1 << 16
 _MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",  # Before UTF-16's mark, with which it starts.
@@ -25,7 +25,9 @@ _CODE_PAGES = [*(f"cp{page}" for page in range(1250, 1258)), "cp874", "cp932", "
 # Nearly any bytes decode as cp1252. These are what other code pages then look like.
 _LETTER = "A-Za-zÀ-ÖØ-öø-ÿ"
 _NOT_WESTERN = re.compile(
-    rf"[ÐÝÞðýþŠšŽžŸƒ\ufffd]|[À-ÿ]{{3}}|[a-z][À-Þ]|[À-ÿ][¢-©¬¯-±´-º¼-¿]|[{_LETTER}][¡-ª¬®-³µ¶¸-º¼-¿‚„†‡ˆ‰‹›˜][{_LETTER}]"  # noqa: RUF001
+    "[ÐÝÞðýþŠšŽžŸƒ\ufffd]"  # Letters that are rare in the West.
+    "|[À-ÿ]{3}|[a-z][À-Þ]"  # A run of accented letters, or an accented capital within a word.
+    f"|[À-ÿ][¢-©¬¯-±´-º¼-¿]|[{_LETTER}][¡-ª¬®-³µ¶¸-º¼-¿‚„†‡ˆ‰‹›˜][{_LETTER}]"  # A symbol within a word.  # noqa: RUF001
 )
 # cp1250 puts letters where cp1252 has letters, so only their company tells the two apart.
 _WESTERN_ALPHABETS = ("àâçéèêëîïôœùûüÿ", "äöüßé", "áéíñóúüºª", "áàâãçéêíóôõúüºª", "àèéìíòóùú", "åäæéöø")

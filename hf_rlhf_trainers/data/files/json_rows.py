@@ -102,6 +102,8 @@ class _Scanner:
             except (ValueError, RecursionError) as error:
                 raise DataError(f"line {self.line}: {_problem(error)}") from None
             else:
+                if end - self.position > MAX_ROW_SIZE:
+                    raise DataError(f"line {self.line}: {TOO_LARGE}")
                 self._advance(end)
                 return value
 
@@ -110,6 +112,6 @@ class _Scanner:
         self.position = position
 
     def _read_more(self) -> bool:
-        more = self.file.read(CHUNK)
+        more = self.file.read(max(CHUNK, len(self.text) - self.position))  # A long row is parsed again each time.
         self.text, self.position = self.text[self.position :] + more, 0
         return bool(more)

@@ -3,7 +3,7 @@
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sized
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import fields
 from typing import Any, Literal
 from weakref import WeakValueDictionary
@@ -57,9 +57,8 @@ class DatasetMixin(Trainer, ABC):
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         """As in `Trainer`, except that a string that names no evaluation set is a file or a Hub dataset."""
-        if isinstance(eval_dataset, str) and not (
-            isinstance(self.eval_dataset, dict) and eval_dataset in self.eval_dataset
-        ):
+        named_sets = self.eval_dataset if isinstance(self.eval_dataset, dict) else {}
+        if isinstance(eval_dataset, str) and eval_dataset not in named_sets:
             eval_dataset = self._encode(self._open(eval_dataset, "eval_dataset"), "eval")
         return super().get_eval_dataloader(eval_dataset)
 
@@ -106,10 +105,8 @@ class DatasetMixin(Trainer, ABC):
 
     def _row_options_in_use(self) -> list[str]:
         """The arguments that are set, and that apply only to rows that the trainer encodes."""
-        return [
-            *["max_length"] * (self._own_option("max_length") is not None),
-            *self._data_options.row_options_in_use(),
-        ]
+        names = self._data_options.row_options_in_use()
+        return names if self._own_option("max_length") is None else ["max_length", *names]
 
     def _limits(self) -> Limits:
         asked = self.args.max_length  # In a script's own arguments, 0 or -1 may mean no limit.
@@ -135,7 +132,7 @@ class DatasetMixin(Trainer, ABC):
     def _first_row(self, source: RowSource) -> Any:
         """The first row under the layouts' names, or `UNREAD` if it cannot be had."""
         with suppress(DataError):  # Encoding will say what is wrong with it.
-            return self._data_options.columns(source.first_row())
+            return self._data_options.columns(source.first_row)
         return UNREAD
 
     def _may_tokenize(self, source: RowSource) -> bool:
@@ -155,11 +152,9 @@ class DatasetMixin(Trainer, ABC):
                 raise DataError(f"{source.name} has no rows.")
             return source.rows
         row = self._first_row(source)
-        if (
-            not self._has_own_collator
-            if row is UNREAD and source.is_stream
-            else self._passes_unchanged(row, source.is_file)
-        ):
+        is_unseen = row is UNREAD and source.is_stream
+        unchanged = not self._has_own_collator if is_unseen else self._passes_unchanged(row, source.is_file)
+        if unchanged:
             return self._unchanged(source)
 
         if is_raw(row) or row is UNREAD:
@@ -184,7 +179,7 @@ class DatasetMixin(Trainer, ABC):
     @contextmanager
     def _first_process_first(self, applies: bool = True) -> Iterator[None]:
         """One process on each machine does the work, and the others then find it in the cache."""
-        with self.args.main_process_first(desc="preparing data") if applies else ExitStack():
+        with self.args.main_process_first(desc="preparing data") if applies else nullcontext():
             yield
 
     def _get_dataloader(
