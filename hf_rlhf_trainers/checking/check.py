@@ -100,7 +100,7 @@ class _Checker:
 
     def report(self, survey: Survey, in_eval: Finding | None = None) -> DataReport:
         account, lengths, source = survey.account, np.asarray(survey.lengths), survey.source
-        max_length = self._encoder(False).limits.max_length
+        max_length = row_limits(self.model, self.tokenizer, self.max_length).max_length
         findings = {
             "have a better and a worse response that are identical": survey.identical_pairs,
             "have an empty answer": survey.empty_answers,

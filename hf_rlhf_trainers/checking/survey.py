@@ -20,8 +20,6 @@ from ..data.rankings import Ranking
 from ..data.records import Record
 from ..data.sources import RowSource
 from ..data.transcripts import common_start
-from ..data.truncation import split_at_answer
-from ..losses.cross_entropy import IGNORE
 
 SAMPLE_ROWS = 1024
 
@@ -137,11 +135,7 @@ class Survey:
 def _token_record(row: Any, encoder: RowEncoder) -> Record:
     """A tokenised row as a record whose prompt and responses are lists of ids."""
     if isinstance(encoder, DemonstrationEncoder):
-        ids, labels = encoder.read_tokenized(row)
-        apart = ids, [label for label in labels if label != IGNORE]
-        prompt, answer = (
-            split_at_answer(ids, labels) if len(ids) == len(labels) and not encoder.encoder_decoder else apart
-        )
+        prompt, answer = encoder.read_tokenized(row)
         return Record(prompt, (answer,), layout="tokenised")
     ranking = Ranking.from_row(row)
     first, *others = ranking.sequences

@@ -114,6 +114,13 @@ def ensure_template(tokenizer: Any) -> None:
         logger.warning("The tokenizer has no chat template, so it now has a plain 'User: ... Assistant: ...' one.")
 
 
+def template_stop_ids(tokenizer: Any) -> list[int]:
+    """The `stop_ids` of the tokenizer's template; none if it has no template that works, which plain text allows."""
+    with suppress(DataError):
+        return [] if tokenizer.chat_template is None else ChatRenderer(tokenizer).stop_ids
+    return []
+
+
 def template_text(tokenizer: Any) -> str:
     """The source of the tokenizer's chat template, or of all of them if it has several."""
     templates = tokenizer.chat_template or ""

@@ -95,8 +95,9 @@ class DemonstrationEncoder(RowEncoder):
         return read_record(row, ranking=False)
 
     def read_tokenized(self, row: Row) -> tuple[list[int], list[int]]:
-        """A tokenised row's ids and labels, uncut and without padding."""
-        return self._unpadded(_token_lists(row))[:2]
+        """A tokenised row's prompt and last answer, uncut and without padding."""
+        ids, labels, _ = self._unpadded(_token_lists(row))
+        return self._prompt_and_answer(ids, labels)
 
     def features(self, datasets: Any) -> dict[str, Any]:
         """Lists of ids, and the `Source`."""
@@ -113,11 +114,13 @@ class DemonstrationEncoder(RowEncoder):
             note = "have `label` false, as undesirable answers do in KTO data, and are used like the others"
         return encoded._replace(note=overlooked_note(record) or note, is_chat=record.is_conversation)
 
-    def _source(self, ids: list[int], labels: list[int]) -> Source:
+    def _prompt_and_answer(self, ids: list[int], labels: list[int]) -> tuple[list[int], list[int]]:
         if self.encoder_decoder or len(ids) != len(labels):
-            prompt_ids, answer_ids = ids, [token for token in labels if token != IGNORE]
-        else:
-            prompt_ids, answer_ids = split_at_answer(ids, labels)
+            return ids, [token for token in labels if token != IGNORE]
+        return split_at_answer(ids, labels)
+
+    def _source(self, ids: list[int], labels: list[int]) -> Source:
+        prompt_ids, answer_ids = self._prompt_and_answer(ids, labels)
         limit = self.limits.max_length
         if limit is not None and len(prompt_ids) >= limit:
             # Room to answer in, and the same room whatever the label's length.

@@ -1,13 +1,12 @@
 """Records as token ids. Training, scoring and generation all go through here, so they cannot disagree."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from ..losses.cross_entropy import IGNORE
-from .chat import ChatRenderer
+from .chat import ChatRenderer, template_stop_ids
 from .errors import DataError
 from .records import Record
 from .transcripts import Span, Transcript
@@ -168,8 +167,4 @@ class RecordTokenizer:
 
 def stop_token_ids(tokenizer: Any) -> list[int]:
     """The tokens that end an answer here: EOS, and the terminators of the chat template if there is one."""
-    ids = [tokenizer.eos_token_id]
-    if tokenizer.chat_template is not None:
-        with suppress(DataError):  # Rows of plain text need no working template.
-            ids += ChatRenderer(tokenizer).stop_ids
-    return [id_ for id_ in ids if id_ is not None]
+    return [id_ for id_ in (tokenizer.eos_token_id, *template_stop_ids(tokenizer)) if id_ is not None]

@@ -38,7 +38,7 @@ def foreign_token_ids(model: Any, tokens: Mapping[str, int]) -> list[int]:
 
 def stop_at(model: Any, token_ids: list[int]) -> None:
     """Add tokens to those that end a decoder's generation, so that the saved model stops there too."""
-    if not is_language_model(model) or is_encoder_decoder(model):
+    if not token_ids or not is_language_model(model) or is_encoder_decoder(model):
         return
     config = without_peft(model).generation_config
     stops = [] if config.eos_token_id is None else torch.as_tensor(config.eos_token_id).flatten().tolist()

@@ -1,10 +1,8 @@
 """A model made ready for its chat template."""
 
-from contextlib import suppress
 from typing import Any
 
-from ...data.chat import ChatRenderer
-from ...data.errors import DataError
+from ...data.chat import template_stop_ids
 from ...data.preparation import EncodedStream
 from ...data.templates import adopt_template, template_tokens
 from ...models.anatomy import is_peft_model
@@ -41,9 +39,7 @@ class ChatTemplateMixin(DatasetMixin, ModelSetupMixin):
             )
         tokens = template_tokens(tokenizer)
         created = embed_new_tokens(model, len(tokenizer), tokens)
-        if tokenizer.chat_template is not None:
-            with suppress(DataError):  # The first row will report a broken template.
-                stop_at(model, ChatRenderer(tokenizer).stop_ids)
+        stop_at(model, template_stop_ids(tokenizer))
         if self._peft_config is not None:
             return sorted({*created, *range(size, len(tokenizer)), *foreign_token_ids(model, tokens)})
         if created and not model.get_input_embeddings().weight.requires_grad:
