@@ -8,6 +8,9 @@ if TYPE_CHECKING:
     from .checking.report import DataReport
     from .data.collators import PairwiseDataCollator, SFTDataCollator
     from .data.errors import DataError
+    from .models.headed.heads import ValueHead
+    from .models.headed.policy import AutoModelForCausalLMWithValueHead, AutoModelForSeq2SeqLMWithValueHead
+    from .models.headed.scoring import CriticModel, RewardModel
     from .models.reward_scorer import RewardScorer
     from .trainers.arguments import RewardArguments, SFTArguments
     from .trainers.reward import RewardTrainer
@@ -15,29 +18,39 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
+    "AutoModelForCausalLMWithValueHead",
+    "AutoModelForSeq2SeqLMWithValueHead",
+    "CriticModel",
     "DataError",
     "DataReport",
     "PairwiseDataCollator",
     "RewardArguments",
+    "RewardModel",
     "RewardScorer",
     "RewardTrainer",
     "SFTArguments",
     "SFTDataCollator",
     "SFTTrainer",
+    "ValueHead",
     "check_data",
 ]
 
 # Names load on first use, so that importing the package does not import torch.
 _MODULES = {
+    "AutoModelForCausalLMWithValueHead": ".models.headed.policy",
+    "AutoModelForSeq2SeqLMWithValueHead": ".models.headed.policy",
+    "CriticModel": ".models.headed.scoring",
     "DataError": ".data.errors",
     "DataReport": ".checking.report",
     "PairwiseDataCollator": ".data.collators",
     "RewardArguments": ".trainers.arguments",
+    "RewardModel": ".models.headed.scoring",
     "RewardScorer": ".models.reward_scorer",
     "RewardTrainer": ".trainers.reward",
     "SFTArguments": ".trainers.arguments",
     "SFTDataCollator": ".data.collators",
     "SFTTrainer": ".trainers.sft",
+    "ValueHead": ".models.headed.heads",
     "check_data": ".checking.check",
 }
 

@@ -14,6 +14,7 @@ _COMMANDS = {
     "check": ("check", "Report what a trainer would make of a dataset, without loading weights."),
     "sft": ("train", "Fine-tune a language model."),
     "reward": ("train", "Train a reward model on preferences."),
+    "export": ("export", "Merge an adapter, and write a plain model that the stock class opens."),
 }
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from transformers import HfArgumentParser
 from transformers.trainer import TRAINER_STATE_NAME
 
-from ..checkpoints.metadata import METADATA_NAME
+from ..checkpoints.names import METADATA_NAME
 from ..trainers.arguments import RewardArguments, SFTArguments
 from ..trainers.reward import RewardTrainer
 from ..trainers.sft import SFTTrainer

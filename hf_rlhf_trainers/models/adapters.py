@@ -2,15 +2,34 @@
 
 import copy
 from collections.abc import Mapping, Sequence
-from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from torch import nn
-from transformers.utils import find_adapter_config_file
 
 from ..dependencies import require
-from .anatomy import embedding_rows, head_names, is_peft_model, without_peft
+from .anatomy import head_names, is_encoder_decoder, is_language_model, is_peft_model, without_peft
 from .precision import upcast_adapter
+
+BACKBONE_TASK = "FEATURE_EXTRACTION"
+
+
+def import_peft() -> ModuleType:
+    """peft, which nothing without an adapter needs."""
+    return require("peft", "peft_config")
+
+
+def language_task(model: Any) -> str:
+    """peft's `task_type` for a language model or a bare backbone."""
+    if not is_language_model(model):
+        return BACKBONE_TASK
+    return "SEQ_2_SEQ_LM" if is_encoder_decoder(model) else "CAUSAL_LM"
+
+
+def changes_its_base(config: Any) -> bool:
+    """Whether a new adapter moves a part of the base's weights into itself, as PiSSA does."""
+    start = getattr(config, "init_lora_weights", None)
+    return isinstance(start, str) and start.lower().startswith(("pissa", "olora", "corda", "loftq", "lora_ga"))
 
 
 def add_adapter(model: Any, peft_config: Any, task_type: str, new_token_ids: Sequence[int] = ()) -> Any:
@@ -18,16 +37,18 @@ def add_adapter(model: Any, peft_config: Any, task_type: str, new_token_ids: Seq
 
     A classifier's head trains with it, and so do the embeddings of `new_token_ids`.
     """
-    peft = require("peft", "peft_config")
+    peft = import_peft()
     if is_peft_model(model):
         raise ValueError("The model already has an adapter. Leave out peft_config to go on training that one.")
     if isinstance(peft_config, Mapping):
         config = peft.get_peft_config({"peft_type": "LORA", **peft_config})
     else:
         config = copy.deepcopy(peft_config)
+    if task_type == BACKBONE_TASK and config.task_type == "SEQ_CLS":  # What a reward model's adapter is usually given.
+        config.task_type = None
     if config.task_type not in (None, task_type):
         raise ValueError(f"peft_config has task_type={config.task_type}; this model needs {task_type!r}.")
-    config.task_type = task_type
+    config.task_type, config.inference_mode = task_type, False
     if task_type == "SEQ_CLS" and hasattr(config, "modules_to_save"):
         # peft knows heads by two names only; a pooler may be as new as the layer above it.
         pooler = ["pooler"] if getattr(model.base_model, "pooler", None) is not None else []
@@ -38,6 +59,12 @@ def add_adapter(model: Any, peft_config: Any, task_type: str, new_token_ids: Seq
     model = peft.get_peft_model(model, config)
     upcast_adapter(model)
     return model
+
+
+def check_checkpointing(model: Any) -> None:
+    """Raise if the model's adapter cannot work with gradient checkpointing. peft checks only while it is added."""
+    if is_peft_model(model) and model.active_peft_config.peft_type == "PREFIX_TUNING":
+        raise ValueError("Prefix tuning lives in the cache, so it does not work with gradient checkpointing.")
 
 
 def check_head_is_saved(model: Any) -> None:
@@ -60,40 +87,6 @@ def score_layer_name(model: Any) -> str:
     if not names:
         raise ValueError(f"{type(base).__name__} has no linear head to give a score.")
     return names[-1]
-
-
-def adapter_base(name: str | Path) -> str | None:
-    """The base model that a saved adapter names ('' if it names none), or None if `name` is no adapter."""
-    if find_adapter_config_file(str(name)) is None:
-        return None
-    return require("peft", "Loading an adapter").PeftConfig.from_pretrained(str(name)).base_model_name_or_path or ""
-
-
-def load_adapter(base: Any, name: str | Path, trainable: bool, untrained_head: str | None = None) -> Any:
-    """Put the adapter saved at `name` on `base`.
-
-    Args:
-        base: The model that the adapter was trained on.
-        name: The adapter's folder or Hub name.
-        trainable: Whether it is to be trained further.
-        untrained_head: The name of a score layer that `base` has no weights for. If the adapter has none either,
-            it is a language model's, which can only go on training, together with a new head.
-    """
-    peft = require("peft", "Loading an adapter")
-    weights = peft.load_peft_weights(str(name), device="cpu")
-    _match_vocabulary(base, weights)
-    if untrained_head is None or any(f".{untrained_head}.weight" in key for key in weights):
-        model = peft.PeftModel.from_pretrained(base, str(name), is_trainable=trainable)
-        upcast_adapter(model)
-    elif trainable:
-        config = peft.PeftConfig.from_pretrained(str(name))
-        config.task_type, config.inference_mode = None, False
-        model = add_adapter(base, config, "SEQ_CLS")
-        weights = {**peft.get_peft_model_state_dict(model), **weights}
-    else:
-        raise ValueError(f"The adapter at {name} holds no trained reward head (`{untrained_head}`).")
-    peft.set_peft_model_state_dict(model, weights)  # After upcasting, or a half-precision base would round them.
-    return model
 
 
 def _train_tokens(config: Any, model: Any, token_ids: Sequence[int]) -> None:
@@ -121,13 +114,3 @@ def _train_tokens(config: Any, model: Any, token_ids: Sequence[int]) -> None:
             name = named_in(indices, layer) or names[layer]
             indices[name] = sorted({*indices.get(name, ()), *token_ids})
     config.trainable_token_indices = indices or None
-
-
-def _match_vocabulary(base: Any, weights: Mapping[str, Any]) -> None:
-    """peft saves embeddings that were resized for new tokens, but loads them only into a base of that size."""
-    embedding = base.get_input_embeddings()
-    name = next(name for name, module in base.named_modules() if module is embedding)
-    endings = tuple(f".{name}.{inner}weight" for inner in ("", "base_layer.", "token_adapter.base_layer."))
-    for key, weight in weights.items():
-        if key.endswith(endings) and len(weight) != embedding_rows(base):
-            base.resize_token_embeddings(len(weight), mean_resizing=False)

@@ -1,23 +1,30 @@
-"""Facts about a model, whatever its architecture and whether or not peft wraps it."""
+"""Facts about a model, whatever its architecture and whether or not peft or a head of ours wraps it."""
 
 import inspect
 from typing import Any
 
 from torch import Tensor, nn
+from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
 from ..dependencies import is_instance
+from .wrapper import ModelWrapper
 
 _NO_LIMIT = 10**9  # Tokenizers without a limit report 1e30.
 
 
 def is_peft_model(model: Any) -> bool:
-    """Whether `model` is a `PeftModel`."""
-    return is_instance(model, "peft", "PeftModel")
+    """Whether `model` is a `PeftModel`, or wraps one."""
+    return is_instance(without_head(model), "peft", "PeftModel")
+
+
+def without_head(model: Any) -> Any:
+    """The transformers model or `PeftModel` under a head of ours, or `model` itself."""
+    return model.pretrained_model if isinstance(model, ModelWrapper) else model
 
 
 def without_peft(model: Any) -> Any:
-    """The transformers model inside a `PeftModel`, or `model` itself."""
-    return model.get_base_model() if is_peft_model(model) else model
+    """The transformers model inside a `PeftModel` and under a head of ours, or `model` itself."""
+    return without_head(model).get_base_model() if is_peft_model(model) else without_head(model)
 
 
 def text_config(model: Any) -> Any:
@@ -34,6 +41,14 @@ def is_encoder_decoder(model: Any) -> bool:
 def is_language_model(model: Any) -> bool:
     """Whether the model is a transformers model that generates text."""
     return hasattr(model, "can_generate") and bool(without_peft(model).can_generate())
+
+
+def check_has_decoder(config: Any) -> None:
+    """Raise if `config` is an encoder's, although transformers would build a language model from it."""
+    has_decoder = config.is_encoder_decoder or getattr(config, "is_decoder", False)
+    if config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not has_decoder:
+        name = config.name_or_path or config.model_type
+        raise ValueError(f"{name} is an encoder, which would see the tokens that it is to predict.")
 
 
 def virtual_tokens(model: Any) -> int:
@@ -80,6 +95,14 @@ def first_position(model: Any) -> int:
     return reserved + virtual_tokens(model)
 
 
+def final_width(config: Any) -> int:
+    """The width of the decoder's final states. OPT-350m projects them to less than its layers have."""
+    config = config.get_text_config(decoder=True) if hasattr(config, "get_text_config") else config
+    if not (width := getattr(config, "word_embed_proj_dim", None) or getattr(config, "hidden_size", None)):
+        raise ValueError(f"{type(config).__name__} has no hidden_size, so the width of a head is unknown.")
+    return width
+
+
 def forward_parameters(model: Any) -> set[str]:
     """The names of the arguments that the model's `forward` declares."""
     return set(inspect.signature(without_peft(model).forward).parameters)
@@ -93,5 +116,5 @@ def position_limit(model: Any) -> int | None:
 def head_names(model: Any) -> list[str]:
     """The names of the modules with parameters that a task class adds to its backbone."""
     model = without_peft(model)
-    children = model.named_children()
+    children = () if model.base_model is model else model.named_children()
     return [name for name, child in children if child is not model.base_model and any(True for _ in child.parameters())]

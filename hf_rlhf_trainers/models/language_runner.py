@@ -1,7 +1,7 @@
 """A causal language model's loss on the fast path."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import torch
@@ -12,7 +12,8 @@ from ..losses.cross_entropy import IGNORE, chunked_cross_entropy, linear_cross_e
 from ..packing.interface import NotPackableError
 from ..packing.layout import Layout
 from .anatomy import is_language_model, text_config, without_peft
-from .runner import Runner
+from .interception import standing_in
+from .runner import Forward, Runner
 
 
 class LanguageLoss(NamedTuple):
@@ -39,7 +40,7 @@ class LanguageRunner(Runner):
 
     def loss(
         self,
-        wrapped: nn.Module,
+        wrapped: Forward,
         input_ids: Tensor,
         attention_mask: Tensor,
         labels: Tensor,
@@ -69,8 +70,7 @@ class LanguageRunner(Runner):
         row_nll = token_nll[0].new_zeros(len(labels)).index_add_(0, rows, token_nll[0][label_to_key])
         return LanguageLoss(results["total"], results["balancing"], row_nll)
 
-    @contextmanager
-    def _head_computing(self, summed_loss: Callable[..., Tensor]) -> Iterator[None]:
+    def _head_computing(self, summed_loss: Callable[..., Tensor]) -> AbstractContextManager[None]:
         """Have the head return the loss instead of logits. Only inside its own call is a sharded weight whole."""
         head: Any = self.head
         replaced, project = vars(head).get("forward"), head.forward
@@ -81,13 +81,7 @@ class LanguageRunner(Runner):
                 return linear_cross_entropy(hidden, head.weight, head.bias, *arguments)
             return chunked_cross_entropy(hidden, lambda chunk: self._finish_logits(project(chunk)), *arguments)
 
-        head.forward = lambda hidden: summed_loss(hidden, cross_entropy)
-        try:
-            yield
-        finally:
-            del head.forward
-            if replaced is not None:
-                head.forward = replaced
+        return standing_in(head, lambda hidden: summed_loss(hidden, cross_entropy))
 
     def _logit_settings(self) -> tuple[float, float | None]:
         """The scale and soft cap that the config puts after the head. `_check_head` confirms them."""
@@ -108,7 +102,7 @@ class LanguageRunner(Runner):
         owner = model if hasattr(model, "router_aux_loss_coef") else text_config(model)
         return owner.router_aux_loss_coef * loss.to(device)
 
-    def _check_head(self, wrapped: nn.Module, input_ids: Tensor, attention_mask: Tensor) -> None:
+    def _check_head(self, wrapped: Forward, input_ids: Tensor, attention_mask: Tensor) -> None:
         assert self.head is not None
         labels = input_ids.masked_fill(attention_mask == 0, IGNORE)
         planted: list[Tensor] = []

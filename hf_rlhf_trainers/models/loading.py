@@ -1,117 +1,119 @@
-"""Models from a name or a folder, full or adapter."""
+"""The model that a trainer or a scorer needs, from a name or a folder of any layout."""
 
 import logging
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
+from dataclasses import replace
 from typing import Any
 
 import torch
-import transformers
 from transformers import (
-    AutoConfig,
     AutoModel,
     AutoModelForCausalLM,
     AutoModelForSeq2SeqLM,
     AutoModelForSequenceClassification,
     AutoTokenizer,
 )
-from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
+from transformers.utils import CONFIG_NAME
 
-from ..checkpoints.metadata import Metadata
-from .adapters import adapter_base, load_adapter, score_layer_name
-from .anatomy import head_names, text_config
+from ..checkpoints.folder import SavedFolder
+from ..checkpoints.layouts import VALUE_HEAD, find_head, no_head_error
+from .adapter_files import load_adapter
+from .adapters import language_task, score_layer_name
+from .anatomy import check_has_decoder, head_names
+from .headed.policy import AutoModelForCausalLMWithValueHead, AutoModelForSeq2SeqLMWithValueHead
+from .headed.scoring import RewardModel
+from .opening import base_of, open_model, read_config
+from .options import Loading
 
 logger = logging.getLogger(__name__)
 
-
-def load_language_model(name: str | Path, dtype: torch.dtype) -> Any:
-    """Load a decoder-only or encoder-decoder language model for training."""
-    base_name = _base_name(name, None)
-    config = AutoConfig.from_pretrained(base_name or name, trust_remote_code=False)
-    has_decoder = config.is_encoder_decoder or getattr(config, "is_decoder", False)
-    if config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not has_decoder:
-        raise ValueError(f"{name} is an encoder, which would see the tokens that it is to predict.")
-    auto_class = AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
-    model = auto_class.from_pretrained(base_name or name, dtype=dtype, trust_remote_code=False)
-    return model if base_name is None else load_adapter(model, name, trainable=True)
+Name = str | os.PathLike[str]
 
 
-def load_reward_model(
-    name: str | Path,
-    dtype: torch.dtype | str,
-    for_training: bool,
-    base_model: str | Path | None = None,
-    **options: Any,
-) -> Any:
-    """Load a sequence classifier with one output. Only `for_training` may its head be new."""
-    base_name = _base_name(name, base_model)
-    options = {"trust_remote_code": False, **options}
-    with _without_load_report():  # It would call a new head an accident; what really is one is raised below.
-        model, report = AutoModelForSequenceClassification.from_pretrained(
-            base_name or name,
-            num_labels=1,
-            dtype=dtype,
-            ignore_mismatched_sizes=True,
-            output_loading_info=True,
-            **options,
-        )
-    resized = {key for key, *_ in report["mismatched_keys"]}
-    new, heads = resized | set(report["missing_keys"]), {*head_names(model), "pooler"}
-    if lost := sorted(key for key in new if heads.isdisjoint(key.split("."))):
-        raise ValueError(f"{base_name or name} lacks weights of the backbone, or has other shapes: {lost[:5]}.")
-
-    if base_name is not None:
-        if (pad_token_id := Metadata.load(name).pad_token_id) is not None:
-            text_config(model).pad_token_id = pad_token_id
-        head = score_layer_name(model) if new else None
-        return load_adapter(model, name, trainable=for_training, untrained_head=head)
-    if new and not for_training:
-        raise ValueError(
-            f"{name} has no trained reward head with one output ({', '.join(sorted(new))}), so its scores would be "
-            "random. Train one with RewardTrainer."
-        )
-    if resized:
-        logger.warning(f"The head of {name} has more than one output, so a new reward head replaces it.")
-    return model
+def language_model_class(config: Any) -> Any:
+    """The auto class of the language model that `config` describes."""
+    check_has_decoder(config)
+    return AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
 
 
-def load_skeleton(name: str | os.PathLike[str]) -> Any:
+def load_language_model(name: Name, **options: Any) -> Any:
+    """Load a decoder-only or encoder-decoder language model for training, with its value head if it has one."""
+    loading = Loading.parse(options)
+    saved = loading.folder(name)
+    if (head := find_head(saved)) is not None and head.name == VALUE_HEAD:
+        return _load_policy(name, options)
+    opened = open_model(language_model_class(read_config(saved, loading)), saved, loading)
+    opened.check(may_be_new=head_names(opened.model))
+    if new := sorted(opened.missing | opened.misshapen):
+        logger.warning(f"{opened.source} has no {', '.join(new)}, so that starts from random weights.")
+    if not saved.adapter_config:
+        return opened.model
+    return load_adapter(opened.model, saved, language_task(opened.model), trainable=True)
+
+
+def load_reward_model(name: Name, for_training: bool, **options: Any) -> Any:
+    """Load a model that gives one score. Only `for_training` may its head be new.
+
+    That is the stock classifier, unless the folder has a head that only a class of ours reads.
+    """
+    loading = Loading.parse(options)
+    saved = loading.folder(name)
+    if (head := find_head(saved)) is None and saved.adapter_config and "value_head_prefix" in saved.json(CONFIG_NAME):
+        raise no_head_error(saved)
+    if head is None or head.is_stock:
+        return _load_classifier(saved, loading, for_training)
+    if not for_training and saved.metadata.head is not None and saved.metadata.head.is_new:
+        logger.warning(f"The head of {name} was saved as it was drawn, untrained, so its scores are random.")
+    return _load_policy(name, options) if head.name == VALUE_HEAD else RewardModel.from_pretrained(name, **options)
+
+
+def load_skeleton(name: Name) -> Any:
     """The backbone of a model, or of an adapter's base, with its shapes and without any weights."""
-    config = AutoConfig.from_pretrained(_base_name(os.fspath(name), None) or name, trust_remote_code=False)
+    config = read_config(SavedFolder(name), Loading())
     with torch.device("meta"):
         return AutoModel.from_config(config, trust_remote_code=False)
 
 
-def load_tokenizer(name: str, trust_remote_code: bool = False) -> Any:
-    """The tokenizer saved with a model, or with an adapter's base. None if there is none."""
-    for source in filter(None, (name, adapter_base(name) if name else None)):
+def load_tokenizer(name: Name, **options: Any) -> Any:
+    """The tokenizer saved with a model, or else with its base. None if there is none."""
+    loading = Loading.parse(options)
+    saved = loading.folder(name) if name else None
+    while saved is not None:
         try:
-            tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=trust_remote_code)
+            tokenizer = AutoTokenizer.from_pretrained(
+                saved.name, trust_remote_code=loading.trust_remote_code, **saved.hub_options
+            )
+            # Without tokenizer files, transformers may build a tokenizer that has only special tokens.
+            if len(tokenizer) > len(tokenizer.added_tokens_decoder):
+                return tokenizer
         except (OSError, ValueError, TypeError):
-            continue
-        # Without tokenizer files, transformers may build a tokenizer that has only special tokens.
-        if len(tokenizer) > len(tokenizer.added_tokens_decoder):
-            return tokenizer
+            pass
+        try:
+            saved, loading = base_of(saved, loading), replace(loading, base_model=None)
+        except (OSError, ValueError):
+            return None  # Loading the model will say what is wrong.
     return None
 
 
-def _base_name(name: str | Path, override: str | Path | None) -> str | Path | None:
-    """The base model of the adapter at `name`, or None if `name` is a full model."""
-    base_name = adapter_base(name)
-    if base_name is None and override is not None:
-        raise ValueError(f"base_model was given, but {name} is a full model, not an adapter.")
-    if base_name == "" and override is None:
-        raise ValueError(f"The adapter at {name} does not name its base model, which was not loaded from a folder.")
-    return override or base_name
+def _load_policy(name: Name, options: dict[str, Any]) -> Any:
+    loading = Loading.parse(options)
+    is_seq2seq = read_config(loading.folder(name), loading).is_encoder_decoder
+    policy_class = AutoModelForSeq2SeqLMWithValueHead if is_seq2seq else AutoModelForCausalLMWithValueHead
+    return policy_class.from_pretrained(name, **options)
 
 
-@contextmanager
-def _without_load_report() -> Iterator[None]:
-    verbosity = transformers.logging.get_verbosity()
-    transformers.logging.set_verbosity(max(verbosity, logging.ERROR))
-    try:
-        yield
-    finally:
-        transformers.logging.set_verbosity(verbosity)
+def _load_classifier(saved: SavedFolder, loading: Loading, for_training: bool) -> Any:
+    loading = replace(loading, model_options={**loading.model_options, "num_labels": 1})
+    opened = open_model(AutoModelForSequenceClassification, saved, loading)
+    model, new = opened.model, opened.missing | opened.misshapen
+    opened.check(may_be_new=head_names(model))
+    if saved.adapter_config:
+        return load_adapter(model, saved, "SEQ_CLS", for_training, new_head=score_layer_name(model) if new else None)
+    if new and not for_training:
+        raise ValueError(
+            f"{saved} has no trained reward head with one output ({', '.join(sorted(new))} in "
+            f"{saved.place(min(new)).name}), so its scores would be random. Train one with RewardTrainer."
+        )
+    if opened.misshapen:
+        logger.warning(f"The head of {saved} has more than one output, so a new reward head replaces it.")
+    return model

@@ -24,12 +24,13 @@ def neftune(model: Any, alpha: float) -> Iterator[None]:
         inputs = {**inspect.signature(module.forward).bind_partial(*args).arguments, **kwargs} if args else kwargs
         if inputs.get("input_ids") is None:
             raise ValueError("NEFTune adds noise to token embeddings, and this batch has no input_ids.")
+        current.training = module.training  # A frozen embedding is in evaluation mode while the model trains.
         current.lengths = _row_lengths(inputs["input_ids"], inputs.get("attention_mask"), inputs.get("position_ids"))
 
-    def add_noise(embedding: nn.Module, _inputs: Any, output: Tensor) -> Tensor | None:
+    def add_noise(_embedding: nn.Module, _inputs: Any, output: Tensor) -> Tensor | None:
         # Only a pass's first call embeds its input; later ones embed a decoder's input or token types.
         lengths, current.lengths = getattr(current, "lengths", None), None
-        if lengths is None or not embedding.training:
+        if lengths is None or not current.training:
             return None
         bounds = torch.where(lengths > 0, alpha * (lengths * output.shape[-1]).rsqrt(), 0).to(output.device)
         noise = torch.empty_like(output, dtype=torch.float32).uniform_(-1, 1)

@@ -5,12 +5,27 @@ With pad = EOS they skip a real EOS, and so would disagree with the score that w
 """
 
 import logging
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 from .anatomy import embedding_rows, text_config
 
 logger = logging.getLogger(__name__)
+
+
+class PadKeeper:
+    """Keeps a model's pad token apart from the last tokens of all the rows that it has seen."""
+
+    def __init__(self, model: Any, tokenizer: Any = None) -> None:
+        self._model, self._tokenizer = model, tokenizer
+        self._final_ids: set[int] = set()
+        self.pad_id = separate_pad_token(model, tokenizer, self._final_ids)
+
+    def see(self, final_ids: Iterable[int]) -> None:
+        """Take note of rows that end in these tokens."""
+        self._final_ids.update(final_ids)
+        if self.pad_id in self._final_ids or self.pad_id != text_config(self._model).pad_token_id:
+            self.pad_id = separate_pad_token(self._model, self._tokenizer, self._final_ids)
 
 
 def separate_pad_token(model: Any, tokenizer: Any, final_ids: Collection[int]) -> int:

@@ -10,6 +10,8 @@ from .anatomy import head_names, is_peft_model, without_peft
 
 logger = logging.getLogger(__name__)
 
+HALF = (torch.float16, torch.bfloat16)
+
 
 def loading_dtype(frozen_base: bool, device: torch.device) -> torch.dtype:
     """fp32 for weights that train; bf16 for a frozen base on a GPU that has it."""
@@ -45,14 +47,18 @@ def upcast_adapter(model: Any) -> None:
         copies = wrapper._modules.get("modules_to_save")
         for module in copies.children() if copies is not None else ():
             dtype = next(module.parameters(), torch.empty(0)).dtype
-            if dtype in (torch.float16, torch.bfloat16):
-                # Unlike LoRA's layers, peft's copies of whole modules do not cast what they are given.
-                module.float().register_forward_pre_hook(_inputs_to_fp32)
-                if module not in heads:
-                    module.register_forward_hook(_OutputTo(dtype))
+            if dtype in HALF:  # Unlike LoRA's layers, peft's copies of whole modules do not cast what they are given.
+                compute_in_fp32(module, output_dtype=None if module in heads else dtype)
     for parameter in model.parameters():
-        if parameter.requires_grad and parameter.dtype in (torch.float16, torch.bfloat16):
+        if parameter.requires_grad and parameter.dtype in HALF:
             parameter.data = parameter.data.float()
+
+
+def compute_in_fp32(module: nn.Module, output_dtype: torch.dtype | None) -> None:
+    """Hold `module` in fp32 inside a half-precision model, to which it hands back `output_dtype` if that is given."""
+    module.float().register_forward_pre_hook(_inputs_to_fp32)
+    if output_dtype is not None:
+        module.register_forward_hook(_OutputTo(output_dtype))
 
 
 def _inputs_to_fp32(_module: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 
-from ..checkpoints.metadata import Metadata
 from ..data.collators import PairwiseDataCollator
 from ..data.encoders import RankingEncoder
 from ..data.preparation import Preparation
@@ -16,9 +15,13 @@ from ..data.sources import RowSource
 from .anatomy import context_length
 from .limits import row_limits
 from .loading import load_reward_model, load_tokenizer
+from .normalization import Normalization
+from .options import Loading
 from .precision import keep_4bit_layout
+from .quantization import is_quantized
 from .runner import ComputePath, evaluating
-from .score_runner import ScoreRunner
+from .scoring_runners import scoring_runner
+from .wrapper import ModelWrapper
 
 logger = logging.getLogger(__name__)
 
@@ -27,24 +30,34 @@ class RewardScorer:
     """Scores texts or conversations, tokenised exactly as `RewardTrainer` tokenises them.
 
     Args:
-        model: A sequence classifier with one output, or a `PeftModel` of one.
+        model: A sequence classifier with one output, a `PeftModel` of one, a `RewardModel` or a value-head model.
         tokenizer: Its tokenizer.
         max_length: Longer inputs lose their start. By default the model's context.
         batch_size: The number of inputs in one forward pass.
         fast_path: Compute each distinct token once, where that is exact.
+        normalize_reward: Whether to apply the mean and deviation in the model's config. By default as that says.
     """
 
     def __init__(
-        self, model: Any, tokenizer: Any, *, max_length: int | None = None, batch_size: int = 16, fast_path: bool = True
+        self,
+        model: Any,
+        tokenizer: Any,
+        *,
+        max_length: int | None = None,
+        batch_size: int = 16,
+        fast_path: bool = True,
+        normalize_reward: bool | None = None,
     ) -> None:
-        if model.config.num_labels != 1:
+        if not isinstance(model, ModelWrapper) and model.config.num_labels != 1:
             raise ValueError(f"A reward model has one output, and this one has {model.config.num_labels}.")
         if batch_size < 1 or (max_length is not None and max_length < 2):
             raise ValueError(f"batch_size must be 1 or more and max_length 2 or more; got {batch_size}, {max_length}.")
         self.model, self.tokenizer, self.batch_size = model, tokenizer, batch_size
         self.max_length = max_length or context_length(model, tokenizer)
+        self.normalize_reward = normalize_reward
+        self._normalization()
         keep_4bit_layout(model)  # So that it scores as it did in training.
-        self._runner = ScoreRunner(model, tokenizer)
+        self._runner = scoring_runner(model, tokenizer)
         objection = None if fast_path else "fast_path=False"
         self.compute_path: ComputePath = self._runner.choose_path(model, model.device, objection)
         if fast_path and not self.compute_path.fast:
@@ -60,9 +73,10 @@ class RewardScorer:
         max_length: int | None = None,
         batch_size: int = 16,
         fast_path: bool = True,
+        normalize_reward: bool | None = None,
         **model_options: Any,
     ) -> "RewardScorer":
-        """Load a full model or an adapter. One without a trained head is an error.
+        """Load a full model or an adapter, in our layout or another library's. One without a trained head is an error.
 
         Args:
             name: A saved folder or a Hub name.
@@ -71,18 +85,23 @@ class RewardScorer:
             max_length: By default what the model was trained with.
             batch_size: The number of inputs in one forward pass.
             fast_path: Compute each distinct token once, where that is exact.
-            **model_options: Passed to `from_pretrained` of the model. `dtype` defaults to the one it was trained in.
+            normalize_reward: Whether to apply the saved mean and deviation. By default as was saved.
+            **model_options: Passed to `from_pretrained` of the model. `dtype` and quantisation default to those that
+                it was trained with.
         """
-        metadata = Metadata.load(name)
-        dtype = model_options.pop("dtype", metadata.dtype or "auto")
-        model = load_reward_model(name, dtype, for_training=False, base_model=base_model, **model_options).eval()
-        if "device_map" not in model_options:
+        options = {"base_model": base_model, **model_options}
+        metadata = Loading.parse(options).folder(name).metadata
+        if device is not None and metadata.quantization is not None:  # Quantised weights are placed as they load.
+            options.setdefault("device_map", {"": device})
+        model = load_reward_model(name, for_training=False, **options).eval()
+        if "device_map" not in options and (device is not None or not is_quantized(model)):
             model.to(device or torch.accelerator.current_accelerator(check_available=True) or "cpu")
-        tokenizer = load_tokenizer(str(name), model_options.get("trust_remote_code", False))
+        tokenizer = load_tokenizer(name, **options)
         if tokenizer is None:
             raise ValueError(f"{name} holds no tokenizer. Save one there, or call RewardScorer(model, tokenizer).")
         max_length = metadata.max_length if max_length is None else max_length
-        return cls(model, tokenizer, max_length=max_length, batch_size=batch_size, fast_path=fast_path)
+        settings: dict[str, Any] = {"batch_size": batch_size, "fast_path": fast_path}
+        return cls(model, tokenizer, max_length=max_length, normalize_reward=normalize_reward, **settings)
 
     def __call__(self, inputs: Iterable[Content]) -> list[float]:
         """Return one score for each whole text, or for each conversation as a list of `role` and `content` dicts."""
@@ -102,4 +121,7 @@ class RewardScorer:
                 chosen = order[start : start + self.batch_size]
                 batch = {key: value.to(self.model.device) for key, value in collate([rows[i] for i in chosen]).items()}
                 scores[chosen] = self._runner.scores(self.model, batch).cpu()
-        return scores.tolist()
+        return self._normalization()(scores).tolist()
+
+    def _normalization(self) -> Normalization:
+        return Normalization.of(self.model.config, self.normalize_reward)

@@ -12,6 +12,9 @@ from torch import Tensor, nn
 from ..packing.interface import CausalMask, NotPackableError, model_inputs, packed_attention, repeat_in_backward
 from ..packing.layout import Layout
 from .anatomy import embedding_rows, is_encoder_decoder, is_peft_model, text_config, without_peft
+from .interception import in_eval_mode
+
+Forward = Callable[..., Any]
 
 # Rounding alone stays far below these shares of the states' spread; a wrong position or mask does not.
 _FP32_TOLERANCE = 5e-3
@@ -26,10 +29,12 @@ class ComputePath:
     Attributes:
         fast: True if each distinct token is computed once; False if the padded batch is.
         reason: Why the plain path is taken. Empty on the fast path.
+        row_by_row: Padding changes this model's results, so the plain path runs one row at a time.
     """
 
     fast: bool
     reason: str = ""
+    row_by_row: bool = False
 
     @property
     def notice(self) -> str:
@@ -47,7 +52,7 @@ class Runner(ABC):
         self.model = model
         self.path: ComputePath | None = None
 
-    def choose_path(self, wrapped: nn.Module, device: torch.device, objection: str | None = None) -> ComputePath:
+    def choose_path(self, wrapped: Forward, device: torch.device, objection: str | None = None) -> ComputePath:
         """Test the model with a few forward passes of a few dozen tokens, unless the caller has an `objection`."""
         reason = objection or self._evident_objection()
         if reason is None:
@@ -62,11 +67,11 @@ class Runner(ABC):
         """The module that maps each token's final state to the task's output."""
 
     @abstractmethod
-    def _check_head(self, wrapped: nn.Module, input_ids: Tensor, attention_mask: Tensor) -> None:
+    def _check_head(self, wrapped: Forward, input_ids: Tensor, attention_mask: Tensor) -> None:
         """Run the padded batch, then the packed one; raise `NotPackableError` if the head is used in another way."""
 
     def _packed_forward(
-        self, wrapped: nn.Module, layout: Layout, read: Callable[[Tensor, Any], dict[str, Tensor]]
+        self, wrapped: Forward, layout: Layout, read: Callable[[Tensor, Any], dict[str, Tensor]]
     ) -> dict[str, Tensor]:
         """Run `layout` through the model, and return `read(the head's output, the model's output)`."""
         assert self.head is not None
@@ -105,7 +110,7 @@ class Runner(ABC):
                 return "the adapter depends on where a row starts"
         return None
 
-    def _tested_objection(self, wrapped: nn.Module, device: torch.device) -> str | None:
+    def _tested_objection(self, wrapped: Forward, device: torch.device) -> str | None:
         input_ids, attention_mask = sample_batch(self.model, device)
         try:
             with self._final_states() as states:
@@ -122,7 +127,7 @@ class Runner(ABC):
             return f"the model fails on packed input ({error!r:.200})"
         return None
 
-    def _check_isolation(self, wrapped: nn.Module, input_ids: Tensor, attention_mask: Tensor) -> None:
+    def _check_isolation(self, wrapped: Forward, input_ids: Tensor, attention_mask: Tensor) -> None:
         """Fill one row with NaN. However weak a leak between rows is, and in any precision, it carries that along."""
         layout = Layout(input_ids, attention_mask, share_prefixes=False)
         poisoned = torch.zeros_like(layout.input_ids, dtype=torch.bool)
@@ -133,7 +138,7 @@ class Runner(ABC):
         if not torch.equal(states.isnan().any(-1).cpu(), poisoned.cpu()):
             raise NotPackableError("it mixes tokens outside attention")
 
-    def _check_states(self, wrapped: nn.Module, layout: Layout, real: Tensor, padded: Tensor, packed: Tensor) -> None:
+    def _check_states(self, wrapped: Forward, layout: Layout, real: Tensor, padded: Tensor, packed: Tensor) -> None:
         """Packed states must equal the padded ones, and follow `position_ids`."""
         real = real.to(padded.device)
         index, expected = layout.token_index.to(padded.device)[real], padded[real].float()
@@ -151,7 +156,7 @@ class Runner(ABC):
             raise NotPackableError("it ignores position_ids")
 
     def _packed_states(
-        self, wrapped: nn.Module, layout: Layout, change: Callable[[Tensor], Tensor] = lambda embedded: embedded
+        self, wrapped: Forward, layout: Layout, change: Callable[[Tensor], Tensor] = lambda embedded: embedded
     ) -> Tensor:
         """The final states [1, N, width] of `layout`, after a `change` to its token embeddings."""
         embedding = self.model.get_input_embeddings()
@@ -178,14 +183,8 @@ class Runner(ABC):
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
     """Run without dropout or gradients, and leave every module's mode and the random state as they were."""
-    modes = [(module, module.training) for module in model.modules()]
-    try:
-        model.eval()
-        with torch.no_grad(), torch.random.fork_rng(devices=[]):
-            yield
-    finally:
-        for module, training in modes:
-            module.training = training
+    with in_eval_mode(model), torch.no_grad(), torch.random.fork_rng(devices=[]):
+        yield
 
 
 def sample_batch(model: Any, device: torch.device) -> tuple[Tensor, Tensor]:

@@ -25,6 +25,7 @@ class SharedOptions:
         skip_bad_rows: Skip and count the rows that cannot be read, instead of stopping at the first.
         data_encoding: The encoding of files that are not Unicode. By default it is guessed, or is an error.
         chat_template_path: A `.jinja` file or a tokenizer whose chat template and special tokens to use.
+        save_only_trainable: Leave a partly frozen model's frozen weights out of its checkpoints, and name their base.
     """
 
     max_length: int | None = _option(None, "The most tokens in a row. By default the model's context.")
@@ -35,6 +36,7 @@ class SharedOptions:
     skip_bad_rows: bool = _option(False, "Skip and count the rows that cannot be read.")
     data_encoding: str | None = _option(None, "The encoding of files that are not Unicode, such as cp1251.")
     chat_template_path: str | None = _option(None, "A .jinja file, or a tokenizer whose chat template to use.")
+    save_only_trainable: bool = _option(False, "Leave frozen weights out of checkpoints, and name their base.")
 
 
 @dataclass
@@ -46,10 +48,15 @@ class RewardArguments(SharedOptions, TrainingArguments):
     Args:
         margin: How far ahead the better response should score. A row's own `margin` is added to it.
         center_rewards_coefficient: The weight of a penalty that pulls the mean score to zero.
+        router_aux_loss_coef: The weight of a mixture of experts' load-balancing loss. By default the config's, if
+            that sets `output_router_logits`.
+        normalize_reward: After training, `measure_rewards` and have scores normalised from then on.
     """
 
     margin: float = _option(0.0, "How far ahead the better response should score.")
     center_rewards_coefficient: float | None = _option(None, "Weight of a penalty that pulls the mean score to zero.")
+    router_aux_loss_coef: float | None = _option(None, "Weight of a mixture of experts' load-balancing loss.")
+    normalize_reward: bool = _option(False, "After training, measure the rewards' mean and deviation and apply them.")
 
 
 @dataclass

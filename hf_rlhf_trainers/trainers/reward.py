@@ -1,13 +1,14 @@
 """Reward modelling from preferences."""
 
+import copy
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sized
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
-from transformers import TrainerCallback, TrainingArguments
+from transformers import AutoModelForSequenceClassification, PreTrainedConfig, TrainerCallback, TrainingArguments
 from transformers.modeling_outputs import SequenceClassifierOutput
 
 from ..data.batches import batch_ranks, by_example
@@ -18,8 +19,13 @@ from ..losses.ranking import ABSENT, bradley_terry_loss, comparisons
 from ..metrics.ranking import RankingTally
 from ..models.adapters import check_head_is_saved
 from ..models.anatomy import is_language_model, text_config, without_peft
+from ..models.balancing import balancing_coefficient, balancing_losses
+from ..models.headed.base import HeadedModel
 from ..models.loading import load_reward_model
-from ..models.score_runner import ScoreRunner
+from ..models.normalization import Normalization
+from ..models.opening import build_model
+from ..models.row_runner import RowRunner
+from ..models.scoring_runners import scoring_runner
 from .arguments import RewardArguments, complete_arguments
 from .base import BaseTrainer
 from .base.columns import ExampleColumnsMixin
@@ -28,12 +34,13 @@ from .base.predictions import Rows
 
 
 class RewardTrainer(BaseTrainer, ExampleColumnsMixin):
-    """A `Trainer` that teaches a sequence classifier to score better responses higher.
+    """A `Trainer` that teaches a model to score better responses higher.
 
     It takes the stock arguments in the stock order. These differ:
 
     Args:
-        model: An `AutoModelForSequenceClassification` with `num_labels=1`, a `PeftModel` of one, or a name.
+        model: An `AutoModelForSequenceClassification` with `num_labels=1`, a `PeftModel` of one, a `RewardModel`, a
+            model with a value head, a name or a config.
         args: `TrainingArguments` or `RewardArguments`.
         data_collator: Must return what `PairwiseDataCollator`, the default, returns.
         train_dataset: Rows of `chosen` + `rejected` or of ranked `responses`, as text, messages or token ids. Any
@@ -50,7 +57,7 @@ class RewardTrainer(BaseTrainer, ExampleColumnsMixin):
 
     def __init__(
         self,
-        model: nn.Module | str | os.PathLike[str] | None = None,
+        model: nn.Module | PreTrainedConfig | str | os.PathLike[str] | None = None,
         args: TrainingArguments | None = None,
         data_collator: Callable[..., Any] | None = None,
         train_dataset: Any = None,
@@ -91,13 +98,46 @@ class RewardTrainer(BaseTrainer, ExampleColumnsMixin):
         self.model_accepts_loss_kwargs = False
         self._current_runner = self._make_runner()  # Settles the pad token before anything is saved.
 
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        """Train as the stock class does. With `normalize_reward`, then `measure_rewards`."""
+        measures = self._own_option("normalize_reward")
+        if measures:
+            self._measured_dataset()  # If there is none, say so before the work.
+            Normalization().store(self.model.config)
+        elif Normalization.of(self.model.config).normalize_reward:
+            self._say_once(
+                "The model's mean and deviation of rewards date from before this training. See measure_rewards."
+            )
+        output = super().train(*args, **kwargs)
+        if measures:
+            self.measure_rewards()
+        return output
+
+    def measure_rewards(self, dataset: Any = None, normalize_reward: bool = True) -> tuple[float, float]:
+        """Store in the model's config the mean and standard deviation of its raw scores, and return them.
+
+        Args:
+            dataset: Each of its responses counts once. By default the evaluation set, or else the training set.
+            normalize_reward: Whether scoring, and a critic that starts from this model, apply them.
+        """
+        dataloader = self._whole_dataloader(self._measured_dataset() if dataset is None else dataset)
+        rows = self._rows_of(dataloader, "Measuring rewards")
+        scores = [score for row in rows for score, rank in zip(row["raw"], row["ranks"], strict=True) if rank != ABSENT]
+        if not scores:
+            raise ValueError("The dataset has no rows, so rewards cannot be measured on it.")
+        std, mean = map(float, torch.std_mean(torch.tensor(scores, dtype=torch.float64), correction=0))
+        Normalization(normalize_reward, mean, std).store(self.model.config)
+        return mean, std
+
     def compute_loss(
         self, model: nn.Module, inputs: dict[str, Any], return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Any:
-        """The batch's loss, from one forward pass. With `return_outputs`, also its scores as `logits` [rows, 1]."""
+        """The batch's loss, from one forward pass. With `return_outputs`, also its raw scores as `logits` [rows, 1]."""
         ranks, extra = batch_ranks(inputs), self._runner.extra_inputs(inputs)
         self._path(model, f"the batch holds {', '.join(extra)}" if extra else None)
-        outputs = SequenceClassifierOutput(logits=self._runner.scores(model, inputs)[:, None])
+        coefficient = self._balancing_coefficient(self.model) if self.model.training else 0.0
+        with balancing_losses(self.model, wanted=coefficient > 0) as balancing:
+            outputs = SequenceClassifierOutput(logits=self._runner.scores(model, inputs)[:, None])
         scores, count = by_example(outputs.logits[:, 0], ranks), self._count_items(inputs)
         if self.model.training:
             self._train_tally.add(scores, ranks, _lengths(inputs, ranks))
@@ -109,6 +149,9 @@ class RewardTrainer(BaseTrainer, ExampleColumnsMixin):
         else:
             loss = self.compute_loss_func(outputs, ranks, num_items_in_batch=num_items_in_batch)
             loss = loss * self._averaged_processes
+        if balancing:
+            mean = torch.stack([each.to(loss.device) for each in balancing]).mean()
+            loss = loss + self._share_of_step(coefficient * count * mean, count, num_items_in_batch)
         return (loss, outputs) if return_outputs else loss
 
     def prediction_step(
@@ -119,8 +162,9 @@ class RewardTrainer(BaseTrainer, ExampleColumnsMixin):
         with torch.no_grad(), self.compute_loss_context_manager():
             loss, outputs = self.compute_loss(model, inputs, return_outputs=True)
         ranks = batch_ranks(inputs)
-        scores = by_example(outputs["logits"][:, 0], ranks)
-        columns = {"scores": scores, "ranks": ranks, "lengths": _lengths(inputs, ranks)}
+        raw = outputs["logits"][:, 0]
+        scores = by_example(Normalization.of(self.model.config)(raw), ranks)
+        columns = {"scores": scores, "raw": by_example(raw, ranks), "ranks": ranks, "lengths": _lengths(inputs, ranks)}
         examples = zip(*(column.tolist() for column in columns.values()), strict=True)
         self._record([dict(zip(columns, example, strict=True), loss=loss.item()) for example in examples])
         return (loss, None, None) if prediction_loss_only else (loss, scores, ranks)
@@ -160,16 +204,34 @@ class RewardTrainer(BaseTrainer, ExampleColumnsMixin):
             return {"score": scores[0]}
         return {"chosen": scores[0], "rejected": scores[1]} if ranks == [0, 1] else {"scores": scores}
 
-    def _make_runner(self) -> ScoreRunner:
-        return ScoreRunner(self.model, self._tokenizer)
+    def _measured_dataset(self) -> Any:
+        has_one = self.eval_dataset is not None and not isinstance(self.eval_dataset, dict)
+        if not has_one and not isinstance(self.train_dataset, Sized):
+            raise ValueError("Measuring rewards needs one eval_dataset, or a train_dataset that is not a stream.")
+        return self.eval_dataset if has_one else self.train_dataset
+
+    def _balancing_coefficient(self, model: Any) -> float:
+        return balancing_coefficient(model, self._own_option("router_aux_loss_coef"))
+
+    def _make_runner(self) -> RowRunner:
+        return scoring_runner(self.model, self._tokenizer)
 
     def _load_model(self, name: str, dtype: torch.dtype) -> Any:
-        return load_reward_model(name, dtype, for_training=True)
+        return load_reward_model(name, for_training=True, dtype=dtype)
+
+    def _build_model(self, config: Any, dtype: torch.dtype) -> Any:
+        config = copy.deepcopy(config)
+        config.num_labels = 1
+        return build_model(AutoModelForSequenceClassification, config, dtype=dtype)
 
     def _peft_task(self, model: Any) -> str:
         return "SEQ_CLS"
 
     def _check_model(self, model: Any) -> None:
+        self._balancing_coefficient(model)
+        if isinstance(model, HeadedModel):
+            model.gives_rewards = True
+            return None
         base = without_peft(model)
         if text_config(model) is None or is_language_model(model) or base.base_model is base:
             problem = f"got {type(base).__name__}"
@@ -177,7 +239,10 @@ class RewardTrainer(BaseTrainer, ExampleColumnsMixin):
             problem = f"this one has num_labels={model.config.num_labels}"
         else:
             return check_head_is_saved(model) if getattr(model, "peft_config", None) else None
-        raise ValueError(f"RewardTrainer needs an AutoModelForSequenceClassification with num_labels=1; {problem}.")
+        raise ValueError(
+            "RewardTrainer needs an AutoModelForSequenceClassification with num_labels=1, a RewardModel or a model "
+            f"with a value head; {problem}."
+        )
 
     def _passes_unchanged(self, row: Any, is_file: bool) -> bool:
         if self._has_own_collator:
@@ -198,8 +263,9 @@ def _lengths(inputs: Mapping[str, Any], ranks: Tensor) -> Tensor:
 def _check_options(args: Any, compute_loss_func: Any) -> None:
     if not 0 <= args.label_smoothing_factor < 0.5:
         raise ValueError(f"label_smoothing_factor must be at least 0 and below 0.5; got {args.label_smoothing_factor}.")
-    if (args.center_rewards_coefficient or 0) < 0:
-        raise ValueError(f"center_rewards_coefficient must not be negative; got {args.center_rewards_coefficient}.")
+    for name in ("center_rewards_coefficient", "router_aux_loss_coef"):
+        if (getattr(args, name) or 0) < 0:
+            raise ValueError(f"{name} must not be negative; got {getattr(args, name)}.")
     if args.neftune_noise_alpha:
         raise ValueError("neftune_noise_alpha is for SFTTrainer: noise would differ between the sides of a pair.")
     if "inputs" in args.include_for_metrics:

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import DataCollatorForLanguageModeling, Trainer, TrainerCallback, TrainingArguments
+from transformers import DataCollatorForLanguageModeling, PreTrainedConfig, Trainer, TrainerCallback, TrainingArguments
 
 from ..data.batches import SourceCarrier, join_labels, labels_stand_apart
 from ..data.collators import SFTDataCollator
@@ -19,7 +19,10 @@ from ..data.layouts import is_raw
 from ..losses.cross_entropy import IGNORE
 from ..metrics.perplexity import perplexity
 from ..models.anatomy import is_encoder_decoder, is_language_model
-from ..models.loading import load_language_model
+from ..models.headed.policy import PolicyWithValueHead
+from ..models.headed.scoring import ScoringModel
+from ..models.loading import language_model_class, load_language_model
+from ..models.opening import build_model
 from .arguments import SFTArguments, complete_arguments
 from .base import BaseTrainer
 from .base.columns import RowColumnsMixin
@@ -35,7 +38,7 @@ class SFTTrainer(LanguageLossMixin, BaseTrainer, RowColumnsMixin, PredictWithGen
     It takes the stock arguments in the stock order. Beyond them:
 
     Args:
-        model: May also be a name or a folder, full or adapter.
+        model: May also be a name, a folder (full or adapter), a config, or a model with a value head.
         args: `TrainingArguments`, `Seq2SeqTrainingArguments` or `SFTArguments`.
         train_dataset: Rows may also be raw `text`, `prompt` + `completion`, or conversations; so may evaluation
             rows. Any dataset may also be a file's path or `hub_name:split`.
@@ -49,7 +52,7 @@ class SFTTrainer(LanguageLossMixin, BaseTrainer, RowColumnsMixin, PredictWithGen
 
     def __init__(
         self,
-        model: nn.Module | str | os.PathLike[str] | None = None,
+        model: nn.Module | PreTrainedConfig | str | os.PathLike[str] | None = None,
         args: TrainingArguments | None = None,
         data_collator: Callable[..., Any] | None = None,
         train_dataset: Any = None,
@@ -134,6 +137,11 @@ class SFTTrainer(LanguageLossMixin, BaseTrainer, RowColumnsMixin, PredictWithGen
         self, model: nn.Module, inputs: dict[str, Any], loss_only: bool, ignore_keys: list[str] | None
     ) -> tuple[Tensor | None, Any, Any]:
         self._row_nll = None
+        if isinstance(self.model, PolicyWithValueHead) and ignore_keys is None:  # As without the head.
+            ignore_keys = [
+                *getattr(self.model.config, "keys_to_ignore_at_inference", ["past_key_values", "cache"]),
+                "value",
+            ]
         if loss_only and inputs.get("labels") is None:
             return None, None, None
         if not (loss_only and self._count_items(inputs) is not None and self._packs(model, inputs)):
@@ -178,7 +186,14 @@ class SFTTrainer(LanguageLossMixin, BaseTrainer, RowColumnsMixin, PredictWithGen
         return (SOURCE_COLUMN, *LABEL_MASKS) if self._has_own_collator else (SOURCE_COLUMN,)
 
     def _load_model(self, name: str, dtype: torch.dtype) -> Any:
-        return load_language_model(name, dtype)
+        return load_language_model(name, dtype=dtype)
+
+    def _build_model(self, config: Any, dtype: torch.dtype) -> Any:
+        return build_model(language_model_class(config), config, dtype=dtype)
+
+    def _check_model(self, model: Any) -> None:
+        if isinstance(model, ScoringModel):
+            raise ValueError(f"SFTTrainer trains language models, and a {type(model).__name__} gives no logits.")
 
     def _peft_task(self, model: Any) -> str:
         return "SEQ_2_SEQ_LM" if is_encoder_decoder(model) else "CAUSAL_LM"

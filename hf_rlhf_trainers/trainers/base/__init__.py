@@ -2,10 +2,13 @@
 
 from .accumulation import AccumulationMixin
 from .chat_template import ChatTemplateMixin
+from .checkpointing import CheckpointingMixin
 from .fast_path import FastPathMixin
 from .predictions import PredictionsMixin
 from .saving import SavingMixin
 
 
-class BaseTrainer(PredictionsMixin, AccumulationMixin, FastPathMixin, SavingMixin, ChatTemplateMixin):
+class BaseTrainer(
+    PredictionsMixin, AccumulationMixin, FastPathMixin, CheckpointingMixin, SavingMixin, ChatTemplateMixin
+):
     """The mixins that every trainer has. Their constructors take keywords only."""

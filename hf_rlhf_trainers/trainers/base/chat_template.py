@@ -14,10 +14,11 @@ from .model_setup import ModelSetupMixin
 class ChatTemplateMixin(DatasetMixin, ModelSetupMixin):
     """Gives the template's tokens embeddings that train, unless the script does its own tokenising."""
 
-    def _save(self, output_dir: str | None = None, state_dict: dict[str, Any] | None = None) -> None:
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        """Save as the stock class does, with the template that a stream's workers may have settled on."""
         if isinstance(self.train_dataset, EncodedStream):
             self.train_dataset.take_workers_template()
-        super()._save(output_dir, state_dict)
+        super().save_model(output_dir, _internal_call)
 
     def _fit_vocabulary(self, model: Any) -> list[int]:
         template_path = self._own_option("chat_template_path")

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from ...models.anatomy import forward_parameters
+from ...models.wrapper import ModelWrapper
 from .datasets import DatasetMixin
 
 
@@ -14,7 +16,9 @@ class RowColumnsMixin(DatasetMixin):
 
     def _set_signature_columns_if_needed(self) -> None:
         super()._set_signature_columns_if_needed()
-        self._signature_columns: list[str] = list(dict.fromkeys([*self._signature_columns, *self._extra_columns]))
+        passed_on = sorted(forward_parameters(self.model)) if isinstance(self.model, ModelWrapper) else ()
+        columns = [*self._signature_columns, *passed_on, *self._extra_columns]
+        self._signature_columns: list[str] = list(dict.fromkeys(columns))
 
 
 class ExampleColumnsMixin(DatasetMixin):

@@ -62,6 +62,10 @@ class DatasetMixin(Trainer, ABC):
             eval_dataset = self._encode(self._open(eval_dataset, "eval_dataset"), "eval")
         return super().get_eval_dataloader(eval_dataset)
 
+    def _whole_dataloader(self, dataset: Any) -> Any:
+        """A loader of all the usable rows of any dataset, which is not kept for later evaluations."""
+        return self.get_test_dataloader(self._encode(self._open(dataset, "dataset"), "eval"))
+
     @abstractmethod
     def _encoder(self, split: Split, is_file: bool) -> RowEncoder:
         """What turns this split's rows into the collator's input."""

@@ -18,6 +18,7 @@ from ...models.anatomy import (
     is_language_model,
 )
 from ...models.language_runner import LanguageRunner, batch_objection
+from ...models.wrapper import ModelWrapper
 from .accumulation import AccumulationMixin
 from .fast_path import FastPathMixin
 from .neftune import NeftuneMixin
@@ -40,6 +41,10 @@ class LanguageLossMixin(NeftuneMixin, AccumulationMixin, FastPathMixin):
             inputs["decoder_input_ids"] = shift(labels=labels)
 
         if count is None:
+            if self._smoother_would_not_shift(labels):
+                raise ValueError(
+                    "With a value head, label smoothing works neither under DataParallel nor with shift_labels."
+                )
             self._path(model, "the batch has no `labels`, or has `shift_labels`")
             loss, outputs = super().compute_loss(model, inputs, True, num_items_in_batch)
         elif not return_outputs and self._packs(model, inputs):
@@ -52,6 +57,11 @@ class LanguageLossMixin(NeftuneMixin, AccumulationMixin, FastPathMixin):
         if not self.model.training and labels is not None and logits is not None and self._has_row_logits:
             self._row_nll = row_negative_log_likelihood(logits[:, -labels.shape[1] :].detach(), self._targets(labels))
         return (loss, outputs) if return_outputs else loss
+
+    def _smoother_would_not_shift(self, labels: Tensor | None) -> bool:
+        """`Trainer` tells a decoder by the name of its class, which a wrapper does not share."""
+        smooths = self.label_smoother is not None and self.compute_loss_func is None and labels is not None
+        return smooths and isinstance(self.model, ModelWrapper) and not is_encoder_decoder(self.model)
 
     def _make_runner(self) -> LanguageRunner:
         return LanguageRunner(self.model)

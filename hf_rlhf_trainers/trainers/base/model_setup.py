@@ -5,26 +5,28 @@ from abc import ABC, abstractmethod
 from typing import Any
 
 import torch
-from transformers import Trainer, set_seed
+from transformers import PreTrainedConfig, Trainer, set_seed
 
-from ...models.adapters import adapter_base, add_adapter
+from ...checkpoints.folder import SavedFolder
+from ...models.adapters import add_adapter, check_checkpointing
+from ...models.headed.base import HeadedModel
 from ...models.loading import load_tokenizer
 from ...models.precision import keep_4bit_layout, leave_fp16, loading_dtype
 
 
 class ModelSetupMixin(Trainer, ABC):
-    """Accepts a model's name and a `peft_config`, also together with `model_init`."""
+    """Accepts a model's name or config and a `peft_config`, also together with `model_init`."""
 
     def __init__(self, *, model: Any, args: Any, processing_class: Any, peft_config: Any, **arguments: Any) -> None:
         self.args, self._peft_config = args, peft_config
-        by_name = isinstance(model, str | os.PathLike)
-        if arguments["optimizers"][0] is not None and (by_name or peft_config is not None):
+        is_unbuilt = isinstance(model, str | os.PathLike | PreTrainedConfig)
+        if arguments["optimizers"][0] is not None and (is_unbuilt or peft_config is not None):
             raise ValueError(
-                "The optimizer cannot hold the weights that the trainer is about to create from a model's name or a "
+                "The optimizer cannot hold the weights that the trainer is about to create from a name, a config or a "
                 "peft_config. Pass the finished model, or optimizer_cls_and_kwargs instead of optimizers."
             )
-        if by_name and processing_class is None:
-            processing_class = load_tokenizer(os.fspath(model))
+        if is_unbuilt and processing_class is None:
+            processing_class = load_tokenizer(model.name_or_path if isinstance(model, PreTrainedConfig) else model)
         self.processing_class = processing_class
         if model is not None:
             set_seed(args.seed)  # A new head or adapter is drawn here, before `Trainer` seeds.
@@ -40,6 +42,10 @@ class ModelSetupMixin(Trainer, ABC):
         """Load the kind of model that this trainer trains."""
 
     @abstractmethod
+    def _build_model(self, config: Any, dtype: torch.dtype) -> Any:
+        """Build that kind of model, with random weights."""
+
+    @abstractmethod
     def _peft_task(self, model: Any) -> str:
         """peft's `task_type` for `model`."""
 
@@ -53,13 +59,19 @@ class ModelSetupMixin(Trainer, ABC):
     def _ready(self, model: Any) -> Any:
         if isinstance(model, str | os.PathLike):
             name = os.fspath(model)
-            frozen_base = self._peft_config is not None or adapter_base(name) is not None
+            frozen_base = self._peft_config is not None or bool(SavedFolder(name).adapter_config)
             model = self._load_model(name, loading_dtype(frozen_base, self.args.device))
+        elif isinstance(model, PreTrainedConfig):
+            model = self._build_model(model, loading_dtype(self._peft_config is not None, self.args.device))
         self._check_model(model)
         keep_4bit_layout(model)
         new_token_ids = self._fit_vocabulary(model)
-        if self._peft_config is not None:
+        if self._peft_config is not None and isinstance(model, HeadedModel):
+            model.add_peft_adapter(self._peft_config, new_token_ids)
+        elif self._peft_config is not None:
             model = add_adapter(model, self._peft_config, self._peft_task(model), new_token_ids)
+        if getattr(self.args, "activation_checkpointing", None) or self.args.gradient_checkpointing:
+            check_checkpointing(model)
         if self.args.deepspeed_plugin is None:  # DeepSpeed keeps fp32 copies of its own.
             leave_fp16(model)
         return model

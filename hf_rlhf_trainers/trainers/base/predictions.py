@@ -22,6 +22,8 @@ class Predictions(PredictionOutput):
 class PredictionsMixin(Trainer, ABC):
     """Collects what `prediction_step` records, each row once, and derives metrics from it."""
 
+    compute_metrics: Any
+
     def __init__(self, **arguments: Any) -> None:
         self._rows: Rows = []
         super().__init__(**arguments)
@@ -64,6 +66,15 @@ class PredictionsMixin(Trainer, ABC):
         if self.is_world_process_zero():
             write_predictions(predictions.rows, file)
         return file
+
+    def _rows_of(self, dataloader: Any, description: str) -> Rows:
+        """What `prediction_step` records for these batches, without metrics or logs."""
+        compute_metrics, self.compute_metrics = self.compute_metrics, None
+        try:
+            self.evaluation_loop(dataloader, description, prediction_loss_only=True)
+        finally:
+            self.compute_metrics = compute_metrics
+        return self._rows
 
     def _record(self, rows: Rows) -> None:
         """Keep one batch's rows from all processes, without those that were repeated to fill the last batch."""

@@ -1,54 +1,96 @@
 """Standard checkpoints that come back whole."""
 
 import json
+import shutil
 from pathlib import Path
 from typing import Any
 
+import torch
 from transformers import PreTrainedModel
+from transformers.trainer import TRAINING_ARGS_NAME
 
-from ...checkpoints.metadata import Metadata
-from ...checkpoints.weights import loads_by_name, restore_converted, stored_tensors
-from ...models.anatomy import is_peft_model, text_config, without_peft
+from ...checkpoints.atomic import replacing
+from ...checkpoints.folder import SavedFolder
+from ...checkpoints.names import ARGUMENTS_NAME
+from ...checkpoints.trainable import check_base
+from ...models.anatomy import is_peft_model, without_head
+from ...models.headed.base import HeadedModel
+from ...models.opening import restore_normalization
+from ...models.saving import complete_adapter, describe, restore_model, write_model
 from .datasets import DatasetMixin
-from .notices import NoticesMixin
 
-ARGUMENTS_NAME = "training_args.json"
+_MODEL_CARD_NAME = "README.md"
 
 
-class SavingMixin(NoticesMixin, DatasetMixin):
-    """Adds JSON settings to the stock checkpoint, and restores the weights that stock loading skips."""
+class SavingMixin(DatasetMixin):
+    """Saves heads and JSON settings beside the stock files, and restores the weights that stock loading skips."""
+
+    def __init__(self, **arguments: Any) -> None:
+        super().__init__(**arguments)
+        if self._saves_only_trainable:  # Now, and not at the first checkpoint.
+            check_base(without_head(self.model), self.args.output_dir)
 
     def _save(self, output_dir: str | None = None, state_dict: dict[str, Any] | None = None) -> None:
-        super()._save(output_dir, state_dict)
         if not self.args.should_save:
+            return super()._save(output_dir, state_dict)
+        folder = Path(output_dir or self.args.output_dir)
+        if self._saves_only_trainable:
+            check_base(without_head(self.model), folder)
+        with replacing(folder) as staging:
+            if is_peft_model(self.model) and (folder / _MODEL_CARD_NAME).is_file():  # peft adds to the one it finds.
+                shutil.copy(folder / _MODEL_CARD_NAME, staging)
+            self._write(staging, state_dict)
+            arguments = json.dumps(self._saved_arguments(), indent=2, default=str)
+            (staging / ARGUMENTS_NAME).write_text(arguments + "\n", encoding="utf-8")
+        return None
+
+    def _write(self, folder: Path, state_dict: dict[str, Any] | None) -> None:
+        model, max_length = self.model, self._limits().max_length
+        state = model.state_dict() if state_dict is None else state_dict
+        if not isinstance(model, HeadedModel) and not (self._saves_only_trainable and state):
+            super()._save(str(folder), None if state_dict is None else dict(state_dict))
+            if is_peft_model(model) and state:
+                complete_adapter(model, state, folder)
+            describe(model, max_length).save(folder)
             return
-        folder, model = Path(output_dir or self.args.output_dir), without_peft(self.model)
-        arguments = json.dumps(self._saved_arguments(), indent=2, default=str)
-        (folder / ARGUMENTS_NAME).write_text(arguments + "\n", encoding="utf-8")
-        # An adapter's own weights may be wider than the frozen base, which is what a reload has to match.
-        weights = sorted(model.parameters(), key=lambda weight: weight.requires_grad or not weight.is_floating_point())
-        dtype = str(weights[0].dtype).removeprefix("torch.")
-        Metadata(self._limits().max_length, dtype, getattr(text_config(model), "pad_token_id", None)).save(folder)
-        if is_peft_model(self.model) and not model.name_or_path:
-            self._say_once("A checkpoint holds only the adapter, and its base was never saved. Save the base too.")
+
+        if not isinstance(model, HeadedModel):
+            write_model(model, state, folder, describe(model, max_length), only_trainable=True)
+        elif state:  # If ZeRO-3 may not gather, `Trainer` passes nothing and saves DeepSpeed's own checkpoint instead.
+            model.max_length = max_length
+            model.write_files(folder, state, self._saves_only_trainable)
+        if (processor := self.processing_class or getattr(self.data_collator, "tokenizer", None)) is not None:
+            processor.save_pretrained(folder)
+        torch.save(self.args, folder / TRAINING_ARGS_NAME)
 
     def _saved_arguments(self) -> dict[str, Any]:
         return self.args.to_dict()
 
+    @property
+    def _saves_only_trainable(self) -> bool:
+        return bool(self._own_option("save_only_trainable")) and not is_peft_model(self.model)
+
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
-        if not self._restore_converted(resume_from_checkpoint):
+        if not self._restore(resume_from_checkpoint):
             super()._load_from_checkpoint(resume_from_checkpoint, model)
 
     def _load_best_model(self) -> None:
-        if not self._restore_converted(self.state.best_model_checkpoint):
+        if not self._restore(self.state.best_model_checkpoint):
             super()._load_best_model()
 
-    def _restore_converted(self, folder: str) -> bool:
+    def _restore(self, folder: str) -> bool:
         """Stock loading goes by name, and only warns about tensors that are stored under another or not at all."""
-        if self.is_deepspeed_enabled or self.is_fsdp_enabled or not isinstance(self.model, PreTrainedModel):
+        if self.is_deepspeed_enabled or self.is_fsdp_enabled or not Path(folder).is_dir():
+            return False  # On a node without the folder, stock loading says so.
+        model, saved = self.model, SavedFolder(folder)
+        has_one_adapter = is_peft_model(model) and list(model.peft_config) == ["default"]
+        if isinstance(model, HeadedModel):
+            model.restore(saved)
+        elif saved.metadata.head is not None:
+            raise ValueError(f"{folder} holds a {saved.metadata.head.model}, whose head this model has no place for.")
+        elif has_one_adapter or (isinstance(model, PreTrainedModel) and (saved.stored or saved.metadata.base_model)):
+            restore_model(model, saved)
+        else:
             return False
-        stored = stored_tensors(folder)
-        if stored is None or loads_by_name(self.model, stored):
-            return False
-        restore_converted(self.model, folder, stored)
+        restore_normalization(model, saved)
         return True

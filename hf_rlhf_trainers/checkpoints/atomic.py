@@ -1,0 +1,103 @@
+"""Replacing a folder's files so that a crash leaves the old save or the new one, never a mixture.
+
+A save is written to `_saving/` inside its folder. A manifest, written last, commits it; only then do its files move
+into place. Whoever finds a manifest finishes the moving, and a `_saving/` without one is rubbish.
+"""
+
+import json
+import os
+import re
+import shutil
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from transformers.utils import ADAPTER_CONFIG_NAME, ADAPTER_SAFE_WEIGHTS_NAME, ADAPTER_WEIGHTS_NAME
+
+from .names import EXTRA_WEIGHTS
+
+STAGING_NAME = "_saving"  # `Trainer` uploads nothing that starts with an underscore.
+_MANIFEST_NAME = "_manifest.json"
+_FULL_WEIGHTS = re.compile(r"(model|pytorch_model)(-\d{5}-of-\d{5})?\.(safetensors|bin)(\.index\.json)?")
+_OTHER_WEIGHTS = {
+    ADAPTER_CONFIG_NAME,
+    ADAPTER_SAFE_WEIGHTS_NAME,
+    ADAPTER_WEIGHTS_NAME,
+    "value_head.bin",
+    *EXTRA_WEIGHTS,
+}
+
+
+@contextmanager
+def replacing(folder: str | os.PathLike[str]) -> Iterator[Path]:
+    """Yield a place to write a save, whose files replace those of `folder` if the block ends without an error."""
+    folder = Path(folder)
+    if folder.is_file():
+        raise NotADirectoryError(f"{folder} is a file, so nothing can be saved into it.")
+    finish_interrupted_save(folder)
+    staging = folder / STAGING_NAME
+    shutil.rmtree(staging, ignore_errors=True)
+    staging.mkdir(parents=True)
+    try:
+        yield staging
+        _commit(staging)
+    except BaseException:
+        shutil.rmtree(staging, ignore_errors=True)  # On a full disk, the room is wanted back.
+        raise
+    finish_interrupted_save(folder)
+
+
+def publish(written: Path, folder: Path) -> None:
+    """Make the finished save `written` appear as `folder`, which may hold an earlier one."""
+    if folder.exists():
+        with replacing(folder) as staging:
+            staging.rmdir()
+            written.rename(staging)
+    else:
+        _flush(_files(written))
+        written.rename(folder)
+
+
+def finish_interrupted_save(folder: str | os.PathLike[str]) -> None:
+    """Move a committed save's remaining files into place. Several processes may do so at once."""
+    staging = Path(folder, STAGING_NAME)
+    try:
+        names = json.loads((staging / _MANIFEST_NAME).read_text(encoding="utf-8"))
+    except (FileNotFoundError, NotADirectoryError):
+        return
+    if any(Path(name).is_absolute() or ".." in Path(name).parts for name in names):
+        raise ValueError(f"{staging / _MANIFEST_NAME} is damaged: it names a file outside its folder.")
+    for file in Path(folder).iterdir():
+        if file.name not in names and _is_outdated(file.name, names):
+            file.unlink(missing_ok=True)
+    for name in names:
+        Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
+        with suppress(FileNotFoundError):
+            (staging / name).replace(Path(folder, name))
+    shutil.rmtree(staging, ignore_errors=True)
+
+
+def _commit(staging: Path) -> None:
+    files, draft = _files(staging), staging / f"{_MANIFEST_NAME}.draft"
+    draft.write_text(json.dumps([file.relative_to(staging).as_posix() for file in files]), encoding="utf-8")
+    _flush([*files, draft])
+    draft.replace(staging / _MANIFEST_NAME)
+
+
+def _is_outdated(name: str, saved: Collection[str]) -> bool:
+    """Whether a file of an earlier save would be read as a part of the new one."""
+    if not any(each in _OTHER_WEIGHTS or _FULL_WEIGHTS.fullmatch(each) for each in saved):
+        return False
+    # A full model beside a new adapter may be that adapter's base.
+    return name in _OTHER_WEIGHTS or (bool(_FULL_WEIGHTS.fullmatch(name)) and ADAPTER_CONFIG_NAME not in saved)
+
+
+def _files(folder: Path) -> list[Path]:
+    return sorted(file for file in folder.rglob("*") if file.is_file())
+
+
+def _flush(files: list[Path]) -> None:
+    """Some file systems report a full disk only now."""
+    for file in files:
+        with file.open("rb+") as opened:
+            os.fsync(opened.fileno())

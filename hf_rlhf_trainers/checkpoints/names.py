@@ -1,0 +1,11 @@
+"""The names of the files that we add to a standard checkpoint."""
+
+METADATA_NAME = "hf_rlhf_trainers.json"
+ARGUMENTS_NAME = "training_args.json"
+HEAD_NAME = "value_head.safetensors"
+REFERENCE_NAME = "reference.safetensors"
+TRAINABLE_NAME = "trainable.safetensors"
+PROMPT_ENCODER_NAME = "prompt_encoder.safetensors"
+BASE_FOLDER = "base"
+
+EXTRA_WEIGHTS = (HEAD_NAME, REFERENCE_NAME, TRAINABLE_NAME, PROMPT_ENCODER_NAME)

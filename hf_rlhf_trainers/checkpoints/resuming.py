@@ -1,0 +1,81 @@
+"""Telling a checkpoint that can be resumed from one whose writing was cut short."""
+
+import logging
+import re
+import zipfile
+from pathlib import Path
+
+from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINER_STATE_NAME
+from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
+
+from .folder import SavedFolder
+from .metadata import NewerFormatError
+from .names import ARGUMENTS_NAME, HEAD_NAME, REFERENCE_NAME, TRAINABLE_NAME
+from .tensor_files import tensor_shapes
+
+logger = logging.getLogger(__name__)
+
+STOCK_SENTINEL = "checkpoint-is-incomplete.txt"  # What `enable_jit_checkpoint` leaves if it runs out of time.
+
+
+def last_whole_checkpoint(output_dir: str | Path, quiet: bool = False) -> str:
+    """The latest checkpoint in `output_dir` that `check_whole` passes."""
+    pattern = re.compile(rf"{PREFIX_CHECKPOINT_DIR}-(\d+)")
+    folders = (folder for folder in Path(output_dir).glob("*") if folder.is_dir())
+    steps = {int(match[1]): folder for folder in folders if (match := pattern.fullmatch(folder.name))}
+    faults = []
+    for step in sorted(steps, reverse=True):
+        try:
+            check_whole(steps[step])
+        except NewerFormatError:
+            raise
+        except ValueError as fault:
+            faults.append(str(fault))
+        else:
+            if faults and not quiet:
+                logger.warning(f"Resuming from {steps[step]}, since what came later is incomplete: {' '.join(faults)}")
+            return str(steps[step])
+    raise ValueError(" ".join([f"No valid checkpoint found in output directory ({output_dir}).", *faults]))
+
+
+def check_whole(folder: str | Path, need_optimizer: bool = True) -> None:
+    """Raise a `ValueError` that names the first file of a checkpoint that is missing or truncated.
+
+    People delete an optimizer's state on purpose, and then name the checkpoint themselves: see `need_optimizer`.
+    """
+    if not Path(folder).is_dir():
+        raise ValueError(f"Can't find a valid checkpoint at {folder}: it is not a folder.")
+    saved = SavedFolder(folder)
+    if sentinel := saved.file(STOCK_SENTINEL):
+        raise ValueError(f"{sentinel} says that the checkpoint was not finished.")
+    saved.required(TRAINER_STATE_NAME)
+    for file in sorted(Path(folder).iterdir()):
+        if file.suffix == ".safetensors":
+            tensor_shapes(file)
+        elif file.name in (TRAINER_STATE_NAME, ARGUMENTS_NAME):
+            saved.json(file.name)
+        elif _is_training_state(file) and not zipfile.is_zipfile(file):
+            raise ValueError(f"{file} is truncated or damaged.")
+    if not any(Path(folder).glob("global_step*")) and not any(Path(folder).glob("pytorch_model_fsdp*")):
+        _check_weights_exist(saved)
+        if need_optimizer and saved.json(ARGUMENTS_NAME).get("save_only_model") is False:
+            saved.required(OPTIMIZER_NAME)
+            saved.required(SCHEDULER_NAME)
+
+
+def _is_training_state(file: Path) -> bool:
+    return file.name in (OPTIMIZER_NAME, SCHEDULER_NAME) or file.match("rng_state*.pth")
+
+
+def _check_weights_exist(saved: SavedFolder) -> None:
+    head = saved.metadata.head
+    if saved.metadata.base_model:
+        saved.required(TRAINABLE_NAME)
+    elif saved.adapter_config:
+        _ = saved.adapter_file
+    elif not saved.stored_files and not any(Path(saved.name).glob("*/adapter_config.json")):
+        raise ValueError(f"{saved.place('')} is missing.")
+    if head is not None:
+        saved.required(HEAD_NAME)
+    if head is not None and head.reference_is_saved:
+        saved.required(REFERENCE_NAME)

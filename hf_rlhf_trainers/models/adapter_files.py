@@ -1,0 +1,200 @@
+"""An adapter's folder: written whole, and read completely or not at all.
+
+peft names tensors after the model that it wraps. A `RewardModel` wraps a bare backbone, but its adapter is stored as
+the stock classifier's would be, so that the two open each other's.
+"""
+
+import copy
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+from transformers.utils import ADAPTER_SAFE_WEIGHTS_NAME
+
+from ..checkpoints.folder import SavedFolder
+from ..checkpoints.layouts import ADAPTER_PREFIX, STOCK_HEAD, no_head_error
+from ..checkpoints.names import PROMPT_ENCODER_NAME
+from ..checkpoints.tensor_files import check_complete, check_shapes, read_tensors, under, write_tensors
+from ..dependencies import require
+from .adapters import BACKBONE_TASK, add_adapter, import_peft
+from .anatomy import embedding_rows, head_names
+from .precision import upcast_adapter
+
+_ENCODER = "prompt_encoder."
+
+
+def load_adapter(base: Any, saved: SavedFolder, task_type: str, trainable: bool, new_head: str | None = None) -> Any:
+    """Put the adapter in `saved` on `base`.
+
+    Args:
+        base: The model that the adapter was trained on.
+        saved: The adapter.
+        task_type: peft's name for what `base` does.
+        trainable: Whether it is to be trained further.
+        new_head: The name of a classifier's score layer that `base` has no weights for. If the adapter has none
+            either, it is a language model's, which can only go on training, together with a new head.
+    """
+    peft = require("peft", "Loading an adapter")
+    config = peft.PeftConfig.from_pretrained(saved.name, **saved.hub_options)
+    weights, was_classifier = _read(saved, base), config.task_type == "SEQ_CLS"
+    config.task_type, config.inference_mode, config.base_model_name_or_path = task_type, False, None
+    if task_type == BACKBONE_TASK:
+        _name_for_backbone(config, base, weights)
+    if was_classifier and task_type != "SEQ_CLS":
+        config.modules_to_save = [name for name in config.modules_to_save or () if name != STOCK_HEAD] or None
+        weights = {
+            name: each for name, each in weights.items() if not name.startswith(f"{ADAPTER_PREFIX}{STOCK_HEAD}.")
+        }
+    _match_vocabulary(base, weights)
+
+    heads = {*head_names(base), "pooler"}
+    if task_type == "SEQ_CLS" and not any(f".{head}." in name for head in head_names(base) for name in weights):
+        if new_head is not None and (not trainable or was_classifier):
+            raise no_head_error(saved)
+        model = add_adapter(base, config, task_type)
+        own = peft.get_peft_model_state_dict(model, save_embedding_layers=False)
+        weights = {name: each for name, each in own.items() if heads & set(name.split("."))} | weights
+    else:
+        model = peft.get_peft_model(base, config)
+        upcast_adapter(model)  # Before loading, or a half-precision base would round the weights.
+
+    if _prompt_encoder(model, model.active_adapter) and not saved.file(PROMPT_ENCODER_NAME):
+        if trainable:
+            raise ValueError(
+                f"{Path(saved.name, PROMPT_ENCODER_NAME)} is missing. peft saves the prompt of such an adapter but not "
+                "the network that makes it, so it cannot be trained further."
+            )
+        config.inference_mode = True  # It then reads the saved prompt itself.
+    _set(model, weights, saved)
+    return model if trainable else model.requires_grad_(False)
+
+
+def restore_adapter(model: Any, saved: SavedFolder) -> None:
+    """Load the weights in `saved` into the active adapter of a `PeftModel`."""
+    _set(model, _read(saved, model.get_base_model()), saved)
+
+
+def write_adapter(model: Any, state: Mapping[str, Tensor], folder: Path, score: Tensor | None = None) -> None:
+    """Write a `PeftModel`'s active adapter; given the weight [1, H] of a `score`, as the stock classifier's."""
+    name, base = model.active_adapter, model.get_base_model()
+    weights = import_peft().get_peft_model_state_dict(model, dict(state), name)
+    config = copy.deepcopy(model.peft_config[name])
+    config.inference_mode, config.base_model_name_or_path = True, base.name_or_path or None
+    if score is not None and not config.is_prompt_learning:
+        weights = {f"{_task_prefix(base)}{key}": each for key, each in under(ADAPTER_PREFIX, weights).items()}
+        weights[f"{ADAPTER_PREFIX}{STOCK_HEAD}.weight"] = score
+        config.task_type, config.modules_to_save = "SEQ_CLS", [*(config.modules_to_save or ()), STOCK_HEAD]
+        if isinstance(getattr(config, "target_modules", None), str):  # A pattern is matched against the whole name.
+            config.target_modules = list(model.targeted_module_names)
+    write_tensors(folder / ADAPTER_SAFE_WEIGHTS_NAME, weights)
+    config.save_pretrained(str(folder))
+
+
+def write_prompt_encoder(model: Any, state: Mapping[str, Tensor], folder: Path) -> None:
+    """Write the network that makes a learnt prompt, if there is one. peft saves only what it makes."""
+    if _prompt_encoder(model, model.active_adapter):
+        write_tensors(folder / PROMPT_ENCODER_NAME, under(f"{_ENCODER}{model.active_adapter}.", state))
+
+
+def adapter_weights(model: Any, name: str, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """All that makes up the adapter called `name`, in the form that `set_adapter_weights` takes."""
+    weights = import_peft().get_peft_model_state_dict(model, dict(state), name, save_embedding_layers=False)
+    return weights | {f"{_ENCODER}{key}": each for key, each in under(f"{_ENCODER}{name}.", state).items()}
+
+
+def set_adapter_weights(model: Any, name: str, weights: Mapping[str, Tensor], file: Path) -> None:
+    """Load all of the adapter called `name`, or raise an error that names `file`."""
+    peft, encoder = import_peft(), under(_ENCODER, weights)
+    weights = {key: each for key, each in weights.items() if not key.startswith(_ENCODER)}
+    expected = peft.get_peft_model_state_dict(model, adapter_name=name, save_embedding_layers=False)
+    if not hasattr(model.peft_config[name], "target_r"):  # AdaLoRA resizes itself to what was saved.
+        check_shapes(file, {key: each.shape for key, each in weights.items()}, expected)
+    try:
+        report = peft.set_peft_model_state_dict(model, weights, name)
+    except KeyError as error:
+        raise ValueError(f"{file} lacks {error}.") from error
+    except RuntimeError as error:
+        raise ValueError(f"{file} does not fit the model: {error}") from error
+
+    unloaded = set(report.missing_keys)
+    loaded = {id(each) for key, each in model.named_parameters(remove_duplicate=False) if key not in unloaded}
+    own = (key for key, each in model.named_parameters() if name in key.split(".") and id(each) not in loaded)
+    if missing := [key for key in own if not key.startswith(_ENCODER)]:
+        raise ValueError(f"{file} lacks {missing[:5]}.")
+    if encoder:
+        check_complete(file, encoder, model.prompt_encoder[name].state_dict())
+        model.prompt_encoder[name].load_state_dict(encoder)
+
+
+def base_weights(model: Any, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The base's part of a `PeftModel`'s state, under the names that it had before it was wrapped."""
+    prefix = "base_model." if model.active_peft_config.is_prompt_learning else ADAPTER_PREFIX
+    wrappers, weights = {"base_layer", "original_module", "token_adapter"}, {}
+    for name, tensor in under(prefix, state).items():
+        if model.peft_config.keys().isdisjoint(name.split(".")):
+            weights[".".join(part for part in name.split(".") if part not in wrappers)] = tensor
+    return weights
+
+
+def _set(model: Any, weights: dict[str, Tensor], saved: SavedFolder) -> None:
+    name = model.active_adapter
+    set_adapter_weights(model, name, weights, saved.adapter_file)
+    if (expected := _prompt_encoder(model, name)) and not model.active_peft_config.inference_mode:
+        file = saved.required(PROMPT_ENCODER_NAME)
+        check_complete(file, tensors := read_tensors(file), expected)
+        model.prompt_encoder[name].load_state_dict(tensors)
+
+
+def _prompt_encoder(model: Any, name: str) -> dict[str, Tensor]:
+    """The state of a prompt encoder that is more than a table of embeddings."""
+    state = model.prompt_encoder[name].state_dict() if model.peft_config[name].is_prompt_learning else {}
+    return state if any(key.startswith(("mlp_head.", "lstm_head.", "transform.")) for key in state) else {}
+
+
+def _read(saved: SavedFolder, base: Any) -> dict[str, Tensor]:
+    """An adapter's weights. For a bare backbone, a task model's lose their prefix and its head's are left out."""
+    weights = read_tensors(saved.adapter_file)
+    is_bare = not hasattr(base, base.base_model_prefix) and not base.can_generate()
+    if not is_bare or not (inner := under(_task_prefix(base), weights)):
+        return weights
+    return {f"{ADAPTER_PREFIX}{name}": tensor for name, tensor in inner.items()}
+
+
+def _task_prefix(backbone: Any) -> str:
+    return f"{ADAPTER_PREFIX}{backbone.base_model_prefix}."
+
+
+def _name_for_backbone(config: Any, backbone: Any, weights: Mapping[str, Tensor]) -> None:
+    """Make the module names in a task model's `config` fit its bare backbone."""
+    prefix, modules = f"{backbone.base_model_prefix}.", {name for name, _ in backbone.named_modules()}
+
+    def fitted(name: str) -> str:
+        return name if name in modules else name.removeprefix(prefix)
+
+    if isinstance(getattr(config, "target_modules", None), str) and config.target_modules != "all-linear":
+        # A pattern for whole names cannot be rewritten, but the weights show what it matched.
+        paths = (name.split(".") for name in under(ADAPTER_PREFIX, weights))
+        adapted = ((".".join(path[:end]), path[end]) for path in paths for end in range(1, len(path)))
+        config.target_modules = {
+            name for name, child in adapted if name in modules and not hasattr(backbone.get_submodule(name), child)
+        } or config.target_modules
+    for option in ("target_modules", "target_parameters", "modules_to_save", "exclude_modules"):
+        if isinstance(names := getattr(config, option, None), list | set):
+            setattr(config, option, type(names)(map(fitted, names)))
+    for option in ("rank_pattern", "alpha_pattern", "trainable_token_indices"):
+        if isinstance(values := getattr(config, option, None), dict):
+            setattr(config, option, {fitted(name): value for name, value in values.items()})
+    if isinstance(indices := getattr(config, "trainable_token_indices", None), dict):
+        present = (name for name in indices if any(f".{module}".endswith(f".{name}") for module in modules))
+        config.trainable_token_indices = {name: indices[name] for name in present} or None
+
+
+def _match_vocabulary(base: Any, weights: Mapping[str, Any]) -> None:
+    """peft saves embeddings that were resized for new tokens, but loads them only into a base of that size."""
+    embedding = base.get_input_embeddings()
+    name = next(name for name, module in base.named_modules() if module is embedding)
+    endings = tuple(f".{name}.{inner}weight" for inner in ("", "base_layer.", "token_adapter.base_layer."))
+    for key, weight in weights.items():
+        if key.endswith(endings) and len(weight) != embedding_rows(base):
+            base.resize_token_embeddings(len(weight), mean_resizing=False)

@@ -1,0 +1,57 @@
+"""The load-balancing loss for models that, unlike language models, do not compute it themselves."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..losses.balancing import load_balancing_loss
+from .anatomy import text_config, without_peft
+
+
+def has_experts(model: Any) -> bool:
+    """Whether the model is a mixture of experts that reports its routing."""
+    config = text_config(model)
+    return hasattr(config, "output_router_logits") and bool(getattr(config, "num_experts_per_tok", None))
+
+
+def balancing_coefficient(model: Any, asked: float | None) -> float:
+    """The `asked` weight of the loss, or else the config's if that switches it on, as it does for a language model."""
+    if asked and not has_experts(model):
+        raise ValueError(
+            "router_aux_loss_coef was given, but the model is no mixture of experts that reports its routing."
+        )
+    if asked is not None:
+        return asked
+    config = text_config(model)
+    return getattr(config, "router_aux_loss_coef", 0.0) if has_experts(model) and config.output_router_logits else 0.0
+
+
+@contextmanager
+def balancing_losses(model: Any, wanted: bool) -> Iterator[list[Tensor]]:
+    """If `wanted`, collect the unweighted loss of each pass through the model's backbone, be it padded or packed."""
+    losses: list[Tensor] = []
+    if not wanted:
+        yield losses
+        return
+    backbone = without_peft(model).base_model
+
+    def ask_for_routing(_module: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        return args, {**kwargs, "output_router_logits": True}
+
+    def measure(_module: nn.Module, _args: Any, kwargs: dict[str, Any], output: Any) -> None:
+        if not (router_logits := getattr(output, "router_logits", None)):
+            raise ValueError(f"{type(backbone).__name__} returns no router_logits, so its load cannot be balanced.")
+        states, mask = output[0], kwargs.get("attention_mask")
+        # A packed batch's mask counts the rows that hold each token. Prefix tuning's is longer than its tokens.
+        weights = torch.ones_like(states[..., 0]) if mask is None else mask[:, -states.shape[1] :]
+        layers = [logits.flatten(0, -2) for logits in router_logits]
+        losses.append(load_balancing_loss(layers, text_config(model).num_experts_per_tok, weights.flatten()))
+
+    with (
+        backbone.register_forward_pre_hook(ask_for_routing, with_kwargs=True),
+        backbone.register_forward_hook(measure, with_kwargs=True),
+    ):
+        yield losses

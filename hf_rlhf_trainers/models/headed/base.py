@@ -1,0 +1,172 @@
+"""What reward models, critics and policies with a value head share: adapters, saving and restoring."""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedModel
+from transformers.utils import PushToHubMixin
+
+from ...checkpoints.atomic import replacing
+from ...checkpoints.folder import SavedFolder
+from ...checkpoints.layouts import find_head, no_head_error
+from ...checkpoints.metadata import HeadSettings
+from ...checkpoints.names import HEAD_NAME
+from ...checkpoints.tensor_files import under, write_tensors
+from ...checkpoints.trainable import check_base
+from ..adapters import add_adapter, check_checkpointing, language_task
+from ..anatomy import is_peft_model, without_peft
+from ..options import Tuning
+from ..quantization import prepare_quantized
+from ..saving import describe, restore_model, write_model
+from ..wrapper import ModelWrapper
+from .heads import load_layers
+
+BACKBONE_PREFIX = "pretrained_model."
+
+
+class HeadedModel(ModelWrapper, PushToHubMixin, ABC):
+    """A transformers model or `PeftModel`, and a head that stays outside any adapter and always trains.
+
+    Every `forward` takes `values_only=True`, and then returns just `{"value": [rows, width]}`: the head's own output
+    for the batch exactly as given. That is how a `ValueRunner` gets through DDP and the like.
+
+    Attributes:
+        pretrained_model: The model under the head.
+        head_name: The attribute that holds the head.
+        max_length: The length that rows were cut to in training, if that is known.
+        gives_rewards: Whether `RewardTrainer` has had the model.
+    """
+
+    def __init__(self, pretrained_model: Any, head: nn.Module, head_name: str) -> None:
+        if not isinstance(without_peft(pretrained_model), PreTrainedModel) or isinstance(
+            pretrained_model, ModelWrapper
+        ):
+            raise TypeError(f"Expected a transformers model or a PeftModel, not {type(pretrained_model).__name__}.")
+        super().__init__(pretrained_model)
+        if not head_name.isidentifier() or hasattr(type(self), head_name) or head_name in ("config", *self._modules):
+            raise ValueError(f"A head cannot be called {head_name!r}.")
+        self.head_name = head_name
+        self.max_length: int | None = None
+        self.gives_rewards = False
+        self._drawn_weight: Tensor | None = None
+        prepare_quantized(self.transformers_model)
+        last_device = list(self.transformers_model.parameters())[-1].device
+        self._modules[head_name] = head if last_device.type == "meta" else head.to(last_device)
+        self.train(pretrained_model.training)
+
+    @property
+    def head(self) -> Any:
+        """The head, whatever it is called."""
+        return self._modules[self.head_name]
+
+    @property
+    @abstractmethod
+    def head_layers(self) -> nn.Module:
+        """The part of the head that has weights."""
+
+    def add_peft_adapter(self, peft_config: Any, new_token_ids: Sequence[int] = ()) -> None:
+        """Freeze `pretrained_model` under a new adapter, which also learns the embeddings of `new_token_ids`."""
+        task_type = language_task(self.pretrained_model)
+        self.pretrained_model = add_adapter(self.pretrained_model, peft_config, task_type, new_token_ids)
+        self.train(self.training)
+
+    def save_pretrained(
+        self,
+        save_directory: str | os.PathLike[str],
+        *,
+        only_trainable: bool = False,
+        state_dict: Mapping[str, Tensor] | None = None,
+        is_main_process: bool = True,
+        max_shard_size: int | str = "50GB",
+    ) -> None:
+        """Save the model or its adapter in the standard form, and the head in `value_head.safetensors`.
+
+        An earlier save in the folder is replaced only once this one is complete.
+
+        Args:
+            save_directory: The folder.
+            only_trainable: Leave out frozen weights and name the base that has them. Only this package opens that.
+            state_dict: The gathered state of a sharded model.
+            is_main_process: Other processes write nothing.
+            max_shard_size: As in transformers.
+        """
+        if only_trainable and not is_peft_model(self):
+            check_base(self.pretrained_model, save_directory)
+        if is_main_process:
+            with replacing(save_directory) as staging:
+                self.write_files(staging, state_dict, only_trainable, max_shard_size=max_shard_size)
+
+    def write_files(
+        self, folder: Path, state_dict: Mapping[str, Tensor] | None, only_trainable: bool, **options: Any
+    ) -> None:
+        """Write the files of `save_pretrained` into an empty folder."""
+        state = self.state_dict() if state_dict is None else state_dict
+        head = under(f"{self.head_name}.", state)
+        write_tensors(folder / HEAD_NAME, {f"{self.head_name}.{name}": tensor.float() for name, tensor in head.items()})
+        weight, drawn = next(iter(head.values())), self._drawn_weight
+        is_new = drawn is not None and torch.equal(drawn.to(weight), weight)
+        settings = HeadSettings(self._public_name(), self.head_name, is_new=is_new, gives_rewards=self.gives_rewards)
+        settings = self._write_other_parts(folder, state, only_trainable, settings)
+        metadata = replace(describe(self, self.max_length), head=settings)
+        backbone, score = under(BACKBONE_PREFIX, state), self._stock_score(head)
+        write_model(self.pretrained_model, backbone, folder, metadata, only_trainable, score, **options)
+
+    def restore(self, saved: SavedFolder) -> None:
+        """Load a save of this very model, as resuming does."""
+        if (stored := find_head(saved, self.head_name)) is None:
+            raise no_head_error(saved)
+        load_layers(self.head_layers, stored)
+        restore_model(self.pretrained_model, saved)
+        self._take_settings(saved)
+
+    def _write_other_parts(
+        self, folder: Path, state: Mapping[str, Tensor], only_trainable: bool, settings: HeadSettings
+    ) -> HeadSettings:
+        """Write what a subclass has besides its head, and add that to `settings`."""
+        return settings
+
+    def _stock_score(self, head: Mapping[str, Tensor]) -> Tensor | None:
+        """The weight with which the stock classifier would be this model, or None."""
+        return None
+
+    def _take_settings(self, saved: SavedFolder) -> None:
+        """Take over what was saved about the head, which has just been loaded."""
+        settings, self.max_length, self._drawn_weight = saved.metadata.head, saved.metadata.max_length, None
+        if settings is not None:
+            self.gives_rewards |= settings.gives_rewards
+            if settings.is_new:
+                self._mark_head_as_new()
+
+    def _mark_head_as_new(self) -> None:
+        self._drawn_weight = next(self.head.parameters()).detach().clone()
+
+    def _tune(self, tuning: Tuning) -> None:
+        if tuning.gradient_checkpointing:  # First, since that is when peft refuses what cannot work with it.
+            enable = getattr(self, "activation_checkpointing_enable", None) or self.gradient_checkpointing_enable
+            check_checkpointing(self)
+            enable()
+        if tuning.adapter is not None:
+            self.add_peft_adapter(tuning.adapter)
+
+    @classmethod
+    def _public_name(cls) -> str:
+        """FSDP and scripts subclass a model."""
+        return next(base.__name__ for base in cls.__mro__ if base.__module__.startswith(__package__))
+
+
+def is_name(source: Any) -> bool:
+    """Whether `source` is a folder or a Hub name, not a model or a config."""
+    return isinstance(source, str | os.PathLike)
+
+
+def refuse_loading_options(source: Any, options: Mapping[str, Any]) -> None:
+    """Raise if keywords were given that apply only while weights are read."""
+    allowed = ("dtype", "attn_implementation", "trust_remote_code") if isinstance(source, PreTrainedConfig) else ()
+    if given := sorted(name for name, value in options.items() if value not in (None, False) and name not in allowed):
+        raise ValueError(f"{', '.join(given)} can be applied only to a model that is loaded by name.")

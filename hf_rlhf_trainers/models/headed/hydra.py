@@ -1,0 +1,181 @@
+"""The untrained policy as a frozen copy of its top layers, over the trunk that both share.
+
+There is no forward code for any architecture here. The reference is a second pass through the model's own `forward`,
+in which the copies stand in for the top layers and the trunk's layers hand back what they gave in the first.
+"""
+
+import copy
+import logging
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedConfig
+
+from ...checkpoints.tensor_files import check_complete, under
+from ..anatomy import is_encoder_decoder, text_config
+from ..interception import recording, standing_in
+from ..runner import evaluating, sample_batch
+from .references import Reference, check_frozen
+
+logger = logging.getLogger(__name__)
+
+_FINAL_NORMS = ("norm", "ln_f", "final_layer_norm")
+
+
+class Hydra(Reference):
+    """Freezes all of `policy` but its top `count` layers, and keeps a frozen copy of those.
+
+    The embeddings, the final norm and the vocabulary projection stay frozen too. That keeps a tie between them, and
+    spares a copy that can be larger than the layers.
+    """
+
+    kind = "layers"
+
+    def __init__(self, policy: Any, count: int) -> None:
+        super().__init__()
+        self.layers_name, layers = _decoder_layers(policy)
+        if not 0 <= count <= len(layers):
+            raise ValueError(f"num_layers_unfrozen must be between 0 and the model's {len(layers)}; got {count}.")
+        self.count, self.depth = count, len(layers) - count
+        self.names: list[str] = []
+        self.copies = nn.ModuleList()
+        self._replay_is_exact: bool | None = None
+
+        top = layers[self.depth :]
+        own = {id(parameter) for parameter in top.parameters()}
+        below = (each for name, each in policy.named_parameters(remove_duplicate=False) if not self._is_in_top(name))
+        if any(id(parameter) in own for parameter in below):
+            raise ValueError("num_layers_unfrozen cannot be used: the model's top layers share weights with the rest.")
+        policy.requires_grad_(False)
+        top.requires_grad_(True)
+        for index in range(self.depth, len(layers)):
+            self._copy(policy, f"{self.layers_name}.{index}")
+        if count:
+            top[0].register_forward_pre_hook(_start_of_graph)
+
+    def top_layers(self, policy: Any) -> nn.Module:
+        """The layers that train."""
+        return policy.get_submodule(self.layers_name)[self.depth :]
+
+    def sharing(self, policy: Any) -> AbstractContextManager[Any]:
+        """Record the trunk's output, unless a test of this very model shows that its top layers need more than that."""
+        if self._replay_is_exact is None:
+            self._replay_is_exact = self._test_replay(policy)
+            if not self._replay_is_exact:
+                logger.warning(
+                    "The reference computes the trunk again, because this model's top layers read inside it."
+                )
+        return self._recording(policy) if self._replay_is_exact else nullcontext()
+
+    @contextmanager
+    def standing_in(self, policy: Any, shared: Any = None) -> Iterator[None]:
+        """Put the copies in the place of the top layers, and what was `shared` in that of the trunk."""
+        check_frozen(policy, {id(each) for name in self.names for each in policy.get_submodule(name).parameters()})
+        trunk = policy.get_submodule(self.layers_name)[: self.depth]
+        with ExitStack() as stack:
+            for name, frozen in zip(self.names, self.copies, strict=True):
+                stack.enter_context(standing_in(policy.get_submodule(name), frozen))
+            for module, output in (shared or {}).items():
+                # Only the last layer's output matters, so it will do for all of them.
+                for replayed in trunk if module in trunk else [module]:
+                    stack.enter_context(standing_in(replayed, _returning(output)))
+            yield
+
+    def tensors(self, policy: Any, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """The copies' weights, under the names of what they are copies of."""
+        copies = ((name, under(f"reference.copies.{index}.", state)) for index, name in enumerate(self.names))
+        return {f"{name}.{key}": tensor for name, weights in copies for key, tensor in weights.items()}
+
+    def load(self, policy: Any, tensors: Mapping[str, Tensor], file: Path) -> None:
+        """Take back what `tensors` gave. A reference from trlx has its own final norm and projection too."""
+        modules = dict(policy.named_modules())
+        for name in sorted({key.rpartition(".")[0] for key in tensors if not self._is_in_top(key)} - {*self.names}):
+            if name not in modules:
+                raise ValueError(f"{file} holds {name}, which the model does not have.")
+            self._copy(policy, name)
+        expected = self.tensors(policy, self.state_dict(prefix="reference."))
+        check_complete(file, tensors, expected)
+        for name, weight in expected.items():
+            weight.copy_(tensors[name])
+
+    def from_trlx(self, policy: Any, frozen_head: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """trlx's `frozen_head` in the form that `load` takes."""
+        modules = dict(policy.named_modules())
+        stack = self.layers_name.rpartition(".")[0]
+        names = {f"decoder_blocks.{index}": f"{self.layers_name}.{self.depth + index}" for index in range(self.count)}
+        names["lm_head"] = next(name for name, module in modules.items() if module is policy.get_output_embeddings())
+        if norms := [name for norm in _FINAL_NORMS if (name := f"{stack}.{norm}") in modules]:
+            names["final_norm"] = norms[0]
+        parts = ((new, under(f"{old}.", frozen_head)) for old, new in names.items())
+        return {f"{new}.{key}": tensor for new, weights in parts for key, tensor in weights.items()}
+
+    def _is_in_top(self, name: str) -> bool:
+        index = name.removeprefix(f"{self.layers_name}.").partition(".")[0]
+        return name.startswith(f"{self.layers_name}.") and int(index) >= self.depth
+
+    def _copy(self, policy: Any, name: str) -> None:
+        module = policy.get_submodule(name)
+        if any(parameter.is_meta or parameter.shape == (0,) for parameter in module.parameters()):
+            raise ValueError(f"num_layers_unfrozen cannot copy {name}, which is sharded or offloaded.")
+        # The copy follows its original's config, in which the attention implementation is set.
+        configs = (vars(part).get("config") for part in module.modules())
+        shared = {id(config): config for config in configs if isinstance(config, PreTrainedConfig)}
+        frozen = copy.deepcopy(module, shared).requires_grad_(False).eval()
+        frozen._forward_hooks.clear()  # It runs inside its original's call, whose hooks have seen the same.
+        frozen.zero_grad()
+        self.names.append(name)
+        self.copies.append(frozen)
+
+    def _recording(self, policy: Any) -> AbstractContextManager[Any]:
+        last_of_trunk = list(policy.get_submodule(self.layers_name)[: self.depth])[-1:]
+        return recording(last_of_trunk + ([policy.get_encoder()] if is_encoder_decoder(policy) else []))
+
+    def _test_replay(self, policy: Any) -> bool:
+        input_ids, mask = sample_batch(policy, next(policy.parameters()).device)
+        inputs = {"input_ids": input_ids, "attention_mask": mask, "use_cache": False, "return_dict": True}
+        inputs |= {"decoder_input_ids": input_ids} if is_encoder_decoder(policy) else {}
+        with evaluating(policy):
+            with self._recording(policy) as shared, self.standing_in(policy):
+                expected = policy(**inputs).logits
+            try:
+                with self.standing_in(policy, shared):
+                    replayed = policy(**inputs).logits
+            except (LookupError, TypeError, AttributeError):  # Such as keys and values that a lower layer leaves.
+                return False
+        return torch.allclose(replayed, expected, rtol=1e-3, atol=1e-3)
+
+
+def trlx_layer_count(frozen_head: Mapping[str, Tensor]) -> int:
+    """How many layers trlx's `frozen_head` has."""
+    return len({name.partition(".")[0] for name in under("decoder_blocks.", frozen_head)})
+
+
+def _decoder_layers(policy: Any) -> tuple[str, nn.ModuleList]:
+    """The decoder's list of layers, and its name: the outermost list, by weight, that is outside the encoder."""
+    encoder = set(policy.get_encoder().modules()) if is_encoder_decoder(policy) else set()
+    lists = {
+        name: each for name, each in policy.named_modules() if isinstance(each, nn.ModuleList) and each not in encoder
+    }
+    depths = {
+        getattr(text_config(policy), name, None)
+        for name in ("num_hidden_layers", "num_decoder_layers", "decoder_layers")
+    }
+    if not (fitting := [name for name, each in lists.items() if len(each) in depths]):
+        raise ValueError(f"num_layers_unfrozen cannot be used: {type(policy).__name__} has no one list of layers.")
+    name = max(fitting, key=lambda name: sum(parameter.numel() for parameter in lists[name].parameters()))
+    return name, lists[name]
+
+
+def _returning(output: Any) -> Any:
+    return lambda *_args, **_kwargs: output
+
+
+def _start_of_graph(_layer: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...] | None:
+    """Reentrant checkpointing gives a layer no gradients unless its input wants one."""
+    if not torch.is_grad_enabled() or not inputs or inputs[0].requires_grad:
+        return None
+    return (inputs[0].detach().requires_grad_(True), *inputs[1:])

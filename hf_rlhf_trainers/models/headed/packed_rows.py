@@ -1,0 +1,34 @@
+"""Rows that come end to end, with their lengths."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def unpack_rows(
+    input_ids: Tensor, real: Tensor, lengths: Sequence[int] | Tensor, inputs: Mapping[str, Any]
+) -> tuple[Tensor, Tensor, dict[str, Any]]:
+    """Turn `input_ids` [1, N], its mask and other inputs of that shape into right-padded rows [rows, longest].
+
+    Only ids are padded here. The fast path packs them again, with every shared prefix once.
+    """
+    lengths = torch.as_tensor(lengths, device=input_ids.device).flatten()
+    if len(input_ids) != 1 or "decoder_input_ids" in inputs:
+        raise ValueError("With packed_seq_lens, input_ids must be one row [1, N], and the only sequence of tokens.")
+    if len(lengths) == 0 or lengths.min() < 1 or lengths.sum() != real.sum():
+        raise ValueError(
+            f"packed_seq_lens must be positive and add up to the {int(real.sum())} real tokens; got {lengths.tolist()}."
+        )
+    rows = torch.arange(int(lengths.max()), device=lengths.device) < lengths[:, None]
+
+    def unpacked(value: Any) -> Any:
+        is_per_token = isinstance(value, Tensor) and value.shape == real.shape
+        return value.new_zeros(rows.shape).masked_scatter(rows, value[real]) if is_per_token else value
+
+    # Positions that restart with each row say nothing new, and would keep the batch off the fast path.
+    inputs = {name: unpacked(value) for name, value in inputs.items()}
+    if "position_ids" in inputs and torch.equal(inputs["position_ids"], (rows.cumsum(1) - 1) * rows):
+        del inputs["position_ids"]
+    return unpacked(input_ids), rows, inputs

@@ -1,0 +1,53 @@
+"""Watching and changing one pass through a model's own `forward`."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+from torch import nn
+from transformers import PreTrainedModel
+
+
+@contextmanager
+def standing_in(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
+    """Call `forward` in place of the module's own. Its hooks still run."""
+    replaced = vars(module).get("forward")  # accelerate puts one there for a device map.
+    vars(module)["forward"] = forward
+    try:
+        yield
+    finally:
+        del vars(module)["forward"]
+        if replaced is not None:
+            vars(module)["forward"] = replaced
+
+
+def stacks(model: nn.Module) -> list[nn.Module]:
+    """The transformers models inside `model`: its backbone, encoder and decoder, whatever they are called."""
+    return [module for module in model.modules() if isinstance(module, PreTrainedModel) and module is not model]
+
+
+@contextmanager
+def recording(modules: list[nn.Module]) -> Iterator[dict[nn.Module, Any]]:
+    """Collect the latest output of each of `modules`, in the order in which they finish."""
+    outputs: dict[nn.Module, Any] = {}
+
+    def record(module: nn.Module, _inputs: Any, output: Any) -> None:
+        if module in modules:  # `DataParallel`'s replicas share their hooks.
+            outputs[module] = output
+
+    with ExitStack() as stack:
+        for module in modules:
+            stack.enter_context(module.register_forward_hook(record))
+        yield outputs
+
+
+@contextmanager
+def in_eval_mode(model: nn.Module) -> Iterator[None]:
+    """Switch dropout off, and afterwards leave every module's mode as it was."""
+    modes = [(module, module.training) for module in model.modules()]
+    try:
+        model.eval()
+        yield
+    finally:
+        for module, training in modes:
+            module.training = training

@@ -1,0 +1,55 @@
+"""A frozen base in 4 or 8 bits, through bitsandbytes."""
+
+from typing import Any
+
+import torch
+from transformers import BitsAndBytesConfig
+
+from ..dependencies import require
+from .anatomy import without_peft
+from .precision import HALF, compute_in_fp32, keep_4bit_layout
+
+
+def quantization_config(bits: int, compute_dtype: torch.dtype) -> Any:
+    """NF4 with double quantisation, as in QLoRA (Dettmers et al. 2023, arXiv 2305.14314), or LLM.int8()."""
+    require("bitsandbytes", f"load_in_{bits}bit")
+    if bits == 8:
+        return BitsAndBytesConfig(load_in_8bit=True)
+    return BitsAndBytesConfig(
+        load_in_4bit=True,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_use_double_quant=True,
+        bnb_4bit_compute_dtype=compute_dtype,
+    )
+
+
+def saved_quantization_config(settings: dict[str, Any]) -> Any:
+    """The config that `quantization_settings` described."""
+    require("bitsandbytes", "This adapter was trained on a quantised base, which")
+    return BitsAndBytesConfig.from_dict(settings)
+
+
+def quantization_settings(model: Any) -> dict[str, Any] | None:
+    """How bitsandbytes quantised the model, or None."""
+    config = getattr(getattr(without_peft(model), "config", None), "quantization_config", None)
+    if not is_quantized(model) or not isinstance(config, BitsAndBytesConfig):
+        return None
+    return {name: value for name, value in config.to_dict().items() if not name.startswith("_")}
+
+
+def is_quantized(model: Any) -> bool:
+    """Whether any method quantised the model."""
+    return bool(getattr(without_peft(model), "is_quantized", False))
+
+
+def prepare_quantized(model: Any) -> None:
+    """Make a quantised transformers model ready for an adapter. Others stay as they are."""
+    if not is_quantized(model):
+        return
+    keep_4bit_layout(model)
+    model.disable_input_require_grads()
+    model.enable_input_require_grads()  # Or a checkpointed layer would see nothing that needs a gradient.
+    for module in model.modules():
+        dtype = next(module.parameters(recurse=False), torch.empty(0)).dtype
+        if "Norm" in type(module).__name__ and dtype in HALF:
+            compute_in_fp32(module, output_dtype=dtype)

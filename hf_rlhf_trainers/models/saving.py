@@ -1,0 +1,115 @@
+"""A transformers model or a `PeftModel` to a folder, and back into the live model."""
+
+import copy
+import logging
+from collections.abc import Mapping
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..checkpoints.folder import SavedFolder
+from ..checkpoints.layouts import STOCK_HEAD
+from ..checkpoints.metadata import Metadata
+from ..checkpoints.names import BASE_FOLDER, TRAINABLE_NAME
+from ..checkpoints.tensor_files import read_tensors
+from ..checkpoints.trainable import restore_trainable, write_trainable
+from ..checkpoints.weights import absent_parameters, restore_weights
+from .adapter_files import base_weights, restore_adapter, write_adapter, write_prompt_encoder
+from .adapters import changes_its_base
+from .anatomy import is_language_model, is_peft_model, text_config, without_peft
+from .normalization import Normalization
+from .quantization import is_quantized, quantization_settings
+
+logger = logging.getLogger(__name__)
+
+
+def describe(model: Any, max_length: int | None) -> Metadata:
+    """What a reload of `model` has to match."""
+    base = without_peft(model)
+    # An adapter's own weights may be wider than the frozen base.
+    weights = sorted(base.parameters(), key=lambda weight: weight.requires_grad or not weight.is_floating_point())
+    normalization = Normalization.of(getattr(base, "config", None))
+    return Metadata(
+        max_length=max_length,
+        dtype=str(weights[0].dtype).removeprefix("torch."),
+        pad_token_id=getattr(text_config(base), "pad_token_id", None),
+        normalization=None if normalization == Normalization() else asdict(normalization),
+        quantization=quantization_settings(base) if is_peft_model(model) else None,
+    )
+
+
+def write_model(
+    model: Any,
+    state: Mapping[str, Tensor],
+    folder: Path,
+    metadata: Metadata,
+    only_trainable: bool = False,
+    score: Tensor | None = None,
+    **options: Any,
+) -> None:
+    """Write `state` as a full model, an adapter or trainable parameters, and then `metadata`.
+
+    Args:
+        model: A transformers model or a `PeftModel`.
+        state: Its whole state, gathered.
+        folder: Where to write.
+        metadata: What `describe` gave.
+        only_trainable: Leave out the frozen weights of a model without an adapter.
+        score: [1, H] the head with which the stock classifier would be this model.
+        **options: For `save_pretrained` of a full model.
+    """
+    if is_peft_model(model):
+        write_adapter(model, state, folder, score)
+        complete_adapter(model, state, folder)
+    elif only_trainable:
+        metadata = replace(metadata, base_model=model.name_or_path, frozen_digest=write_trainable(model, state, folder))
+        _write_generation_config(model, folder)
+    else:
+        if hollow := [name for name, tensor in state.items() if tensor.shape == (0,)]:
+            raise RuntimeError(f"{hollow[:3]} are sharded. Pass the gathered state_dict, or save through the trainer.")
+        stock_head = {} if score is None else {f"{STOCK_HEAD}.weight": score}
+        model.save_pretrained(folder, state_dict={**state, **stock_head}, **options)
+    metadata.save(folder)
+
+
+def complete_adapter(model: Any, state: Mapping[str, Tensor], folder: Path) -> None:
+    """Add to an adapter's folder what peft leaves out and a reload needs."""
+    base = without_peft(model)
+    write_prompt_encoder(model, state, folder)
+    _write_generation_config(base, folder)
+    if getattr(base, "name_or_path", None) == "" and not _write_base(model, state, folder / BASE_FOLDER):
+        logger.warning("The checkpoint holds only the adapter, and its base was never saved. Save the base too.")
+
+
+def restore_model(model: Any, saved: SavedFolder) -> None:
+    """Load what `write_model` or the stock classes wrote into a live model of the same build."""
+    if is_peft_model(model):
+        restore_adapter(model, saved)
+    elif saved.metadata.base_model:
+        file = saved.required(TRAINABLE_NAME)
+        restore_trainable(model, read_tensors(file), file)
+    elif not is_quantized(model):  # Which cannot have changed.
+        restore_weights(model, saved)
+
+
+def _write_generation_config(model: Any, folder: Path) -> None:
+    if is_language_model(model):
+        model.generation_config.save_pretrained(folder)
+
+
+def _write_base(model: Any, state: Mapping[str, Tensor], folder: Path) -> bool:
+    """Save the base of an adapter that has none to name, if it can be had back from `state`."""
+    base, weights = without_peft(model), base_weights(model, state)
+    if is_quantized(base) or changes_its_base(model.active_peft_config):
+        return False
+    with torch.device("meta"):
+        unwrapped = type(base)(copy.deepcopy(base.config))
+    if absent_parameters(unwrapped, weights):
+        return False
+    unwrapped.to(base.dtype).load_state_dict(weights, strict=False, assign=True)
+    unwrapped.tie_weights()
+    unwrapped.save_pretrained(folder)
+    return True

@@ -1,0 +1,100 @@
+"""A checkpoint's folder appears whole or not at all."""
+
+import shutil
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from transformers import Trainer
+from transformers.trainer import TRAINER_STATE_NAME
+from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, rotate_checkpoints
+
+from ...checkpoints.atomic import publish
+from ...checkpoints.names import ARGUMENTS_NAME, BASE_FOLDER, EXTRA_WEIGHTS, METADATA_NAME
+from ...checkpoints.resuming import STOCK_SENTINEL, check_whole, last_whole_checkpoint
+
+_STAGING_NAME = "_unfinished"
+
+
+class CheckpointingMixin(Trainer):
+    """Writes a checkpoint elsewhere, gives it its name once every process is done, and only then deletes older ones."""
+
+    _staging: Path | None = None
+
+    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
+        """Train as the stock class does. `resume_from_checkpoint=True` passes over incomplete checkpoints."""
+        if resume_from_checkpoint is True:
+            resume_from_checkpoint = last_whole_checkpoint(self.args.output_dir, not self.is_world_process_zero())
+        elif resume_from_checkpoint:
+            check_whole(resume_from_checkpoint, need_optimizer=False)
+        return super().train(resume_from_checkpoint, *args, **kwargs)
+
+    def _get_output_dir(self, trial: Any) -> str:
+        return super()._get_output_dir(trial) if self._staging is None else str(self._staging)
+
+    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+        run_dir, name = Path(self._get_output_dir(trial)), f"{PREFIX_CHECKPOINT_DIR}-{self.state.global_step}"
+        if self.args.enable_jit_checkpoint and (run_dir / name / STOCK_SENTINEL).is_file():
+            # Each process answers its own SIGTERM, so none may wait for another. The sentinel guards this folder.
+            super()._save_checkpoint(model, trial)
+            return
+        staging, best = run_dir / _STAGING_NAME, self.state.best_model_checkpoint
+        self._on_each_machine(lambda: shutil.rmtree(staging, ignore_errors=True))  # What a killed run left.
+        try:
+            self._staging = staging
+            super()._save_checkpoint(model, trial)
+            self._name_best_checkpoint(run_dir, staging / name)
+            self.accelerator.wait_for_everyone()
+            self._on_each_machine(lambda: _publish_if_written(staging / name, run_dir / name))
+        except BaseException:
+            self.state.best_model_checkpoint = best
+            if self.args.world_size == 1:
+                shutil.rmtree(staging, ignore_errors=True)
+            raise
+        finally:
+            self._staging = None
+
+        if self.args.push_to_hub:
+            self._push_from_checkpoint(str(run_dir / name))
+        if self.args.should_save:
+            best = self.state.best_model_checkpoint
+            rotate_checkpoints(str(run_dir), self.args.save_total_limit, best_model_checkpoint=best, use_mtime=True)
+
+    def _name_best_checkpoint(self, run_dir: Path, written: Path) -> None:
+        """`Trainer` looked for the best checkpoint in the staging folder."""
+        step, before = self.state.best_global_step, self.state.best_model_checkpoint
+        best = Path(run_dir, f"{PREFIX_CHECKPOINT_DIR}-{step}")
+        if step and self.args.save_strategy != "no" and (step == self.state.global_step or best.exists()):
+            self.state.best_model_checkpoint = str(best)
+        if self.args.should_save and self.state.best_model_checkpoint != before:
+            self.state.save_to_json(str(written / TRAINER_STATE_NAME))
+
+    def _on_each_machine(self, work: Any) -> None:
+        """Do `work` once on each file system: first on the main machine, whose result the others may already see."""
+        for is_turn in (
+            self.is_world_process_zero(),
+            self.is_local_process_zero() and not self.is_world_process_zero(),
+        ):
+            if is_turn:
+                work()
+            self.accelerator.wait_for_everyone()
+
+    def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
+        if self._staging is not None:
+            return
+        is_busy = not self.args.hub_always_push and self.push_in_progress and not self.push_in_progress.is_done()
+        if self.is_world_process_zero() and self.args.hub_strategy != "end" and not is_busy:
+            # `Trainer` uploads `output_dir`, after copying into it the files that it knows.
+            for name in (*EXTRA_WEIGHTS, METADATA_NAME, ARGUMENTS_NAME):
+                if (file := Path(checkpoint_folder, name)).is_file():
+                    shutil.copy(file, self.args.output_dir)
+            if (base := Path(checkpoint_folder, BASE_FOLDER)).is_dir():
+                shutil.copytree(base, Path(self.args.output_dir, BASE_FOLDER), dirs_exist_ok=True)
+            super()._push_from_checkpoint(checkpoint_folder)
+
+
+def _publish_if_written(written: Path, folder: Path) -> None:
+    if written.is_dir():
+        publish(written, folder)
+    with suppress(OSError):
+        written.parent.rmdir()
