@@ -12,11 +12,18 @@ from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
-from hf_rlhf_trainers import RewardArguments, RewardScorer, RewardTrainer, SFTTrainer
+from hf_rlhf_trainers import (
+    AutoModelForCausalLMWithValueHead,
+    RewardArguments,
+    RewardModel,
+    RewardScorer,
+    RewardTrainer,
+    SFTTrainer,
+)
 from hf_rlhf_trainers.models.precision import loading_dtype
 
 from . import tiny
-from .tiny import EOS
+from .tiny import EOS, weights
 
 PAIRS = tiny.pairs(16)
 HEAD = "base_model.model.score.modules_to_save.default.weight"
@@ -33,10 +40,6 @@ def trained(model, adapter=None, output_dir="out", **options):
     trainer.train()
     trainer.save_model()
     return trainer
-
-
-def weights(model):
-    return {name: weight.detach().clone() for name, weight in model.named_parameters()}
 
 
 def build(task, kind, adapter, **settings):
@@ -70,19 +73,12 @@ def test_four_steps_equal_two_and_a_resume_and_two(task, kind, adapter):
 
 @pytest.mark.parametrize(("task", "kind", "adapter"), CELLS)
 def test_the_best_model_comes_back_with_backbone_and_head(task, kind, adapter):
-    snapshots = []
-
-    class Snapshots(transformers.TrainerCallback):
-        def on_evaluate(self, args, state, control, model=None, metrics=None, **_):
-            snapshots.append(weights(model))
-            metrics["eval_earliness"] = -state.global_step
-
     settings = {"eval_strategy": "steps", "eval_steps": 2, "metric_for_best_model": "earliness"}
     trainer = build(task, kind, adapter, load_best_model_at_end=True, **settings)
-    trainer.add_callback(Snapshots)
+    trainer.add_callback(snapshots := tiny.EarliestIsBest())
     trainer.train()
-    assert tiny.relative_error(*snapshots) > 1e-3
-    torch.testing.assert_close(weights(trainer.model), snapshots[0], rtol=0, atol=0)
+    assert tiny.relative_error(*snapshots.weights) > 1e-3
+    torch.testing.assert_close(weights(trainer.model), snapshots.weights[0], rtol=0, atol=0)
 
 
 def test_resuming_from_a_checkpoint_that_lacks_a_tensor_raises():
@@ -100,6 +96,14 @@ def test_models_reload_in_a_new_process_under_another_seed():
     decoder, encoder = tiny.saved(tiny.language_model()), "encoder"
     tiny.saved(transformers.AutoModelForMaskedLM.from_config(tiny.config("bert")), encoder)  # It has no pooler.
     runs = {"full": (decoder, None), "lora": (decoder, tiny.lora()), "encoder_lora": (encoder, tiny.lora())}
+    four_bit = {"num_labels": 1, "quantization_config": transformers.BitsAndBytesConfig(load_in_4bit=True)}
+    runs |= {
+        "qlora": (AutoModelForSequenceClassification.from_pretrained(decoder, **four_bit), tiny.lora()),
+        "headed": (RewardModel.from_backbone(encoder), None),
+        "headed_lora": (RewardModel.from_backbone(decoder), tiny.lora()),
+        "headed_qlora": (RewardModel.from_backbone(decoder, load_in_4bit=True, lora_rank=2), None),
+        "value_head_8bit": (AutoModelForCausalLMWithValueHead.from_pretrained(decoder, load_in_8bit=True), tiny.lora()),
+    }
     expected = {folder: scores(trained(*run, output_dir=folder)) for folder, run in runs.items()}
     program = (
         "import json, torch; from hf_rlhf_trainers import RewardScorer; torch.manual_seed(99);"

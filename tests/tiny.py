@@ -161,6 +161,10 @@ def nll_alone(model, ids, labels):
     return cross_entropy(logits, torch.tensor(labels[1:]), reduction="sum")
 
 
+def weights(model):
+    return {name: weight.detach().clone() for name, weight in model.named_parameters()}
+
+
 def gradients(model, loss):
     model.zero_grad()
     loss.backward()
@@ -200,3 +204,14 @@ class GradientRecorder(TrainerCallback):
 
     def on_pre_optimizer_step(self, args, state, control, model=None, **kwargs):
         self.steps.append(current_gradients(model))
+
+
+class EarliestIsBest(TrainerCallback):
+    """Keeps the weights at each evaluation, and adds a metric that is best at the first."""
+
+    def __init__(self):
+        self.weights = []
+
+    def on_evaluate(self, args, state, control, model=None, metrics=None, **kwargs):
+        self.weights.append(weights(model))
+        metrics["eval_earliness"] = -state.global_step

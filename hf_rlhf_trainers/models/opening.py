@@ -97,10 +97,13 @@ def base_of(saved: SavedFolder, loading: Loading) -> SavedFolder | None:
     if Path(name).resolve() == Path(saved.name).resolve():
         raise ValueError(f"{saved} is its own base. Move its adapter's files to another folder.")
     base = saved.elsewhere(name, None if loading.base_model else saved.adapter_config.get("revision"))
+    lost = OSError(f"{saved} builds on {name}, which cannot be found. If it has moved, pass base_model.")
     try:
-        is_adapter = bool(base.adapter_config)
+        is_adapter, is_full = bool(base.adapter_config), base.file(CONFIG_NAME) is not None
     except OSError as error:
-        raise OSError(f"{saved} builds on {name}, which cannot be found. If it has moved, pass base_model.") from error
+        raise lost from error
+    if not is_adapter and not is_full:  # Offline, a name that is nowhere is no error by itself.
+        raise lost
     if is_adapter:
         raise ValueError(f"The base of {saved}, {name}, is an adapter itself. Merge that with `hf-rlhf export`.")
     return base
