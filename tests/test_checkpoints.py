@@ -35,7 +35,8 @@ def scores(trainer):
 
 
 def trained(model, adapter=None, output_dir="out", **options):
-    args = tiny.arguments(output_dir=output_dir, learning_rate=1e-2)
+    # One batch, as in the scorer: LLM.int8() picks its outliers from a whole batch.
+    args = tiny.arguments(output_dir=output_dir, learning_rate=1e-2, per_device_eval_batch_size=8)
     trainer = RewardTrainer(model, args, train_dataset=PAIRS, peft_config=adapter, **options)
     trainer.train()
     trainer.save_model()

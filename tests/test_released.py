@@ -1,0 +1,53 @@
+"""Checkpoints that released versions wrote still open, and resume.
+
+Each folder in `released/` is the first checkpoint of a run below, beside what that run gave. They are never rewritten.
+"""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+import hf_rlhf_trainers as ours
+
+from . import tiny
+
+RELEASED = Path(__file__).parent / "released"
+ROWS = [{"chosen_ids": [3, 4, token], "rejected_ids": [3, 5]} for token in range(6, 14)]
+
+
+def policy(**options):
+    return ours.AutoModelForCausalLMWithValueHead.from_pretrained("base", **options)
+
+
+MODELS = {
+    "classifier": lambda: ("base", None),
+    "classifier-lora": lambda: ("base", {"r": 1, "target_modules": ["q_proj"]}),
+    "reward-model-lora": lambda: (ours.RewardModel.from_backbone("base", lora_rank=1, target_modules=["q_proj"]), None),
+    "hydra": lambda: (policy(num_layers_unfrozen=1, value_head_type="mlp"), None),
+}
+
+
+def trainer(model, adapter=None):
+    args = tiny.arguments(max_steps=2, save_strategy="steps", save_steps=1, learning_rate=0.1)
+    return ours.RewardTrainer(model, args, train_dataset=ROWS, peft_config=adapter)
+
+
+def outputs(trainer):
+    numbers = trainer.predict(ROWS[:2]).predictions.flatten().tolist()
+    if hasattr(trainer.model, "forward_hydra"):
+        numbers += trainer.model.forward_hydra(torch.tensor([[3, 4]])).logits[0, -1, :2].tolist()
+    return numbers
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_released_checkpoint_opens_and_resumes(name):
+    for folder in ("base", name):
+        shutil.copytree(RELEASED / folder, folder)
+    expected = json.loads(Path(name, "expected.json").read_text())
+    assert outputs(trainer(name)) == pytest.approx(expected["opened"], abs=1e-5)
+    resumed = trainer(*MODELS[name]())
+    resumed.train(resume_from_checkpoint=name)
+    assert outputs(resumed) == pytest.approx(expected["resumed"], abs=1e-4)
