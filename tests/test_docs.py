@@ -7,7 +7,13 @@ from . import launching, tiny
 
 @pytest.mark.parametrize(
     "pages",
-    [["README.md"], ["docs/sft.md"], ["docs/reward.md", "docs/checkpoints.md"], ["docs/data.md", "docs/command.md"]],
+    [
+        ["README.md"],
+        ["docs/sft.md"],
+        ["docs/models.md"],
+        ["docs/reward.md", "docs/checkpoints.md"],
+        ["docs/data.md", "docs/command.md"],
+    ],
 )
 def test_the_snippets_run_and_leave_what_they_promise(pages, tmp_path):
     model, namespace = tiny.saved(tiny.language_model()), {}
