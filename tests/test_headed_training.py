@@ -283,3 +283,9 @@ def test_the_coefficient_is_the_configs_if_that_asks_for_the_loss():
     assert loss(tiny.reward_model("mixtral")) == loss(tiny.reward_model("mixtral"), router_aux_loss_coef=0.0) < 1
     with pytest.raises(ValueError, match="no mixture of experts"):
         loss(tiny.reward_model(), router_aux_loss_coef=0.5)
+
+
+def test_checkpointing_that_would_drop_the_balancing_gradient_is_refused():
+    settings = {"gradient_checkpointing": True, "gradient_checkpointing_kwargs": {"use_reentrant": True}}
+    with pytest.raises(ValueError, match="use_reentrant=False"):
+        reward_trainer(tiny.reward_model("mixtral"), router_aux_loss_coef=0.5, **settings).train()

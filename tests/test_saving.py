@@ -10,15 +10,19 @@ import pytest
 import torch
 from huggingface_hub import HfApi, ModelCard
 from huggingface_hub.errors import EntryNotFoundError
+from peft import get_peft_model
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from hf_rlhf_trainers import (
     AutoModelForCausalLMWithValueHead,
+    AutoModelForSeq2SeqLMWithValueHead,
+    CriticModel,
     RewardArguments,
     RewardModel,
     RewardScorer,
     RewardTrainer,
+    SFTTrainer,
 )
 
 from . import launching, tiny
@@ -191,3 +195,70 @@ def test_what_is_pushed_to_the_hub_has_the_head_and_the_reference(pusher, option
         model.push_to_hub("someone/model") if pusher == "model" else run.push_to_hub()
     found, expected = (each.eval()(IDS, with_reference=True) for each in (Causal.from_pretrained("hub"), model))
     torch.testing.assert_close(*((each.logits, each.value, each.reference_logits) for each in (found, expected)))
+
+
+@pytest.mark.parametrize("change", ["trained", "merged"])
+@pytest.mark.parametrize("wrap", ["critic", "policy", "trainer"])
+def test_an_adapter_on_weights_that_are_no_longer_its_bases_takes_them_along(wrap, change, notices):
+    model = AutoModelForCausalLM.from_pretrained(base())
+    if change == "merged":
+        model = get_peft_model(model, tiny.lora()).merge_and_unload()
+    else:
+        SFTTrainer(model, tiny.arguments(), train_dataset=tiny.completions()).train()
+    if wrap == "trainer":
+        (run := SFTTrainer(model, tiny.arguments(), peft_config=tiny.lora())).save_model("saved")
+        torch.testing.assert_close(SFTTrainer("saved").model(IDS).logits, run.model(IDS).logits)
+    else:
+        model = (CriticModel.from_backbone if wrap == "critic" else Causal.from_pretrained)(model, lora_rank=2)
+        model.save_pretrained("saved")
+        reloaded = type(model).from_pretrained("saved")
+        torch.testing.assert_close(*(each(IDS, values_only=True) for each in (reloaded, model)))
+    assert "no longer those of base" in notices()[0]
+
+
+def test_a_base_in_another_precision_is_still_that_base(notices):
+    for dtype in (torch.bfloat16, torch.float16):
+        Causal.from_pretrained(AutoModelForCausalLM.from_pretrained(base(), dtype=dtype).float(), lora_rank=2)
+    assert notices() == []
+
+
+@pytest.mark.parametrize(
+    "change", [lambda model: model.resize_token_embeddings(500), lambda model: model.lm_head.weight.mul_(2)]
+)
+def test_frozen_weights_that_their_base_lacks_are_never_left_out(change):
+    change(model := PARTLY_FROZEN["hydra"]("llama"))
+    with pytest.raises(ValueError, match="no longer what base has"):
+        model.save_pretrained("saved", only_trainable=True)
+
+
+@pytest.mark.parametrize("options", [{}, {"new_reference": True, "num_layers_unfrozen": 0}])
+def test_trainable_parameters_never_build_on_a_checkpoint_that_may_be_deleted(options):
+    trainer(PARTLY_FROZEN["hydra"]("llama"), save_only_trainable=True).train()
+    model = Causal.from_pretrained("out/checkpoint-4", **options)
+    shutil.rmtree("out")
+    model.save_pretrained("saved", only_trainable=True)
+    found, expected = (each(IDS, with_reference=True) for each in (Causal.from_pretrained("saved"), model))
+    torch.testing.assert_close(*((each.logits, each.value, each.reference_logits) for each in (found, expected)))
+
+
+def test_trainable_parameters_of_a_model_with_buffers_reopen():
+    model = AutoModelForSeq2SeqLMWithValueHead.from_pretrained(base("bart"), num_layers_unfrozen=1)
+    model.save_pretrained("saved", only_trainable=True)
+    reloaded = AutoModelForSeq2SeqLMWithValueHead.from_pretrained("saved")
+    torch.testing.assert_close(reloaded.state_dict(), model.state_dict())
+
+
+def test_a_critic_starts_from_a_stock_classifiers_trainable_parameters():
+    (run := trainer(PARTLY_FROZEN["stock"]("llama"), save_only_trainable=True)).train()
+    found = CriticModel.from_pretrained("out/checkpoint-4")(IDS, num_actions=1)
+    torch.testing.assert_close(found, run.model(IDS[:, :-1]).logits)
+
+
+@pytest.mark.parametrize("wrap", [str, RewardModel.from_backbone])
+def test_an_adapter_that_is_saved_into_its_bases_folder_opens(wrap):
+    args = tiny.arguments(output_dir=base(), save_strategy="epoch")
+    run = RewardTrainer(wrap("base"), args, train_dataset=tiny.pairs(), peft_config=tiny.lora())
+    run.train()
+    run.save_model()
+    for folder in ("base", "base/checkpoint-2"):
+        assert RewardScorer.from_pretrained(folder)(TEXTS) == scores(run)

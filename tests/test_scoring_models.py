@@ -168,7 +168,7 @@ def test_other_backbones_reload_too(kind, adapter):
     torch.testing.assert_close(RewardModel.from_pretrained("saved")(**batch), model(**batch), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("kind", ["llama", "gpt2", "t5", "bart"])
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "t5", "bart", "llama4_text"])
 def test_a_live_language_model_gives_its_backbone(kind):
     language_model = tiny.language_model(kind).eval()
     by_name = RewardModel.from_backbone(tiny.saved(language_model))
@@ -280,3 +280,12 @@ def test_options_that_cannot_be_honoured_raise(source, options, message):
 def test_the_sft_trainer_refuses_a_reward_model():
     with pytest.raises(ValueError, match="gives no logits"):
         SFTTrainer(RewardModel.from_backbone(tiny.config("llama")), tiny.arguments())
+
+
+def test_a_new_head_on_a_live_reward_model_leaves_that_model_as_it_was():
+    model, ids = RewardModel.from_backbone(tiny.config("llama")).eval(), torch.tensor([[5, 6]])
+    vars(model.config).update(normalize_reward=True, mean=3.0, std=2.0)
+    before = model(ids)
+    CriticModel.from_backbone(model, lora_rank=2)
+    torch.testing.assert_close(model(ids), before)
+    assert all(weight.requires_grad for weight in model.parameters())

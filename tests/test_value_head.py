@@ -1,6 +1,7 @@
 """`ValueHead`, the models that carry it, and their references."""
 
 import copy
+import pickle
 import weakref
 from pathlib import Path
 
@@ -281,3 +282,17 @@ for load in (AutoModelForCausalLMWithValueHead.from_pretrained, RewardModel.from
         load("base", peft_config={"r": 2})
 """,
     )
+
+
+def test_top_layers_train_under_checkpointing_in_a_model_whose_stack_decides_on_the_cache():
+    batch = tiny.padded(tiny.branching_rows())
+    models = [
+        Causal.from_pretrained(tiny.language_model("gpt2"), num_layers_unfrozen=1, gradient_checkpointing=on).train()
+        for on in (True, False)
+    ]
+    assert tiny.relative_error(*(tiny.gradients(each, each(**batch).logits.sin().sum()) for each in models)) < 1e-5
+
+
+def test_an_output_can_be_pickled():
+    output = Causal.from_pretrained(tiny.language_model())(torch.tensor([[5, 6]]), use_cache=False)
+    torch.testing.assert_close(pickle.loads(pickle.dumps(output)).value, output.value)

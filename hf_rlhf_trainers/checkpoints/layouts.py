@@ -17,7 +17,7 @@ from torch import Tensor
 from transformers.utils import CONFIG_NAME, WEIGHTS_NAME
 
 from .folder import SavedFolder
-from .names import HEAD_NAME
+from .names import HEAD_NAME, TRAINABLE_NAME
 from .tensor_files import read_tensors, tensor_shapes
 
 ADAPTER_PREFIX = "base_model.model."
@@ -55,6 +55,10 @@ def find_head(saved: SavedFolder, name: str | None = None) -> StoredHead | None:
             raise ValueError(f"{own} holds no head that has a known name: {sorted(tensor_shapes(own))[:5]}.")
         return head
     pattern = _pattern(names)
+    if saved.metadata.base_model:
+        file = saved.required(TRAINABLE_NAME)
+        tensors = read_tensors(file, list(filter(pattern.fullmatch, tensor_shapes(file))))
+        return _pick(names, tensors, file, among_weights=True)
     if not saved.adapter_config:
         tensors = saved.read(pattern.fullmatch)
         return _pick(names, tensors, saved.place(next(iter(tensors))), among_weights=True) if tensors else None

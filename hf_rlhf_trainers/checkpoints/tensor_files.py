@@ -11,6 +11,8 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from ..distributed.sharding import is_sharded
+
 
 def tensor_shapes(file: Path) -> dict[str, tuple[int, ...]]:
     """The shape of each tensor in `file`, without reading its numbers. A truncated file is an error."""
@@ -28,12 +30,26 @@ def read_tensors(file: Path, names: Collection[str] | None = None) -> dict[str, 
         return {name: opened.get_tensor(name) for name in opened.keys() if names is None or name in names}  # noqa: SIM118
 
 
+def read_first_rows(file: Path, names: Collection[str]) -> dict[str, Tensor]:
+    """The first row of each of these tensors, without reading the rest."""
+    if file.suffix != ".safetensors":  # It is mapped into memory.
+        return {name: torch.atleast_1d(tensor)[:1] for name, tensor in read_tensors(file, names).items()}
+    with _naming(file), safe_open(file, framework="pt") as opened:
+        slices = {name: opened.get_slice(name) for name in names}
+        return {name: each[:1] if each.get_shape() else opened.get_tensor(name)[None] for name, each in slices.items()}
+
+
 def write_tensors(file: Path, tensors: Mapping[str, Tensor]) -> None:
     """Write safetensors, unless a tensor is only what sharding or offloading left in its place."""
-    if hollow := [name for name, tensor in tensors.items() if tensor.is_meta or tensor.shape == (0,)]:
+    if hollow := [name for name, tensor in tensors.items() if tensor.is_meta or is_shard(tensor)]:
         raise RuntimeError(f"{file.name} cannot be written: {hollow[:3]} are sharded or offloaded.")
     copies = {name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in tensors.items()}
     save_file(copies, file, metadata={"format": "pt"})
+
+
+def is_shard(tensor: Tensor) -> bool:
+    """Whether a tensor of a `state_dict` is only this process's part of a weight, which under ZeRO-3 is nothing."""
+    return tensor.shape == (0,) or is_sharded(tensor)
 
 
 def check_shapes(file: Path, found: Mapping[str, tuple[int, ...]], expected: Mapping[str, Tensor]) -> None:

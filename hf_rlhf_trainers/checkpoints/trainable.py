@@ -4,10 +4,12 @@ import hashlib
 import os
 from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from torch import Tensor
+from torch import Tensor, nn
 
+from ..distributed.sharding import load_state, outline
+from .lineage import changed_since_loading
 from .names import TRAINABLE_NAME
 from .tensor_files import check_complete, check_shapes, write_tensors
 from .weights import absent_parameters
@@ -15,35 +17,57 @@ from .weights import absent_parameters
 _SAMPLES = 64
 
 
+class Origin(NamedTuple):
+    """The full model under a partly frozen one, and the `names` of the tensors that an earlier run changed in it."""
+
+    base: str
+    names: frozenset[str] = frozenset()
+
+
+def origin(model: Any) -> Origin:
+    """What a save of the model's trainable parameters builds on. That is never such a save, which may be deleted."""
+    return getattr(model, "trainable_origin", None) or Origin(model.name_or_path)
+
+
+def saved_names(model: Any) -> list[str]:
+    """What such a save holds. That includes the state's buffers, which may have changed too."""
+    names: dict[int, str] = {}
+    earlier = origin(model).names
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        if tensor.requires_grad or name in earlier or not isinstance(tensor, nn.Parameter):
+            names.setdefault(id(tensor), name)
+    return list(names.values())
+
+
 def check_base(model: Any, folder: str | os.PathLike[str]) -> None:
     """Raise unless a save of the model's trainable parameters into `folder` could be opened again."""
-    if not model.name_or_path:
+    if not (base := origin(model).base):
         raise ValueError(
             "Saving only the trainable parameters needs a base to name, and this model was not loaded from a folder or "
             "the Hub. Save all of it, or load it from its folder."
         )
-    if Path(folder).resolve() == Path(model.name_or_path).resolve():
+    if Path(folder).resolve() == Path(base).resolve():
         raise ValueError(f"{folder} is the base of this model, which its trainable parameters would replace.")
+    if changed := changed_since_loading(model, base, absent_parameters(model, saved_names(model)), or_resized=True):
+        raise ValueError(f"{changed[:3]} are frozen, but no longer what {base} has. Save all of the model.")
 
 
 def write_trainable(model: Any, state: Mapping[str, Tensor], folder: Path) -> str:
     """Write the trainable part of `state`, and the config. Return a fingerprint of what was left out."""
-    trainable = [name for name, parameter in model.named_parameters() if parameter.requires_grad]
-    # Buffers that are part of the state may have changed too.
-    buffers = state.keys() & dict(model.named_buffers()).keys()
-    write_tensors(folder / TRAINABLE_NAME, {name: state[name] for name in (*trainable, *buffers)})
-    model.config.architectures = [type(model).__name__]
+    names = saved_names(model)
+    write_tensors(folder / TRAINABLE_NAME, {name: state[name] for name in names})
+    model.config.architectures = [type(model).__name__.removeprefix("FSDP")]
     model.config.save_pretrained(folder)
-    return frozen_digest(model, state, trainable)
+    return frozen_digest(model, state, names)
 
 
 def load_trainable(model: Any, tensors: Mapping[str, Tensor], file: Path) -> None:
     """Put the `tensors` of `file` into `model`, which must have a place for each."""
-    state = model.state_dict()
+    state = outline(model)
     if strangers := sorted(tensors.keys() - state.keys()):
         raise ValueError(f"{file} holds {strangers[:5]}, which {type(model).__name__} does not have.")
     check_shapes(file, {name: tensor.shape for name, tensor in tensors.items()}, state)
-    model.load_state_dict(tensors, strict=False)
+    load_state(model, tensors)
 
 
 def restore_trainable(model: Any, tensors: Mapping[str, Tensor], file: Path) -> None:
@@ -52,10 +76,10 @@ def restore_trainable(model: Any, tensors: Mapping[str, Tensor], file: Path) -> 
     load_trainable(model, tensors, file)
 
 
-def frozen_digest(model: Any, state: Mapping[str, Tensor], saved_names: Collection[str]) -> str:
+def frozen_digest(model: Any, state: Mapping[str, Tensor], written: Collection[str]) -> str:
     """A hash of a few numbers from each parameter that was not saved, to tell another base from the right one."""
     samples = []
-    for name in absent_parameters(model, saved_names):
+    for name in absent_parameters(model, written):
         numbers = state[name].detach().flatten()
         samples.append(numbers[:: max(len(numbers) // _SAMPLES, 1)].float().cpu().numpy().tobytes())
     return hashlib.sha256(b"".join(sorted(samples))).hexdigest()  # Sorted, since transformers may rename them.

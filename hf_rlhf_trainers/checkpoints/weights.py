@@ -20,7 +20,8 @@ def absent_parameters(model: Any, names: Collection[str]) -> list[str]:
     state = model.state_dict(keep_vars=True)
     ignored = getattr(model, "_keys_to_ignore_on_save", None) or ()
     found = {id(state[name]) for name in state.keys() & {*names, *ignored}}
-    return [name for name, parameter in model.named_parameters() if id(parameter) not in found]
+    first_names = {id(tensor): name for name, tensor in reversed(state.items())}
+    return [first_names[id(parameter)] for parameter in model.parameters() if id(parameter) not in found]
 
 
 def restore_weights(model: Any, saved: SavedFolder) -> None:

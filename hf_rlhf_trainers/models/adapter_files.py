@@ -17,6 +17,7 @@ from ..checkpoints.layouts import ADAPTER_PREFIX, STOCK_HEAD, no_head_error
 from ..checkpoints.names import PROMPT_ENCODER_NAME
 from ..checkpoints.tensor_files import check_complete, check_shapes, read_tensors, under, write_tensors
 from ..dependencies import require
+from ..distributed.sharding import accepting_whole_tensors, outline, whole_state
 from .adapters import BACKBONE_TASK, add_adapter, import_peft
 from .anatomy import embedding_rows, head_names
 from .precision import upcast_adapter
@@ -53,19 +54,14 @@ def load_adapter(base: Any, saved: SavedFolder, task_type: str, trainable: bool,
         if new_head is not None and (not trainable or was_classifier):
             raise no_head_error(saved)
         model = add_adapter(base, config, task_type)
-        own = peft.get_peft_model_state_dict(model, save_embedding_layers=False)
-        weights = {name: each for name, each in own.items() if heads & set(name.split("."))} | weights
+        new = whole_state(model, lambda name, _: not heads.isdisjoint(name.split(".")))
+        weights = peft.get_peft_model_state_dict(model, new, save_embedding_layers=False) | weights
     else:
         model = peft.get_peft_model(base, config)
         upcast_adapter(model)  # Before loading, or a half-precision base would round the weights.
 
     if _prompt_encoder(model, model.active_adapter) and not saved.file(PROMPT_ENCODER_NAME):
-        if trainable:
-            raise ValueError(
-                f"{Path(saved.name, PROMPT_ENCODER_NAME)} is missing. peft saves the prompt of such an adapter but not "
-                "the network that makes it, so it cannot be trained further."
-            )
-        config.inference_mode = True  # It then reads the saved prompt itself.
+        config.inference_mode = not trainable  # It then reads the saved prompt itself.
     _set(model, weights, saved)
     return model if trainable else model.requires_grad_(False)
 
@@ -107,11 +103,12 @@ def set_adapter_weights(model: Any, name: str, weights: Mapping[str, Tensor], fi
     """Load all of the adapter called `name`, or raise an error that names `file`."""
     peft, encoder = import_peft(), under(_ENCODER, weights)
     weights = {key: each for key, each in weights.items() if not key.startswith(_ENCODER)}
-    expected = peft.get_peft_model_state_dict(model, adapter_name=name, save_embedding_layers=False)
+    expected = peft.get_peft_model_state_dict(model, outline(model), name, save_embedding_layers=False)
     if not hasattr(model.peft_config[name], "target_r"):  # AdaLoRA resizes itself to what was saved.
         check_shapes(file, {key: each.shape for key, each in weights.items()}, expected)
     try:
-        report = peft.set_peft_model_state_dict(model, weights, name)
+        with accepting_whole_tensors(model):
+            report = peft.set_peft_model_state_dict(model, weights, name)
     except KeyError as error:
         raise ValueError(f"{file} lacks {error}.") from error
     except RuntimeError as error:
@@ -141,7 +138,11 @@ def _set(model: Any, weights: dict[str, Tensor], saved: SavedFolder) -> None:
     name = model.active_adapter
     set_adapter_weights(model, name, weights, saved.adapter_file)
     if (expected := _prompt_encoder(model, name)) and not model.active_peft_config.inference_mode:
-        file = saved.required(PROMPT_ENCODER_NAME)
+        if (file := saved.file(PROMPT_ENCODER_NAME)) is None:
+            raise ValueError(
+                f"{Path(saved.name, PROMPT_ENCODER_NAME)} is missing. peft saves the prompt of such an adapter but not "
+                "the network that makes it, so it can be used but not trained further."
+            )
         check_complete(file, tensors := read_tensors(file), expected)
         model.prompt_encoder[name].load_state_dict(tensors)
 

@@ -1,15 +1,20 @@
 """peft adapters whose checkpoints hold everything that training changed."""
 
 import copy
-from collections.abc import Mapping, Sequence
+import logging
+from collections.abc import Collection, Mapping, Sequence
 from types import ModuleType
 from typing import Any
 
 from torch import nn
 
+from ..checkpoints.lineage import changed_since_loading, forget_name
 from ..dependencies import require
+from ..distributed.sharding import agree_on_new_weights
 from .anatomy import head_names, is_encoder_decoder, is_language_model, is_peft_model, without_peft
 from .precision import upcast_adapter
+
+logger = logging.getLogger(__name__)
 
 BACKBONE_TASK = "FEATURE_EXTRACTION"
 
@@ -55,9 +60,11 @@ def add_adapter(model: Any, peft_config: Any, task_type: str, new_token_ids: Seq
         config.modules_to_save = list(dict.fromkeys([*(config.modules_to_save or ()), *head_names(model), *pooler]))
     if new_token_ids:
         _train_tokens(config, model, new_token_ids)
+    _disown_outdated_base(model, getattr(config, "modules_to_save", None) or ())
 
     model = peft.get_peft_model(model, config)
     upcast_adapter(model)
+    agree_on_new_weights(model)
     return model
 
 
@@ -87,6 +94,16 @@ def score_layer_name(model: Any) -> str:
     if not names:
         raise ValueError(f"{type(base).__name__} has no linear head to give a score.")
     return names[-1]
+
+
+def _disown_outdated_base(model: Any, saved_modules: Collection[str]) -> None:
+    """A model that was trained, or had an adapter merged, still has the name of what it was before."""
+    frozen = {name for name, _ in model.named_parameters() if {*saved_modules}.isdisjoint(name.split("."))}
+    if changed_since_loading(model, source := getattr(model, "name_or_path", ""), frozen):
+        logger.warning(
+            f"The model's weights are no longer those of {source}, so its adapter is saved with a copy of them."
+        )
+        forget_name(model)
 
 
 def _train_tokens(config: Any, model: Any, token_ids: Sequence[int]) -> None:

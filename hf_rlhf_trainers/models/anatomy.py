@@ -43,6 +43,12 @@ def is_language_model(model: Any) -> bool:
     return hasattr(model, "can_generate") and bool(without_peft(model).can_generate())
 
 
+def is_checkpointing(model: Any) -> bool:
+    """Whether gradient checkpointing is on, under the name that this release of transformers has for it."""
+    names = ("is_activation_checkpointing", "is_gradient_checkpointing")
+    return next((bool(getattr(model, name)) for name in names if hasattr(model, name)), False)
+
+
 def check_has_decoder(config: Any) -> None:
     """Raise if `config` is an encoder's, although transformers would build a language model from it."""
     has_decoder = config.is_encoder_decoder or getattr(config, "is_decoder", False)

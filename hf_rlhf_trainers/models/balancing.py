@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ..losses.balancing import load_balancing_loss
-from .anatomy import text_config, without_peft
+from .anatomy import is_checkpointing, text_config, without_peft
 
 
 def has_experts(model: Any) -> bool:
@@ -45,6 +45,10 @@ def balancing_losses(model: Any, wanted: bool) -> Iterator[list[Tensor]]:
         if not (router_logits := getattr(output, "router_logits", None)):
             raise ValueError(f"{type(backbone).__name__} returns no router_logits, so its load cannot be balanced.")
         states, mask = output[0], kwargs.get("attention_mask")
+        if states.requires_grad and not router_logits[-1].requires_grad and is_checkpointing(backbone):
+            raise ValueError(
+                "The load-balancing loss gets no gradient from reentrant checkpointing. Pass use_reentrant=False."
+            )
         # A packed batch's mask counts the rows that hold each token. Prefix tuning's is longer than its tokens.
         weights = torch.ones_like(states[..., 0]) if mask is None else mask[:, -states.shape[1] :]
         layers = [logits.flatten(0, -2) for logits in router_logits]

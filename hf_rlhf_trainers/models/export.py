@@ -13,6 +13,7 @@ from transformers.utils import CONFIG_NAME
 from ..checkpoints.atomic import replacing
 from ..checkpoints.folder import SavedFolder
 from ..checkpoints.layouts import VALUE_HEAD, find_head
+from ..distributed.sharding import without_weights
 from .anatomy import is_encoder_decoder, is_peft_model, without_head, without_peft
 from .headed.base import HeadedModel
 from .headed.scoring import RewardModel
@@ -169,7 +170,7 @@ def _score_layer(model: RewardModel) -> nn.Linear:
 
 def _classifier(backbone: Any, weight: Tensor) -> Any:
     vars(backbone.config).pop("value_head_prefix", None)
-    with torch.device("meta"):
+    with without_weights():
         classifier = AutoModelForSequenceClassification.from_config(backbone.config, dtype=backbone.dtype)
     setattr(classifier, classifier.base_model_prefix, backbone)
     classifier.score.weight = nn.Parameter(weight.detach().to(backbone.dtype))

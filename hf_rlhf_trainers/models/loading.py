@@ -5,7 +5,6 @@ import os
 from dataclasses import replace
 from typing import Any
 
-import torch
 from transformers import (
     AutoModel,
     AutoModelForCausalLM,
@@ -17,6 +16,7 @@ from transformers.utils import CONFIG_NAME
 
 from ..checkpoints.folder import SavedFolder
 from ..checkpoints.layouts import VALUE_HEAD, find_head, no_head_error
+from ..distributed.sharding import without_weights
 from .adapter_files import load_adapter
 from .adapters import language_task, score_layer_name
 from .anatomy import check_has_decoder, head_names
@@ -70,7 +70,7 @@ def load_reward_model(name: Name, for_training: bool, **options: Any) -> Any:
 def load_skeleton(name: Name) -> Any:
     """The backbone of a model, or of an adapter's base, with its shapes and without any weights."""
     config = read_config(SavedFolder(name), Loading())
-    with torch.device("meta"):
+    with without_weights():
         return AutoModel.from_config(config, trust_remote_code=False)
 
 

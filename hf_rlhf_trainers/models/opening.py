@@ -3,7 +3,7 @@
 import copy
 import logging
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -11,14 +11,16 @@ from typing import Any
 import torch
 import transformers
 from transformers import AutoConfig, GenerationConfig
-from transformers.utils import CONFIG_NAME, GENERATION_CONFIG_NAME, WEIGHTS_NAME
+from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME, GENERATION_CONFIG_NAME, WEIGHTS_NAME
 
 from ..checkpoints.folder import SavedFolder
 from ..checkpoints.layouts import backbone_prefix, read_backbone
+from ..checkpoints.lineage import forget_name
 from ..checkpoints.names import BASE_FOLDER, TRAINABLE_NAME
 from ..checkpoints.tensor_files import read_tensors, tensor_shapes
-from ..checkpoints.trainable import frozen_digest, load_trainable
+from ..checkpoints.trainable import Origin, frozen_digest, load_trainable, origin
 from ..checkpoints.weights import absent_parameters
+from ..distributed.sharding import has_shards, loading_with, whole, without_weights
 from .anatomy import is_language_model, text_config
 from .normalization import Normalization
 from .options import Loading
@@ -94,8 +96,6 @@ def base_of(saved: SavedFolder, loading: Loading) -> SavedFolder | None:
         if (inside := saved.subfolder(BASE_FOLDER)).file(CONFIG_NAME):
             return inside
         raise ValueError(f"The adapter at {saved} does not name its base model. Pass base_model.")
-    if Path(name).resolve() == Path(saved.name).resolve():
-        raise ValueError(f"{saved} is its own base. Move its adapter's files to another folder.")
     base = saved.elsewhere(name, None if loading.base_model else saved.adapter_config.get("revision"))
     lost = OSError(f"{saved} builds on {name}, which cannot be found. If it has moved, pass base_model.")
     try:
@@ -104,7 +104,11 @@ def base_of(saved: SavedFolder, loading: Loading) -> SavedFolder | None:
         raise lost from error
     if not is_adapter and not is_full:  # Offline, a name that is nowhere is no error by itself.
         raise lost
-    if is_adapter:
+    if is_adapter and is_full and base.stored:  # An adapter was saved into its base's folder.
+        base.adapter_config = {}
+    elif Path(name).resolve() == Path(saved.name).resolve():
+        raise ValueError(f"{saved} names itself as its base, and holds no full model. Pass base_model.")
+    elif is_adapter:
         raise ValueError(f"The base of {saved}, {name}, is an adapter itself. Merge that with `hf-rlhf export`.")
     return base
 
@@ -124,13 +128,6 @@ def build_model(auto_class: Any, config: Any, **options: Any) -> Any:
     return model
 
 
-def forget_name(model: Any) -> None:
-    """Keep checkpoints from naming as their base a model that does not have this one's weights."""
-    for module in model.modules():
-        if isinstance(module, transformers.PreTrainedModel):
-            module.name_or_path = module.config.name_or_path = ""
-
-
 def restore_normalization(model: Any, saved: SavedFolder) -> None:
     """Give the model's config the reward statistics that were saved beside its weights."""
     Normalization(**saved.metadata.normalization or {}).store(model.config)
@@ -148,16 +145,18 @@ def _open_full(auto_class: Any, saved: SavedFolder, loading: Loading, config: An
     if saved.is_local:
         for file in saved.stored_files:
             tensor_shapes(file)  # transformers would not say which file is damaged.
-    is_prefixed = bool(backbone_prefix(saved.stored))
-    if is_prefixed or config is not None:
+    # transformers would not find tensors under a wrapper's prefix, and would load an adapter that it finds.
+    reads_itself = bool(backbone_prefix(saved.stored) or saved.file(ADAPTER_CONFIG_NAME))
+    if reads_itself or config is not None:
         config = options["config"] = config or read_config(saved, loading)
         for name in [name for name in loading.model_options if hasattr(config, name)]:
             setattr(config, name, options.pop(name))
     options |= {"ignore_mismatched_sizes": True, "output_loading_info": True}
 
-    with _without_load_report():  # It would call a new head an accident; `Opened.check` raises for a real one.
-        if is_prefixed:  # With `key_mapping` instead, saving would put the prefix back.
-            with torch.device("meta"):
+    sharding = nullcontext() if loading.deepspeed is None else loading_with(loading.deepspeed)
+    with sharding, _without_load_report():  # It would call a new head an accident; `Opened.check` finds a real one.
+        if reads_itself:  # With `key_mapping` instead, saving would put the prefix back.
+            with without_weights():
                 model_class = type(build_model(auto_class, config, trust_remote_code=loading.trust_remote_code))
             model, report = model_class.from_pretrained(None, state_dict=read_backbone(saved), **options)
             model.name_or_path = model.config.name_or_path = saved.name
@@ -178,8 +177,8 @@ def _open_trainable(auto_class: Any, saved: SavedFolder, base: SavedFolder, load
         opened = open_model(auto_class, base, loading)
     model = opened.model
     tensors = _fit_names(model, read_tensors(file))
-    state = model.state_dict()
-    opened.overwritten = {name: state[name].to("cpu", copy=True) for name in tensors.keys() & state.keys()}
+    state = model.state_dict(keep_vars=True)
+    opened.overwritten = {name: whole(state[name]) for name in tensors if name in state and not state[name].is_meta}
     load_trainable(model, tensors, file)
     frozen = set(absent_parameters(model, tensors))
     for name, parameter in model.named_parameters():
@@ -190,6 +189,7 @@ def _open_trainable(auto_class: Any, saved: SavedFolder, base: SavedFolder, load
     if is_comparable and frozen_digest(model, model.state_dict(), tensors) != metadata.frozen_digest:
         raise ValueError(f"{file} was trained on other frozen weights than {base} has. Pass the right base_model.")
     restore_normalization(model, saved)
+    model.trainable_origin = Origin(origin(model).base, origin(model).names | tensors.keys())
     model.name_or_path = model.config.name_or_path = saved.name
     return opened
 
@@ -203,7 +203,7 @@ def _fit_names(model: Any, tensors: dict[str, torch.Tensor]) -> dict[str, torch.
 
 
 def _is_as_saved(model: Any, saved: SavedFolder) -> bool:
-    is_whole = not any(parameter.is_meta or parameter.numel() == 0 for parameter in model.parameters())
+    is_whole = not has_shards(model) and not any(parameter.is_meta for parameter in model.parameters())
     is_same_class = saved.json(CONFIG_NAME).get("architectures") == [type(model).__name__]
     return (
         is_whole and is_same_class and not is_quantized(model) and str(model.dtype) == f"torch.{saved.metadata.dtype}"

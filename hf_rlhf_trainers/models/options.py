@@ -19,6 +19,7 @@ class Loading:
         load_in_4bit: NF4 with double quantisation. By default an adapter's base is quantised as it was in training.
         load_in_8bit: LLM.int8(), likewise.
         quantization_config: Any other quantisation.
+        deepspeed: A DeepSpeed config, or its file. Under ZeRO-3 the weights are sharded as they load.
         trust_remote_code: Run the code in the model's repository.
         hub_options: Where the files are fetched from.
         model_options: The rest, for the transformers model's `from_pretrained`.
@@ -29,6 +30,7 @@ class Loading:
     load_in_4bit: bool | None = None
     load_in_8bit: bool | None = None
     quantization_config: Any = None
+    deepspeed: dict[str, Any] | str | os.PathLike[str] | None = None
     trust_remote_code: bool = False
     hub_options: dict[str, Any] = field(default_factory=dict)
     model_options: dict[str, Any] = field(default_factory=dict)

@@ -7,16 +7,16 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ..checkpoints.folder import SavedFolder
 from ..checkpoints.layouts import STOCK_HEAD
 from ..checkpoints.metadata import Metadata
 from ..checkpoints.names import BASE_FOLDER, TRAINABLE_NAME
-from ..checkpoints.tensor_files import read_tensors
-from ..checkpoints.trainable import restore_trainable, write_trainable
+from ..checkpoints.tensor_files import is_shard, read_tensors
+from ..checkpoints.trainable import origin, restore_trainable, write_trainable
 from ..checkpoints.weights import absent_parameters, restore_weights
+from ..distributed.sharding import whole_state, without_weights
 from .adapter_files import base_weights, restore_adapter, write_adapter, write_prompt_encoder
 from .adapters import changes_its_base
 from .anatomy import is_language_model, is_peft_model, text_config, without_peft
@@ -39,6 +39,23 @@ def describe(model: Any, max_length: int | None) -> Metadata:
         normalization=None if normalization == Normalization() else asdict(normalization),
         quantization=quantization_settings(base) if is_peft_model(model) else None,
     )
+
+
+def state_to_save(model: Any, keep: bool = True) -> dict[str, Tensor]:
+    """Gather what a save needs of a sharded model, with or without a head of ours: for an adapter, not its base."""
+    base = without_peft(model)
+    if not is_peft_model(model) or not base.name_or_path:
+        return whole_state(model, keep=keep)
+    # peft saves the embeddings too if they were resized, and biases if they train.
+    ends = [end for end in (base.get_input_embeddings(), base.get_output_embeddings()) if end is not None]
+    embeddings = {id(weight) for end in ends for weight in end.parameters()}
+
+    def is_needed(name: str, tensor: Tensor) -> bool:
+        return (
+            tensor.requires_grad or id(tensor) in embeddings or not model.peft_config.keys().isdisjoint(name.split("."))
+        )
+
+    return whole_state(model, is_needed, keep)
 
 
 def write_model(
@@ -65,10 +82,10 @@ def write_model(
         write_adapter(model, state, folder, score)
         complete_adapter(model, state, folder)
     elif only_trainable:
-        metadata = replace(metadata, base_model=model.name_or_path, frozen_digest=write_trainable(model, state, folder))
+        metadata = replace(metadata, base_model=origin(model).base, frozen_digest=write_trainable(model, state, folder))
         _write_generation_config(model, folder)
     else:
-        if hollow := [name for name, tensor in state.items() if tensor.shape == (0,)]:
+        if hollow := [name for name, tensor in state.items() if is_shard(tensor)]:
             raise RuntimeError(f"{hollow[:3]} are sharded. Pass the gathered state_dict, or save through the trainer.")
         stock_head = {} if score is None else {f"{STOCK_HEAD}.weight": score}
         model.save_pretrained(folder, state_dict={**state, **stock_head}, **options)
@@ -105,7 +122,7 @@ def _write_base(model: Any, state: Mapping[str, Tensor], folder: Path) -> bool:
     base, weights = without_peft(model), base_weights(model, state)
     if is_quantized(base) or changes_its_base(model.active_peft_config):
         return False
-    with torch.device("meta"):
+    with without_weights():
         unwrapped = type(base)(copy.deepcopy(base.config))
     if absent_parameters(unwrapped, weights):
         return False

@@ -25,6 +25,8 @@ class ModelWrapper(nn.Module):
             # Other private names are marks that accelerate and torch leave on one module, and must not leak.
             if name == "pretrained_model" or (name.startswith("_") and name not in _PRIVATE_AND_WANTED):
                 raise
+            if isinstance(failed := getattr(type(self), name, None), property):
+                return failed.__get__(self)  # Python dropped the error that it raised.
             return getattr(self.pretrained_model, name)
 
     @property

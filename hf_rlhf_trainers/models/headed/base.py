@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -19,11 +19,12 @@ from ...checkpoints.metadata import HeadSettings
 from ...checkpoints.names import HEAD_NAME
 from ...checkpoints.tensor_files import under, write_tensors
 from ...checkpoints.trainable import check_base
+from ...distributed.sharding import agree_on_new_weights, has_shards, whole
 from ..adapters import add_adapter, check_checkpointing, language_task
 from ..anatomy import is_peft_model, without_peft
 from ..options import Tuning
 from ..quantization import prepare_quantized
-from ..saving import describe, restore_model, write_model
+from ..saving import describe, restore_model, state_to_save, write_model
 from ..wrapper import ModelWrapper
 from .heads import load_layers
 
@@ -58,6 +59,7 @@ class HeadedModel(ModelWrapper, PushToHubMixin, ABC):
         prepare_quantized(self.transformers_model)
         last_device = list(self.transformers_model.parameters())[-1].device
         self._modules[head_name] = head if last_device.type == "meta" else head.to(last_device)
+        agree_on_new_weights(self)
         self.train(pretrained_model.training)
 
     @property
@@ -84,18 +86,26 @@ class HeadedModel(ModelWrapper, PushToHubMixin, ABC):
         state_dict: Mapping[str, Tensor] | None = None,
         is_main_process: bool = True,
         max_shard_size: int | str = "50GB",
+        safe_serialization: Literal[True] = True,
     ) -> None:
         """Save the model or its adapter in the standard form, and the head in `value_head.safetensors`.
 
-        An earlier save in the folder is replaced only once this one is complete.
+        An earlier save in the folder is replaced only once this one is complete. If the model is sharded, every process
+        must call this, and the first one writes.
 
         Args:
             save_directory: The folder.
             only_trainable: Leave out frozen weights and name the base that has them. Only this package opens that.
-            state_dict: The gathered state of a sharded model.
+            state_dict: The model's whole state, if you have gathered it already.
             is_main_process: Other processes write nothing.
             max_shard_size: As in transformers.
+            safe_serialization: For older scripts. There is no other way to save.
         """
+        if not safe_serialization:
+            raise ValueError("Weights are saved as safetensors, so safe_serialization cannot be False.")
+        if state_dict is None and has_shards(self):
+            is_main_process = is_main_process and torch.distributed.get_rank() == 0
+            state_dict = state_to_save(self, keep=is_main_process)
         if only_trainable and not is_peft_model(self):
             check_base(self.pretrained_model, save_directory)
         if is_main_process:
@@ -123,7 +133,15 @@ class HeadedModel(ModelWrapper, PushToHubMixin, ABC):
             raise no_head_error(saved)
         load_layers(self.head_layers, stored)
         restore_model(self.pretrained_model, saved)
-        self._take_settings(saved)
+        self.take_settings(saved)
+
+    def take_settings(self, saved: SavedFolder) -> None:
+        """Take over what was saved about the head, whose weights come from the same save."""
+        settings, self.max_length, self._drawn_weight = saved.metadata.head, saved.metadata.max_length, None
+        if settings is not None:
+            self.gives_rewards |= settings.gives_rewards
+            if settings.is_new:
+                self._mark_head_as_new()
 
     def _write_other_parts(
         self, folder: Path, state: Mapping[str, Tensor], only_trainable: bool, settings: HeadSettings
@@ -135,16 +153,8 @@ class HeadedModel(ModelWrapper, PushToHubMixin, ABC):
         """The weight with which the stock classifier would be this model, or None."""
         return None
 
-    def _take_settings(self, saved: SavedFolder) -> None:
-        """Take over what was saved about the head, which has just been loaded."""
-        settings, self.max_length, self._drawn_weight = saved.metadata.head, saved.metadata.max_length, None
-        if settings is not None:
-            self.gives_rewards |= settings.gives_rewards
-            if settings.is_new:
-                self._mark_head_as_new()
-
     def _mark_head_as_new(self) -> None:
-        self._drawn_weight = next(self.head.parameters()).detach().clone()
+        self._drawn_weight = whole(next(self.head.parameters()))
 
     def _tune(self, tuning: Tuning) -> None:
         if tuning.gradient_checkpointing:  # First, since that is when peft refuses what cannot work with it.

@@ -8,6 +8,7 @@ from torch.nn.functional import linear
 
 from ...checkpoints.layouts import StoredHead
 from ...checkpoints.tensor_files import check_complete
+from ...distributed.sharding import load_state, outline
 from ..anatomy import final_width
 
 HEAD_TYPES = ("linear", "mlp")
@@ -71,8 +72,8 @@ def stored_layers(stored: StoredHead, width: int) -> nn.Module:
 
 def load_layers(layers: nn.Module, stored: StoredHead) -> None:
     """Load all of `layers`, or raise an error that names the file."""
-    expected = layers.state_dict()
+    expected = outline(layers)
     check_complete(stored.file, stored.tensors, expected)
     if surplus := sorted(stored.tensors.keys() - expected.keys()):
         raise ValueError(f"{stored.file} holds {surplus} for its head, which has no place for them.")
-    layers.load_state_dict(stored.tensors)
+    load_state(layers, stored.tensors)

@@ -14,8 +14,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
+from transformers.integrations import is_fsdp_enabled
 
 from ...checkpoints.tensor_files import check_complete, under
+from ...distributed.sharding import gathered, load_state, outline
 from ..anatomy import is_encoder_decoder, text_config
 from ..interception import recording, standing_in
 from ..runner import evaluating, sample_batch
@@ -97,10 +99,13 @@ class Hydra(Reference):
             if name not in modules:
                 raise ValueError(f"{file} holds {name}, which the model does not have.")
             self._copy(policy, name)
-        expected = self.tensors(policy, self.state_dict(prefix="reference."))
-        check_complete(file, tensors, expected)
-        for name, weight in expected.items():
-            weight.copy_(tensors[name])
+        check_complete(file, tensors, self.tensors(policy, outline(self, prefix="reference.")))
+        for name, frozen in zip(self.names, self.copies, strict=True):
+            load_state(frozen, under(f"{name}.", tensors))
+
+    def of_top(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Those of the policy's `tensors` that belong to its top layers."""
+        return {name: tensor for name, tensor in tensors.items() if self._is_in_top(name)}
 
     def from_trlx(self, policy: Any, frozen_head: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """trlx's `frozen_head` in the form that `load` takes."""
@@ -119,12 +124,14 @@ class Hydra(Reference):
 
     def _copy(self, policy: Any, name: str) -> None:
         module = policy.get_submodule(name)
-        if any(parameter.is_meta or parameter.shape == (0,) for parameter in module.parameters()):
-            raise ValueError(f"num_layers_unfrozen cannot copy {name}, which is sharded or offloaded.")
+        # Under FSDP's frugal loading, only the first process has weights yet.
+        if any(parameter.is_meta for parameter in module.parameters()) and not is_fsdp_enabled():
+            raise ValueError(f"num_layers_unfrozen cannot copy {name}, which is offloaded.")
         # The copy follows its original's config, in which the attention implementation is set.
         configs = (vars(part).get("config") for part in module.modules())
         shared = {id(config): config for config in configs if isinstance(config, PreTrainedConfig)}
-        frozen = copy.deepcopy(module, shared).requires_grad_(False).eval()
+        with gathered(module.parameters()):
+            frozen = copy.deepcopy(module, shared).requires_grad_(False).eval()
         frozen._forward_hooks.clear()  # It runs inside its original's call, whose hooks have seen the same.
         frozen.zero_grad()
         self.names.append(name)

@@ -95,7 +95,7 @@ class PolicyWithValueHead(HeadedModel):
             model, overwritten = cls._open(saved, loading, value_head_type, summary_dropout_prob)
             if new_reference or find_head(saved) is None or not model._open_reference(saved, count, overwritten):
                 model._start_reference(count)
-                model._reference_is_in_base = count is not None
+                model._reference_is_in_base = count is not None and not overwritten
         else:
             refuse_loading_options(source, options)
             if not hasattr(source, "config"):
@@ -151,12 +151,15 @@ class PolicyWithValueHead(HeadedModel):
 
         Returns:
             The language model's output, with `logits` [rows, length, vocabulary] and also `value` [rows, length] in
-            fp32. Their length is that of the decoder's input: prompt tuning's own tokens are left out.
+            fp32. Their length is that of the decoder's input, without prompt tuning's own tokens. `logits_to_keep`
+            shortens only the logits.
         """
         inputs = {"input_ids": input_ids, "attention_mask": attention_mask, "labels": labels, **inputs}
         inputs = {name: value for name, value in inputs.items() if value is not None} | {"return_dict": True}
         if with_reference == "only":
             return CausalLMOutput(logits=self._reference_logits(inputs))
+        if self.training and isinstance(self.reference, Hydra):
+            inputs.setdefault("use_cache", False)  # A stack in evaluation mode keeps it on under checkpointing.
         model = self.transformers_model
         sharing = self.reference.sharing(self.pretrained_model) if with_reference else nullcontext()
         skipping = model.get_output_embeddings().register_forward_pre_hook(_no_tokens) if values_only else nullcontext()
@@ -174,8 +177,7 @@ class PolicyWithValueHead(HeadedModel):
         fields = {**output, "logits": self._without_prompt(output.logits, inputs), "value": value}
         if with_reference:
             fields["reference_logits"] = self._reference_logits(inputs, shared)
-        output_class: Any = type(output)
-        output = _with_value(output_class)(**fields)
+        output = _output_with_value(type(output), fields)
         return output.to_tuple() if return_dict is False else output
 
     def forward_hydra(
@@ -255,7 +257,7 @@ class PolicyWithValueHead(HeadedModel):
         if stored is None:
             model._mark_head_as_new()
         else:
-            model._take_settings(saved)
+            model.take_settings(saved)
         if stored is not None and any(name.startswith("ilql_heads.") for name in tensor_shapes(stored.file)):
             logger.warning(f"{saved} has ILQL heads. Its V head is now the value head, and its Q heads are left out.")
         return model, opened.overwritten
@@ -288,7 +290,7 @@ class PolicyWithValueHead(HeadedModel):
             if trlx:
                 self.reference.load(policy, self.reference.from_trlx(policy, trlx), saved.place("frozen_head"))
             elif settings is not None and not settings.reference_is_saved:
-                self.reference.load(policy, overwritten, Path(str(saved.metadata.base_model)))
+                self.reference.load(policy, self.reference.of_top(overwritten), Path(str(saved.metadata.base_model)))
         elif count is not None or not is_peft_model(self):
             return False
         elif settings is None or settings.reference == AdapterOff.kind:  # Other libraries switch the adapter off.
@@ -376,7 +378,12 @@ class _Uncopied:
 def _with_value(output_class: type) -> type:
     """The language model's own output class, whose fields differ by architecture and release, with two more."""
     added: list[Any] = [(name, Tensor | None, field(default=None)) for name in ("reference_logits", "value")]
-    return make_dataclass(f"{output_class.__name__}WithValue", added, bases=(output_class,))
+    pickling = {"__reduce__": lambda output: (_output_with_value, (output_class, dict(output)))}
+    return make_dataclass(f"{output_class.__name__}WithValue", added, bases=(output_class,), namespace=pickling)
+
+
+def _output_with_value(output_class: Any, fields: Mapping[str, Any]) -> Any:
+    return _with_value(output_class)(**fields)
 
 
 def _no_tokens(_projection: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:

@@ -13,6 +13,7 @@ from ...checkpoints.tensor_files import under
 from ..adapter_files import adapter_weights, set_adapter_weights
 from ..interception import standing_in
 from ..precision import upcast_adapter
+from ..saving import state_to_save
 from .base import BACKBONE_PREFIX
 
 _COPY_NAME = "reference"
@@ -82,7 +83,7 @@ class AdapterCopy(Reference):
             policy.add_adapter(self.adapter_name, config)
             upcast_adapter(policy)
             policy.set_adapter(active)
-        self.load(policy, adapter_weights(policy, active, policy.state_dict()), Path("The adapter"))
+        self.load(policy, adapter_weights(policy, active, state_to_save(policy)), Path("The adapter"))
 
     @contextmanager
     def standing_in(self, policy: Any, shared: Any = None) -> Iterator[None]:

@@ -12,6 +12,7 @@ from transformers import AutoModel, PreTrainedConfig
 
 from ...checkpoints.folder import SavedFolder
 from ...checkpoints.layouts import STOCK_HEAD, VALUE_HEAD, find_head, no_head_error
+from ...distributed.sharding import has_shards, whole_state, without_weights
 from ..adapter_files import load_adapter
 from ..adapters import BACKBONE_TASK
 from ..anatomy import final_width, head_names, is_encoder_decoder, is_peft_model, without_peft
@@ -57,7 +58,8 @@ class ScoringModel(HeadedModel):
         """Start a new head.
 
         Args:
-            backbone: A name, a folder, a config or a live model. Any head that it has is left behind.
+            backbone: A name, a folder, a config or a live model. Any head that it has is left behind. A live model's
+                weights are shared, unless it is a reward model or has a value head.
             value_head_prefix: The name of the head, unless the backbone's config has one.
             fast_path: Compute each distinct token once, where that is exact.
             **options: How to load the backbone, and which adapter to add.
@@ -68,8 +70,13 @@ class ScoringModel(HeadedModel):
             backbone = _open_backbone(loading.folder(backbone), loading)
         else:
             refuse_loading_options(backbone, options)
-            is_config = isinstance(backbone, PreTrainedConfig)
-            backbone = build_model(AutoModel, backbone, **options) if is_config else _live_backbone(backbone)
+            if isinstance(backbone, PreTrainedConfig):
+                backbone = build_model(AutoModel, backbone, **options)
+            else:  # The new head's settings go into the config, where an old head has its own.
+                is_taken = isinstance(backbone, HeadedModel) or hasattr(
+                    getattr(backbone, "config", None), "normalize_reward"
+                )
+                backbone = _copy_of_backbone(backbone) if is_taken else _live_backbone(backbone)
         Normalization().store(backbone.config)
         head = new_layers(final_width(backbone.config), bias=False)
         model = cls(backbone, head, getattr(backbone.config, "value_head_prefix", value_head_prefix), fast_path)
@@ -108,7 +115,7 @@ class ScoringModel(HeadedModel):
             backbone = _open_backbone(saved, loading)
             name = value_head_prefix if stored.name == VALUE_HEAD else stored.name
             model = cls(backbone, stored_layers(stored, final_width(backbone.config)), name, fast_path)
-            model._take_settings(saved)
+            model.take_settings(saved)
         if normalize_reward is not None:
             Normalization.of(model.config, normalize_reward).store(model.config)
         model._tune(tuning)
@@ -309,11 +316,13 @@ def _live_backbone(model: Any) -> Any:
         raise ValueError("This adapter wraps a model with a head of its own. Save it, and pass its folder.")
     if inner.base_model is not inner:
         return inner.base_model
-    # T5 and its like have their encoder and decoder directly, so the bare class is built around the same weights.
-    with torch.device("meta"):
+    with without_weights():
         backbone = build_model(AutoModel, inner.config)
+    if own := [child for child in inner.children() if type(child) is type(backbone)]:
+        return own[0]
+    # T5 and its like have their encoder and decoder directly, so the bare class is built around the same weights.
     for name, _ in list(backbone.named_children()):
-        setattr(backbone, name, getattr(inner, name if hasattr(inner, name) else "model"))
+        setattr(backbone, name, getattr(inner, name))
     backbone.name_or_path = backbone.config.name_or_path = inner.name_or_path
     return backbone.train(inner.training)
 
@@ -325,13 +334,19 @@ def _copy_reward_model(model: Any, name: str) -> tuple[Any, nn.Module, str]:
     elif hasattr(model, "base_model") and head_names(model) == [STOCK_HEAD] and model.config.num_labels == 1:
         _live_backbone(model)
         layers = Fp32Linear(model.score.in_features, 1, bias=model.score.bias is not None, dtype=torch.float32)
-        layers.load_state_dict(model.score.state_dict())
+        layers.load_state_dict(whole_state(model.score))
     else:
         raise ValueError(f"{type(model).__name__} has no trained reward head. from_backbone starts a new one.")
+    return _copy_of_backbone(model), copy.deepcopy(layers).requires_grad_(True), name
+
+
+def _copy_of_backbone(model: Any) -> Any:
+    if has_shards(model):
+        raise ValueError("A sharded model cannot be copied. Save it, and pass its folder.")
     backbone = copy.deepcopy(_live_backbone(model))
     if not any(parameter.requires_grad for parameter in backbone.parameters()):
         _unfreeze(backbone)
-    return backbone, copy.deepcopy(layers).requires_grad_(True), name
+    return backbone
 
 
 def _unfreeze(backbone: Any) -> None:

@@ -1,0 +1,30 @@
+"""Keeping processes in step whose batches ask for different amounts of work.
+
+A pass through a sharded model is a collective call. A process that makes one fewer than the others hangs them all.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import nn
+
+
+def most(count: int, device: torch.device) -> int:
+    """The largest `count` of any process."""
+    largest = torch.tensor(count, device=device)
+    torch.distributed.all_reduce(largest, torch.distributed.ReduceOp.MAX)
+    return int(largest)
+
+
+@contextmanager
+def equal_passes(module: nn.Module, idle_pass: Callable[[], object], device: torch.device) -> Iterator[None]:
+    """Let each process call `module` as often as it likes. Those that finish early make an `idle_pass` each time."""
+
+    def announce(*_: object) -> None:
+        most(1, device)
+
+    with module.register_forward_pre_hook(announce, prepend=True):
+        yield
+    while most(0, device):
+        idle_pass()
