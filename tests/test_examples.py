@@ -18,7 +18,7 @@ def model():
 @pytest.mark.parametrize(("script", "rows", "metric"), [("train_reward", 60, "accuracy"), ("train_sft", 40, "rouge-l")])
 @pytest.mark.parametrize("launcher", ["python", "accelerate"])
 def test_a_training_script_runs(model, script, rows, metric, launcher):
-    start, adapter = (launching.two_ranks(), ["--lora_rank", 2]) if launcher == "accelerate" else ([], [])
+    start, adapter = (launching.ranks(), ["--lora_rank", 2]) if launcher == "accelerate" else ([], [])
     flags = ["--model", model, "--output_dir", "out", "--max_steps", 2, "--use_cpu", *adapter]
     launching.run(*start, EXAMPLES / f"{script}.py", *flags)
 

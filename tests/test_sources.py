@@ -241,7 +241,7 @@ torch.distributed.destroy_process_group()
     Path("script.py").write_text(script)
     tiny.tokenizer().save_pretrained("tokenizer")
     jsonl([{"text": f"file {index}"} for index in range(4)])
-    launching.run(*launching.two_ranks(), "script.py")
+    launching.run(*launching.ranks(), "script.py")
     calls = Path("calls.txt").read_text().splitlines()
     assert [calls.count(f"{name} 3") for name in ("file", "list", "memory")] == [1, 1, 1]
 

@@ -56,11 +56,22 @@ def check_whole(folder: str | Path, need_optimizer: bool = True) -> None:
             saved.json(file.name)
         elif _is_training_state(file) and not zipfile.is_zipfile(file):
             raise ValueError(f"{file} is truncated or damaged.")
-    if not any(Path(folder).glob("global_step*")) and not any(Path(folder).glob("pytorch_model_fsdp*")):
+    if engine_of(folder) is None:
         _check_weights_exist(saved)
         if need_optimizer and saved.json(ARGUMENTS_NAME).get("save_only_model") is False:
             saved.required(OPTIMIZER_NAME)
             saved.required(SCHEDULER_NAME)
+
+
+def engine_of(folder: str | Path) -> str | None:
+    """`DeepSpeed` or `FSDP` if the checkpoint's optimizer is in that engine's own files."""
+    patterns = {
+        "global_step*": "DeepSpeed",
+        "pytorch_model_fsdp*": "FSDP",
+        "optimizer.bin": "FSDP",
+        "optimizer_0": "FSDP",
+    }
+    return next((engine for pattern, engine in patterns.items() if any(Path(folder).glob(pattern))), None)
 
 
 def _is_training_state(file: Path) -> bool:

@@ -37,15 +37,24 @@ def linear_cross_entropy(
 
 
 def chunked_cross_entropy(
-    hidden: Tensor, project: Callable[[Tensor], Tensor], targets: Tensor, counts: Tensor, label_smoothing: float = 0.0
+    hidden: Tensor,
+    project: Callable[[Tensor], Tensor],
+    targets: Tensor,
+    counts: Tensor,
+    label_smoothing: float = 0.0,
+    sized_for: int = 0,
 ) -> tuple[Tensor, Tensor]:
-    """`linear_cross_entropy` for any `project` from [tokens, width] to logits; backward runs it a second time."""
+    """`linear_cross_entropy` for any `project` from [tokens, width] to logits; backward runs it a second time.
+
+    `project` is called as often as it would be for `sized_for` tokens, if those are more.
+    """
 
     def chunk_loss(hidden: Tensor, targets: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
         log_probs = project(hidden).to(targets.device).log_softmax(-1, dtype=torch.float32)
         return _summed_loss(log_probs, targets, counts, label_smoothing)
 
-    chunks = zip(*(tensor.split(CHUNK_TOKENS) for tensor in (hidden, targets, counts)), strict=True)
+    calls = -(-max(len(targets), sized_for, 1) // CHUNK_TOKENS)
+    chunks = zip(*(tensor.tensor_split(calls) for tensor in (hidden, targets, counts)), strict=True)
     losses, nll = zip(*(checkpoint(chunk_loss, *chunk, use_reentrant=False) for chunk in chunks), strict=True)
     return torch.stack(losses).sum(), torch.cat(nll).detach()
 

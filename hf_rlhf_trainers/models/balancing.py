@@ -1,6 +1,6 @@
 """The load-balancing loss for models that, unlike language models, do not compute it themselves."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ..losses.balancing import load_balancing_loss
+from ..packing.layout import Layout
 from .anatomy import is_checkpointing, text_config, without_peft
 
 
@@ -27,6 +28,15 @@ def balancing_coefficient(model: Any, asked: float | None) -> float:
         return asked
     config = text_config(model)
     return getattr(config, "router_aux_loss_coef", 0.0) if has_experts(model) and config.output_router_logits else 0.0
+
+
+def packed_balancing_loss(model: Any, router_logits: Sequence[Tensor], layout: Layout) -> Tensor:
+    """The unweighted loss over all of a layout's tokens, each counted once for each row that holds it."""
+    weights = layout.joined(layout.multiplicity)[0]
+    stacked = torch.stack([logits.flatten(0, -2).to(weights.device) for logits in router_logits], dim=1)
+    return load_balancing_loss(
+        layout.joined(stacked[None])[0].unbind(1), text_config(model).num_experts_per_tok, weights
+    )
 
 
 @contextmanager
@@ -49,7 +59,10 @@ def balancing_losses(model: Any, wanted: bool) -> Iterator[list[Tensor]]:
             raise ValueError(
                 "The load-balancing loss gets no gradient from reentrant checkpointing. Pass use_reentrant=False."
             )
-        # A packed batch's mask counts the rows that hold each token. Prefix tuning's is longer than its tokens.
+        if (layout := kwargs.get("packed_layout")) is not None:
+            losses.append(packed_balancing_loss(model, router_logits, layout))
+            return
+        # Prefix tuning's mask is longer than its tokens.
         weights = torch.ones_like(states[..., 0]) if mask is None else mask[:, -states.shape[1] :]
         layers = [logits.flatten(0, -2) for logits in router_logits]
         losses.append(load_balancing_loss(layers, text_config(model).num_experts_per_tok, weights.flatten()))

@@ -8,10 +8,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
+from ..distributed.lockstep import most
+from ..distributed.sharding import has_shards
 from ..losses.cross_entropy import IGNORE, chunked_cross_entropy, linear_cross_entropy, row_negative_log_likelihood
 from ..packing.interface import NotPackableError
 from ..packing.layout import Layout
+from ..packing.ring import RingSlice
 from .anatomy import is_language_model, text_config, without_peft
+from .balancing import packed_balancing_loss
 from .interception import standing_in
 from .runner import Forward, Runner
 
@@ -48,38 +52,47 @@ class LanguageRunner(Runner):
         share_prefixes: bool = True,
     ) -> LanguageLoss:
         """Run a batch of [rows, width] tensors, with unshifted `labels`, to which `batch_objection` has none."""
-        layout = Layout(input_ids, attention_mask, share_prefixes)
+        layout = self._layout(input_ids, attention_mask, share_prefixes)
         rows, columns = (labels[:, 1:] != IGNORE).nonzero(as_tuple=True)
         # Rows that share a token and its label share that projection too.
         keys = layout.token_index[rows, columns] << 32 | labels[rows, columns + 1]
         keys, label_to_key, counts = keys.unique(return_inverse=True, return_counts=True)
-        token_nll: list[Tensor] = []
+        is_held, tokens = layout.held(keys >> 32)
+        targets, counts = (keys & 0xFFFFFFFF)[is_held], counts[is_held]
+        token_nll = torch.zeros(len(keys), device=labels.device)
 
         def summed_loss(hidden: Tensor, cross_entropy: Callable[..., tuple[Tensor, Tensor]]) -> Tensor:
-            tokens, targets = (keys >> 32).to(hidden.device), (keys & 0xFFFFFFFF).to(hidden.device)
-            labelled = hidden.squeeze(0).index_select(0, tokens)
-            total, nll = cross_entropy(labelled, targets, counts.to(hidden.device), label_smoothing)
-            token_nll.append(nll.to(labels.device))
+            labelled = hidden.squeeze(0).index_select(0, tokens.to(hidden.device))
+            total, nll = cross_entropy(labelled, targets.to(hidden.device), counts.to(hidden.device), label_smoothing)
+            token_nll[is_held] = nll.to(labels.device)
             return total
 
         def read(total: Tensor, output: Any) -> dict[str, Tensor]:
-            return {"total": total.to(labels.device), "balancing": self._balancing(output, labels.device)}
+            return {"total": total.to(labels.device), "balancing": self._balancing(output, labels.device, layout)}
 
-        with self._head_computing(summed_loss):
+        with self._head_computing(summed_loss, len(targets), labels.device):
             results = self._packed_forward(wrapped, layout, read)
-        row_nll = token_nll[0].new_zeros(len(labels)).index_add_(0, rows, token_nll[0][label_to_key])
-        return LanguageLoss(results["total"], results["balancing"], row_nll)
+        row_nll = token_nll.new_zeros(len(labels)).index_add_(0, rows, layout.summed(token_nll)[label_to_key])
+        return LanguageLoss(layout.summed(results["total"]), results["balancing"], row_nll)
 
-    def _head_computing(self, summed_loss: Callable[..., Tensor]) -> AbstractContextManager[None]:
+    def _head_computing(
+        self, summed_loss: Callable[..., Tensor], tokens: int, device: torch.device
+    ) -> AbstractContextManager[None]:
         """Have the head return the loss instead of logits. Only inside its own call is a sharded weight whole."""
         head: Any = self.head
         replaced, project = vars(head).get("forward"), head.forward
-        is_bare_linear = type(head) is nn.Linear and replaced is None and self._logit_settings() == (1.0, None)
+        is_linear = type(head).forward is nn.Linear.forward  # FSDP gives a module a subclass of its own.
+        is_bare_linear = is_linear and replaced is None and self._logit_settings() == (1.0, None)
+        if not is_bare_linear and self.in_lockstep and has_shards(head):  # Each chunk gathers its children's weights.
+            tokens = most(tokens, device)
 
-        def cross_entropy(hidden: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
+        def logits(chunk: Tensor) -> Tensor:
+            return self._finish_logits(project(chunk))
+
+        def cross_entropy(hidden: Tensor, targets: Tensor, counts: Tensor, smoothing: float) -> tuple[Tensor, Tensor]:
             if is_bare_linear:
-                return linear_cross_entropy(hidden, head.weight, head.bias, *arguments)
-            return chunked_cross_entropy(hidden, lambda chunk: self._finish_logits(project(chunk)), *arguments)
+                return linear_cross_entropy(hidden, head.weight, head.bias, targets, counts, smoothing)
+            return chunked_cross_entropy(hidden, logits, targets, counts, smoothing, sized_for=tokens)
 
         return standing_in(head, lambda hidden: summed_loss(hidden, cross_entropy))
 
@@ -94,10 +107,12 @@ class LanguageRunner(Runner):
         logits = logits if scale == 1.0 else logits * scale
         return logits if cap is None else torch.tanh(logits / cap) * cap
 
-    def _balancing(self, output: Any, device: torch.device) -> Tensor:
+    def _balancing(self, output: Any, device: torch.device, layout: Layout | None = None) -> Tensor:
         loss = getattr(output, "aux_loss", None)
         if not isinstance(loss, Tensor):
             return torch.zeros((), device=device)
+        if isinstance(layout, RingSlice):  # The model's own has seen only this rank's tokens.
+            loss = packed_balancing_loss(self.model, output.router_logits, layout)
         model = without_peft(self.model)
         owner = model if hasattr(model, "router_aux_loss_coef") else text_config(model)
         return owner.router_aux_loss_coef * loss.to(device)

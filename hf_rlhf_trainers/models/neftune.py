@@ -25,7 +25,12 @@ def neftune(model: Any, alpha: float) -> Iterator[None]:
         if inputs.get("input_ids") is None:
             raise ValueError("NEFTune adds noise to token embeddings, and this batch has no input_ids.")
         current.training = module.training  # A frozen embedding is in evaluation mode while the model trains.
-        current.lengths = _row_lengths(inputs["input_ids"], inputs.get("attention_mask"), inputs.get("position_ids"))
+        if (layout := inputs.get("packed_layout")) is not None:
+            current.lengths = layout.row_lengths
+        else:
+            current.lengths = _row_lengths(
+                inputs["input_ids"], inputs.get("attention_mask"), inputs.get("position_ids")
+            )
 
     def add_noise(_embedding: nn.Module, _inputs: Any, output: Tensor) -> Tensor | None:
         # Only a pass's first call embeds its input; later ones embed a decoder's input or token types.

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..distributed.lockstep import most
 from .anatomy import check_token_ids, forward_parameters, is_encoder_decoder, virtual_tokens
 from .pad_token import PadKeeper
 from .runner import ComputePath, Forward, Runner, evaluating, sample_batch
@@ -84,7 +85,10 @@ class RowRunner(Runner):
             row_extra = {name: value[row] if isinstance(value, Tensor) else value for name, value in extra.items()}
             return self._padded(wrapped, input_ids[row], real[row], row_extra)
 
-        return torch.cat([run(slice(row, row + 1)) for row in range(len(input_ids))])
+        rows = len(input_ids)
+        passes = most(rows, input_ids.device) if self.in_lockstep else rows
+        # Spare passes repeat the last row. They stay in the graph, since backward must make as many calls too.
+        return torch.cat([run(slice(min(row, rows - 1), row + 1)) for row in range(passes)])[:rows]
 
     def _padding_is_harmless(self, wrapped: Forward, device: torch.device) -> bool:
         input_ids, attention_mask = sample_batch(self.model, device)

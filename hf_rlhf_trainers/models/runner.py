@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from ..packing.interface import CausalMask, NotPackableError, model_inputs, packed_attention, repeat_in_backward
 from ..packing.layout import Layout
+from ..packing.ring import RingSlice
 from .anatomy import embedding_rows, is_encoder_decoder, is_peft_model, text_config, without_peft
 from .interception import in_eval_mode
 
@@ -46,11 +47,18 @@ class Runner(ABC):
     """Runs one model for one task, on the fast path if a test of that very model shows that it is exact.
 
     Methods take `wrapped`, the model inside whatever DDP, DeepSpeed or FSDP put around it, and call only that.
+
+    Attributes:
+        path: What `choose_path` found. It tests the model in this process alone, so the next two are set after it.
+        ring: The process group that shares each batch, or None.
+        in_lockstep: Whether other processes run the model too, and so must make as many passes as this one.
     """
 
     def __init__(self, model: Any) -> None:
         self.model = model
         self.path: ComputePath | None = None
+        self.ring: Any = None
+        self.in_lockstep = False
 
     def choose_path(self, wrapped: Forward, device: torch.device, objection: str | None = None) -> ComputePath:
         """Test the model with a few forward passes of a few dozen tokens, unless the caller has an `objection`."""
@@ -70,6 +78,11 @@ class Runner(ABC):
     def _check_head(self, wrapped: Forward, input_ids: Tensor, attention_mask: Tensor) -> None:
         """Run the padded batch, then the packed one; raise `NotPackableError` if the head is used in another way."""
 
+    def _layout(self, input_ids: Tensor, attention_mask: Tensor, share_prefixes: bool = True) -> Layout:
+        if self.ring is None:
+            return Layout(input_ids, attention_mask, share_prefixes)
+        return RingSlice(input_ids, attention_mask, share_prefixes, self.ring)
+
     def _packed_forward(
         self, wrapped: Forward, layout: Layout, read: Callable[[Tensor, Any], dict[str, Tensor]]
     ) -> dict[str, Tensor]:
@@ -86,6 +99,7 @@ class Runner(ABC):
 
         with ExitStack() as stack:
             stack.enter_context(packed_attention(self.model))
+            stack.enter_context(layout.drawing())
             stack.enter_context(self.head.register_forward_hook(take_head_output))
             # The result leaves as the model's own output, because that is where DDP, ZeRO and FSDP hook backward.
             stack.enter_context(self.model.register_forward_hook(replace_output, prepend=True))

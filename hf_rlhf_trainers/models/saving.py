@@ -19,7 +19,7 @@ from ..checkpoints.weights import absent_parameters, restore_weights
 from ..distributed.sharding import whole_state, without_weights
 from .adapter_files import base_weights, restore_adapter, write_adapter, write_prompt_encoder
 from .adapters import changes_its_base
-from .anatomy import is_language_model, is_peft_model, text_config, without_peft
+from .anatomy import is_language_model, is_peft_model, text_config, without_head, without_peft
 from .normalization import Normalization
 from .quantization import is_quantized, quantization_settings
 
@@ -46,13 +46,14 @@ def state_to_save(model: Any, keep: bool = True) -> dict[str, Tensor]:
     base = without_peft(model)
     if not is_peft_model(model) or not base.name_or_path:
         return whole_state(model, keep=keep)
-    # peft saves the embeddings too if they were resized, and biases if they train.
-    ends = [end for end in (base.get_input_embeddings(), base.get_output_embeddings()) if end is not None]
-    embeddings = {id(weight) for end in ends for weight in end.parameters()}
+    # peft saves the embeddings too if they were resized, and biases if they train. A head of ours may be frozen.
+    heads = [] if model is without_head(model) else [model.head]
+    ends = [base.get_input_embeddings(), base.get_output_embeddings(), *heads]
+    always = tuple(f"{name}." for name, module in model.named_modules() if module in ends)
 
     def is_needed(name: str, tensor: Tensor) -> bool:
         return (
-            tensor.requires_grad or id(tensor) in embeddings or not model.peft_config.keys().isdisjoint(name.split("."))
+            tensor.requires_grad or name.startswith(always) or not model.peft_config.keys().isdisjoint(name.split("."))
         )
 
     return whole_state(model, is_needed, keep)

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor, nn
 
 from ..packing.interface import NotPackableError
-from ..packing.layout import Layout
 from .anatomy import virtual_tokens, without_peft
 from .row_runner import RowRunner, at_last_token
 from .runner import Forward
@@ -22,11 +21,11 @@ class ScoreRunner(RowRunner):
         return getattr(without_peft(self.model), "score", None)
 
     def _packed(self, wrapped: Forward, input_ids: Tensor, real: Tensor) -> Tensor:
-        layout = Layout(input_ids, real)
+        layout = self._layout(input_ids, real)
         last_tokens = at_last_token(layout.token_index, real)
 
         def read(token_scores: Tensor, _output: Any) -> dict[str, Tensor]:
-            return {"scores": token_scores.to(last_tokens.device)[0, last_tokens, 0].float()}
+            return {"scores": layout.joined(token_scores.to(last_tokens.device))[0, last_tokens, 0].float()}
 
         return self._packed_forward(wrapped, layout, read)["scores"]
 

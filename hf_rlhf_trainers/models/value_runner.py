@@ -29,9 +29,9 @@ class ValueRunner(RowRunner):
         return at_last_token(result, valued_tokens(real, extra))
 
     def _packed(self, wrapped: Forward, input_ids: Tensor, real: Tensor) -> Tensor:
-        layout = Layout(input_ids, real)
+        layout = self._layout(input_ids, real)
         values = self._packed_forward(wrapped, layout, lambda values, _output: {"value": values})["value"]
-        return values.to(real.device)[0, layout.token_index].masked_fill(~real, 0)
+        return layout.joined(values.to(real.device))[0, layout.token_index].masked_fill(~real, 0)
 
     def _padded(self, wrapped: Forward, input_ids: Tensor, real: Tensor, extra: Mapping[str, Any]) -> Tensor:
         inputs, valued = self._right_padded(input_ids, real, extra), valued_tokens(real, extra)
@@ -47,7 +47,7 @@ class ValueRunner(RowRunner):
     def _packed_forward(
         self, wrapped: Forward, layout: Layout, read: Callable[[Tensor, Any], dict[str, Tensor]]
     ) -> dict[str, Tensor]:
-        with packed_attention(self.model):
+        with packed_attention(self.model), layout.drawing():
             output = wrapped(**model_inputs(layout), values_only=True)
         repeat_in_backward(self.model, [output["value"]])
         return read(output["value"], output)

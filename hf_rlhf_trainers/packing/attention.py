@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
 
 from .layout import Layout
+from .ring import RingSlice, ring_attention
 
 
 def attend(
@@ -24,7 +25,7 @@ def attend(
         query: [N, heads, head width].
         key: [N, key heads, head width].
         value: [N, key heads, value width].
-        layout: Where the N tokens came from.
+        layout: Where the N tokens came from. For a `RingSlice`, they are this rank's.
         window: If given, a token sees only this many tokens, itself included.
         scale: The factor on the attention logits; by default 1 / sqrt(head width).
         dropout: The dropout probability of the attention weights.
@@ -32,6 +33,8 @@ def attend(
     Returns:
         [N, heads, value width].
     """
+    if isinstance(layout, RingSlice):
+        return ring_attention(query, key, value, layout, window, scale, dropout)
 
     def kernel(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         return _causal_attention(query, key, value, window, scale, dropout)

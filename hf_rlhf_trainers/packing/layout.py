@@ -9,6 +9,7 @@ the packed sequence: its tokens after that prefix. A segment attends to its whol
     y z                  y z           (0, 2)
 """
 
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from typing import NamedTuple
 
@@ -71,6 +72,34 @@ class Layout:
         self.position_ids = self._tensor(np.concatenate([np.arange(*segment) for segment in self.segments])[None])
         self.multiplicity = self._tensor(np.bincount(token_index[mask])[None])
         self.token_index = self._tensor(token_index)
+
+    # A `RingSlice` holds only some of the N tokens. These say the same of a layout that holds them all.
+
+    def part(self, values: Tensor, filler: int = 0) -> Tensor:
+        """Those of `values` [1, N] that belong to the tokens held here."""
+        return values
+
+    def held(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
+        """Which of the indices `tokens` are held here, and where."""
+        return torch.ones_like(tokens, dtype=torch.bool), tokens
+
+    def joined(self, values: Tensor) -> Tensor:
+        """[1, N, ...] from the `values` of the tokens held here."""
+        return values
+
+    def summed(self, value: Tensor) -> Tensor:
+        """A sum over all tokens, from that over those held here."""
+        return value
+
+    def drawing(self) -> AbstractContextManager[None]:
+        """The random state for a pass over the tokens held here."""
+        return nullcontext()
+
+    @property
+    def row_lengths(self) -> Tensor:
+        """[1, tokens held] the length of the row that added each token."""
+        lengths = [np.full(segment.length - segment.shared, segment.length) for segment in self.segments]
+        return self.part(self._tensor(np.concatenate(lengths)[None]))
 
     @cached_property
     def ragged_rows(self) -> Tensor | None:

@@ -1,10 +1,13 @@
 """Batched generation from a decoder-only model that gives what each prompt gives on its own."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 
+from ..distributed.lockstep import equal_passes
+from ..distributed.sharding import has_shards
 from ..models.anatomy import context_length, without_peft
 
 DEFAULT_NEW_TOKENS = 256
@@ -16,7 +19,7 @@ def complete(
     """Return the new tokens for each prompt, up to and including its stop token.
 
     Args:
-        model: A decoder-only language model.
+        model: A decoder-only language model. If it is sharded, every process must call this.
         prompts: Token ids, without padding.
         device: Where the model takes its input.
         stop_ids: Tokens that end a completion, besides the generation config's. `eos_token_id` overrides both.
@@ -33,8 +36,10 @@ def complete(
 
     together = _can_batch(model, options, prompts, budgets)
     completions: list[list[int]] = []
-    for rows in [slice(None)] if together else [slice(row, row + 1) for row in range(len(prompts))]:
-        completions += _generate(model, prompts[rows], device, {**options, "max_new_tokens": max(budgets[rows])})
+    with _in_step_with_other_processes(model, device):
+        for rows in [slice(None)] if together else [slice(row, row + 1) for row in range(len(prompts))]:
+            settings = {**options, "max_new_tokens": max(budgets[rows]), "synced_gpus": False}
+            completions += _generate(model, prompts[rows], device, settings)
     return [_up_to_stop(tokens[:budget], stops) for tokens, budget in zip(completions, budgets, strict=True)]
 
 
@@ -48,6 +53,19 @@ def setting(model: Any, options: dict[str, Any], name: str) -> Any:
     configs = (options.get("generation_config"), model.generation_config)
     values = (options.get(name), *(getattr(config, name, None) for config in configs))
     return next((value for value in values if value is not None), None)
+
+
+@contextmanager
+def _in_step_with_other_processes(model: Any, device: torch.device) -> Iterator[None]:
+    """`synced_gpus` would need as many calls in each process, and runs finished rows past their last position."""
+    if not has_shards(model):
+        yield
+        return
+    inner, token = without_peft(model), torch.zeros(1, 1, dtype=torch.long, device=device)
+    with torch.no_grad():
+        model(input_ids=token)  # FSDP takes the first module that is called for its root, and leaves that gathered.
+        with equal_passes(inner, lambda: inner(input_ids=token), device):
+            yield
 
 
 def _budget(model: Any, options: dict[str, Any], prompt_length: int) -> int:

@@ -26,6 +26,7 @@ class SharedOptions:
         data_encoding: The encoding of files that are not Unicode. By default it is guessed, or is an error.
         chat_template_path: A `.jinja` file or a tokenizer whose chat template and special tokens to use.
         save_only_trainable: Leave a partly frozen model's frozen weights out of its checkpoints, and name their base.
+        ring_attention_size: How many processes share each batch, each computing a slice of its tokens.
     """
 
     max_length: int | None = _option(None, "The most tokens in a row. By default the model's context.")
@@ -37,6 +38,7 @@ class SharedOptions:
     data_encoding: str | None = _option(None, "The encoding of files that are not Unicode, such as cp1251.")
     chat_template_path: str | None = _option(None, "A .jinja file, or a tokenizer whose chat template to use.")
     save_only_trainable: bool = _option(False, "Leave frozen weights out of checkpoints, and name their base.")
+    ring_attention_size: int = _option(1, "How many processes share each batch, each computing a slice of its tokens.")
 
 
 @dataclass

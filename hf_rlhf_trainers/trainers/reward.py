@@ -165,8 +165,11 @@ class RewardTrainer(BaseTrainer, ExampleColumnsMixin):
         raw = outputs["logits"][:, 0]
         scores = by_example(Normalization.of(self.model.config)(raw), ranks)
         columns = {"scores": scores, "raw": by_example(raw, ranks), "ranks": ranks, "lengths": _lengths(inputs, ranks)}
+        columns["loss"] = (
+            self._example_losses(columns["raw"], ranks, inputs) if self._has_own_loss else loss.expand(len(ranks))
+        )
         examples = zip(*(column.tolist() for column in columns.values()), strict=True)
-        self._record([dict(zip(columns, example, strict=True), loss=loss.item()) for example in examples])
+        self._record([dict(zip(columns, example, strict=True)) for example in examples])
         return (loss, None, None) if prediction_loss_only else (loss, scores, ranks)
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
@@ -184,6 +187,17 @@ class RewardTrainer(BaseTrainer, ExampleColumnsMixin):
         centering = self.args.center_rewards_coefficient or 0.0
         return bradley_terry_loss(*pairs.sides(scores), margin, self.args.label_smoothing_factor, centering)
 
+    def _example_losses(self, scores: Tensor, ranks: Tensor, inputs: Mapping[str, Any]) -> Tensor:
+        """[examples] means. Unlike the batch's, they leave out the examples that only fill up a last batch."""
+        example, losses = comparisons(ranks).example, self._comparison_losses(scores, ranks, inputs)
+        return losses.new_zeros(len(ranks)).index_add_(0, example, losses) / example.bincount(
+            minlength=len(ranks)
+        ).clamp(min=1)
+
+    @property
+    def _has_own_loss(self) -> bool:
+        return self.compute_loss_func is None and type(self).compute_loss is RewardTrainer.compute_loss
+
     def _count_items(self, batch: Mapping[str, Any]) -> Tensor:
         return torch.tensor(len(comparisons(batch_ranks(batch)).example))
 
@@ -193,7 +207,7 @@ class RewardTrainer(BaseTrainer, ExampleColumnsMixin):
 
         ranks, tally = column("ranks"), RankingTally()
         tally.add(column("scores"), ranks, column("lengths"))
-        # Each row holds its batch's mean, so weighting by comparisons makes the batch size irrelevant.
+        # Each row holds its own mean or its batch's, so weighting by comparisons makes the batch size irrelevant.
         losses = torch.tensor([row["loss"] for row in rows])[comparisons(ranks).example]
         return {"loss": losses.mean().item() if len(losses) else None, **tally.read()}
 
@@ -223,6 +237,9 @@ class RewardTrainer(BaseTrainer, ExampleColumnsMixin):
         config = copy.deepcopy(config)
         config.num_labels = 1
         return build_model(AutoModelForSequenceClassification, config, dtype=dtype)
+
+    def _unused_weights(self) -> list[Any]:
+        return self.model.weights_beside_head() if isinstance(self.model, HeadedModel) and self._has_own_loss else []
 
     def _peft_task(self, model: Any) -> str:
         return "SEQ_CLS"

@@ -195,6 +195,14 @@ class SFTTrainer(LanguageLossMixin, BaseTrainer, RowColumnsMixin, PredictWithGen
         if isinstance(model, ScoringModel):
             raise ValueError(f"SFTTrainer trains language models, and a {type(model).__name__} gives no logits.")
 
+    def _unused_weights(self) -> list[Any]:
+        uses_values = self.compute_loss_func is not None or type(self).compute_loss is not SFTTrainer.compute_loss
+        return (
+            list(self.model.head.parameters())
+            if isinstance(self.model, PolicyWithValueHead) and not uses_values
+            else []
+        )
+
     def _peft_task(self, model: Any) -> str:
         return "SEQ_2_SEQ_LM" if is_encoder_decoder(model) else "CAUSAL_LM"
 

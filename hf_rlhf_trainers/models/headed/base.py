@@ -72,6 +72,13 @@ class HeadedModel(ModelWrapper, PushToHubMixin, ABC):
     def head_layers(self) -> nn.Module:
         """The part of the head that has weights."""
 
+    def weights_beside_head(self) -> list[nn.Parameter]:
+        """The weights that read the final states as the head does, and so have no effect on it."""
+        model = self.transformers_model
+        readers = [each for each in (model.get_output_embeddings(), getattr(model, "pooler", None)) if each is not None]
+        tied = {id(weight) for weight in model.get_input_embeddings().parameters()}
+        return [weight for reader in readers for weight in reader.parameters() if id(weight) not in tied]
+
     def add_peft_adapter(self, peft_config: Any, new_token_ids: Sequence[int] = ()) -> None:
         """Freeze `pretrained_model` under a new adapter, which also learns the embeddings of `new_token_ids`."""
         task_type = language_task(self.pretrained_model)

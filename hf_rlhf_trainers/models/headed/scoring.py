@@ -158,6 +158,7 @@ class ScoringModel(HeadedModel):
         input_ids: Tensor,
         attention_mask: Tensor | None,
         packed_seq_lens: Sequence[int] | Tensor | None,
+        ring_group: Any,
         return_output: bool,
         inputs: dict[str, Any],
     ) -> tuple[Tensor, Tensor, Any]:
@@ -171,7 +172,10 @@ class ScoringModel(HeadedModel):
         if packed_seq_lens is not None:
             input_ids, real, inputs = unpack_rows(input_ids, given, packed_seq_lens, inputs)
         runner, valued = ValueRunner(self), valued_tokens(real, inputs)
-        runner.path = self.compute_path
+        runner.path, runner.ring, runner.in_lockstep = self.compute_path, ring_group, has_shards(self)
+        if ring_group is not None and (return_output or inputs or not runner.path.fast):
+            cause = runner.path.reason or f"the call has {', '.join(inputs or ['return_output'])}"
+            raise ValueError(f"Ring attention needs the fast path, which is not taken because {cause}.")
         if not return_output:
             return runner.run(self.forward, input_ids, real, inputs), valued, None
 
@@ -209,6 +213,7 @@ class RewardModel(ScoringModel):
         attention_mask: Tensor | None = None,
         *,
         packed_seq_lens: Sequence[int] | Tensor | None = None,
+        ring_group: Any = None,
         return_output: bool = False,
         values_only: bool = False,
         **inputs: Any,
@@ -219,6 +224,8 @@ class RewardModel(ScoringModel):
             input_ids: [rows, width], padded on either side; or [1, N], the rows end to end.
             attention_mask: The same shape, non-zero at real tokens.
             packed_seq_lens: The rows' lengths, if they lie end to end.
+            ring_group: A process group whose ranks all pass this batch. Each computes a slice of its tokens, and all
+                get the whole result. The mean of their gradients, which DDP takes, is the gradient.
             return_output: Also return the backbone's output, with its states in the places of `input_ids`.
             values_only: See `HeadedModel`.
             **inputs: Other inputs of the backbone.
@@ -228,7 +235,9 @@ class RewardModel(ScoringModel):
         """
         if values_only:
             return self._values_as_given(input_ids, attention_mask=attention_mask, **inputs)
-        values, real, output = self._token_values(input_ids, attention_mask, packed_seq_lens, return_output, inputs)
+        values, real, output = self._token_values(
+            input_ids, attention_mask, packed_seq_lens, ring_group, return_output, inputs
+        )
         rewards = at_last_token(values, real)
         rewards = rewards if self.training else Normalization.of(self.config)(rewards)
         return (rewards, output) if return_output else rewards
@@ -247,6 +256,7 @@ class CriticModel(ScoringModel):
         *,
         num_actions: int | Sequence[int] | Tensor | None = None,
         packed_seq_lens: Sequence[int] | Tensor | None = None,
+        ring_group: Any = None,
         return_output: bool = False,
         values_only: bool = False,
         **inputs: Any,
@@ -259,6 +269,8 @@ class CriticModel(ScoringModel):
             num_actions: How many of a row's last real tokens are actions: one count, or one for each row. By default
                 all but the first. An encoder-decoder's actions are in `decoder_input_ids`, after its start token.
             packed_seq_lens: The rows' lengths, if they lie end to end.
+            ring_group: A process group whose ranks all pass this batch. Each computes a slice of its tokens, and all
+                get the whole result. The mean of their gradients, which DDP takes, is the gradient.
             return_output: Also return the backbone's output, with its states in the places of `input_ids`.
             values_only: See `HeadedModel`.
             **inputs: Other inputs of the backbone.
@@ -273,7 +285,9 @@ class CriticModel(ScoringModel):
             raise ValueError(
                 "An encoder-decoder critic takes the prompt as input_ids and actions as decoder_input_ids."
             )
-        values, real, output = self._token_values(input_ids, attention_mask, packed_seq_lens, return_output, inputs)
+        values, real, output = self._token_values(
+            input_ids, attention_mask, packed_seq_lens, ring_group, return_output, inputs
+        )
         values = _before_actions(Normalization.of(self.config)(values), real, num_actions)
         return (values, output) if return_output else values
 

@@ -1,14 +1,11 @@
 """What the trainers share, as mixins of one concern each. Only this folder touches private `Trainer` hooks."""
 
-from .accumulation import AccumulationMixin
 from .chat_template import ChatTemplateMixin
-from .checkpointing import CheckpointingMixin
-from .fast_path import FastPathMixin
+from .engines import EnginesMixin
 from .predictions import PredictionsMixin
-from .saving import SavingMixin
+from .ring import RingMixin
+from .unused import UnusedWeightsMixin
 
 
-class BaseTrainer(
-    PredictionsMixin, AccumulationMixin, FastPathMixin, CheckpointingMixin, SavingMixin, ChatTemplateMixin
-):
+class BaseTrainer(PredictionsMixin, RingMixin, UnusedWeightsMixin, ChatTemplateMixin, EnginesMixin):
     """The mixins that every trainer has. Their constructors take keywords only."""

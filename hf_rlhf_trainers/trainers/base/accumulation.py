@@ -12,6 +12,8 @@ from transformers import Trainer
 class AccumulationMixin(Trainer, ABC):
     """Counts what a step's loss is averaged over, and gives each batch its share."""
 
+    _ring_size = 1
+
     @abstractmethod
     def _count_items(self, batch: Mapping[str, Any]) -> Tensor | None:
         """How many terms the batch adds to the mean, or None to leave the counting to `Trainer`."""
@@ -21,7 +23,7 @@ class AccumulationMixin(Trainer, ABC):
         if not counts:
             return super()._get_num_items_in_batch(batch_samples, device)
         count = torch.stack(counts).sum().to(device)
-        return self.accelerator.gather(count).sum() if self._averaged_processes > 1 else count
+        return self.accelerator.gather(count).sum() // self._ring_size if self._averaged_processes > 1 else count
 
     def _share_of_step(self, total: Tensor, count: Tensor, num_items_in_batch: Tensor | int | None) -> Tensor:
         """What `compute_loss` returns for a batch whose `count` terms sum to `total`."""
@@ -36,7 +38,7 @@ class AccumulationMixin(Trainer, ABC):
 
     @property
     def _averaged_processes(self) -> int:
-        return self.accelerator.num_processes if self.args.average_tokens_across_devices else 1
+        return self.accelerator.num_processes // self._ring_size if self.args.average_tokens_across_devices else 1
 
     @property
     def _splits_model_or_rows(self) -> bool:

@@ -5,12 +5,16 @@ from typing import Any
 
 from torch import nn
 
+from ...distributed.lockstep import most
+from ...distributed.sharding import has_shards
 from ...models.runner import ComputePath, Runner
 from .notices import NoticesMixin
 
 
 class FastPathMixin(NoticesMixin, ABC):
     """Holds the model's `Runner`, and says once why batches are not packed."""
+
+    _ring_group: Any = None
 
     def __init__(self, **arguments: Any) -> None:
         self._current_runner: Runner | None = None
@@ -22,7 +26,7 @@ class FastPathMixin(NoticesMixin, ABC):
         """The path that the latest batch took, or before any batch the path that the model will take."""
         if self._runner.path is None and self._is_sharded and not self.is_in_train:
             raise RuntimeError("Under DeepSpeed or FSDP the path is known once training or evaluation has started.")
-        return self._latest_path or self._path(self.model_wrapped)
+        return self._latest_path or self._runner.path or self._path(self.model_wrapped)
 
     def call_model_init(self, trial: Any = None) -> Any:
         """Let go of the previous model before the next one is built."""
@@ -46,7 +50,13 @@ class FastPathMixin(NoticesMixin, ABC):
             # Only a sharded model needs its wrapper; without it the test involves no other process.
             tested, device = (wrapped, self.args.device) if self._is_sharded else (self.model, self._model_device)
             runner.choose_path(tested, device, self._objection())
+            runner.ring, runner.in_lockstep = self._ring_group, self.args.world_size > 1
+        # The paths may call a sharded model's modules a different number of times.
+        if runner.path.fast and has_shards(self.model) and most(bool(batch_objection), self.args.device):
+            batch_objection = batch_objection or "another process's batch needs them"
         path = ComputePath(False, batch_objection) if runner.path.fast and batch_objection else runner.path
+        if not path.fast and self._ring_group is not None:
+            raise ValueError(f"Ring attention needs the fast path, which is not taken because {path.reason}.")
         if not path.fast and self.args.fast_path:
             self._say_once(path.notice)
         self._latest_path = path

@@ -50,6 +50,8 @@ class LanguageLossMixin(NeftuneMixin, AccumulationMixin, FastPathMixin):
         elif not return_outputs and self._packs(model, inputs):
             return self._share_of_step(self._packed_total(model, inputs, count), count, num_items_in_batch)
         else:
+            if self._ring_group is not None:
+                self._say_once("All the logits were asked for, so each rank of a ring computes such a batch whole.")
             total, outputs = self._padded_total(model, inputs, count)
             loss = self._share_of_step(total, count, num_items_in_batch)
 

@@ -47,18 +47,20 @@ class SavingMixin(DatasetMixin):
     def _write(self, folder: Path, state_dict: dict[str, Any] | None) -> None:
         model, max_length = self.model, self._limits().max_length
         state = model.state_dict() if state_dict is None else state_dict
-        if not isinstance(model, HeadedModel) and not (self._saves_only_trainable and state):
+        if state and not isinstance(model, HeadedModel) and not self._saves_only_trainable:
             super()._save(str(folder), None if state_dict is None else dict(state_dict))
-            if is_peft_model(model) and state:
+            if is_peft_model(model):
                 complete_adapter(model, state, folder)
             describe(model, max_length).save(folder)
             return
 
-        if not isinstance(model, HeadedModel):
-            write_model(model, state, folder, describe(model, max_length), only_trainable=True)
-        elif state:  # If ZeRO-3 may not gather, `Trainer` passes nothing and saves DeepSpeed's own checkpoint instead.
+        if not state:  # The weights are in the engine's own files alone.
+            describe(model, max_length).save(folder)
+        elif isinstance(model, HeadedModel):
             model.max_length = max_length
             model.write_files(folder, state, self._saves_only_trainable)
+        else:
+            write_model(model, state, folder, describe(model, max_length), only_trainable=True)
         if (processor := self.processing_class or getattr(self.data_collator, "tokenizer", None)) is not None:
             processor.save_pretrained(folder)
         torch.save(self.args, folder / TRAINING_ARGS_NAME)
@@ -80,7 +82,7 @@ class SavingMixin(DatasetMixin):
 
     def _restore(self, folder: str) -> bool:
         """Stock loading goes by name, and only warns about tensors that are stored under another or not at all."""
-        if self.is_deepspeed_enabled or self.is_fsdp_enabled or not Path(folder).is_dir():
+        if not Path(folder).is_dir():
             return False  # On a node without the folder, stock loading says so.
         model, saved = self.model, SavedFolder(folder)
         has_one_adapter = is_peft_model(model) and list(model.peft_config) == ["default"]

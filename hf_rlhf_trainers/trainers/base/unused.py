@@ -1,0 +1,33 @@
+"""Weights that a trainer's loss never reaches."""
+
+from typing import Any
+
+from transformers import Trainer
+
+
+class UnusedWeightsMixin(Trainer):
+    """Freezes them while it trains. Else DDP would wait for them, ZeRO decay them, and FSDP fail to resume."""
+
+    _idle_names: frozenset[str] = frozenset()
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        """Train as the stock class does."""
+        try:
+            return super().train(*args, **kwargs)
+        finally:
+            state = self.model.state_dict(keep_vars=True) if self._idle_names else {}
+            for name in self._idle_names:  # By name, since FSDP replaces parameters.
+                state[name].requires_grad_(True)
+            self._idle_names = frozenset()
+
+    def _unused_weights(self) -> list[Any]:
+        """Those of `self.model`."""
+        return []
+
+    def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
+        unused = {id(weight) for weight in self._unused_weights() if weight.requires_grad}
+        for name, weight in self.model.state_dict(keep_vars=True).items() if unused else ():
+            if id(weight) in unused:
+                self._idle_names |= {name}
+                weight.requires_grad_(False)
+        return super()._prepare_for_training(*args, **kwargs)

@@ -1,0 +1,199 @@
+"""A whole run, from loading to predictions, that must come out the same however many processes make it."""
+
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file
+
+from hf_rlhf_trainers import (
+    AutoModelForCausalLMWithValueHead,
+    AutoModelForSeq2SeqLMWithValueHead,
+    RewardArguments,
+    RewardModel,
+    RewardTrainer,
+    SFTArguments,
+    SFTTrainer,
+)
+from hf_rlhf_trainers.losses import cross_entropy
+from hf_rlhf_trainers.models.loading import load_language_model, load_reward_model
+
+from .. import tiny
+from . import engines
+
+STEP_ROWS = 8
+
+
+def preferences(count):
+    """Pairs, ranked responses and ties, so that the ranks' batches differ in rows and in comparisons."""
+    rows = []
+    for number, row in enumerate(tiny.pairs(count)):
+        responses = [row["chosen"], row["rejected"], " bird", " hill tree"][: 2 + number % 3]
+        rows.append({"prompt": row["prompt"], "responses": responses, "scores": [2, 1, 1, 0][: len(responses)]})
+    return rows
+
+
+def demonstrations(count, encoder_decoder):
+    """The first rank's first batch has no labels at all."""
+    rows = tiny.tokenized(count, encoder_decoder)
+    return [{**row, "labels": [-100] * len(row["labels"])} for row in rows[:2]] + rows[2:]
+
+
+class FirstIsBest(transformers.TrainerCallback):
+    def on_evaluate(self, args, state, control, metrics=None, **_):
+        metrics["eval_earliness"] = -state.global_step
+
+
+@dataclass
+class Run:
+    """Four steps with a checkpoint after two, the best model, predictions, and the last two steps again."""
+
+    task: str
+    model: str = "stock"
+    adapter: dict | None = None
+    kind: str = "llama"
+    config: dict = field(default_factory=dict)
+    settings: dict = field(default_factory=dict)
+    engine_options: dict = field(default_factory=dict)
+    ring: int = 1
+    fast: bool = True
+    tolerance: float = 1e-4
+    folder: str = ""
+
+    def prepare(self, folder):
+        self.folder = folder
+        is_classifier = (self.task, self.model) == ("reward", "stock")
+        model = (tiny.reward_model if is_classifier else tiny.language_model)(self.kind, **self.config)
+        if self.model != "stock":
+            model = (
+                RewardModel.from_backbone(model)
+                if self.model == "reward_model"
+                else self._policy.from_pretrained(model)
+            )
+        tiny.saved(model, f"{folder}/base")
+
+    @property
+    def _policy(self):
+        return AutoModelForSeq2SeqLMWithValueHead if self.kind == "t5" else AutoModelForCausalLMWithValueHead
+
+    def trainer(self, engine, name, source="base", **settings):
+        batches = 1 if engine is None else 2 * torch.distributed.get_world_size() // self.ring
+        settings |= {
+            "per_device_train_batch_size": STEP_ROWS // batches,
+            "gradient_accumulation_steps": min(batches, 2),
+        }
+        settings |= {"per_device_eval_batch_size": 2, "train_sampling_strategy": "sequential", "max_steps": 4}
+        # Adam would otherwise blow the rounding in a gradient of zero up to a whole step.
+        settings |= {"learning_rate": 1e-2, "adam_epsilon": 1e-3, "save_strategy": "steps", "save_steps": 2}
+        settings |= {"output_dir": f"{self.folder}/{name}", "ring_attention_size": 1 if engine is None else self.ring}
+        if self.task == "reward":
+            trainer_class, arguments_class, rows = RewardTrainer, RewardArguments, preferences(20)
+            settings |= {"normalize_reward": True}
+        else:
+            trainer_class, arguments_class, rows = SFTTrainer, SFTArguments, demonstrations(20, self.kind == "t5")
+            settings |= {"predict_with_generate": True, "max_new_tokens": 4}
+        args = engines.arguments(engine, arguments_class, self.engine_options, **settings | self.settings)
+        model = f"{self.folder}/{source}"
+        if self.model == "hydra":
+            model = self._policy.from_pretrained(model, num_layers_unfrozen=1)
+        elif source == "base":  # Loading draws other random numbers under ZeRO-3, so the adapter comes after a seed.
+            model = load_reward_model(model, for_training=True) if self.task == "reward" else load_language_model(model)
+        adapter = None if self.adapter is None or source != "base" else tiny.lora(**self.adapter)
+        return trainer_class(
+            model, args, train_dataset=rows, eval_dataset=self.held_out, peft_config=adapter, callbacks=[FirstIsBest]
+        )
+
+    @property
+    def held_out(self):
+        return preferences(5) if self.task == "reward" else tiny.completions(5)
+
+    def __call__(self, engine):
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(cross_entropy, "CHUNK_TOKENS", 6)  # So that the ranks have different numbers of chunks.
+            return self._run(engine, "one" if engine is None else "many")
+
+    def _run(self, engine, name):
+        best = {"eval_strategy": "steps", "eval_steps": 2, "load_best_model_at_end": True}
+        trainer = self.trainer(engine, name, metric_for_best_model="earliness", **best)
+        loaded_sharded = all(weight.numel() == 0 for weight in trainer.model.get_input_embeddings().parameters(False))
+        trainer.train()
+        result = {"ranks": trainer.args.world_size, "fast": trainer.compute_path.fast, "logs": comparable_logs(trainer)}
+        trainer.save_model()
+        trainer.save_predictions(trainer.predict(self.held_out[:3]))
+        if engine is not None:
+            result["sharded"] = engines.sharded_parts(trainer)
+            assert loaded_sharded == (engine == "zero3")
+            self.trainer(engine, "resumed").train(resume_from_checkpoint=f"{self.folder}/many/checkpoint-2")
+        return result
+
+    def check(self, engine, results):
+        """Compare each rank's result, and the files, with those of one process."""
+        expected, folder = self(None), Path(self.folder)
+        logs = [pytest.approx(entry, rel=self.tolerance, abs=self.tolerance) for entry in expected["logs"]]
+        expected = {"ranks": len(results), "fast": self.fast, "logs": logs, "sharded": engines.SHARDED_PARTS[engine]}
+        assert list(results) == [expected] * len(results)
+
+        start, one, many = (self.reopened(name) for name in ("one/checkpoint-2", "one", "many"))
+        assert many.keys() == one.keys()
+        torch.testing.assert_close(one, start, rtol=0, atol=0)
+        torch.testing.assert_close(many, one, rtol=self.tolerance, atol=self.tolerance)
+        if not self.engine_options.keys() & {"state_dict_type", "stage3_gather_16bit_weights_on_model_save"}:
+            one, many, resumed = (self.reopened(f"{name}/checkpoint-4") for name in ("one", "many", "resumed"))
+            assert tiny.relative_error(one, start) > 1e-3
+            torch.testing.assert_close(many, one, rtol=self.tolerance, atol=self.tolerance)
+            torch.testing.assert_close(resumed, many, rtol=0, atol=0)
+        states = (
+            json.loads((folder / name / "checkpoint-4/trainer_state.json").read_text()) for name in ("many", "resumed")
+        )
+        many, resumed = ([entry["loss"] for entry in state["log_history"] if "loss" in entry] for state in states)
+        assert resumed == many
+
+        one, many = (read_lines(folder / name / "generated_predictions.jsonl") for name in ("one", "many"))
+        assert len(many) == 3
+        if self.tolerance <= 1e-4:
+            assert many == [tiny.approximately(row) for row in one]
+        if self.adapter is not None:
+            self._check_holds_no_base(folder / "many/checkpoint-4")
+
+    def reopened(self, name):
+        return tiny.weights(self.trainer(None, "unused", source=name).model.float())
+
+    def _check_holds_no_base(self, checkpoint):
+        base = load_file(Path(self.folder, "base/model.safetensors"))
+        frozen = next(tensor for name, tensor in base.items() if "layers.0" in name and tensor.dim() == 2)
+        for file in filter(Path.is_file, checkpoint.rglob("*")):
+            assert frozen[0].numpy().tobytes() not in file.read_bytes(), file
+
+
+def comparable_logs(trainer):
+    """Without timings, and without a language model's `eval_loss`, which is a mean over batches as in `Trainer`."""
+    unwanted = (
+        "runtime",
+        "per_second",
+        "_time",
+        "flos",
+        "epoch",
+        *(["eval_loss"] if isinstance(trainer, SFTTrainer) else []),
+    )
+    return [
+        {name: value for name, value in entry.items() if not name.endswith(unwanted)}
+        for entry in trainer.state.log_history
+    ]
+
+
+def read_lines(file):
+    return [json.loads(line) for line in file.read_text().splitlines()]
+
+
+def check_runs(engine, runs, count=2, timeout=600):
+    for number, run in enumerate(runs):
+        run.prepare(f"run{number}")
+    for run, results in zip(runs, engines.on_ranks(engine, runs, count, timeout), strict=True):
+        try:
+            run.check(engine, results)
+        except Exception as error:
+            error.add_note(f"In {run}")
+            raise
