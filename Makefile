@@ -4,12 +4,15 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet
 OLDEST := $(VENV)/oldest
 
-.PHONY: demo test test-oldest lint
+.PHONY: demo test test-all test-oldest lint
 
 demo: $(VENV)/.library
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/.development
+	$(BIN)/python -m pytest -q -n 2 -m "not exhaustive"
+
+test-all: $(VENV)/.development
 	$(BIN)/python -m pytest -q -n 2
 
 # The trainers override private Trainer hooks, so they are also tested on the oldest transformers we support.

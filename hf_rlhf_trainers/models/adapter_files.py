@@ -18,9 +18,8 @@ from ..checkpoints.names import PROMPT_ENCODER_NAME
 from ..checkpoints.tensor_files import check_complete, check_shapes, read_tensors, under, write_tensors
 from ..dependencies import require
 from ..distributed.sharding import accepting_whole_tensors, outline, whole_state
-from .adapters import BACKBONE_TASK, add_adapter, import_peft
+from .adapters import BACKBONE_TASK, add_adapter, import_peft, wrap_in_adapter
 from .anatomy import embedding_rows, head_names
-from .precision import upcast_adapter
 
 _ENCODER = "prompt_encoder."
 
@@ -57,8 +56,7 @@ def load_adapter(base: Any, saved: SavedFolder, task_type: str, trainable: bool,
         new = whole_state(model, lambda name, _: not heads.isdisjoint(name.split(".")))
         weights = peft.get_peft_model_state_dict(model, new, save_embedding_layers=False) | weights
     else:
-        model = peft.get_peft_model(base, config)
-        upcast_adapter(model)  # Before loading, or a half-precision base would round the weights.
+        model = wrap_in_adapter(base, config)
 
     if _prompt_encoder(model, model.active_adapter) and not saved.file(PROMPT_ENCODER_NAME):
         config.inference_mode = not trainable  # It then reads the saved prompt itself.

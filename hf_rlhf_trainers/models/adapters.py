@@ -3,6 +3,7 @@
 import copy
 import logging
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import ExitStack
 from types import ModuleType
 from typing import Any
 
@@ -10,7 +11,7 @@ from torch import nn
 
 from ..checkpoints.lineage import changed_since_loading, forget_name
 from ..dependencies import require
-from ..distributed.sharding import agree_on_new_weights
+from ..distributed.sharding import agree_on_new_weights, gathered, has_shards, loading_with
 from .anatomy import head_names, is_encoder_decoder, is_language_model, is_peft_model, without_peft
 from .precision import upcast_adapter
 
@@ -62,7 +63,17 @@ def add_adapter(model: Any, peft_config: Any, task_type: str, new_token_ids: Seq
         _train_tokens(config, model, new_token_ids)
     _disown_outdated_base(model, getattr(config, "modules_to_save", None) or ())
 
-    model = peft.get_peft_model(model, config)
+    return wrap_in_adapter(model, config)
+
+
+def wrap_in_adapter(model: Any, config: Any) -> Any:
+    """`get_peft_model`, with the adapter's weights in fp32 and the same in every process."""
+    with ExitStack() as stack:
+        if getattr(config, "trainable_token_indices", None) and has_shards(model):  # peft gathers these on CUDA only.
+            ends = filter(None, (model.get_input_embeddings(), model.get_output_embeddings()))
+            stack.enter_context(gathered(weight for end in ends for weight in end.parameters()))
+            stack.enter_context(loading_with(None))
+        model = import_peft().get_peft_model(model, config)
     upcast_adapter(model)
     agree_on_new_weights(model)
     return model

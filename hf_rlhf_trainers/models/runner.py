@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..distributed.sharding import has_shards
 from ..packing.interface import CausalMask, NotPackableError, model_inputs, packed_attention, repeat_in_backward
 from ..packing.layout import Layout
 from ..packing.ring import RingSlice
@@ -59,6 +60,7 @@ class Runner(ABC):
         self.path: ComputePath | None = None
         self.ring: Any = None
         self.in_lockstep = False
+        self._has_packed = False
 
     def choose_path(self, wrapped: Forward, device: torch.device, objection: str | None = None) -> ComputePath:
         """Test the model with a few forward passes of a few dozen tokens, unless the caller has an `objection`."""
@@ -79,6 +81,7 @@ class Runner(ABC):
         """Run the padded batch, then the packed one; raise `NotPackableError` if the head is used in another way."""
 
     def _layout(self, input_ids: Tensor, attention_mask: Tensor, share_prefixes: bool = True) -> Layout:
+        self._has_packed = True
         if self.ring is None:
             return Layout(input_ids, attention_mask, share_prefixes)
         return RingSlice(input_ids, attention_mask, share_prefixes, self.ring)
@@ -136,6 +139,8 @@ class Runner(ABC):
         except torch.OutOfMemoryError:
             raise
         except Exception as error:  # A model that nobody has seen can fail in any way; the plain path still works.
+            if not self._has_packed and has_shards(self.model):
+                raise  # The engine failed on a padded batch, and would say less about it a second time.
             if CausalMask.__name__ in str(error):
                 return "the model cannot be packed: it applies the attention mask itself"
             return f"the model fails on packed input ({error!r:.200})"

@@ -40,8 +40,8 @@ class Block(NamedTuple):
 class RingSlice(Layout):
     """This rank's slice of a `Layout`. `token_index` still counts among all N tokens.
 
-    Every slice has N // R + 1 tokens. Those at its end that belong to no row have the batch's last position, so that a
-    rotary embedding that rescales with length does so alike on every rank.
+    All slices are equally long, and end in at least one token that belongs to no row. That has the batch's last
+    position, so that a rotary embedding that rescales with length does so alike on every rank.
     """
 
     def __init__(self, input_ids: Tensor, attention_mask: Tensor, share_prefixes: bool, group: Any) -> None:
@@ -56,7 +56,7 @@ class RingSlice(Layout):
 
     def part(self, values: Tensor, filler: int = 0) -> Tensor:
         """This rank's [1, n] of `values` [1, N]."""
-        return pad(values, (0, self.ranks - self.size % self.ranks), value=filler)[:, self.rank :: self.ranks]
+        return pad(values, (0, -self.size % self.ranks + self.ranks), value=filler)[:, self.rank :: self.ranks]
 
     def held(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
         """Which of the indices `tokens` this rank holds, and where it holds those."""

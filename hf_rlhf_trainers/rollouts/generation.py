@@ -1,11 +1,12 @@
 """Batched generation from a decoder-only model that gives what each prompt gives on its own."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 
+from ..dependencies import is_instance
 from ..distributed.lockstep import equal_passes
 from ..distributed.sharding import has_shards
 from ..models.anatomy import context_length, without_peft
@@ -62,8 +63,11 @@ def _in_step_with_other_processes(model: Any, device: torch.device) -> Iterator[
         yield
         return
     inner, token = without_peft(model), torch.zeros(1, 1, dtype=torch.long, device=device)
-    with torch.no_grad():
+    with torch.no_grad(), ExitStack() as stack:
         model(input_ids=token)  # FSDP takes the first module that is called for its root, and leaves that gathered.
+        if is_instance(model, "torch.distributed.fsdp", "FSDPModule") and "generate" in vars(model):
+            # `Trainer` registered it with FSDP, which would gather the root again in each call.
+            stack.callback(setattr, model, "generate", vars(model).pop("generate"))
         with equal_passes(inner, lambda: inner(input_ids=token), device):
             yield
 

@@ -93,7 +93,9 @@ class RewardTrainer(BaseTrainer, ExampleColumnsMixin):
             peft_config=peft_config,
         )
         if self._splits_model_or_rows:
-            raise ValueError("RewardTrainer does not support tensor, context or sequence parallelism.")
+            raise ValueError(
+                "RewardTrainer does not support tensor, context or sequence parallelism. See ring_attention_size."
+            )
         # `Trainer` then averages over a step's batches, so a subclass's `compute_loss` may return a plain mean.
         self.model_accepts_loss_kwargs = False
         self._current_runner = self._make_runner()  # Settles the pad token before anything is saved.

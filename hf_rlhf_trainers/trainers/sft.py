@@ -91,6 +91,7 @@ class SFTTrainer(LanguageLossMixin, BaseTrainer, RowColumnsMixin, PredictWithGen
         self.optimizer_cls_and_kwargs = optimizer_cls_and_kwargs
         if neftune_noise_alpha is not None:
             self.neftune_noise_alpha = neftune_noise_alpha
+        self._check_sequence_parallelism()
 
     def prediction_step(
         self,

@@ -1,5 +1,6 @@
 """DDP, DeepSpeed and FSDP2 on CPU processes."""
 
+import faulthandler
 import pickle
 import sys
 from pathlib import Path
@@ -32,18 +33,23 @@ def arguments(engine, arguments_class, engine_options=None, **settings):
     return args
 
 
+def holds_shards(model):
+    weights = list(model.state_dict(keep_vars=True).values())
+    held = sum(getattr(each, "ds_tensor", getattr(each, "_local_tensor", each)).numel() for each in weights)
+    return held < 0.6 * sum(getattr(each, "ds_numel", each.numel()) for each in weights)
+
+
 def sharded_parts(trainer):
-    """What this process holds only a share of, as its tensors show."""
-    weights = list(trainer.model.parameters())
-    if all(
-        getattr(each, "ds_tensor", getattr(each, "_local_tensor", each)).numel() == each.numel() > 0 for each in weights
+    """The most that this process holds only a share of, as its tensors show."""
+    if holds_shards(trainer.model):
+        return "weights"
+    optimizer = getattr(trainer.deepspeed, "optimizer", trainer.optimizer)
+    held = sum(each.numel() for group in optimizer.param_groups for each in group["params"])
+    if trainer.deepspeed is None or held > 0.6 * sum(
+        each.numel() for each in trainer.model.parameters() if each.requires_grad
     ):
-        optimizer = getattr(trainer.deepspeed, "optimizer", trainer.optimizer)
-        held = sum(each.numel() for group in optimizer.param_groups for each in group["params"])
-        if held > 0.6 * sum(each.numel() for each in weights if each.requires_grad):
-            return "nothing"
-        return "gradients" if optimizer.partition_gradients else "optimizer"
-    return "weights"
+        return "nothing"
+    return "gradients" if optimizer.partition_gradients else "optimizer"
 
 
 SHARDED_PARTS = dict(zip(ENGINES, ["nothing", "optimizer", "gradients", "weights", "weights"], strict=True))
@@ -68,6 +74,7 @@ def start(engine):
 
 
 if __name__ == "__main__":
+    faulthandler.enable()
     start(sys.argv[1])
     results = []
     for job in pickle.loads(Path("jobs.pickle").read_bytes()):

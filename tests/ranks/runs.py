@@ -60,7 +60,7 @@ class Run:
     engine_options: dict = field(default_factory=dict)
     ring: int = 1
     fast: bool = True
-    tolerance: float = 1e-4
+    whole_batches: bool = False
     folder: str = ""
 
     def prepare(self, folder):
@@ -69,7 +69,7 @@ class Run:
         model = (tiny.reward_model if is_classifier else tiny.language_model)(self.kind, **self.config)
         if self.model != "stock":
             model = (
-                RewardModel.from_backbone(model)
+                RewardModel.from_backbone(model.config)
                 if self.model == "reward_model"
                 else self._policy.from_pretrained(model)
             )
@@ -80,7 +80,8 @@ class Run:
         return AutoModelForSeq2SeqLMWithValueHead if self.kind == "t5" else AutoModelForCausalLMWithValueHead
 
     def trainer(self, engine, name, source="base", **settings):
-        batches = 1 if engine is None else 2 * torch.distributed.get_world_size() // self.ring
+        is_whole = engine is None or self.whole_batches
+        batches = 1 if is_whole else 2 * torch.distributed.get_world_size() // self.ring
         settings |= {
             "per_device_train_batch_size": STEP_ROWS // batches,
             "gradient_accumulation_steps": min(batches, 2),
@@ -126,36 +127,36 @@ class Run:
         if engine is not None:
             result["sharded"] = engines.sharded_parts(trainer)
             assert loaded_sharded == (engine == "zero3")
-            self.trainer(engine, "resumed").train(resume_from_checkpoint=f"{self.folder}/many/checkpoint-2")
+            resumed = self.trainer(engine, "resumed")
+            resumed.train(resume_from_checkpoint=f"{self.folder}/many/checkpoint-2")
+            resumed.save_model()
+            assert tiny.logged(resumed) == tiny.logged(trainer)
         return result
 
     def check(self, engine, results):
         """Compare each rank's result, and the files, with those of one process."""
         expected, folder = self(None), Path(self.folder)
-        logs = [pytest.approx(entry, rel=self.tolerance, abs=self.tolerance) for entry in expected["logs"]]
-        expected = {"ranks": len(results), "fast": self.fast, "logs": logs, "sharded": engines.SHARDED_PARTS[engine]}
-        assert list(results) == [expected] * len(results)
+        logs = [pytest.approx(entry, rel=1e-4, abs=1e-4) for entry in expected["logs"]]
+        # A tiny model amplifies bf16's rounding, so that only the first loss can be compared.
+        is_rounded = self.settings.get("bf16", False)
+        assert results[0]["logs"][0]["loss"] == pytest.approx(expected["logs"][0]["loss"], rel=0.02)
+        expected = {"ranks": len(results), "fast": self.fast, "sharded": engines.SHARDED_PARTS[engine]}
+        assert list(results) == [expected | {"logs": results[0]["logs"] if is_rounded else logs}] * len(results)
 
-        start, one, many = (self.reopened(name) for name in ("one/checkpoint-2", "one", "many"))
-        assert many.keys() == one.keys()
-        torch.testing.assert_close(one, start, rtol=0, atol=0)
-        torch.testing.assert_close(many, one, rtol=self.tolerance, atol=self.tolerance)
-        if not self.engine_options.keys() & {"state_dict_type", "stage3_gather_16bit_weights_on_model_save"}:
-            one, many, resumed = (self.reopened(f"{name}/checkpoint-4") for name in ("one", "many", "resumed"))
-            assert tiny.relative_error(one, start) > 1e-3
-            torch.testing.assert_close(many, one, rtol=self.tolerance, atol=self.tolerance)
-            torch.testing.assert_close(resumed, many, rtol=0, atol=0)
-        states = (
-            json.loads((folder / name / "checkpoint-4/trainer_state.json").read_text()) for name in ("many", "resumed")
-        )
-        many, resumed = ([entry["loss"] for entry in state["log_history"] if "loss" in entry] for state in states)
-        assert resumed == many
-
-        one, many = (read_lines(folder / name / "generated_predictions.jsonl") for name in ("one", "many"))
-        assert len(many) == 3
-        if self.tolerance <= 1e-4:
-            assert many == [tiny.approximately(row) for row in one]
-        if self.adapter is not None:
+        assert_same(*(self.reopened(name) for name in ("one", "one/checkpoint-2")))
+        if not is_rounded:
+            assert_same(self.reopened("many"), self.reopened("one"), 1e-4)
+            one, many = (read_lines(folder / name / "generated_predictions.jsonl") for name in ("one", "many"))
+            assert (len(many), many) == (3, [tiny.approximately(row) for row in one])
+        stays_sharded = self.engine_options.keys() & {"state_dict_type", "stage3_gather_16bit_weights_on_model_save"}
+        assert bool(stays_sharded) != any((folder / "many/checkpoint-4").glob("*.safetensors"))
+        if not stays_sharded:
+            assert_same(self.reopened("many"), best := self.reopened("many/checkpoint-2"))
+            assert_same(self.reopened("resumed"), last := self.reopened("many/checkpoint-4"))
+            assert tiny.relative_error(last, best) > 1e-3
+        if not is_rounded:
+            assert_same(self.reopened("resumed"), self.reopened("one/checkpoint-4"), 1e-4)
+        if self.adapter is not None and not is_rounded:
             self._check_holds_no_base(folder / "many/checkpoint-4")
 
     def reopened(self, name):
@@ -184,14 +185,19 @@ def comparable_logs(trainer):
     ]
 
 
+def assert_same(found, expected, tolerance=0):
+    torch.testing.assert_close(found, expected, rtol=tolerance, atol=tolerance)
+
+
 def read_lines(file):
     return [json.loads(line) for line in file.read_text().splitlines()]
 
 
-def check_runs(engine, runs, count=2, timeout=600):
+def check_runs(engine, runs, jobs=(), count=2):
+    """Launch `runs`, and `jobs` that make their own assertions, all at once."""
     for number, run in enumerate(runs):
         run.prepare(f"run{number}")
-    for run, results in zip(runs, engines.on_ranks(engine, runs, count, timeout), strict=True):
+    for run, results in zip(runs, engines.on_ranks(engine, [*runs, *jobs], count), strict=False):
         try:
             run.check(engine, results)
         except Exception as error:

@@ -60,6 +60,24 @@ class LanguageLossMixin(NeftuneMixin, AccumulationMixin, FastPathMixin):
             self._row_nll = row_negative_log_likelihood(logits[:, -labels.shape[1] :].detach(), self._targets(labels))
         return (loss, outputs) if return_outputs else loss
 
+    def _check_sequence_parallelism(self) -> None:
+        """A `parallelism_config` that splits rows gets the stock loss, and nothing that needs a whole row."""
+        config = self.accelerator.parallelism_config
+        if config is None or not (config.sp_enabled or config.cp_enabled):
+            return
+        conflicts = {
+            "NEFTune": self.neftune_noise_alpha,
+            "label smoothing": self.label_smoother,
+            "predict_with_generate": self.args.predict_with_generate,
+            "a value head": isinstance(self.model, ModelWrapper),
+        }
+        if used := [name for name, is_used in conflicts.items() if is_used]:
+            raise ValueError(
+                f"A parallelism_config that splits rows does not work with {used[0]}. Use ring_attention_size."
+            )
+        if config.sp_enabled:
+            self._say_once("Under Ulysses, as in Trainer, a step's loss is the mean of its batches' means.")
+
     def _smoother_would_not_shift(self, labels: Tensor | None) -> bool:
         """`Trainer` tells a decoder by the name of its class, which a wrapper does not share."""
         smooths = self.label_smoother is not None and self.compute_loss_func is None and labels is not None

@@ -1,0 +1,134 @@
+"""Training, checkpoints and predictions on real ranks equal those of one process."""
+
+import importlib.util
+import itertools
+from dataclasses import replace
+
+import pytest
+import transformers
+
+from hf_rlhf_trainers import SFTArguments, SFTTrainer
+
+from .. import tiny
+from . import engines, ring_jobs, sharding_jobs
+from .runs import Run, check_runs
+
+pytestmark = [
+    pytest.mark.launch,
+    pytest.mark.skipif(not importlib.util.find_spec("deepspeed"), reason="needs deepspeed"),
+]
+
+MODELS = [
+    ("reward", "stock"),
+    ("reward", "reward_model"),
+    ("reward", "value_head"),
+    ("sft", "stock"),
+    ("sft", "value_head"),
+]
+GRID = [Run(task, model, adapter) for task, model in MODELS for adapter in (None, {})]
+TIED, CHECKPOINTING, BF16 = {"tie_word_embeddings": True}, {"gradient_checkpointing": True}, {"bf16": True}
+
+
+def pairwise(engine):
+    """Three runs that give this engine each task, each kind of model, and both LoRA and none."""
+    tasks = {"stock": ["reward", "sft"], "reward_model": ["reward", "reward"], "value_head": ["sft", "reward"]}
+    number = engines.ENGINES.index(engine)
+    adapters = [[None, {}][(number // 2 + place) % 2] for place in range(3)]
+    return [Run(tasks[model][number % 2], model, adapter) for model, adapter in zip(tasks, adapters, strict=True)]
+
+
+HARD_FOR_SHARDS = [
+    Run("sft", adapter={"target_modules": ["q_proj", "lm_head"]}),  # Each chunk of logits gathers weights.
+    Run("sft", "hydra", config=TIED, settings={"weight_decay": 0.1}),
+    Run("reward", kind="fnet", fast=False),  # One pass for each row.
+]
+MORE = [
+    Run("reward", "hydra", settings={"save_only_trainable": True, "weight_decay": 0.1}),
+    Run("reward", "reward_model", {}, kind="gpt_neox", settings=CHECKPOINTING),
+    Run("sft", kind="gpt2", settings=CHECKPOINTING),
+    Run("sft", kind="bloom", fast=False),
+    Run("sft", kind="mixtral"),
+    Run("sft", "value_head", {}, settings=BF16),
+    Run("reward", "reward_model", settings=BF16),
+    Run("reward", adapter={}, settings=BF16),
+]
+# accelerate's way of wrapping for FSDP2 puts these models' shared weights into two groups, which torch refuses.
+NOT_FOR_FSDP = [
+    Run("sft", "value_head", {"modules_to_save": ["lm_head"]}, config=TIED),
+    Run("sft", "value_head", kind="t5", fast=False),
+    Run("reward", "reward_model", kind="bert", fast=False),
+]
+OWN = {
+    "ddp": [Run("reward", "value_head", settings={"ddp_find_unused_parameters": False}), HARD_FOR_SHARDS[-1]],
+    "zero3": [
+        *HARD_FOR_SHARDS,
+        Run("reward", "reward_model", engine_options={"stage3_gather_16bit_weights_on_model_save": False}),
+    ],
+    "fsdp2": [
+        *HARD_FOR_SHARDS,
+        Run("reward", "reward_model", engine_options={"state_dict_type": "SHARDED_STATE_DICT"}),
+        Run("sft", "value_head", {}, engine_options={"activation_checkpointing": True}),
+    ],
+}
+JOBS = {
+    "ddp": [sharding_jobs.only_one_rank_has_answers],
+    "zero3": [sharding_jobs.models_load_sharded_outside_a_trainer, *sharding_jobs.SHARDED],
+    "fsdp2": sharding_jobs.SHARDED,
+}
+RINGS = [
+    Run("reward", "reward_model", ring=2),
+    Run("sft", ring=2, settings={"label_smoothing_factor": 0.1, **CHECKPOINTING}),
+]
+
+
+def test_the_runs_in_ci_cover_every_pair_of_choices():
+    def pairs(cells):
+        choices = ((engine, run.task, run.model, run.adapter is None) for engine, run in cells)
+        return {pair for each in choices for pair in itertools.combinations(each, 2)}
+
+    chosen = [(engine, run) for engine in engines.ENGINES for run in pairwise(engine)]
+    assert pairs(chosen) == pairs(itertools.product(engines.ENGINES, GRID))
+
+
+@pytest.mark.parametrize("engine", engines.ENGINES)
+def test_two_ranks_equal_one_process(engine):
+    sharding_jobs.prepare()
+    check_runs(engine, [*pairwise(engine), *OWN.get(engine, [])], JOBS.get(engine, []))
+
+
+@pytest.mark.parametrize(("engine", "count"), [("ddp", 2), ("zero3", 4)])
+def test_rings_equal_one_process(engine, count):
+    check_runs(engine, RINGS, ring_jobs.JOBS if engine == "ddp" else [], count)
+
+
+def test_a_ring_of_four_equals_one_process():
+    engines.on_ranks("ddp", ring_jobs.JOBS, count=4)
+
+
+def test_ulysses_trains_as_one_process_does_or_is_refused():
+    sharding_jobs.prepare()
+    (((rows, losses, evaluated), _),) = engines.on_ranks(
+        "zero2", [sharding_jobs.ulysses_trains_as_the_stock_class_or_is_refused]
+    )
+    settings = {"per_device_train_batch_size": 1, "max_steps": 3, "train_sampling_strategy": "sequential"}
+    args = tiny.arguments(SFTArguments, learning_rate=1e-2, adam_epsilon=1e-3, **settings)
+    (one := SFTTrainer("base", args, transformers.default_data_collator, rows)).train()
+    assert [*losses, evaluated] == pytest.approx([*tiny.logged(one), one.evaluate(rows)["eval_loss"]], rel=1e-4)
+    assert tiny.relative_error(tiny.weights(SFTTrainer("ulysses").model), tiny.weights(one.model)) < 1e-4
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("runs", [GRID, MORE], ids=["grid", "more"])
+@pytest.mark.parametrize("engine", engines.ENGINES)
+def test_every_combination_equals_one_process(engine, runs):
+    check_runs(engine, [*runs, *(NOT_FOR_FSDP if runs is MORE and engine != "fsdp2" else [])])
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("engine", "count"), [*((engine, 2) for engine in engines.ENGINES), ("ddp", 4), ("fsdp2", 4)])
+def test_every_engine_takes_rings(engine, count):
+    experts = {"kind": "mixtral", "config": {"output_router_logits": True, "router_aux_loss_coef": 0.1}}
+    runs = [Run("reward", adapter={}), Run("reward", "value_head", kind="mistral"), Run("sft", "value_head", {})]
+    # The balancing loss is measured within each batch, so one process has to take the ring's batches.
+    runs += [Run(task, **experts, whole_batches=True) for task in ("reward", "sft") if count == 2]
+    check_runs(engine, [*RINGS, *(replace(run, ring=2) for run in runs)], count=count)
