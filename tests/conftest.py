@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 import shutil
@@ -22,6 +23,8 @@ def pytest_unconfigure():
 def _seeded_and_in_a_scratch_folder(tmp_path, monkeypatch):
     torch.manual_seed(0)
     monkeypatch.chdir(tmp_path)
+    gc.collect()
+    gc.freeze()  # Each `train()` collects garbage, and would spend most of its time looking at imported modules.
 
 
 @pytest.fixture

@@ -1,5 +1,6 @@
 """Saves that are really killed, at each of their file operations in turn, or that really run out of room."""
 
+import gc
 import itertools
 import os
 import resource
@@ -98,6 +99,7 @@ def outcomes_of_each_kill(attempt):
 if __name__ == "__main__":
     whole = trainer()
     whole.train()
+    gc.freeze()  # As in conftest.py.
     attempts = [
         save_over_an_earlier_one,
         lambda strike: checkpoint_after_an_earlier_one(strike, tiny.weights(whole.model)),

@@ -33,6 +33,10 @@ def ranks(count=2, config=None):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    launch = ["-m", "accelerate.commands.launch", *(["--config_file", config] if config else ["--multi_gpu"])]
+    launch = [
+        "-m",
+        "accelerate.commands.launch",
+        *(["--config_file", config, "--mixed_precision", "no"] if config else ["--multi_gpu"]),
+    ]
     launch += ["--num_processes", count, "--num_machines", 1]
     return [*launch, "--main_process_ip", "127.0.0.1", "--main_process_port", port]

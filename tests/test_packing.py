@@ -5,6 +5,7 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 from hf_rlhf_trainers.packing import attention
+from hf_rlhf_trainers.packing.fused import fused_backward, fused_forward
 from hf_rlhf_trainers.packing.layout import Layout
 
 from . import tiny
@@ -55,3 +56,45 @@ def test_attention_equals_one_row_at_a_time(backend, window, monkeypatch):
                 mask = torch.ones(length, length).tril().triu(1 - (window or length)).bool()
                 expected = scaled_dot_product_attention(q, k.repeat_interleave(2, 0), v.repeat_interleave(2, 0), mask)
                 torch.testing.assert_close(output[index[real]], expected.transpose(0, 1))
+
+
+@pytest.mark.parametrize(
+    "device",
+    ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))],
+)
+@pytest.mark.parametrize("visible", [True, False, torch.ones(5, 5, dtype=torch.bool).tril(-1)])
+def test_the_fused_kernels_equal_the_naive_computation(device, visible):
+    query, key, value = (torch.randn(5, heads, 8, device=device, requires_grad=True) for heads in (4, 2, 2))
+    mask = (
+        visible if isinstance(visible, torch.Tensor) else torch.ones(5, 5, dtype=torch.bool).tril(0 if visible else 5)
+    )
+    mask, visible = mask.to(device), visible.to(device) if isinstance(visible, torch.Tensor) else visible
+    seeing = mask.any(1)
+    logits = 0.3 * torch.einsum("qhw,khw->qhk", query, key.repeat_interleave(2, 1))
+    logits = logits.masked_fill(~mask[:, None], -torch.inf)
+    expected = torch.einsum("qhk,khw->qhw", logits[seeing].softmax(-1), value.repeat_interleave(2, 1))
+    gradient = torch.randn_like(query)
+
+    with torch.no_grad():
+        output, lse = fused_forward(query, key, value, visible, 0.3)
+        found = fused_backward(query, key, value, visible, 0.3, gradient, output, lse.nan_to_num(neginf=0))
+    torch.testing.assert_close((output[seeing], lse), (expected, logits.logsumexp(-1)), rtol=1e-4, atol=1e-4)
+    assert not output[~seeing].any()
+    torch.testing.assert_close(
+        found, torch.autograd.grad(expected, (query, key, value), gradient[seeing]), rtol=1e-4, atol=1e-4
+    )
+
+
+@pytest.mark.parametrize("visible", [True, False, torch.ones(5, 5, dtype=torch.bool, device="meta")])
+def test_the_cuda_kernels_take_these_arguments(visible):
+    """Without a GPU, their shape functions are all that can run."""
+    query, key, value = (torch.empty(5, heads, 8, device="meta") for heads in (4, 2, 2))
+    output, lse = fused_forward(query, key, value, visible, 0.3)
+    gradients = fused_backward(query, key, value, visible, 0.3, output, output, lse)
+    assert [each.shape for each in (output, lse, *gradients)] == [
+        query.shape,
+        (5, 4),
+        query.shape,
+        key.shape,
+        key.shape,
+    ]

@@ -1,6 +1,8 @@
 """DDP, DeepSpeed and FSDP2 on CPU processes."""
 
 import faulthandler
+import gc
+import os
 import pickle
 import sys
 from pathlib import Path
@@ -11,6 +13,7 @@ from accelerate import DistributedType, PartialState
 from .. import launching, tiny
 
 ENGINES = ["ddp", "zero1", "zero2", "zero3", "fsdp2"]
+LAUNCHED_WITH = set(os.environ)
 
 
 def deepspeed_config(stage, **zero):
@@ -23,7 +26,9 @@ def deepspeed_config(stage, **zero):
 
 def arguments(engine, arguments_class, engine_options=None, **settings):
     """Arguments for one of `ENGINES`, or for one process if that is None. They come before the model is loaded."""
-    if engine in ("zero1", "zero2", "zero3"):
+    if "ACCELERATE_USE_DEEPSPEED" in LAUNCHED_WITH or "ACCELERATE_USE_FSDP" in LAUNCHED_WITH:
+        pass  # A config file has set the engine up.
+    elif engine in ("zero1", "zero2", "zero3"):
         settings["deepspeed"] = deepspeed_config(int(engine[-1]), **engine_options or {})
     elif engine == "fsdp2":
         settings |= {"fsdp": True, "fsdp_config": {"version": 2, **(engine_options or {})}}
@@ -55,10 +60,10 @@ def sharded_parts(trainer):
 SHARDED_PARTS = dict(zip(ENGINES, ["nothing", "optimizer", "gradients", "weights", "weights"], strict=True))
 
 
-def on_ranks(engine, jobs, count=2, timeout=600):
+def on_ranks(engine, jobs, count=2, timeout=600, config=None):
     """Run each of `jobs`, functions of the engine that pickle can name, in one launch; return [job][rank] results."""
     Path("jobs.pickle").write_bytes(pickle.dumps(jobs))
-    launching.run(*launching.ranks(count), "-m", __name__, engine, timeout=timeout)
+    launching.run(*launching.ranks(count, config), "-m", __name__, engine, timeout=timeout)
     ranks = [pickle.loads(Path(f"rank{rank}.pickle").read_bytes()) for rank in range(count)]
     return list(zip(*ranks, strict=True))
 
@@ -79,6 +84,7 @@ if __name__ == "__main__":
     results = []
     for job in pickle.loads(Path("jobs.pickle").read_bytes()):
         print(f"Starting {job}", file=sys.stderr, flush=True)
+        gc.freeze()  # As in conftest.py.
         results.append(job(sys.argv[1]))
     Path(f"rank{torch.distributed.get_rank()}.pickle").write_bytes(pickle.dumps(results))
     torch.distributed.barrier()

@@ -193,11 +193,11 @@ def read_lines(file):
     return [json.loads(line) for line in file.read_text().splitlines()]
 
 
-def check_runs(engine, runs, jobs=(), count=2):
+def check_runs(engine, runs, jobs=(), count=2, config=None):
     """Launch `runs`, and `jobs` that make their own assertions, all at once."""
     for number, run in enumerate(runs):
         run.prepare(f"run{number}")
-    for run, results in zip(runs, engines.on_ranks(engine, [*runs, *jobs], count), strict=False):
+    for run, results in zip(runs, engines.on_ranks(engine, [*runs, *jobs], count, config=config), strict=False):
         try:
             run.check(engine, results)
         except Exception as error:

@@ -34,13 +34,15 @@ def prepare():
     tiny.saved(tiny.language_model("gpt2", n_positions=24), "short")
     tiny.saved(Causal.from_pretrained("base", peft_config=tiny.lora(modules_to_save=["norm"])), "policy")
     Causal.from_pretrained("base", num_layers_unfrozen=1).save_pretrained("top", only_trainable=True)
+    tiny.tokenizer().save_pretrained("top")
     tiny.saved(RewardModel.from_backbone("base", peft_config=tiny.lora()), "reward")
     template = tiny.CHATML.replace("<|end|>", "<|stop|>")
     tiny.tokenizer(chat_template=template, extra_special_tokens=["<|stop|>"]).save_pretrained("template")
 
 
 def unsharded(load, *arguments, **options):
-    with loading_with(None):
+    with loading_with(None), pytest.MonkeyPatch.context() as patch:
+        patch.setenv("FSDP_CPU_RAM_EFFICIENT_LOADING", "false")
         return load(*arguments, **options)
 
 
@@ -141,14 +143,19 @@ def a_new_head_and_new_tokens_are_learnt_and_saved(engine):
         distributed.barrier()
 
 
-def a_saved_adapter_goes_on_training_with_its_reference(engine):
+def trainable_parameters_go_on_training(engine):
+    a_saved_adapter_goes_on_training_with_its_reference(engine, "top")
+
+
+def a_saved_adapter_goes_on_training_with_its_reference(engine, source="policy"):
     args = engines.arguments(engine, SFTArguments, max_steps=1, learning_rate=0.1)
-    (trainer := SFTTrainer("policy", args, train_dataset=tiny.completions())).train()
+    (trainer := SFTTrainer(source, args, train_dataset=tiny.completions())).train()
     trainer.save_model("continued")
     distributed.barrier()
-    before, after = (unsharded(Causal.from_pretrained, folder) for folder in ("policy", "continued"))
+    before, after = (unsharded(Causal.from_pretrained, folder) for folder in (source, "continued"))
     assert not torch.allclose(before(IDS).logits, after(IDS).logits, atol=1e-3)
     torch.testing.assert_close(after.forward_hydra(IDS).logits, before.forward_hydra(IDS).logits)
+    distributed.barrier()
 
 
 def a_learnt_prompt_is_refused(engine):

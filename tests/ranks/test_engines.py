@@ -9,7 +9,7 @@ import transformers
 
 from hf_rlhf_trainers import SFTArguments, SFTTrainer
 
-from .. import tiny
+from .. import launching, tiny
 from . import engines, ring_jobs, sharding_jobs
 from .runs import Run, check_runs
 
@@ -115,6 +115,20 @@ def test_ulysses_trains_as_one_process_does_or_is_refused():
     (one := SFTTrainer("base", args, transformers.default_data_collator, rows)).train()
     assert [*losses, evaluated] == pytest.approx([*tiny.logged(one), one.evaluate(rows)["eval_loss"]], rel=1e-4)
     assert tiny.relative_error(tiny.weights(SFTTrainer("ulysses").model), tiny.weights(one.model)) < 1e-4
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(
+    ("engine", "name"), [("ddp", "multi_gpu"), ("zero2", "zero2"), ("zero3", "zero3"), ("fsdp2", "fsdp2")]
+)
+def test_the_example_configs_set_their_engines_up(engine, name):
+    runs = [Run("reward"), Run("reward", "reward_model", {}), Run("sft", "hydra", config=TIED), Run("sft", adapter={})]
+    sharding_jobs.prepare()
+    jobs = [
+        sharding_jobs.a_saved_adapter_goes_on_training_with_its_reference,
+        sharding_jobs.trainable_parameters_go_on_training,
+    ]
+    check_runs(engine, runs, jobs, config=launching.ROOT / f"examples/accelerate/{name}.yaml")
 
 
 @pytest.mark.exhaustive
