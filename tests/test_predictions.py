@@ -212,3 +212,12 @@ def test_unlabelled_rows_get_no_labels(generate, collator):
 def test_evaluating_rows_without_a_prompt_reports_the_loss_and_says_what_is_missing(notices):
     metrics = build().evaluate([{"text": " the cat"}] * 7)
     assert ("eval_loss" in metrics, "eval_rouge-l" in metrics, len(notices())) == (True, False, 1)
+
+
+def test_a_mixture_of_experts_that_trains_with_its_balancing_loss_generates():
+    def predictions(**config):
+        args = tiny.arguments(SFTArguments, predict_with_generate=True, max_new_tokens=3)
+        trainer = SFTTrainer(tiny.language_model("mixtral", **config), args, processing_class=tiny.tokenizer())
+        return trainer.predict(tiny.completions(3)).predictions.tolist()
+
+    assert predictions(output_router_logits=True) == predictions()

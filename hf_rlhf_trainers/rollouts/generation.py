@@ -9,7 +9,7 @@ import torch
 from ..dependencies import is_instance
 from ..distributed.lockstep import equal_passes
 from ..distributed.sharding import has_shards
-from ..models.anatomy import context_length, without_peft
+from ..models.anatomy import context_length, text_config, without_peft
 
 DEFAULT_NEW_TOKENS = 256
 
@@ -34,6 +34,8 @@ def complete(
     stops = list(dict.fromkeys(stops if "eos_token_id" in options else [*stops, *stop_ids]))
     pad_id = stops[0] if stops else setting(model, options, "pad_token_id")
     options = {"use_cache": True, **options, "eos_token_id": stops or None, "pad_token_id": pad_id, "max_length": None}
+    if getattr(text_config(model), "output_router_logits", False):
+        options["output_router_logits"] = False  # The balancing loss that it switches on fails with a cache.
 
     together = _can_batch(model, options, prompts, budgets)
     completions: list[list[int]] = []

@@ -152,7 +152,9 @@ class Run:
         assert bool(stays_sharded) != any((folder / "many/checkpoint-4").glob("*.safetensors"))
         if not stays_sharded:
             assert_same(self.reopened("many"), best := self.reopened("many/checkpoint-2"))
-            assert_same(self.reopened("resumed"), last := self.reopened("many/checkpoint-4"))
+            # DDP regroups its buckets after a run's first step, which changes the order of a sum of more than two.
+            rounding = 1e-6 if engine == "ddp" and len(results) > 2 else 0
+            assert_same(self.reopened("resumed"), last := self.reopened("many/checkpoint-4"), rounding)
             assert tiny.relative_error(last, best) > 1e-3
         if not is_rounded:
             assert_same(self.reopened("resumed"), self.reopened("one/checkpoint-4"), 1e-4)
