@@ -24,7 +24,7 @@ def run(*arguments, timeout=600):
             for each in [*psutil.Process(process.pid).children(recursive=True), process]:  # Ranks outlive a launcher.
                 each.kill()
             output, errors = process.communicate()
-    assert process.returncode == 0, output[-3000:] + errors[-int(os.environ.get("TAIL", 9000)) :]
+    assert process.returncode == 0, output[-3000:] + errors[-30000:]
     return output
 
 

@@ -83,6 +83,22 @@ def test_trainable_parameters_alone_resume_and_reload(name, kind):
         torch.testing.assert_close(Causal.from_pretrained("out").forward_hydra(IDS).logits, expected)
 
 
+def test_trainable_parameters_include_those_that_the_loss_never_reaches():
+    model = Causal.from_pretrained(base())
+    model.lm_head.weight.data += 1
+    trainer(model, save_only_trainable=True).train()
+    resumed = trainer(Causal.from_pretrained("base"), save_only_trainable=True, output_dir="resumed")
+    resumed.train(resume_from_checkpoint="out/checkpoint-2")
+    torch.testing.assert_close(tiny.weights(resumed.model), tiny.weights(model), rtol=0, atol=0)
+
+
+def test_a_checkpoint_of_another_engine_is_not_resumed_without_its_optimizer():
+    trainer(base()).train()
+    Path("out/checkpoint-2/global_step2").mkdir()
+    with pytest.raises(ValueError, match="saved under DeepSpeed"):
+        trainer("base").train(resume_from_checkpoint="out/checkpoint-2")
+
+
 def test_trainable_parameters_insist_on_their_own_base():
     model = PARTLY_FROZEN["hydra"]("llama")
     model.save_pretrained("saved", only_trainable=True)

@@ -56,14 +56,24 @@ def check_whole(folder: str | Path, need_optimizer: bool = True) -> None:
             saved.json(file.name)
         elif _is_training_state(file) and not zipfile.is_zipfile(file):
             raise ValueError(f"{file} is truncated or damaged.")
-    if engine_of(folder) is None:
+    if _engine_of(folder) is None:
         _check_weights_exist(saved)
         if need_optimizer and saved.json(ARGUMENTS_NAME).get("save_only_model") is False:
             saved.required(OPTIMIZER_NAME)
             saved.required(SCHEDULER_NAME)
 
 
-def engine_of(folder: str | Path) -> str | None:
+def check_engine(folder: str | Path, running: str | None) -> None:
+    """Raise if the `running` engine, `DeepSpeed`, `FSDP` or None, cannot read the checkpoint's optimizer."""
+    wrote = _engine_of(folder)
+    if wrote != running and (wrote is not None or Path(folder, OPTIMIZER_NAME).is_file()):
+        raise ValueError(
+            f"{folder} was saved {f'under {wrote}' if wrote else 'without DeepSpeed or FSDP'}, and its optimizer "
+            "can be resumed only so. If it has standard weights, it can be the model of a new run."
+        )
+
+
+def _engine_of(folder: str | Path) -> str | None:
     """`DeepSpeed` or `FSDP` if the checkpoint's optimizer is in that engine's own files."""
     patterns = {
         "global_step*": "DeepSpeed",

@@ -91,7 +91,7 @@ def _budget(model: Any, options: dict[str, Any], prompt_length: int) -> int:
 
 def _can_batch(model: Any, options: dict[str, Any], prompts: Sequence[list[int]], budgets: list[int]) -> bool:
     lengths, context = {len(prompt) for prompt in prompts}, context_length(model)
-    if len(lengths) == 1:
+    if len(lengths) <= 1:
         return True
     # Finished rows keep advancing, and would run past the last position.
     overruns = context is not None and max(lengths) + max(budgets) > context

@@ -102,7 +102,7 @@ class Run:
             model = self._policy.from_pretrained(model, num_layers_unfrozen=1)
         elif source == "base":  # Loading draws other random numbers under ZeRO-3, so the adapter comes after a seed.
             model = load_reward_model(model, for_training=True) if self.task == "reward" else load_language_model(model)
-        adapter = None if self.adapter is None or source != "base" else tiny.lora(**self.adapter)
+        adapter = None if self.adapter is None or source != "base" else tiny.lora(lora_alpha=2, **self.adapter)
         return trainer_class(
             model, args, train_dataset=rows, eval_dataset=self.held_out, peft_config=adapter, callbacks=[FirstIsBest]
         )

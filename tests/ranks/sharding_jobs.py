@@ -5,6 +5,7 @@ import torch
 import transformers
 from accelerate import ParallelismConfig
 from accelerate.utils import DeepSpeedSequenceParallelConfig
+from datasets import Dataset
 from peft import PromptTuningConfig
 from torch import distributed
 from transformers.integrations import is_deepspeed_zero3_enabled
@@ -36,6 +37,7 @@ def prepare():
     Causal.from_pretrained("base", num_layers_unfrozen=1).save_pretrained("top", only_trainable=True)
     tiny.tokenizer().save_pretrained("top")
     tiny.saved(RewardModel.from_backbone("base", peft_config=tiny.lora()), "reward")
+    SFTTrainer("base", tiny.arguments(max_steps=1, save_strategy="epoch"), train_dataset=tiny.completions()).train()
     template = tiny.CHATML.replace("<|end|>", "<|stop|>")
     tiny.tokenizer(chat_template=template, extra_special_tokens=["<|stop|>"]).save_pretrained("template")
 
@@ -122,6 +124,36 @@ def only_one_rank_has_answers(engine):
     ]
 
 
+def only_one_rank_has_a_prompt(engine):
+    args = engines.arguments(
+        engine, SFTArguments, predict_with_generate=True, max_new_tokens=2, per_device_eval_batch_size=1
+    )
+    metrics = SFTTrainer("base", args).evaluate([{"text": " the cat sat"}, {"prompt": " a dog", "completion": " ran"}])
+    assert {"eval_perplexity", "eval_rouge-1"} <= metrics.keys()
+
+
+def streams_and_uneven_batches_give_every_row_once(engine, **settings):
+    settings |= {"per_device_eval_batch_size": 2, "accelerator_config": {"even_batches": False}}
+    rows, generating = tiny.pairs(5), {"predict_with_generate": True, "max_new_tokens": 2}
+    rewards = RewardTrainer("reward", engines.arguments(engine, RewardArguments, **settings))
+    language = SFTTrainer("base", engines.arguments(engine, SFTArguments, **settings, **generating))
+    for trainer, given in ((rewards, rows), (language, tiny.completions(5))):
+        found = trainer.predict(Dataset.from_list(given).to_iterable_dataset()).rows
+        assert (len(found), found) == (5, trainer.predict(given).rows)
+    assert language.accelerator.gather_for_metrics(["a"]) == ["a"] * (
+        language.args.world_size // language.args.ring_attention_size
+    )
+
+
+def what_deepspeed_cannot_do_is_refused(engine):
+    trainer = SFTTrainer("base", engines.arguments(engine, SFTArguments), train_dataset=tiny.completions())
+    with pytest.raises(ValueError, match="saved without DeepSpeed or FSDP"):
+        trainer.train(resume_from_checkpoint="out/checkpoint-1")
+    trainer.evaluate(tiny.completions())
+    with pytest.raises(RuntimeError, match="eval_on_start"):
+        trainer.train()
+
+
 def only_one_rank_needs_the_plain_path(engine):
     rows = [{"input_ids": [5, 6, 7, 8], "attention_mask": mask} for mask in ([1, 1, 1, 1], [1, 1, 0, 1])]
     args = engines.arguments(engine, SFTArguments, per_device_train_batch_size=1)
@@ -195,6 +227,7 @@ def ulysses_trains_as_the_stock_class_or_is_refused(engine):
 SHARDED = [
     generation_keeps_ranks_in_step,
     only_one_rank_has_answers,
+    only_one_rank_has_a_prompt,
     only_one_rank_needs_the_plain_path,
     a_new_head_and_new_tokens_are_learnt_and_saved,
     a_saved_adapter_goes_on_training_with_its_reference,

@@ -3,6 +3,7 @@
 import importlib.util
 import itertools
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import transformers
@@ -71,8 +72,12 @@ OWN = {
     ],
 }
 JOBS = {
-    "ddp": [sharding_jobs.only_one_rank_has_answers],
-    "zero3": [sharding_jobs.models_load_sharded_outside_a_trainer, *sharding_jobs.SHARDED],
+    "ddp": [sharding_jobs.only_one_rank_has_answers, sharding_jobs.streams_and_uneven_batches_give_every_row_once],
+    "zero3": [
+        sharding_jobs.models_load_sharded_outside_a_trainer,
+        sharding_jobs.what_deepspeed_cannot_do_is_refused,
+        *sharding_jobs.SHARDED,
+    ],
     "fsdp2": sharding_jobs.SHARDED,
 }
 RINGS = [
@@ -102,7 +107,9 @@ def test_rings_equal_one_process(engine, count):
 
 
 def test_a_ring_of_four_equals_one_process():
-    engines.on_ranks("ddp", ring_jobs.JOBS, count=4)
+    sharding_jobs.prepare()
+    streams = partial(sharding_jobs.streams_and_uneven_batches_give_every_row_once, ring_attention_size=2)
+    engines.on_ranks("ddp", [*ring_jobs.JOBS, streams], count=4)
 
 
 def test_ulysses_trains_as_one_process_does_or_is_refused():

@@ -11,7 +11,7 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, rotate_checkpoints
 
 from ...checkpoints.atomic import publish
 from ...checkpoints.names import ARGUMENTS_NAME, BASE_FOLDER, EXTRA_WEIGHTS, METADATA_NAME
-from ...checkpoints.resuming import STOCK_SENTINEL, check_whole, engine_of, last_whole_checkpoint
+from ...checkpoints.resuming import STOCK_SENTINEL, check_engine, check_whole, last_whole_checkpoint
 
 _STAGING_NAME = "_unfinished"
 
@@ -27,13 +27,11 @@ class CheckpointingMixin(Trainer):
             resume_from_checkpoint = last_whole_checkpoint(self.args.output_dir, not self.is_world_process_zero())
         elif resume_from_checkpoint:
             check_whole(resume_from_checkpoint, need_optimizer=False)
-        if resume_from_checkpoint and (engine := engine_of(resume_from_checkpoint)):
-            is_running = self.is_deepspeed_enabled if engine == "DeepSpeed" else self.is_fsdp_enabled
-            if not is_running:  # `Trainer` would go on with a new optimizer and schedule.
-                raise ValueError(
-                    f"{resume_from_checkpoint} has its optimizer in {engine}'s files, so resume it under {engine}. To "
-                    "start a new run from its weights, pass the folder as the model."
-                )
+        if resume_from_checkpoint:
+            check_engine(
+                resume_from_checkpoint,
+                "DeepSpeed" if self.is_deepspeed_enabled else "FSDP" if self.is_fsdp_enabled else None,
+            )
         return super().train(resume_from_checkpoint, *args, **kwargs)
 
     def _get_output_dir(self, trial: Any) -> str:

@@ -8,6 +8,7 @@ from dataclasses import fields
 from typing import Any, Literal
 from weakref import WeakValueDictionary
 
+from torch.utils.data import IterableDataset
 from transformers import PreTrainedTokenizerBase, Trainer
 
 from ...data.columns import ColumnMapping
@@ -197,13 +198,18 @@ class DatasetMixin(Trainer, ABC):
     ) -> Any:
         split: Split = "train" if is_training else "test" if description == "test" else "eval"
         dataset = self._encode(self._open(dataset, f"{split}_dataset"), split)
+        is_ours = isinstance(dataset, EncodedStream) or not self._rows_are_examples
+        is_divided = self.args.world_size > 1 and (is_ours or (self._own_option("ring_attention_size") or 1) > 1)
+        if is_divided and not is_training and isinstance(dataset, IterableDataset):
+            dataset = list(dataset)  # Without a length, nothing tells the rows that fill up the last batch.
         with ExitStack() as stack:
-            if isinstance(dataset, EncodedStream) or not self._rows_are_examples:
+            if is_ours:
                 # A dispatcher stacks whole batches and slices them by row, which needs one width and splits pairs.
                 if self.accelerator.dispatch_batches and self.accelerator.num_processes > 1:
                     raise ValueError("dispatch_batches=True cannot divide these batches among processes.")
                 stack.enter_context(_overriding(self.accelerator.dataloader_config, dispatch_batches=False))
             if not is_training:
+                stack.enter_context(_overriding(self.accelerator.dataloader_config, even_batches=True))
                 stack.enter_context(_overriding(self, data_collator=self._evaluation_collator(split)))
             if self._needs_every_row(split):
                 stack.enter_context(_overriding(self.args, dataloader_drop_last=False, dataloader_in_order=True))

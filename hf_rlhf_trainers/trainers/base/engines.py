@@ -29,6 +29,15 @@ class EnginesMixin(CheckpointingMixin, SavingMixin):
         if self._shards_weights and virtual_tokens(self.model):
             raise ValueError("peft cannot save a learnt prompt from sharded weights. Use DDP or ZeRO-2, or LoRA.")
 
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        """Train as the stock class does, but say why where that would fail deep inside DeepSpeed."""
+        if self.is_deepspeed_enabled and self.deepspeed is not None and self.model_init is None:
+            raise RuntimeError(
+                "Under DeepSpeed a trainer cannot train once it has trained or evaluated. Use eval_on_start=True, or "
+                "load the model again for a new trainer."
+            )
+        return super().train(*args, **kwargs)
+
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """Save as the stock class does, but whole whatever the engine's settings say. Every process must call it."""
         if not self._gathers_itself:

@@ -84,6 +84,7 @@ class PredictWithGenerateMixin(NoticesMixin, DatasetMixin, Seq2SeqTrainer):
             if not self._only_for_own_metrics:
                 raise ValueError(obstacle)
             self._say_once(f"Such batches are left out of ROUGE and BLEU: {obstacle}")
+            complete(self.model, [], self.args.device)  # Other processes may be generating with a sharded model.
             return None, None, []
         else:
             prompts, answers = ([source[part] for source in sources] for part in ("prompt_ids", "answer_ids"))

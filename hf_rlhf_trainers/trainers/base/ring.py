@@ -93,6 +93,10 @@ def _gather_from_rings(accelerator: Any, size: int, input_data: Any, use_gather_
     """`gather_for_metrics`, from the first rank of each ring."""
     state = accelerator.gradient_state
     rows = slice(state.remainder if state.end_of_dataloader and state.remainder > 0 else None)
+    try:
+        recursively_apply(lambda tensor: tensor, input_data, error_on_other_type=True)
+    except TypeError:
+        use_gather_object = True
     if use_gather_object:
         return gather_object(input_data if accelerator.process_index % size == 0 else [])[rows]
 

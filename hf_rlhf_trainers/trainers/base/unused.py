@@ -15,10 +15,20 @@ class UnusedWeightsMixin(Trainer):
         try:
             return super().train(*args, **kwargs)
         finally:
-            state = self.model.state_dict(keep_vars=True) if self._idle_names else {}
-            for name in self._idle_names:  # By name, since FSDP replaces parameters.
-                state[name].requires_grad_(True)
+            self._let_idle_weights_train(True)
             self._idle_names = frozenset()
+
+    def _save(self, *args: Any, **kwargs: Any) -> None:
+        self._let_idle_weights_train(True)  # A save of the trainable parameters holds these too.
+        try:
+            super()._save(*args, **kwargs)
+        finally:
+            self._let_idle_weights_train(False)
+
+    def _let_idle_weights_train(self, trains: bool) -> None:
+        state = self.model.state_dict(keep_vars=True) if self._idle_names else {}
+        for name in self._idle_names:  # By name, since FSDP replaces parameters.
+            state[name].requires_grad_(trains)
 
     def _unused_weights(self) -> list[Any]:
         """Those of `self.model`."""
