@@ -1,0 +1,35 @@
+"""Advantages of actions. Tensors are [episodes, actions], and `mask` is true from a row's start to its last action."""
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+
+def at_last_action(rewards: Tensor, mask: Tensor) -> Tensor:
+    """Each episode's reward [episodes] at its last action, and 0 elsewhere. An episode without actions gets none."""
+    return torch.where(mask & ~following(mask), rewards[:, None].float(), 0.0)
+
+
+def following(values: Tensor) -> Tensor:
+    """What the next action has, and 0 after the last column."""
+    return pad(values, (0, 1))[:, 1:]
+
+
+def generalized_advantages(rewards: Tensor, values: Tensor, mask: Tensor, gamma: float, lam: float) -> Tensor:
+    """GAE (Schulman et al. 2015, arXiv 1506.02438), with a value of 0 after the last action. It is 0 at padding."""
+    rewards, values = (torch.where(mask, each.float(), 0.0) for each in (rewards, values))
+    advantages = rewards + gamma * following(values) - values
+    for step in reversed(range(advantages.shape[1] - 1)):
+        advantages[:, step] += gamma * lam * advantages[:, step + 1]
+    return advantages
+
+
+def whitened(values: Tensor, mask: Tensor) -> Tensor:
+    """`values` with mean 0 and population deviation 1 under `mask`, and 0 at padding. Equal values all give 0."""
+    variance, mean = torch.var_mean(values[mask].float(), correction=0)
+    return torch.where(mask, (values - mean) * (variance + 1e-8).rsqrt(), 0.0)
+
+
+def explained_variance(values: Tensor, returns: Tensor) -> Tensor:
+    """1 if `values` [n] predict `returns` [n] up to a constant, and 0 if they do no better than one."""
+    return 1 - (returns - values).var(correction=0) / returns.var(correction=0).clamp(min=1e-12)
