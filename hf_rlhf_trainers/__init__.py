@@ -9,20 +9,29 @@ if TYPE_CHECKING:
     from .data.collators import PairwiseDataCollator, SFTDataCollator
     from .data.errors import DataError
     from .models.headed.heads import ValueHead
+    from .models.headed.ilql import AutoModelForCausalLMWithILQLHeads, AutoModelForSeq2SeqLMWithILQLHeads
     from .models.headed.policy import AutoModelForCausalLMWithValueHead, AutoModelForSeq2SeqLMWithValueHead
     from .models.headed.scoring import CriticModel, RewardModel
     from .models.reward_scorer import RewardScorer
-    from .trainers.arguments import RewardArguments, SFTArguments
+    from .trainers.arguments import ILQLArguments, PPOArguments, RewardArguments, SFTArguments
+    from .trainers.ilql import ILQLTrainer
+    from .trainers.ppo import PPOTrainer
     from .trainers.reward import RewardTrainer
     from .trainers.sft import SFTTrainer
 
 __version__ = "0.1.0"
 __all__ = [
+    "AutoModelForCausalLMWithILQLHeads",
     "AutoModelForCausalLMWithValueHead",
+    "AutoModelForSeq2SeqLMWithILQLHeads",
     "AutoModelForSeq2SeqLMWithValueHead",
     "CriticModel",
     "DataError",
     "DataReport",
+    "ILQLArguments",
+    "ILQLTrainer",
+    "PPOArguments",
+    "PPOTrainer",
     "PairwiseDataCollator",
     "RewardArguments",
     "RewardModel",
@@ -37,11 +46,17 @@ __all__ = [
 
 # Names load on first use, so that importing the package does not import torch.
 _MODULES = {
+    "AutoModelForCausalLMWithILQLHeads": ".models.headed.ilql",
     "AutoModelForCausalLMWithValueHead": ".models.headed.policy",
+    "AutoModelForSeq2SeqLMWithILQLHeads": ".models.headed.ilql",
     "AutoModelForSeq2SeqLMWithValueHead": ".models.headed.policy",
     "CriticModel": ".models.headed.scoring",
     "DataError": ".data.errors",
     "DataReport": ".checking.report",
+    "ILQLArguments": ".trainers.arguments",
+    "ILQLTrainer": ".trainers.ilql",
+    "PPOArguments": ".trainers.arguments",
+    "PPOTrainer": ".trainers.ppo",
     "PairwiseDataCollator": ".data.collators",
     "RewardArguments": ".trainers.arguments",
     "RewardModel": ".models.headed.scoring",

@@ -18,11 +18,12 @@ from transformers.utils import CONFIG_NAME, WEIGHTS_NAME
 
 from .folder import SavedFolder
 from .names import HEAD_NAME, TRAINABLE_NAME
-from .tensor_files import read_tensors, tensor_shapes
+from .tensor_files import read_tensors, tensor_shapes, under
 
 ADAPTER_PREFIX = "base_model.model."
 VALUE_HEAD = "v_head"
 STOCK_HEAD = "score"
+ILQL_HEADS = "ilql_heads"
 _VALUE_HEAD_NAMES = (VALUE_HEAD, "summary", "ilql_heads.v_head")
 _BESIDE_BACKBONE = ("v_head.", "frozen_head.", "ilql_heads.")
 
@@ -67,6 +68,15 @@ def find_head(saved: SavedFolder, name: str | None = None) -> StoredHead | None:
     wanted = [key for key in tensor_shapes(saved.adapter_file) if pattern.fullmatch(key.removeprefix(ADAPTER_PREFIX))]
     tensors = {key.removeprefix(ADAPTER_PREFIX): each for key, each in read_tensors(saved.adapter_file, wanted).items()}
     return _pick(names, tensors, saved.adapter_file, among_weights=True)
+
+
+def find_ilql_heads(saved: SavedFolder) -> StoredHead | None:
+    """All of ILQL's heads, which we and trlx keep under the same names, or None."""
+    if (v_head := find_head(saved)) is None:
+        return None
+    prefix, is_among_weights = f"{ILQL_HEADS}.", v_head.file.name in saved.stored.values()
+    tensors = saved.read(lambda name: name.startswith(prefix)) if is_among_weights else read_tensors(v_head.file)
+    return StoredHead(ILQL_HEADS, under(prefix, tensors), v_head.file) if under(prefix, tensors) else None
 
 
 def no_head_error(saved: SavedFolder) -> ValueError:

@@ -28,6 +28,7 @@ class HeadSettings:
         reference: The kind of reference, or None.
         reference_is_saved: The reference has weights that the base cannot supply.
         num_layers_unfrozen: How many top layers train, or None for all.
+        beta: How far ILQL heads steer generation.
     """
 
     model: str
@@ -38,6 +39,7 @@ class HeadSettings:
     reference: str | None = None
     reference_is_saved: bool = False
     num_layers_unfrozen: int | None = None
+    beta: float | None = None
 
 
 @dataclass(frozen=True)

@@ -7,5 +7,9 @@ REFERENCE_NAME = "reference.safetensors"
 TRAINABLE_NAME = "trainable.safetensors"
 PROMPT_ENCODER_NAME = "prompt_encoder.safetensors"
 BASE_FOLDER = "base"
+CRITIC_FOLDER = "critic"
+FROZEN_COPY_NAME = "frozen_copy.safetensors"
+ROLLOUT_NAME = "rollout.safetensors"
+ROLLOUT_STATE_NAME = "rollout.json"
 
 EXTRA_WEIGHTS = (HEAD_NAME, REFERENCE_NAME, TRAINABLE_NAME, PROMPT_ENCODER_NAME)

@@ -4,13 +4,14 @@ import copy
 from collections.abc import Collection
 from typing import Any
 
+from ..distributed.sharding import load_state, loading_whole, outline
 from .folder import SavedFolder
 from .tensor_files import check_shapes, read_tensors, tensor_shapes
 
 
 def check_stored_shapes(model: Any, saved: SavedFolder) -> None:
     """Raise if a file is truncated, or holds one of the model's tensors in another shape."""
-    state = model.state_dict()
+    state = outline(model)
     for file in saved.stored_files:
         check_shapes(file, tensor_shapes(file), state)
 
@@ -33,7 +34,7 @@ def restore_weights(model: Any, saved: SavedFolder) -> None:
         _restore_converted(model, saved)
     else:
         for file in saved.stored_files:
-            model.load_state_dict(read_tensors(file), strict=False)
+            load_state(model, read_tensors(file))
 
 
 def _restore_converted(model: Any, saved: SavedFolder) -> None:
@@ -42,11 +43,12 @@ def _restore_converted(model: Any, saved: SavedFolder) -> None:
     Only `from_pretrained` undoes that, so the folder is read as a second model, on the CPU.
     """
     options = {"dtype": model.dtype, "ignore_mismatched_sizes": True, "output_loading_info": True}
-    second, report = type(model).from_pretrained(saved.name, config=copy.deepcopy(model.config), **options)
+    with loading_whole():
+        second, report = type(model).from_pretrained(saved.name, config=copy.deepcopy(model.config), **options)
     state = second.state_dict()
     attached = model.state_dict().keys() - state.keys()  # Modules that a script added, which the class lacks.
     if missing := {*report["missing_keys"], *(attached - saved.stored.keys())}:
         raise ValueError(f"{saved.place('')} lacks {sorted(missing)}.")
     if misshapen := sorted(name for name, *_ in report["mismatched_keys"]):
         raise ValueError(f"{saved.place('')} holds {misshapen} in another shape than the model's.")
-    model.load_state_dict(state | saved.read(attached.__contains__))
+    load_state(model, state | saved.read(attached.__contains__))

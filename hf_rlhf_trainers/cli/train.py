@@ -1,4 +1,4 @@
-"""`hf-rlhf sft` and `hf-rlhf reward`."""
+"""The commands that train."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -9,12 +9,13 @@ from transformers import HfArgumentParser
 from transformers.trainer import TRAINER_STATE_NAME
 
 from ..checkpoints.names import METADATA_NAME
-from ..trainers.arguments import RewardArguments, SFTArguments
+from ..trainers.arguments import ILQLArguments, PPOArguments, RewardArguments, SFTArguments
+from ..trainers.ilql import ILQLTrainer
+from ..trainers.ppo import PPOTrainer
 from ..trainers.reward import RewardTrainer
 from ..trainers.sft import SFTTrainer
+from .functions import reward_source
 from .usage import setting_up
-
-_TRAINERS: dict[str, tuple[Any, Any]] = {"sft": (SFTTrainer, SFTArguments), "reward": (RewardTrainer, RewardArguments)}
 
 
 @dataclass
@@ -24,17 +25,36 @@ class _Inputs:
     eval_data: str | None = field(default=None, metadata={"help": "The same, for evaluation."})
 
 
+@dataclass(kw_only=True)
+class _OnlineInputs(_Inputs):
+    reward_funcs: list[str] = field(metadata={"help": "Each a module:function, a file.py:function, or a reward model."})
+    ref_model: str | None = field(default=None, metadata={"help": "The reference. By default the model as it starts."})
+    value_model: str | None = field(default=None, metadata={"help": "A critic, in place of a value head."})
+
+
+_COMMANDS: dict[str, tuple[Any, Any, Any]] = {
+    "sft": (SFTTrainer, SFTArguments, _Inputs),
+    "reward": (RewardTrainer, RewardArguments, _Inputs),
+    "ppo": (PPOTrainer, PPOArguments, _OnlineInputs),
+    "ilql": (ILQLTrainer, ILQLArguments, _Inputs),
+}
+
+
 def run(command: str, description: str, flags: Sequence[str]) -> int:
     """Train, save, and evaluate if there is evaluation data."""
-    trainer_class, arguments_class = _TRAINERS[command]
-    parser = HfArgumentParser((_Inputs, arguments_class), prog=f"hf-rlhf {command}", description=description)
+    trainer_class, arguments_class, inputs_class = _COMMANDS[command]
+    parser = HfArgumentParser((inputs_class, arguments_class), prog=f"hf-rlhf {command}", description=description)
     with setting_up():
         inputs, args = parser.parse_args_into_dataclasses(list(flags), look_for_args_file=False)
         if args.resume_from_checkpoint is None:
             _refuse_earlier_run(Path(args.output_dir))
         elif not Path(args.resume_from_checkpoint, TRAINER_STATE_NAME).is_file():
             raise ValueError(f"{args.resume_from_checkpoint} is not a checkpoint: it has no {TRAINER_STATE_NAME}.")
-        trainer = trainer_class(inputs.model, args, train_dataset=inputs.train_data, eval_dataset=inputs.eval_data)
+        options = {"train_dataset": inputs.train_data, "eval_dataset": inputs.eval_data}
+        if isinstance(inputs, _OnlineInputs):
+            options |= {"ref_model": inputs.ref_model, "value_model": inputs.value_model}
+            options["reward_funcs"] = list(map(reward_source, inputs.reward_funcs))
+        trainer = trainer_class(inputs.model, args, **options)
 
     trainer.save_metrics("train", trainer.train(resume_from_checkpoint=args.resume_from_checkpoint).metrics)
     trainer.save_model()

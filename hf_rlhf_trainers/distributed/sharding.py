@@ -3,16 +3,19 @@
 Every function takes ordinary weights too. Given sharded ones, all processes must call it, in the same order.
 """
 
+import copy
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 from transformers.integrations import deepspeed as integration
 
 from ..dependencies import is_instance, require
+
+_FRUGAL_FSDP = "FSDP_CPU_RAM_EFFICIENT_LOADING"  # Leaves all but the first process without weights.
 
 
 def is_sharded(tensor: Tensor) -> bool:
@@ -49,8 +52,8 @@ def whole_state(
         if not wanted(name, tensor):
             continue
         if id(tensor) not in copies:  # Tied weights stay one tensor, which is how saving tells them.
-            copy = whole(tensor) if is_sharded(tensor) else tensor.detach()
-            copies[id(tensor)] = copy if keep else copy.new_empty(0)
+            full = whole(tensor) if is_sharded(tensor) else tensor.detach()
+            copies[id(tensor)] = full if keep else full.new_empty(0)
         state[name] = copies[id(tensor)]
     return state if keep else {}
 
@@ -110,6 +113,27 @@ def loading_with(deepspeed_config: Mapping[str, Any] | str | os.PathLike[str] | 
         yield
     finally:
         integration._hf_deepspeed_config_weak_ref = earlier
+
+
+@contextmanager
+def loading_whole() -> Iterator[None]:
+    """Have transformers load all of a model in this process, whatever engine is set up."""
+    frugal = os.environ.pop(_FRUGAL_FSDP, None)
+    try:
+        with loading_with(None):
+            yield
+    finally:
+        os.environ.update({} if frugal is None else {_FRUGAL_FSDP: frugal})
+
+
+def copy_of(module: nn.Module, shared: Mapping[int, Any] | None = None) -> Any:
+    """A deep copy, but for the objects in `shared`, by their ids. ZeRO-3's weights are copied one at a time."""
+    copies = dict(shared or {})
+    for weight in filter(_is_zero3, module.parameters()):
+        with gathered([weight]):
+            duplicate = copies[id(weight)] = nn.Parameter(weight.detach().clone(), weight.requires_grad)
+        cast(Any, weight).convert_to_zero_parameters(param_list=[duplicate])
+    return copy.deepcopy(module, copies)
 
 
 @contextmanager

@@ -18,12 +18,22 @@ def write_predictions(rows: Iterable[Mapping[str, Any]], path: Path) -> None:
     partial = path.with_name(f".{path.name}.partial")
     try:
         with partial.open("w", encoding="utf-8", newline="\n") as file:
-            for row in rows:
-                line = json.dumps({key: _finite(value) for key, value in row.items()}, ensure_ascii=False)
-                file.write(line.translate(_LINE_BREAKS) + "\n")
+            file.writelines(map(_line, rows))
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def append_lines(rows: Iterable[Mapping[str, Any]], path: Path) -> None:
+    """Add `rows` to a file in the same form."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("a", encoding="utf-8", newline="\n") as file:
+        file.writelines(map(_line, rows))
+
+
+def _line(row: Mapping[str, Any]) -> str:
+    line = json.dumps({key: _finite(value) for key, value in row.items()}, ensure_ascii=False)
+    return line.translate(_LINE_BREAKS) + "\n"
 
 
 def _finite(value: Any) -> Any:

@@ -73,6 +73,21 @@ def embedding_rows(model: Any) -> int | None:
         return config.vocab_size
 
 
+def vocabulary_size(model: Any) -> int:
+    """How many logits the model gives, or for a backbone how many tokens it embeds."""
+    return getattr(without_peft(model).get_output_embeddings(), "out_features", None) or embedding_rows(model) or 0
+
+
+def decoder_start(model: Any) -> int:
+    """The token that an encoder-decoder's decoder starts from."""
+    model = without_peft(model)
+    configs = (model.config, getattr(model, "generation_config", None))
+    ids = (getattr(config, name, None) for name in ("decoder_start_token_id", "pad_token_id") for config in configs)
+    if (start := next((id_ for id_ in ids if id_ is not None), None)) is None:
+        raise ValueError("The config has no decoder_start_token_id. Set it, or pass decoder_input_ids.")
+    return start
+
+
 def check_token_ids(model: Any, token_ids: Tensor) -> None:
     """Raise unless the model has an embedding for each of `token_ids`, which may have any shape."""
     rows = embedding_rows(model)

@@ -12,7 +12,7 @@ from transformers.utils import CONFIG_NAME
 
 from ..checkpoints.atomic import replacing
 from ..checkpoints.folder import SavedFolder
-from ..checkpoints.layouts import VALUE_HEAD, find_head
+from ..checkpoints.layouts import VALUE_HEAD, find_head, find_ilql_heads
 from ..distributed.sharding import without_weights
 from .anatomy import is_encoder_decoder, is_peft_model, without_head, without_peft
 from .headed.base import HeadedModel
@@ -117,7 +117,12 @@ def _as_language_model(name: str, options: dict[str, Any], export: Export) -> tu
         raise ValueError(f"{name} is a reward model, which has no trained vocabulary projection.")
     model = load_language_model(name, **options)
     if isinstance(model, HeadedModel):
-        export.differences.append("The value head and the reference are left out. The logits do not depend on them.")
+        has_q_heads = find_ilql_heads(SavedFolder(name)) is not None
+        export.differences.append(
+            "The ILQL heads are left out, so generation is no longer steered: it is that of beta=0."
+            if has_q_heads
+            else "The value head and the reference are left out. The logits do not depend on them."
+        )
     expected = _sample_outputs(model)
     return _merged(without_head(model)), expected
 

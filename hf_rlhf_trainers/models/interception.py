@@ -1,10 +1,11 @@
 """Watching and changing one pass through a model's own `forward`."""
 
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 
@@ -21,11 +22,6 @@ def standing_in(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None
             vars(module)["forward"] = replaced
 
 
-def stacks(model: nn.Module) -> list[nn.Module]:
-    """The transformers models inside `model`: its backbone, encoder and decoder, whatever they are called."""
-    return [module for module in model.modules() if isinstance(module, PreTrainedModel) and module is not model]
-
-
 @contextmanager
 def recording(modules: list[nn.Module]) -> Iterator[dict[nn.Module, Any]]:
     """Collect the latest output of each of `modules`, in the order in which they finish."""
@@ -39,6 +35,28 @@ def recording(modules: list[nn.Module]) -> Iterator[dict[nn.Module, Any]]:
         for module in modules:
             stack.enter_context(module.register_forward_hook(record))
         yield outputs
+
+
+@contextmanager
+def final_states(model: nn.Module) -> Iterator[Callable[[], Tensor]]:
+    """Yield a function that gives the decoder's final states [rows, length, width] in the model's latest pass."""
+    latest: dict[int, Tensor] = {}  # By thread, since `DataParallel`'s replicas share their hooks.
+
+    def record(_module: nn.Module, _inputs: Any, output: Any) -> None:
+        latest[threading.get_ident()] = output[0]  # The decoder, or what wraps it, is the last to finish.
+
+    def read() -> Tensor:
+        if threading.get_ident() not in latest:
+            raise ValueError(
+                f"{type(model).__name__} calls no transformers model inside it, so its states cannot be read."
+            )
+        return latest[threading.get_ident()]
+
+    with ExitStack() as stack:
+        for module in model.modules():
+            if isinstance(module, PreTrainedModel) and module is not model:
+                stack.enter_context(module.register_forward_hook(record))
+        yield read
 
 
 @contextmanager

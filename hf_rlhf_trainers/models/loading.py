@@ -5,12 +5,14 @@ import os
 from dataclasses import replace
 from typing import Any
 
+import torch
 from transformers import (
     AutoModel,
     AutoModelForCausalLM,
     AutoModelForSeq2SeqLM,
     AutoModelForSequenceClassification,
     AutoTokenizer,
+    PreTrainedConfig,
 )
 from transformers.utils import CONFIG_NAME
 
@@ -19,15 +21,17 @@ from ..checkpoints.layouts import VALUE_HEAD, find_head, no_head_error
 from ..distributed.sharding import without_weights
 from .adapter_files import load_adapter
 from .adapters import language_task, score_layer_name
-from .anatomy import check_has_decoder, head_names
+from .anatomy import check_has_decoder, head_names, is_encoder_decoder
+from .headed.base import HeadedModel, is_name
 from .headed.policy import AutoModelForCausalLMWithValueHead, AutoModelForSeq2SeqLMWithValueHead
-from .headed.scoring import RewardModel
+from .headed.scoring import CriticModel, RewardModel
 from .opening import base_of, open_model, read_config
 from .options import Loading
 
 logger = logging.getLogger(__name__)
 
 Name = str | os.PathLike[str]
+VALUE_HEAD_CLASSES = (AutoModelForCausalLMWithValueHead, AutoModelForSeq2SeqLMWithValueHead)
 
 
 def language_model_class(config: Any) -> Any:
@@ -67,6 +71,34 @@ def load_reward_model(name: Name, for_training: bool, **options: Any) -> Any:
     return _load_policy(name, options) if head.name == VALUE_HEAD else RewardModel.from_pretrained(name, **options)
 
 
+def with_heads(classes: tuple[Any, Any], source: Any, **options: Any) -> Any:
+    """A name, a config or a live language model as whichever of a causal and an encoder-decoder class fits it."""
+    if isinstance(source, classes):
+        return source
+    if isinstance(source, HeadedModel):
+        raise ValueError(f"Expected a language model or a {classes[0].__name__}, not a {type(source).__name__}.")
+    if isinstance(source, PreTrainedConfig):
+        return classes[source.is_encoder_decoder].from_config(source, **options)
+    loading = Loading.parse(options)
+    is_seq2seq = (
+        read_config(loading.folder(source), loading).is_encoder_decoder
+        if is_name(source)
+        else is_encoder_decoder(source)
+    )
+    return classes[bool(is_seq2seq)].from_pretrained(source, **options)
+
+
+def load_critic(source: Any) -> CriticModel:
+    """A critic itself, a copy of a live reward model, or a name: with its head if it has one, or else a new one."""
+    if isinstance(source, CriticModel):
+        return source
+    if not is_name(source):
+        return CriticModel.from_pretrained(source)
+    saved = SavedFolder(source)
+    dtype: dict[str, Any] = {} if saved.adapter_config else {"dtype": torch.float32}
+    return (CriticModel.from_backbone if find_head(saved) is None else CriticModel.from_pretrained)(source, **dtype)
+
+
 def load_skeleton(name: Name) -> Any:
     """The backbone of a model, or of an adapter's base, with its shapes and without any weights."""
     config = read_config(SavedFolder(name), Loading())
@@ -96,10 +128,7 @@ def load_tokenizer(name: Name, **options: Any) -> Any:
 
 
 def _load_policy(name: Name, options: dict[str, Any]) -> Any:
-    loading = Loading.parse(options)
-    is_seq2seq = read_config(loading.folder(name), loading).is_encoder_decoder
-    policy_class = AutoModelForSeq2SeqLMWithValueHead if is_seq2seq else AutoModelForCausalLMWithValueHead
-    return policy_class.from_pretrained(name, **options)
+    return with_heads(VALUE_HEAD_CLASSES, name, **options)
 
 
 def _load_classifier(saved: SavedFolder, loading: Loading, for_training: bool) -> Any:

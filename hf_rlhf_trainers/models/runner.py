@@ -184,11 +184,14 @@ class Runner(ABC):
         return states[0]
 
     def _tolerance(self) -> float:
+        return _HALF_TOLERANCE if self.is_half_precision else _FP32_TOLERANCE
+
+    @property
+    def is_half_precision(self) -> bool:
         """Half precision can come from the weights, a quantiser or autocast, which accelerate puts inside `forward`."""
         device = next(self.model.parameters()).device.type
         autocast = torch.is_autocast_enabled(device) or hasattr(self.model, "_original_forward")
-        rounded = autocast or any(parameter.element_size() < 4 for parameter in self.model.parameters())
-        return _HALF_TOLERANCE if rounded else _FP32_TOLERANCE
+        return autocast or any(parameter.element_size() < 4 for parameter in self.model.parameters())
 
     @contextmanager
     def _final_states(self) -> Iterator[list[Tensor]]:

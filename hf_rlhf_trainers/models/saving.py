@@ -44,17 +44,23 @@ def describe(model: Any, max_length: int | None) -> Metadata:
 def state_to_save(model: Any, keep: bool = True) -> dict[str, Tensor]:
     """Gather what a save needs of a sharded model, with or without a head of ours: for an adapter, not its base."""
     base = without_peft(model)
-    if not is_peft_model(model) or not base.name_or_path:
-        return whole_state(model, keep=keep)
     # peft saves the embeddings too if they were resized, and biases if they train. A head of ours may be frozen.
-    heads = [] if model is without_head(model) else [model.head]
-    ends = [base.get_input_embeddings(), base.get_output_embeddings(), *heads]
-    always = tuple(f"{name}." for name, module in model.named_modules() if module in ends)
+    is_adapter = is_peft_model(model) and bool(base.name_or_path)
+    always: tuple[str, ...] = ()
+    if is_adapter:
+        ends = [
+            base.get_input_embeddings(),
+            base.get_output_embeddings(),
+            *([] if model is without_head(model) else [model.head]),
+        ]
+        always = tuple(f"{name}." for name, module in model.named_modules() if module in ends)
 
     def is_needed(name: str, tensor: Tensor) -> bool:
-        return (
-            tensor.requires_grad or name.startswith(always) or not model.peft_config.keys().isdisjoint(name.split("."))
-        )
+        if name.startswith("companions."):
+            return False
+        if not is_adapter or tensor.requires_grad or name.startswith(always):
+            return True
+        return not model.peft_config.keys().isdisjoint(name.split("."))
 
     return whole_state(model, is_needed, keep)
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from ..packing.interface import model_inputs, packed_attention, repeat_in_backward
 from ..packing.layout import Layout
-from .anatomy import is_encoder_decoder, without_peft
+from .anatomy import decoder_start, is_encoder_decoder
 from .row_runner import RowRunner, at_last_token, padding_last
 from .runner import Forward
 
@@ -40,7 +40,7 @@ class ValueRunner(RowRunner):
             inputs["decoder_input_ids"] = padding_last(decoder_ids, valued)
             inputs["decoder_attention_mask"] = padding_last(valued.long(), valued)
         elif is_encoder_decoder(self.model):
-            start = torch.full_like(inputs["input_ids"][:, :1], self._decoder_start())
+            start = torch.full_like(inputs["input_ids"][:, :1], decoder_start(self.model))
             inputs["decoder_input_ids"] = torch.cat([start, inputs["input_ids"][:, :-1]], dim=1)
         return in_place_of(valued, wrapped(**inputs, values_only=True)["value"].to(real.device))
 
@@ -55,14 +55,6 @@ class ValueRunner(RowRunner):
     def _check_head(self, wrapped: Forward, input_ids: Tensor, attention_mask: Tensor) -> None:
         self._padded(wrapped, input_ids, attention_mask != 0, {})
         self._packed(wrapped, input_ids, attention_mask != 0)
-
-    def _decoder_start(self) -> int:
-        model = without_peft(self.model)
-        configs = (model.config, getattr(model, "generation_config", None))
-        ids = (getattr(config, name, None) for name in ("decoder_start_token_id", "pad_token_id") for config in configs)
-        if (start := next((id_ for id_ in ids if id_ is not None), None)) is None:
-            raise ValueError("The config has no decoder_start_token_id. Set it, or pass decoder_input_ids.")
-        return start
 
 
 def valued_tokens(real: Tensor, extra: Mapping[str, Any]) -> Tensor:

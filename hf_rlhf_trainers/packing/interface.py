@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedConfig
 from transformers.masking_utils import causal_mask_function
 
+from .activations import fused_activations
 from .attention import attend
 from .layout import Layout
 
@@ -42,7 +43,7 @@ def model_inputs(layout: Layout) -> dict[str, Any]:
 
 @contextmanager
 def packed_attention(model: nn.Module) -> Iterator[None]:
-    """Switch `model` to packed attention, and back afterwards."""
+    """Switch `model` to packed attention and fused activations, and back afterwards."""
     AttentionInterface.register(_IMPLEMENTATION, _attention)
     AttentionMaskInterface.register(_IMPLEMENTATION, _describe_mask)
     # `set_attn_implementation` would validate, log and perhaps fetch kernels on every step.
@@ -50,7 +51,8 @@ def packed_attention(model: nn.Module) -> Iterator[None]:
     try:
         for config, _ in previous:
             config._attn_implementation_internal = _IMPLEMENTATION
-        yield
+        with fused_activations(model):
+            yield
     finally:
         for config, implementation in previous:
             config._attn_implementation_internal = implementation

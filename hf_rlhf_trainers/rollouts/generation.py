@@ -1,34 +1,42 @@
-"""Batched generation from a decoder-only model that gives what each prompt gives on its own."""
+"""Batched generation that gives what each prompt gives on its own."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
 
+from ..data.collators import SFTDataCollator
 from ..dependencies import is_instance
 from ..distributed.lockstep import equal_passes
 from ..distributed.sharding import has_shards
-from ..models.anatomy import context_length, text_config, without_peft
+from ..models.anatomy import context_length, is_encoder_decoder, text_config, virtual_tokens, without_peft
 
 DEFAULT_NEW_TOKENS = 256
 
 
 def complete(
-    model: Any, prompts: Sequence[list[int]], device: torch.device, stop_ids: Sequence[int] = (), **options: Any
+    model: Any,
+    prompts: Sequence[list[int]],
+    device: torch.device,
+    stop_ids: Sequence[int] = (),
+    row_options: Callable[[list[int]], dict[str, Any]] = lambda _rows: {},
+    **options: Any,
 ) -> list[list[int]]:
     """Return the new tokens for each prompt, up to and including its stop token.
 
     Args:
-        model: A decoder-only language model. If it is sharded, every process must call this.
+        model: A language model. If it is sharded, every process must call this.
         prompts: Token ids, without padding.
         device: Where the model takes its input.
         stop_ids: Tokens that end a completion, besides the generation config's. `eos_token_id` overrides both.
+        row_options: More options for a call of `generate`, given the indices of the prompts that it takes.
         **options: Passed to `generate`. `max_length` counts a row's own prompt, never its padding.
     """
     if setting(model, options, "num_return_sequences") not in (None, 1):
         raise ValueError("Predictions hold one completion for each prompt, so num_return_sequences must be 1.")
-    budgets = [_budget(model, options, len(prompt)) for prompt in prompts]
+    is_seq2seq = is_encoder_decoder(model)
+    budgets = [_budget(model, options, 1 if is_seq2seq else len(prompt)) for prompt in prompts]
     configured = setting(model, options, "eos_token_id")
     stops = [] if configured is None else torch.as_tensor(configured).flatten().tolist()
     stops = list(dict.fromkeys(stops if "eos_token_id" in options else [*stops, *stop_ids]))
@@ -36,14 +44,20 @@ def complete(
     options = {"use_cache": True, **options, "eos_token_id": stops or None, "pad_token_id": pad_id, "max_length": None}
     if getattr(text_config(model), "output_router_logits", False):
         options["output_router_logits"] = False  # The balancing loss that it switches on fails with a cache.
+    options["synced_gpus"] = is_seq2seq and has_shards(model)  # One call in each process, and no position to overrun.
 
-    together = _can_batch(model, options, prompts, budgets)
-    completions: list[list[int]] = []
-    with _in_step_with_other_processes(model, device):
-        for rows in [slice(None)] if together else [slice(row, row + 1) for row in range(len(prompts))]:
-            settings = {**options, "max_new_tokens": max(budgets[rows]), "synced_gpus": False}
-            completions += _generate(model, prompts[rows], device, settings)
-    return [_up_to_stop(tokens[:budget], stops) for tokens, budget in zip(completions, budgets, strict=True)]
+    batches: dict[int, list[int]] = {}
+    together = is_seq2seq or _can_batch(model, options, prompts, budgets)
+    for row, prompt in enumerate(prompts):  # Prompts of one length need no padding.
+        batches.setdefault(0 if together else len(prompt), []).append(row)
+    completions: dict[int, list[int]] = {}
+    with nullcontext() if is_seq2seq else _in_step_with_other_processes(model, device):
+        for rows in batches.values():
+            settings = {**options, **row_options(rows), "max_new_tokens": max(budgets[row] for row in rows)}
+            completions.update(
+                zip(rows, _generate(model, [prompts[row] for row in rows], device, settings), strict=True)
+            )
+    return [_up_to_stop(completions[row][:budget], stops) for row, budget in enumerate(budgets)]
 
 
 def longest_completion(model: Any, options: dict[str, Any]) -> int:
@@ -65,12 +79,19 @@ def _in_step_with_other_processes(model: Any, device: torch.device) -> Iterator[
         yield
         return
     inner, token = without_peft(model), torch.zeros(1, 1, dtype=torch.long, device=device)
+    one_pass = {
+        "attention_mask": token + 1,
+        "max_new_tokens": 1,
+        "max_length": None,
+        "num_beams": 1,
+        "synced_gpus": False,
+    }
     with torch.no_grad(), ExitStack() as stack:
         model(input_ids=token)  # FSDP takes the first module that is called for its root, and leaves that gathered.
         if is_instance(model, "torch.distributed.fsdp", "FSDPModule") and "generate" in vars(model):
             # `Trainer` registered it with FSDP, which would gather the root again in each call.
             stack.callback(setattr, model, "generate", vars(model).pop("generate"))
-        with equal_passes(inner, lambda: inner(input_ids=token), device):
+        with equal_passes(inner, lambda: model.generate(input_ids=token, **one_pass), device):
             yield
 
 
@@ -99,13 +120,19 @@ def _can_batch(model: Any, options: dict[str, Any], prompts: Sequence[list[int]]
     beams_differ = (setting(model, options, "num_beams") or 1) > 1 and len(set(budgets)) > 1
     sees_padding = any(setting(model, options, name) for name in ("min_length", "no_repeat_ngram_size"))
     recurrent = getattr(without_peft(model), "_is_stateful", False)
-    return not (overruns or beams_differ or sees_padding or recurrent)
+    return not (
+        overruns or beams_differ or sees_padding or recurrent or virtual_tokens(model)
+    )  # Padding would follow those.
 
 
 def _generate(
     model: Any, prompts: Sequence[list[int]], device: torch.device, options: dict[str, Any]
 ) -> list[list[int]]:
     width = max(map(len, prompts))
+    if is_encoder_decoder(model):
+        batch = SFTDataCollator(label_inputs=False)([{"input_ids": prompt} for prompt in prompts])
+        output = model.generate(**{name: tensor.to(device) for name, tensor in batch.items()}, **options)
+        return getattr(output, "sequences", output)[:, 1:].tolist()
     # A row is padded with a token of its own, because a repetition penalty reads padding too.
     input_ids = torch.tensor([prompt[:1] * (width - len(prompt)) + prompt for prompt in prompts], device=device)
     mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts], device=device)

@@ -1,5 +1,6 @@
 """The trainers' arguments. Each class only adds fields, and a trainer works without it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
 
@@ -72,6 +73,114 @@ class SFTArguments(SharedOptions, Seq2SeqTrainingArguments):
 
     train_on: str = _option("answers", "Which tokens are learnt.", choices=TRAIN_ON)
     max_new_tokens: int | None = _option(None, "The longest prediction under predict_with_generate.")
+
+
+@dataclass
+class OnlineOptions(SharedOptions):
+    """The fields of a trainer that samples. `max_length` covers a decoder's prompt and its completion.
+
+    Args:
+        max_completion_length: The most tokens in a completion.
+        temperature: What logits are divided by, in sampling and in every log-probability.
+        per_device_rollout_batch_size: How many completions a process samples at a time. It changes no result.
+        reward_weights: One for each of `reward_funcs`. By default all are 1.
+        num_logged_completions: How many of each rollout's episodes go to `completions.jsonl`.
+    """
+
+    max_completion_length: int = _option(64, "The most tokens in a completion.")
+    temperature: float = _option(1.0, "What logits are divided by, in sampling and in every log-probability.")
+    per_device_rollout_batch_size: int = _option(32, "How many completions a process samples at a time.")
+    reward_weights: list[float] | None = _option(None, "One weight for each reward function.")
+    num_logged_completions: int = _option(2, "How many of each rollout's episodes go to completions.jsonl.")
+
+
+@dataclass
+class PPOArguments(OnlineOptions, TrainingArguments):
+    """`TrainingArguments` for `PPOTrainer`, with the `OnlineOptions`.
+
+    Args:
+        num_ppo_epochs: How often each rollout is trained on.
+        num_mini_batches: How many optimizer steps' episodes a rollout holds.
+        gamma: The discount for each token.
+        lam: GAE's lambda.
+        cliprange: How far a probability ratio may move from 1 and still have a gradient.
+        cliprange_value: The same for a value, from what it was in the rollout.
+        vf_coef: The weight of the value loss.
+        entropy_coef: The weight of a bonus for entropy.
+        kl_coef: The weight of each token's log-ratio to the reference, as a penalty. With `kl_target`, its first value.
+        kl_target: The KL of a completion, in nats, towards which `kl_coef` is adapted.
+        kl_horizon: Over this many episodes, `kl_coef` changes by at most about 20%.
+        missing_eos_penalty: Subtracted from the reward of a completion that reaches the length limit.
+        scale_rewards: Divide rewards by the deviation of all rewards so far.
+        cliprange_reward: Then clip them to this size.
+    """
+
+    num_ppo_epochs: int = _option(4, "How often each rollout is trained on.")
+    num_mini_batches: int = _option(1, "How many optimizer steps' episodes a rollout holds.")
+    gamma: float = _option(1.0, "The discount for each token.")
+    lam: float = _option(0.95, "GAE's lambda.")
+    cliprange: float = _option(0.2, "How far a probability ratio may move from 1 and still have a gradient.")
+    cliprange_value: float = _option(0.2, "The same for a value, from what it was in the rollout.")
+    vf_coef: float = _option(0.1, "The weight of the value loss.")
+    entropy_coef: float = _option(0.0, "The weight of a bonus for entropy.")
+    kl_coef: float = _option(0.05, "The weight of the KL penalty; with kl_target, its first value.")
+    kl_target: float | None = _option(None, "The KL of a completion, in nats, towards which kl_coef is adapted.")
+    kl_horizon: int = _option(10_000, "Over this many episodes, kl_coef changes by at most about a fifth.")
+    missing_eos_penalty: float | None = _option(None, "Subtracted from the reward of a completion that does not stop.")
+    scale_rewards: bool = _option(False, "Divide rewards by the deviation of all rewards so far.")
+    cliprange_reward: float | None = _option(None, "Clip rewards to this size, after scaling.")
+
+
+@dataclass
+class ILQLArguments(SFTArguments):
+    """`SFTArguments` for `ILQLTrainer`.
+
+    Args:
+        gamma: The discount for each action.
+        tau: The expectile of Q that V learns. Towards 1 it is the best action in the data, and at 0.5 their mean.
+        cql_coef: The weight of the loss that keeps the Q values of unseen actions low.
+        awac_coef: The weight of the language model's own loss.
+        awac_beta: How far that loss favours actions with an advantage. At 0 it is plain imitation.
+        target_update_rate: The share of the way that the targets move to the Q heads after each step.
+        beta: How far generation follows the advantages. By default the model's, which starts at 1.
+    """
+
+    gamma: float = _option(0.99, "The discount for each action.")
+    tau: float = _option(0.7, "The expectile of Q that V learns.")
+    cql_coef: float = _option(0.1, "The weight of the loss that keeps the Q values of unseen actions low.")
+    awac_coef: float = _option(1.0, "The weight of the language model's own loss.")
+    awac_beta: float = _option(0.0, "How far that loss favours actions with an advantage.")
+    target_update_rate: float = _option(0.005, "The share of the way that the targets move after each step.")
+    beta: float | None = _option(None, "How far generation follows the advantages. By default the model's.")
+
+
+def check_ranges(
+    args: Any, positive: Sequence[str] = (), not_negative: Sequence[str] = (), shares: Sequence[str] = ()
+) -> None:
+    """Raise if one of these arguments is set, and lies outside its range."""
+    for names, is_valid, expected in (
+        (positive, lambda value: value > 0, "above 0"),
+        (not_negative, lambda value: value >= 0, "0 or more"),
+        (shares, lambda value: 0 <= value <= 1, "between 0 and 1"),
+    ):
+        for name in names:
+            if (value := getattr(args, name)) is not None and not is_valid(value):
+                raise ValueError(f"{name} must be {expected}; got {value}.")
+
+
+def refuse_options(args: Any, trainer: str, compute_loss_func: Any, neftune_noise_alpha: float | None = None) -> None:
+    """Raise if an option is set that a trainer of actions cannot honour."""
+    parallelism = args.parallelism_config
+    options = {
+        "compute_loss_func; override compute_loss instead": compute_loss_func,
+        "NEFTune": neftune_noise_alpha or args.neftune_noise_alpha,
+        "label smoothing": args.label_smoothing_factor,
+        "ring attention": args.ring_attention_size > 1,
+        "parallelism_config that splits the model or its rows": parallelism and parallelism.non_data_parallel_size > 1,
+        "DataParallel; use `accelerate launch`, or show it one GPU": args.n_gpu > 1,
+    }
+    if used := [name for name, is_used in options.items() if is_used]:
+        raise ValueError(f"{trainer} takes no {used[0]}.")
 
 
 def complete_arguments(args: Any, arguments_class: type) -> Any:

@@ -19,6 +19,7 @@ from ..data.layouts import is_raw
 from ..losses.cross_entropy import IGNORE
 from ..metrics.perplexity import perplexity
 from ..models.anatomy import is_encoder_decoder, is_language_model
+from ..models.headed.language import HeadedLanguageModel
 from ..models.headed.policy import PolicyWithValueHead
 from ..models.headed.scoring import ScoringModel
 from ..models.loading import language_model_class, load_language_model
@@ -47,8 +48,9 @@ class SFTTrainer(LanguageLossMixin, BaseTrainer, RowColumnsMixin, PredictWithGen
         neftune_noise_alpha: The same as the training argument of that name.
     """
 
-    _arguments_class = SFTArguments
+    _arguments_class: type[Any] = SFTArguments
     _collator_class = SFTDataCollator
+    _encoder_class = DemonstrationEncoder
 
     def __init__(
         self,
@@ -69,7 +71,7 @@ class SFTTrainer(LanguageLossMixin, BaseTrainer, RowColumnsMixin, PredictWithGen
         peft_config: Any = None,
         neftune_noise_alpha: float | None = None,
     ) -> None:
-        args = complete_arguments(args, SFTArguments)
+        args = complete_arguments(args, self._arguments_class)
         _check_options(args, neftune_noise_alpha)
         if optimizer_cls_and_kwargs is not None and optimizers[0] is not None:
             raise ValueError("Pass either optimizers or optimizer_cls_and_kwargs, not both.")
@@ -200,7 +202,7 @@ class SFTTrainer(LanguageLossMixin, BaseTrainer, RowColumnsMixin, PredictWithGen
         uses_values = self.compute_loss_func is not None or type(self).compute_loss is not SFTTrainer.compute_loss
         return (
             list(self.model.head.parameters())
-            if isinstance(self.model, PolicyWithValueHead) and not uses_values
+            if isinstance(self.model, HeadedLanguageModel) and not uses_values
             else []
         )
 
@@ -222,7 +224,7 @@ class SFTTrainer(LanguageLossMixin, BaseTrainer, RowColumnsMixin, PredictWithGen
         return (is_file and self.args.remove_unused_columns) or bool(self._row_options_in_use())
 
     def _encoder(self, split: Split, is_file: bool) -> DemonstrationEncoder:
-        return DemonstrationEncoder(
+        return self._encoder_class(
             self._tokenizer,
             self._limits(),
             encoder_decoder=is_encoder_decoder(self.model),

@@ -19,7 +19,7 @@ from ...checkpoints.metadata import HeadSettings
 from ...checkpoints.names import HEAD_NAME
 from ...checkpoints.tensor_files import under, write_tensors
 from ...checkpoints.trainable import check_base
-from ...distributed.sharding import agree_on_new_weights, has_shards, whole
+from ...distributed.sharding import agree_on_new_weights, has_shards, load_state, whole
 from ..adapters import add_adapter, check_checkpointing, language_task
 from ..anatomy import is_peft_model, without_peft
 from ..options import Tuning
@@ -79,11 +79,24 @@ class HeadedModel(ModelWrapper, PushToHubMixin, ABC):
         tied = {id(weight) for weight in model.get_input_embeddings().parameters()}
         return [weight for reader in readers for weight in reader.parameters() if id(weight) not in tied]
 
+    def silence_new_head(self) -> None:
+        """Have a head that is still as it was drawn give 0 for every state. A trained one stays as it is."""
+        first, drawn = whole(next(self.head.parameters())), self._drawn_weight
+        if drawn is not None and torch.equal(drawn.to(first), first):
+            last = [layer for layer in self.head.modules() if isinstance(layer, nn.Linear)][-1]
+            load_state(last, {"weight": torch.zeros(1, last.in_features)})
+            self._mark_head_as_new()
+
     def add_peft_adapter(self, peft_config: Any, new_token_ids: Sequence[int] = ()) -> None:
         """Freeze `pretrained_model` under a new adapter, which also learns the embeddings of `new_token_ids`."""
         task_type = language_task(self.pretrained_model)
         self.pretrained_model = add_adapter(self.pretrained_model, peft_config, task_type, new_token_ids)
         self.train(self.training)
+
+    def enable_checkpointing(self) -> None:
+        """Switch gradient checkpointing on, under the name that this release of transformers has for it."""
+        check_checkpointing(self)
+        (getattr(self, "activation_checkpointing_enable", None) or self.gradient_checkpointing_enable)()
 
     def save_pretrained(
         self,
@@ -165,9 +178,7 @@ class HeadedModel(ModelWrapper, PushToHubMixin, ABC):
 
     def _tune(self, tuning: Tuning) -> None:
         if tuning.gradient_checkpointing:  # First, since that is when peft refuses what cannot work with it.
-            enable = getattr(self, "activation_checkpointing_enable", None) or self.gradient_checkpointing_enable
-            check_checkpointing(self)
-            enable()
+            self.enable_checkpointing()
         if tuning.adapter is not None:
             self.add_peft_adapter(tuning.adapter)
 

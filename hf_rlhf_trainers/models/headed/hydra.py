@@ -4,7 +4,6 @@ There is no forward code for any architecture here. The reference is a second pa
 in which the copies stand in for the top layers and the trunk's layers hand back what they gave in the first.
 """
 
-import copy
 import logging
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -17,7 +16,7 @@ from transformers import PreTrainedConfig
 from transformers.integrations import is_fsdp_enabled
 
 from ...checkpoints.tensor_files import check_complete, under
-from ...distributed.sharding import gathered, load_state, outline
+from ...distributed.sharding import copy_of, load_state, outline
 from ..anatomy import is_encoder_decoder, text_config
 from ..interception import recording, standing_in
 from ..runner import evaluating, sample_batch
@@ -130,8 +129,7 @@ class Hydra(Reference):
         # The copy follows its original's config, in which the attention implementation is set.
         configs = (vars(part).get("config") for part in module.modules())
         shared = {id(config): config for config in configs if isinstance(config, PreTrainedConfig)}
-        with gathered(module.parameters()):
-            frozen = copy.deepcopy(module, shared).requires_grad_(False).eval()
+        frozen = copy_of(module, shared).requires_grad_(False).eval()
         frozen._forward_hooks.clear()  # It runs inside its original's call, whose hooks have seen the same.
         frozen.zero_grad()
         self.names.append(name)

@@ -2,16 +2,14 @@
 
 import logging
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import field, make_dataclass, replace
-from functools import cache
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, PreTrainedConfig
 from transformers.modeling_outputs import CausalLMOutput
 
 from ...checkpoints.folder import SavedFolder
@@ -19,23 +17,20 @@ from ...checkpoints.layouts import VALUE_HEAD, find_head
 from ...checkpoints.metadata import HeadSettings
 from ...checkpoints.names import REFERENCE_NAME
 from ...checkpoints.tensor_files import read_tensors, tensor_shapes, under, write_tensors
-from ..adapter_files import load_adapter
-from ..adapters import changes_its_base, language_task
+from ..adapters import changes_its_base
 from ..anatomy import (
-    check_has_decoder,
     final_width,
     is_encoder_decoder,
-    is_language_model,
     is_peft_model,
     virtual_tokens,
 )
-from ..interception import in_eval_mode, recording, stacks
-from ..opening import build_model, open_model, read_config
+from ..interception import final_states, in_eval_mode
 from ..options import Loading, Tuning
-from ..quantization import is_quantized, prepare_quantized
-from .base import HeadedModel, refuse_loading_options
+from ..quantization import is_quantized
+from .base import refuse_loading_options
 from .heads import ValueHead, stored_layers
 from .hydra import Hydra, trlx_layer_count
+from .language import HeadedLanguageModel, check_live_model, extended_output
 from .references import AdapterOff, Reference, copy_of_adapter
 
 logger = logging.getLogger(__name__)
@@ -45,7 +40,7 @@ _NO_REFERENCE = (
 )
 
 
-class PolicyWithValueHead(HeadedModel):
+class PolicyWithValueHead(HeadedLanguageModel):
     """What the causal and the encoder-decoder class share, which is all but the kind of language model.
 
     Attributes:
@@ -53,16 +48,8 @@ class PolicyWithValueHead(HeadedModel):
         reference: What `forward_hydra` runs.
     """
 
-    _auto_class: Any = None
-    _is_encoder_decoder: bool
-
     def __init__(self, pretrained_model: Any, v_head: ValueHead) -> None:
         super().__init__(pretrained_model, v_head, VALUE_HEAD)
-        if not is_language_model(pretrained_model):
-            raise ValueError(
-                f"{type(self).__name__} needs a language model, not {type(self.transformers_model).__name__}."
-            )
-        self._check_kind(self.config)
         self.reference = Reference(_NO_REFERENCE)
         self._reference_is_in_base = False
 
@@ -98,8 +85,7 @@ class PolicyWithValueHead(HeadedModel):
                 model._reference_is_in_base = count is not None and not overwritten
         else:
             refuse_loading_options(source, options)
-            if not hasattr(source, "config"):
-                raise TypeError(f"Expected a name or a model, not {type(source).__name__}. from_config takes a config.")
+            check_live_model(source)
             head_type = value_head_type or "linear"
             head = ValueHead(source.config, value_head_type=head_type, summary_dropout_prob=summary_dropout_prob)
             model = cls(source, head)
@@ -107,15 +93,6 @@ class PolicyWithValueHead(HeadedModel):
             model._start_reference(count)
         model._tune(tuning)
         return model
-
-    @classmethod
-    def from_config(cls, config: PreTrainedConfig, **options: Any) -> Self:
-        """Build a model with random weights. `options` are those of `from_pretrained` that need no saved weights."""
-        cls._check_kind(config)
-        building = {
-            name: options.pop(name) for name in ("dtype", "attn_implementation", "trust_remote_code") if name in options
-        }
-        return cls.from_pretrained(build_model(cls._auto_class, config, **building), **options)
 
     @property
     def head_layers(self) -> nn.Module:
@@ -135,6 +112,7 @@ class PolicyWithValueHead(HeadedModel):
         labels: Tensor | None = None,
         with_reference: bool | Literal["only"] = False,
         values_only: bool = False,
+        within: Callable[[], Any] | None = None,
         return_dict: bool | None = None,
         **inputs: Any,
     ) -> Any:
@@ -146,6 +124,7 @@ class PolicyWithValueHead(HeadedModel):
             labels: For the language model's own `loss`.
             with_reference: Also give `reference_logits`, computing a shared trunk once. `"only"` is `forward_hydra`.
             values_only: Leave out the vocabulary projection; see `HeadedModel`.
+            within: See `HeadedLanguageModel`.
             return_dict: If False, a tuple that ends in the values.
             **inputs: The language model's other inputs.
 
@@ -154,6 +133,8 @@ class PolicyWithValueHead(HeadedModel):
             fp32. Their length is that of the decoder's input, without prompt tuning's own tokens. `logits_to_keep`
             shortens only the logits.
         """
+        if within is not None:
+            return within()
         inputs = {"input_ids": input_ids, "attention_mask": attention_mask, "labels": labels, **inputs}
         inputs = {name: value for name, value in inputs.items() if value is not None} | {"return_dict": True}
         if with_reference == "only":
@@ -163,21 +144,16 @@ class PolicyWithValueHead(HeadedModel):
         model = self.transformers_model
         sharing = self.reference.sharing(self.pretrained_model) if with_reference else nullcontext()
         skipping = model.get_output_embeddings().register_forward_pre_hook(_no_tokens) if values_only else nullcontext()
-        with sharing as shared, skipping, recording(stacks(model)) as outputs:
+        with sharing as shared, skipping, final_states(model) as read_states:
             output = self.pretrained_model(**inputs)
-        if not outputs:
-            raise ValueError(
-                f"{type(model).__name__} calls no transformers model inside it, so its states cannot be read."
-            )
-        states = list(outputs.values())[-1][0]  # The decoder, or what wraps it, is the last to finish.
-        value = self.head(self._without_prompt(states, inputs)).squeeze(-1)
+        value = self.head(self._without_prompt(read_states(), inputs)).squeeze(-1)
         if values_only:
             return {"value": value}
 
         fields = {**output, "logits": self._without_prompt(output.logits, inputs), "value": value}
         if with_reference:
             fields["reference_logits"] = self._reference_logits(inputs, shared)
-        output = _output_with_value(type(output), fields)
+        output = extended_output(type(output), ("reference_logits", "value"), fields)
         return output.to_tuple() if return_dict is False else output
 
     def forward_hydra(
@@ -185,21 +161,6 @@ class PolicyWithValueHead(HeadedModel):
     ) -> Any:
         """Return an output with the untrained reference's `logits`, computed without dropout or gradients."""
         return self(input_ids, attention_mask, with_reference="only", **inputs)
-
-    def generate(self, inputs: Tensor | None = None, *args: Any, **options: Any) -> Any:
-        """Generate as the language model does, but never with dropout, and with the cache unless told otherwise."""
-        if args:
-            options["generation_config"], *surplus = args
-            if surplus:
-                raise TypeError("generate takes only its input and a generation config by position.")
-        if inputs is not None:
-            options["input_ids"] = inputs
-        if getattr(options.get("generation_config"), "use_cache", None) is None:
-            options.setdefault("use_cache", True)  # Training switches it off in the config.
-        if options.get("streamer") is not None:
-            options["streamer"] = _Uncopied(options["streamer"])
-        with in_eval_mode(self):  # In training mode, checkpointed layers drop the cache.
-            return self.pretrained_model.generate(**options)
 
     def train(self, mode: bool = True) -> Self:
         """As for any module, except that a frozen trunk has no dropout, since the reference shares its output."""
@@ -226,26 +187,12 @@ class PolicyWithValueHead(HeadedModel):
         self._load_reference(saved)
 
     @classmethod
-    def _check_kind(cls, config: Any) -> None:
-        if bool(config.is_encoder_decoder) != cls._is_encoder_decoder:
-            other = AutoModelForCausalLMWithValueHead if cls._is_encoder_decoder else AutoModelForSeq2SeqLMWithValueHead
-            raise ValueError(f"A {config.model_type} model needs {other.__name__}.")
-        check_has_decoder(config)
-
-    @classmethod
     def _open(
         cls, saved: SavedFolder, loading: Loading, head_type: str | None, dropout: float | None
     ) -> tuple[Self, Mapping[str, Tensor]]:
         """The model without a reference, and `Opened.overwritten`."""
-        cls._check_kind(read_config(saved, loading))
+        policy, overwritten = cls._open_language_model(saved, loading)
         settings, stored = saved.metadata.head, find_head(saved)
-        opened = open_model(cls._auto_class, saved, loading)
-        opened.check()
-        policy = opened.model
-        if saved.adapter_config:
-            prepare_quantized(policy)
-            policy = load_adapter(policy, saved, language_task(policy), trainable=True).eval()
-
         dropout = settings.dropout if dropout is None and settings is not None else dropout
         head = ValueHead(policy.config, value_head_type=head_type or "linear", summary_dropout_prob=dropout)
         if stored is not None:
@@ -260,7 +207,7 @@ class PolicyWithValueHead(HeadedModel):
             model.take_settings(saved)
         if stored is not None and any(name.startswith("ilql_heads.") for name in tensor_shapes(stored.file)):
             logger.warning(f"{saved} has ILQL heads. Its V head is now the value head, and its Q heads are left out.")
-        return model, opened.overwritten
+        return model, overwritten
 
     def _start_reference(self, count: int | None) -> None:
         """Take the model as it is now for the reference."""
@@ -337,12 +284,6 @@ class PolicyWithValueHead(HeadedModel):
         with in_eval_mode(self), torch.no_grad(), self.reference.standing_in(policy, shared):
             return self._without_prompt(policy(**inputs).logits, inputs)
 
-    def _without_prompt(self, values: Tensor, inputs: Mapping[str, Any]) -> Tensor:
-        """[rows, length, ...] without what prompt tuning put in front."""
-        names = ("decoder_input_ids", "decoder_inputs_embeds", "labels") if is_encoder_decoder(self) else ()
-        tokens = next((inputs[name] for name in (*names, "input_ids", "inputs_embeds") if name in inputs), None)
-        return values[:, -tokens.shape[1] :] if virtual_tokens(self) and tokens is not None else values
-
 
 class AutoModelForCausalLMWithValueHead(PolicyWithValueHead):
     """A decoder-only language model that also gives a value for each token, and the logits of its untrained self.
@@ -350,7 +291,6 @@ class AutoModelForCausalLMWithValueHead(PolicyWithValueHead):
     Make one with `from_pretrained` or `from_config`.
     """
 
-    _auto_class = AutoModelForCausalLM
     _is_encoder_decoder = False
 
 
@@ -360,30 +300,7 @@ class AutoModelForSeq2SeqLMWithValueHead(PolicyWithValueHead):
     Make one with `from_pretrained` or `from_config`.
     """
 
-    _auto_class = AutoModelForSeq2SeqLM
     _is_encoder_decoder = True
-
-
-class _Uncopied:
-    """A streamer that survives peft's deep copy of `generate`'s keywords, whose copy nobody would be reading."""
-
-    def __init__(self, streamer: Any) -> None:
-        self.put, self.end = streamer.put, streamer.end
-
-    def __deepcopy__(self, _memo: Any) -> Self:
-        return self
-
-
-@cache
-def _with_value(output_class: type) -> type:
-    """The language model's own output class, whose fields differ by architecture and release, with two more."""
-    added: list[Any] = [(name, Tensor | None, field(default=None)) for name in ("reference_logits", "value")]
-    pickling = {"__reduce__": lambda output: (_output_with_value, (output_class, dict(output)))}
-    return make_dataclass(f"{output_class.__name__}WithValue", added, bases=(output_class,), namespace=pickling)
-
-
-def _output_with_value(output_class: Any, fields: Mapping[str, Any]) -> Any:
-    return _with_value(output_class)(**fields)
 
 
 def _no_tokens(_projection: nn.Module, inputs: tuple[Tensor, ...]) -> Tensor:

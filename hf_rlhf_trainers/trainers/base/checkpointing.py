@@ -10,7 +10,7 @@ from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, rotate_checkpoints
 
 from ...checkpoints.atomic import publish
-from ...checkpoints.names import ARGUMENTS_NAME, BASE_FOLDER, EXTRA_WEIGHTS, METADATA_NAME
+from ...checkpoints.names import ARGUMENTS_NAME, BASE_FOLDER, CRITIC_FOLDER, EXTRA_WEIGHTS, METADATA_NAME
 from ...checkpoints.resuming import STOCK_SENTINEL, check_engine, check_whole, last_whole_checkpoint
 
 _STAGING_NAME = "_unfinished"
@@ -65,6 +65,14 @@ class CheckpointingMixin(Trainer):
             best = self.state.best_model_checkpoint
             rotate_checkpoints(str(run_dir), self.args.save_total_limit, best_model_checkpoint=best, use_mtime=True)
 
+    def _save_rng_state(self, output_dir: str) -> None:
+        super()._save_rng_state(output_dir)
+        if self.args.should_save:
+            self._save_checkpoint_extras(Path(output_dir))
+
+    def _save_checkpoint_extras(self, folder: Path) -> None:
+        """Write what this trainer needs in order to resume, and a saved model does not."""
+
     def _name_best_checkpoint(self, run_dir: Path, written: Path) -> None:
         """`Trainer` looked for the best checkpoint in the staging folder."""
         step, before = self.state.best_global_step, self.state.best_model_checkpoint
@@ -93,8 +101,9 @@ class CheckpointingMixin(Trainer):
             for name in (*EXTRA_WEIGHTS, METADATA_NAME, ARGUMENTS_NAME):
                 if (file := Path(checkpoint_folder, name)).is_file():
                     shutil.copy(file, self.args.output_dir)
-            if (base := Path(checkpoint_folder, BASE_FOLDER)).is_dir():
-                shutil.copytree(base, Path(self.args.output_dir, BASE_FOLDER), dirs_exist_ok=True)
+            for name in (BASE_FOLDER, CRITIC_FOLDER):
+                if (inner := Path(checkpoint_folder, name)).is_dir():
+                    shutil.copytree(inner, Path(self.args.output_dir, name), dirs_exist_ok=True)
             super()._push_from_checkpoint(checkpoint_folder)
 
 

@@ -45,10 +45,13 @@ class EnginesMixin(CheckpointingMixin, SavingMixin):
         if self.deepspeed is not None:
             self.deepspeed.empty_partition_cache()
         is_left_to_engine = self._staging is not None and self._checkpoints_stay_sharded
-        self._save(output_dir, {} if is_left_to_engine else state_to_save(self.model, keep=self.args.should_save))
+        self._save(output_dir, {} if is_left_to_engine else self._whole_state())
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
         return None
+
+    def _whole_state(self) -> dict[str, Any]:
+        return state_to_save(self.model, keep=self.args.should_save)
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         if not (self._has_engine and self._hides_its_adapter):
@@ -71,17 +74,20 @@ class EnginesMixin(CheckpointingMixin, SavingMixin):
             return super()._prepare_for_training(max_steps, train_dataloader, resume_from_checkpoint)
 
     def _load_best_model(self) -> None:
+        if self.deepspeed is not None:
+            self.deepspeed.empty_partition_cache()
         with self._allowing_absent_base():
             super()._load_best_model()
 
     def _restore(self, folder: str) -> bool:
         if not self._has_engine:
             return super()._restore(folder)
-        if is_peft_model(self.model) and self._gathers_itself and (self.is_fsdp_enabled or self.deepspeed is None):
-            return super()._restore(folder)
+        if is_peft_model(self.model) and self._gathers_itself:
+            # DeepSpeed's files lack all that is frozen, but only it can set a running engine's copies of the rest.
+            return super()._restore(folder) and self.deepspeed is None
         if Path(folder).is_dir():
             restore_normalization(self.model, SavedFolder(folder))
-        return False  # A running DeepSpeed engine has copies of the weights, which only it can set.
+        return False
 
     @contextmanager
     def _allowing_absent_base(self) -> Iterator[None]:

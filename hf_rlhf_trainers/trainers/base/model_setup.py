@@ -49,6 +49,10 @@ class ModelSetupMixin(Trainer, ABC):
     def _peft_task(self, model: Any) -> str:
         """peft's `task_type` for `model`."""
 
+    def _with_own_heads(self, model: Any) -> Any:
+        """The model with the heads that this trainer adds to one that lacks them."""
+        return model
+
     def _check_model(self, model: Any) -> None:
         """Raise if this trainer cannot train `model`."""
 
@@ -63,6 +67,7 @@ class ModelSetupMixin(Trainer, ABC):
             model = self._load_model(name, loading_dtype(frozen_base, self.args.device))
         elif isinstance(model, PreTrainedConfig):
             model = self._build_model(model, loading_dtype(self._peft_config is not None, self.args.device))
+        model = self._with_own_heads(model)
         self._check_model(model)
         keep_4bit_layout(model)
         new_token_ids = self._fit_vocabulary(model)

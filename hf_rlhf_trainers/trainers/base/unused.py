@@ -1,7 +1,8 @@
-"""Weights that a trainer's loss never reaches."""
+"""Weights that a trainer's loss, or a given optimizer, never reaches."""
 
 from typing import Any
 
+from torch import nn
 from transformers import Trainer
 
 
@@ -9,6 +10,21 @@ class UnusedWeightsMixin(Trainer):
     """Freezes them while it trains. Else DDP would wait for them, ZeRO decay them, and FSDP fail to resume."""
 
     _idle_names: frozenset[str] = frozenset()
+
+    def __init__(self, **arguments: Any) -> None:
+        model, optimizer = arguments["model"], arguments["optimizers"][0]
+        given = list(model.parameters()) if optimizer is not None and isinstance(model, nn.Module) else []
+        super().__init__(**arguments)
+        if given:
+            held = (weight for group in optimizer.param_groups for weight in group["params"])
+            known = {*map(id, given), *map(id, held), *map(id, self._unused_weights())}
+            if new := [
+                name for name, each in self.model.named_parameters() if each.requires_grad and id(each) not in known
+            ]:
+                raise ValueError(
+                    f"The optimizer lacks {new[:3]}, which the trainer added to the model, so they would never train. "
+                    "Build the optimizer on a model that has them, or pass optimizer_cls_and_kwargs."
+                )
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         """Train as the stock class does."""

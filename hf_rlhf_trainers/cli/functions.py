@@ -1,0 +1,23 @@
+"""Reward functions by name."""
+
+import runpy
+import sys
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+
+def reward_source(name: str) -> Any:
+    """The function that `module:function` or `file.py:function` names. Anything else is a reward model's name."""
+    module, _, function = name.rpartition(":")
+    if not module or not function.isidentifier() or Path(name).exists():
+        return name
+    if module.endswith(".py"):
+        namespace = runpy.run_path(module)
+    else:
+        if "" not in sys.path:
+            sys.path.append("")  # An installed command does not look in the current folder, as `python -m` does.
+        namespace = vars(import_module(module))
+    if not callable(namespace.get(function)):
+        raise ValueError(f"{module} has no function {function}.")
+    return namespace[function]

@@ -1,0 +1,116 @@
+"""Rewards for episodes, from functions and reward models."""
+
+import inspect
+import math
+import os
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..data.errors import short
+from ..distributed.sharding import loading_whole
+from ..models.reward_scorer import RewardScorer
+from .sampling import Episode
+
+
+class Rewards:
+    """One or several sources of reward, and their weights.
+
+    Args:
+        reward_funcs: Each a function `f(prompts, completions, **columns)`, a `RewardScorer` or a reward model's path.
+        weights: One for each. By default all are 1.
+        device: Where a reward model that is given by its path is put.
+
+    Attributes:
+        names: What each is called in logs and errors.
+        weights: [sources].
+    """
+
+    def __init__(self, reward_funcs: Any, weights: Sequence[float] | None, device: torch.device) -> None:
+        sources = list(reward_funcs) if isinstance(reward_funcs, list | tuple) else [reward_funcs]
+        if reward_funcs is None or not sources:
+            raise ValueError(
+                "Pass reward_funcs: a function f(prompts, completions), a RewardScorer or a reward model's path."
+            )
+        if weights is not None and (len(weights) != len(sources) or not all(map(math.isfinite, weights))):
+            raise ValueError(
+                f"reward_weights must be {len(sources)} finite numbers, one for each of reward_funcs; got {weights}."
+            )
+        self.weights = torch.tensor([1.0] * len(sources) if weights is None else weights, dtype=torch.float64)
+        names = [_name(source) for source in sources]
+        self.names = [name if names.count(name) == 1 else f"{name}_{number}" for number, name in enumerate(names)]
+        self._functions = [_as_function(source, device) for source in sources]
+
+    def __call__(self, episodes: Sequence[Episode]) -> Tensor:
+        """[episodes, sources] the unweighted rewards, in fp64."""
+        if not episodes:
+            return torch.empty(0, len(self.names), dtype=torch.float64)
+        sources = zip(self.names, self._functions, strict=True)
+        return torch.stack(
+            [_checked(name, _called(name, function, episodes), episodes) for name, function in sources], 1
+        )
+
+
+def _called(name: str, function: Callable[..., Any], episodes: Sequence[Episode]) -> Any:
+    if isinstance(function, RewardScorer):
+        return function([episode.whole for episode in episodes])
+    signature, bound = inspect.signature(function), function.keywords if isinstance(function, partial) else {}
+    present = dict.fromkeys(column for episode in episodes for column in episode.prompt.columns)
+    texts = {
+        "prompts": [each.prompt.content for each in episodes],
+        "completions": [each.completion for each in episodes],
+    }
+    offered: dict[str, Any] = {
+        column: [episode.prompt.columns.get(column) for episode in episodes] for column in present
+    }
+    offered["completion_ids"] = [list(episode.ids) for episode in episodes]
+    # By name where it can be, since functions written for TRL often take `completions` alone.
+    by_position, offered = (
+        ((), texts | offered) if "completions" in signature.parameters else (tuple(texts.values()), offered)
+    )
+    takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values())
+    by_name = {
+        key: each for key, each in offered.items() if key not in bound and (takes_any or key in signature.parameters)
+    }
+    try:
+        signature.bind(*by_position, **by_name)
+    except TypeError as error:
+        raise ValueError(
+            f"The reward function {name} cannot be called: {error}. The rows' other columns are {short(list(present))}."
+        ) from None
+    return function(*by_position, **by_name)
+
+
+def _checked(name: str, result: Any, episodes: Sequence[Episode]) -> Tensor:
+    try:
+        rewards = torch.as_tensor(result, dtype=torch.float64).detach().cpu()
+    except (TypeError, ValueError, RuntimeError):
+        raise ValueError(f"The reward function {name} returned {short(result)}; expected a list of numbers.") from None
+    if rewards.shape != (len(episodes),):
+        raise ValueError(
+            f"The reward function {name} returned shape {list(rewards.shape)} for {len(episodes)} completions."
+        )
+    for reward, episode in zip(rewards.tolist(), episodes, strict=True):
+        if not math.isfinite(reward):
+            raise ValueError(f"The reward function {name} returned {reward} for the completion {short(episode.text)}.")
+    return rewards
+
+
+def _name(source: Any) -> str:
+    if isinstance(source, str | os.PathLike):
+        return os.path.basename(os.path.normpath(source))  # noqa: PTH119
+    return getattr(source.func if isinstance(source, partial) else source, "__name__", type(source).__name__)
+
+
+def _as_function(source: Any, device: torch.device) -> Callable[..., Any]:
+    if isinstance(source, str | os.PathLike):
+        with loading_whole():  # Each process scores its own episodes, outside the engine.
+            source = RewardScorer.from_pretrained(os.fspath(source), device=device)
+    if isinstance(source, nn.Module) or not callable(source):
+        raise TypeError(
+            f"reward_funcs cannot take a {type(source).__name__}. For a model, pass RewardScorer(model, tokenizer)."
+        )
+    return source

@@ -1,0 +1,66 @@
+"""Which episodes each batch of training takes. Every process works this out alike, so none has to be told."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from torch.utils.data import IterableDataset
+
+from ..data.prompts import Prompt
+
+
+class Ticket(NamedTuple):
+    """One process's claim to one batch, made before any completion exists.
+
+    Attributes:
+        prompts: Those of the whole rollout, for all processes.
+        starts_rollout: Whether no earlier batch uses that rollout.
+        episodes: The indices of the batch's episodes. There may be none, in a short last rollout.
+    """
+
+    prompts: list[Prompt]
+    starts_rollout: bool
+    episodes: list[int]
+
+
+@dataclass
+class Schedule(IterableDataset):
+    """The tickets of one pass over the prompts. They cost nothing, so a run that resumes can skip them.
+
+    Attributes:
+        rollouts: Gives a pass's prompts, one rollout's at a time.
+        step_size: The episodes in one optimizer step, over all processes.
+        reuses: How often each rollout is gone through.
+        accumulation: The batches in one step, in each process.
+        rank: This process's number.
+        ranks: The number of processes.
+        seed: For the order of episodes.
+    """
+
+    rollouts: Callable[[], Iterable[list[Prompt]]]
+    step_size: int
+    reuses: int
+    accumulation: int
+    rank: int
+    ranks: int
+    seed: int
+
+    def __iter__(self) -> Iterator[Ticket]:
+        for number, prompts in enumerate(self.rollouts()):
+            for reuse in range(self.reuses):
+                order = np.random.default_rng([self.seed, number, reuse]).permutation(len(prompts))
+                for start in range(0, len(prompts), self.step_size):
+                    own = np.sort(order[start : start + self.step_size])[self.rank :: self.ranks]
+                    for batch, episodes in enumerate(np.array_split(own, self.accumulation)):
+                        yield Ticket(prompts, (reuse, start, batch) == (0, 0, 0), episodes.tolist())
+
+
+@dataclass
+class SizedSchedule(Schedule):
+    """A schedule over a known `number` of prompts, which lets a `Trainer` count epochs."""
+
+    number: int
+
+    def __len__(self) -> int:
+        return -(-self.number // self.step_size) * self.reuses * self.accumulation

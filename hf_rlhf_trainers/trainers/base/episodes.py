@@ -1,0 +1,172 @@
+"""Sampling and scoring episodes, for rollouts and for evaluation."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from statistics import fmean, pstdev
+from typing import Any
+
+import torch
+from accelerate.utils import gather_object
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+
+from ...data.prompts import Prompt, PromptEncoder, collate_prompts
+from ...losses.cross_entropy import IGNORE
+from ...metrics.predictions import append_lines
+from ...models.action_runner import Actions
+from ...models.anatomy import is_encoder_decoder
+from ...models.interception import in_eval_mode
+from ...rollouts.buffer import episode_batch
+from ...rollouts.rewards import Rewards
+from ...rollouts.sampling import Episode, sample
+from ..arguments import check_ranges
+from .datasets import DatasetMixin, Split
+from .predictions import PredictionsMixin, Rows
+
+COMPLETIONS_NAME = "completions.jsonl"
+
+
+class EpisodesMixin(PredictionsMixin, DatasetMixin, ABC):
+    """Turns prompts into rows: each an `episode`, its `reward`, the `parts` of that, and a list for each measure."""
+
+    _collator_class = type(None)
+
+    def __init__(self, *, reward_funcs: Any, **arguments: Any) -> None:
+        if arguments["data_collator"] is not None:
+            raise ValueError(f"{type(self).__name__} makes its own batches from prompts, so it takes no data_collator.")
+        args = arguments["args"]
+        check_ranges(args, positive=("per_device_rollout_batch_size", "max_completion_length", "temperature"))
+        check_ranges(args, not_negative=("num_logged_completions",))
+        if args.train_sampling_strategy not in ("random", "sequential"):
+            raise ValueError(
+                "A rollout sorts its own prompts, so train_sampling_strategy must be random or sequential."
+            )
+        if "inputs" in args.include_for_metrics:
+            raise ValueError("include_for_metrics cannot hold 'inputs': a batch of prompts is no tensor.")
+        self._rewards = Rewards(reward_funcs, args.reward_weights, args.device)
+        super().__init__(**arguments)
+        if self._tokenizer_for(self.model) is None:
+            raise ValueError(
+                "Rewards are given for text, so the trainer needs a tokenizer. Pass it as processing_class."
+            )
+
+    @abstractmethod
+    def _measure(self, model: nn.Module, batch: dict[str, Tensor], sampled: Actions) -> dict[str, Tensor]:
+        """Numbers [rows, actions] for an `episode_batch`: at least `log_probs`, `reference_log_probs` and `entropy`."""
+
+    def prediction_step(
+        self, model: nn.Module, inputs: dict[str, Any], prediction_loss_only: bool, ignore_keys: list[str] | None = None
+    ) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        """Return minus the batch's mean reward, its completions [rows, length] filled with -100, and their rewards."""
+        prompts = inputs["prompts"]
+        # The same random numbers in every evaluation, so that two of them differ by the policy alone.
+        first = len(self._rows) + self.args.process_index * len(prompts)
+        seeds = [[self.args.seed, 0, first + row, 1] for row in range(len(prompts))]
+        rows = self._scored(self._sampled(model, prompts, seeds))
+        self._record(rows)
+        rewards = torch.tensor([row["reward"] for row in rows], device=self.args.device)
+        ids = pad_sequence([torch.tensor(row["episode"].ids) for row in rows], batch_first=True, padding_value=IGNORE)
+        return (
+            (-rewards.mean(), None, None)
+            if prediction_loss_only
+            else (-rewards.mean(), ids.to(rewards.device), rewards)
+        )
+
+    def _rollout_rows(self, prompts: list[Prompt]) -> Rows:
+        """One row for each of all processes' `prompts`, of which this process samples its share."""
+        rank, ranks, size = self.args.process_index, self.args.world_size, self.args.per_device_rollout_batch_size
+        # Neighbours in length are padded little, and the stride gives each process its share of the long ones.
+        order = sorted(range(len(prompts)), key=lambda index: len(prompts[index].ids))
+        own, rows = order[rank::ranks], []
+        for start in range(0, len(order[::ranks]), size):
+            chosen = own[start : start + size]
+            run = chosen or order[:1]  # A sharded model needs every process in every pass.
+            seeds = [[self.args.seed, self.state.global_step, index] for index in run]
+            rows += self._sampled(self.model_wrapped, [prompts[index] for index in run], seeds)[: len(chosen)]
+        numbered = list(zip(own, self._scored(rows), strict=True))
+        rows = [row for _, row in sorted(gather_object(numbered), key=lambda pair: pair[0])]
+        if self.is_world_process_zero() and (shown := rows[: self.args.num_logged_completions]):
+            lines = [{"step": self.state.global_step, **self._public_row(row)} for row in shown]
+            append_lines(lines, Path(self.args.output_dir, COMPLETIONS_NAME))
+        return rows
+
+    def _sampled(self, model: nn.Module, prompts: Sequence[Prompt], seeds: Sequence[Sequence[int]]) -> Rows:
+        args = self.args
+        with torch.no_grad(), in_eval_mode(self.model), self.compute_loss_context_manager():
+            with self.accelerator.autocast():  # Which accelerate puts around the model's `forward` only.
+                episodes, actions = sample(
+                    self.model,
+                    self._tokenizer,
+                    prompts,
+                    seeds,
+                    args.max_completion_length,
+                    args.temperature,
+                    args.device,
+                )
+            batch = self._prepare_inputs(episode_batch(episodes, is_encoder_decoder(self.model)))
+            measures = {name: values.float().tolist() for name, values in self._measure(model, batch, actions).items()}
+        return [
+            {"episode": episode, **{name: values[row][: len(episode.ids)] for name, values in measures.items()}}
+            for row, episode in enumerate(episodes)
+        ]
+
+    def _scored(self, rows: Rows) -> Rows:
+        parts = self._rewards([row["episode"] for row in rows])
+        totals = (parts @ self._rewards.weights).tolist()
+        return [
+            {**row, "parts": each, "reward": total}
+            for row, each, total in zip(rows, parts.tolist(), totals, strict=True)
+        ]
+
+    def _episode_metrics(self, rows: Rows) -> dict[str, float]:
+        episodes: list[Episode] = [row["episode"] for row in rows]
+        names = self._rewards.names if len(self._rewards.names) > 1 else []
+        return {
+            "reward": fmean(row["reward"] for row in rows),
+            "reward_std": pstdev(row["reward"] for row in rows),
+            **{f"rewards/{name}": fmean(row["parts"][part] for row in rows) for part, name in enumerate(names)},
+            "kl": fmean(map(_kl, rows)),
+            "entropy": fmean(entropy for row in rows for entropy in row["entropy"]),
+            "completion_length": fmean(len(episode.ids) for episode in episodes),
+            "stopped": fmean(episode.has_stopped for episode in episodes),
+        }
+
+    def _summarize(self, rows: Rows) -> dict[str, float | None]:
+        metrics = self._episode_metrics(rows)
+        return {"loss": -metrics["reward"], **metrics}
+
+    def _public_row(self, row: dict[str, Any]) -> dict[str, Any]:
+        episode, names = row["episode"], self._rewards.names
+        parts = {"rewards": dict(zip(names, row["parts"], strict=True))} if len(names) > 1 else {}
+        return {
+            "prompt": episode.prompt.content,
+            "predict": episode.text,
+            "reward": row["reward"],
+            **parts,
+            "kl": _kl(row),
+        }
+
+    def _encoder(self, split: Split, is_file: bool) -> PromptEncoder:
+        limits, room = self._limits(), self.args.max_completion_length
+        if limits.max_length is not None and not is_encoder_decoder(self.model):
+            if room >= limits.max_length:
+                raise ValueError(
+                    f"max_completion_length={room} leaves no room for a prompt in {limits.max_length} tokens."
+                )
+            limits = replace(
+                limits, max_length=limits.max_length - room, positions=limits.positions and limits.positions - room
+            )
+        return PromptEncoder(self._tokenizer_for(self.model), limits, is_encoder_decoder(self.model))
+
+    def _default_collator(self) -> Any:
+        return collate_prompts
+
+    def _passes_unchanged(self, row: Any, is_file: bool) -> bool:
+        return False
+
+
+def _kl(row: dict[str, Any]) -> float:
+    """The completion's log-ratio to the reference, whose mean over samples is the KL divergence, in nats."""
+    return sum(row["log_probs"]) - sum(row["reference_log_probs"])

@@ -1,0 +1,175 @@
+"""Implicit language Q-learning: reinforcement learning from rewarded examples, without sampling."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import TrainerCallback
+
+from ..data.episodes import EpisodeEncoder
+from ..distributed.lockstep import most
+from ..distributed.sharding import has_shards
+from ..losses.advantages import at_last_action
+from ..losses.cross_entropy import IGNORE
+from ..losses.ilql import advantage_weighted_loss, conservative_loss, expectile_loss, q_learning_loss
+from ..losses.log_probs import chunked_log_probs
+from ..metrics.means import Means
+from ..models.action_runner import ActionRunner, Actions
+from ..models.anatomy import vocabulary_size
+from ..models.headed.ilql import AutoModelForCausalLMWithILQLHeads, AutoModelForSeq2SeqLMWithILQLHeads
+from ..models.loading import with_heads
+from .arguments import ILQLArguments, check_ranges, refuse_options
+from .base.predictions import Rows
+from .sft import SFTTrainer
+
+_POLICIES = (AutoModelForCausalLMWithILQLHeads, AutoModelForSeq2SeqLMWithILQLHeads)
+_TOKEN_COLUMNS = ("input_ids", "attention_mask", "labels")
+
+
+class ILQLTrainer(SFTTrainer):
+    """An `SFTTrainer` whose rows also have a `reward`, from which it learns the Q values that steer `generate`.
+
+    It takes the arguments of `SFTTrainer`, but no `compute_loss_func` and no NEFTune. These differ:
+
+    Args:
+        model: A language model with or without ILQL heads, a name or a config. `trainer.model` always has the heads.
+        args: `TrainingArguments`, `Seq2SeqTrainingArguments` or `ILQLArguments`.
+        data_collator: Must return `input_ids`, `attention_mask`, `labels` and `reward` [rows], as the default does.
+    """
+
+    _arguments_class = ILQLArguments
+    _encoder_class = EpisodeEncoder
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self._means = Means()
+        super().__init__(*args, **kwargs)
+        refuse_options(self.args, "ILQLTrainer", self.compute_loss_func, self.neftune_noise_alpha)
+        check_ranges(
+            self.args,
+            not_negative=("cql_coef", "awac_coef", "awac_beta"),
+            shares=("gamma", "tau", "target_update_rate"),
+        )
+        if self.compute_metrics is not None and not self.args.predict_with_generate:
+            raise ValueError("ILQLTrainer gives compute_metrics generated tokens, so set predict_with_generate=True.")
+        self.model_accepts_loss_kwargs = False
+        self.add_callback(_KeepHeads)
+
+    def compute_loss(
+        self, model: nn.Module, inputs: dict[str, Any], return_outputs: bool = False, num_items_in_batch: Any = None
+    ) -> Any:
+        """The loss of a batch of episodes. With `return_outputs`, also its terms, with an entry for each action."""
+        if inputs.keys() != {*_TOKEN_COLUMNS, "reward"}:
+            raise ValueError(
+                f"A batch needs exactly {', '.join(_TOKEN_COLUMNS)} and reward; this one has {list(inputs)}."
+            )
+        batch = self._with_valid_ids({name: inputs[name] for name in _TOKEN_COLUMNS})
+        fast = self._packs(model, batch)
+        terms = dict(model(within=lambda: self._terms(self._runner.actions(batch, fast), inputs["reward"])))
+        self._row_nll, self._row_losses = terms.pop("row_nll"), terms.pop("row_losses")
+        loss = self._share_of_step(terms.pop("total"), self._count_items(inputs), num_items_in_batch)
+        if self.model.training:
+            self._means.add(terms)
+        return (loss, terms) if return_outputs else loss
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        """Log as `Trainer` does, adding the loss's terms over the batches since the last training log."""
+        if "loss" in logs or "train_loss" in logs:
+            means = self._means.read(self.accelerator.gather, self.args.device)
+            logs.update(means if "loss" in logs else {})
+        super().log(logs, start_time)
+
+    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
+        """Run the loop of `SFTTrainer`, generating with the `beta` that the arguments now have."""
+        _set_beta(self.model, self.args)
+        return super().evaluation_loop(*args, **kwargs)
+
+    def _likelihood_rows(self, inputs: dict[str, Any], loss: Tensor | None) -> Rows:
+        rows = super()._likelihood_rows(inputs, loss)
+        return rows and [{**row, "loss": each} for row, each in zip(rows, self._row_losses.tolist(), strict=True)]
+
+    def _summarize(self, rows: Rows) -> dict[str, float | None]:
+        actions = sum(row.get("tokens", 0) for row in rows)
+        return super()._summarize(rows) | {
+            "loss": sum(row.get("loss", 0) for row in rows) / actions if actions else None
+        }
+
+    def _terms(self, actions: Actions, rewards: Tensor) -> dict[str, Tensor]:
+        args, heads, (mask, tokens, log_probs, _, states) = self.args, self.model.head, actions
+        sized_for = most(len(tokens), mask.device) if has_shards(heads) else 0
+        values, target_q = heads.value(states).to(mask.device), heads.target_q(states, tokens).to(mask.device)
+        qs = torch.stack([head(states, tokens) for head in heads.q_heads]).to(mask.device)
+        q_log_probs = torch.stack(
+            [chunked_log_probs(states, head, tokens, sized_for=sized_for)[0] for head in heads.q_heads]
+        )
+        rewards = at_last_action(rewards, mask)
+        losses = {
+            "q_loss": q_learning_loss(actions.by_row(qs), actions.by_row(values), rewards, mask, args.gamma)[mask],
+            "v_loss": expectile_loss(values, target_q, args.tau),
+            "cql_loss": conservative_loss(q_log_probs.to(mask.device)),
+            "awac_loss": advantage_weighted_loss(log_probs, target_q, values, args.awac_beta),
+        }
+        weights = (1.0, 1.0, args.cql_coef, args.awac_coef)
+        totals = torch.stack([weight * loss for weight, loss in zip(weights, losses.values(), strict=True)]).sum(0)
+        rows = {"row_nll": -actions.by_row(log_probs).sum(1), "row_losses": actions.by_row(totals).sum(1)}
+        return {
+            "total": totals.sum(),
+            **{name: each.detach() for name, each in (losses | {"q": qs, "v": values} | rows).items()},
+        }
+
+    def _teacher_force(
+        self, model: nn.Module, inputs: dict[str, Any], loss_only: bool, ignore_keys: list[str] | None
+    ) -> tuple[Tensor | None, Any, Any]:
+        """Rows without a reward, such as bare prompts, are left out of the loss."""
+        self._row_nll, rewards = None, inputs.pop("reward", None)
+        if rewards is None or inputs.get("labels") is None:
+            return None, None, None
+        inputs["labels"] = inputs["labels"].masked_fill(rewards.isnan()[:, None], IGNORE)
+        batch = {**inputs, "reward": rewards.nan_to_num()}
+        with torch.no_grad(), self.compute_loss_context_manager():
+            _, items = self.get_batch_samples(iter([batch]), 1, self.args.device)
+            return self.compute_loss(model, batch, num_items_in_batch=items), None, None
+
+    def _count_items(self, batch: Mapping[str, Any]) -> Tensor:
+        return (self._targets(batch["labels"]) != IGNORE).sum()
+
+    def _make_runner(self) -> ActionRunner:
+        return ActionRunner(self.model)
+
+    @property
+    def _extra_columns(self) -> tuple[str, ...]:
+        return (*super()._extra_columns, "reward")
+
+    def _checks_token_ids(self, is_file: bool) -> bool:
+        return True
+
+    def _load_model(self, name: str, dtype: torch.dtype) -> Any:
+        return with_heads(_POLICIES, name, dtype=dtype)
+
+    def _build_model(self, config: Any, dtype: torch.dtype) -> Any:
+        return with_heads(_POLICIES, config, dtype=dtype)
+
+    def _with_own_heads(self, model: Any) -> Any:
+        model = with_heads(_POLICIES, model)
+        _set_beta(model, self.args)
+        return model
+
+    def _fit_vocabulary(self, model: Any) -> list[int]:
+        size, new_ids = vocabulary_size(model), super()._fit_vocabulary(model)
+        if vocabulary_size(model) != size:
+            raise ValueError("The chat template brings new tokens, which the Q heads lack. Fine-tune with it first.")
+        return new_ids
+
+
+class _KeepHeads(TrainerCallback):
+    def on_optimizer_step(self, args: Any, state: Any, control: Any, model: Any = None, **_: Any) -> None:
+        model.head.move_targets(args.target_update_rate, seed=state.global_step)
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, model: Any = None, **_: Any) -> None:
+        _set_beta(model, args)  # A checkpoint that was just loaded has its own.
+
+    on_train_end = on_train_begin
+
+
+def _set_beta(model: Any, args: Any) -> None:
+    model.beta = model.beta if args.beta is None else args.beta
