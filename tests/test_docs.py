@@ -11,6 +11,8 @@ from . import launching, tiny
         ["README.md"],
         ["docs/sft.md"],
         ["docs/models.md"],
+        ["docs/ppo.md"],
+        ["docs/ilql.md"],
         ["docs/reward.md", "docs/checkpoints.md"],
         ["docs/data.md", "docs/command.md"],
     ],

@@ -28,6 +28,14 @@ def test_a_training_script_runs(model, script, rows, metric, launcher):
 
 
 @pytest.mark.launch
+@pytest.mark.parametrize(("script", "metric"), [("train_ppo", "reward"), ("train_ilql", "rouge-l")])
+def test_a_reinforcement_script_runs(model, script, metric):
+    launching.run(EXAMPLES / f"{script}.py", "--model", model, "--output_dir", "out", "--max_steps", 2, "--use_cpu")
+    assert len(Path("out/generated_predictions.jsonl").read_text(encoding="utf-8").splitlines()) == 60
+    assert f"eval_{metric}" in json.loads(Path("out/eval_results.json").read_text())
+
+
+@pytest.mark.launch
 def test_the_demo_prints_figures_before_and_after(model):
     output = launching.run(EXAMPLES / "demo.py", "--model", model)
     before, after = map(float, re.search(r"perplexity +([\d.]+) +([\d.]+)", output).groups())

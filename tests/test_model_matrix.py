@@ -8,10 +8,16 @@ import torch
 from peft import PeftModel, PrefixTuningConfig, PromptEncoderConfig, PromptTuningConfig
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
-from hf_rlhf_trainers import AutoModelForCausalLMWithValueHead, AutoModelForSeq2SeqLMWithValueHead, SFTTrainer
+from hf_rlhf_trainers import (
+    AutoModelForCausalLMWithILQLHeads,
+    AutoModelForCausalLMWithValueHead,
+    AutoModelForSeq2SeqLMWithILQLHeads,
+    AutoModelForSeq2SeqLMWithValueHead,
+    SFTTrainer,
+)
 from hf_rlhf_trainers.models.precision import keep_4bit_layout
 
-from . import tiny
+from . import online, tiny
 
 METHODS = {
     "full": {},
@@ -194,3 +200,63 @@ def test_four_steps_of_a_trainer_equal_two_and_a_resume_and_two(cell):
     resumed.train(resume_from_checkpoint="out/checkpoint-2")
     torch.testing.assert_close(tiny.weights(resumed.model), tiny.weights(whole.model), rtol=0, atol=0)
     assert tiny.logged(resumed) == tiny.logged(whole)
+
+
+def changed_by_training(trainer):
+    before = tiny.weights(trainer.model)
+    trainer.train()
+    return {name for name, weight in tiny.weights(trainer.model).items() if not torch.equal(weight, before[name])}
+
+
+@cells(METHODS)
+def test_ppo_starts_at_its_reference_trains_what_it_should_and_resumes(cell):
+    def trainer(output_dir):
+        torch.manual_seed(0)
+        settings = {
+            "save_strategy": "steps",
+            "save_steps": 1,
+            "num_ppo_epochs": 2,
+            "max_steps": 3,
+            "learning_rate": 1e-2,
+        }
+        return online.ppo(online.stopping(cell.build()), output_dir=output_dir, **settings)
+
+    changed = changed_by_training(whole := trainer("out"))
+    assert changed == {
+        name for name in tiny.weights(whole.model) if cell.should_train(name) and "companions" not in name
+    }
+    assert (tiny.logged(whole, "ratio")[0], tiny.logged(whole, "kl")[2] != 0) == (pytest.approx(1, abs=1e-3), True)
+    if cell.method in ("full", "top_layers"):  # The adapters here start away from their base.
+        assert tiny.logged(whole, "kl")[0] == pytest.approx(0, abs=1e-5)
+    (resumed := trainer("resumed")).train(resume_from_checkpoint="out/checkpoint-1")
+    torch.testing.assert_close(tiny.weights(resumed.model), tiny.weights(whole.model), rtol=0, atol=0)
+
+
+@cells([method for method in ADAPTERS if method != "8bit"])  # LLM.int8() picks its outliers from a whole batch.
+def test_padding_changes_no_sample(cell):
+    def completions(batch_size):
+        trainer = online.ppo(model, per_device_eval_batch_size=batch_size, temperature=0.1)
+        return [row["predict"] for row in trainer.predict(online.PROMPTS[:4]).rows]
+
+    model = online.stopping(cell.build())
+    assert completions(4) == completions(1)
+
+
+@cells(["full", *ADAPTERS])
+def test_ilql_trains_what_it_should_resumes_and_reloads(cell):
+    model_class = AutoModelForSeq2SeqLMWithILQLHeads if cell.kind == "t5" else AutoModelForCausalLMWithILQLHeads
+
+    def trainer(output_dir):
+        torch.manual_seed(0)
+        model = model_class.from_pretrained(online.base(cell.kind), **(METHODS | CAUSAL_ONLY)[cell.method])
+        return online.ilql(model, output_dir=output_dir, save_strategy="steps", save_steps=1, max_steps=2)
+
+    changed = changed_by_training(whole := trainer("out"))
+    assert changed == {
+        name for name in tiny.weights(whole.model) if cell.should_train(name) or name.startswith("ilql_")
+    }
+    (resumed := trainer("resumed")).train(resume_from_checkpoint="out/checkpoint-1")
+    torch.testing.assert_close(tiny.weights(resumed.model), tiny.weights(whole.model), rtol=0, atol=0)
+    options = {"max_new_tokens": 3, "return_dict_in_generate": True, "output_logits": True}
+    models = (model_class.from_pretrained("out/checkpoint-2"), whole.model)
+    torch.testing.assert_close(*(model.generate(torch.tensor([[5, 6, 7]]), **options).logits for model in models))

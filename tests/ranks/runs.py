@@ -10,8 +10,14 @@ import transformers
 from safetensors.torch import load_file
 
 from hf_rlhf_trainers import (
+    AutoModelForCausalLMWithILQLHeads,
     AutoModelForCausalLMWithValueHead,
+    AutoModelForSeq2SeqLMWithILQLHeads,
     AutoModelForSeq2SeqLMWithValueHead,
+    ILQLArguments,
+    ILQLTrainer,
+    PPOArguments,
+    PPOTrainer,
     RewardArguments,
     RewardModel,
     RewardTrainer,
@@ -21,7 +27,7 @@ from hf_rlhf_trainers import (
 from hf_rlhf_trainers.losses import cross_entropy
 from hf_rlhf_trainers.models.loading import load_language_model, load_reward_model
 
-from .. import tiny
+from .. import online, tiny
 from . import engines
 
 STEP_ROWS = 8
@@ -67,6 +73,9 @@ class Run:
         self.folder = folder
         is_classifier = (self.task, self.model) == ("reward", "stock")
         model = (tiny.reward_model if is_classifier else tiny.language_model)(self.kind, **self.config)
+        if self.task == "ppo":
+            online.stopping(model)
+            tiny.saved(RewardModel.from_backbone(model.config), f"{folder}/judge")
         if self.model != "stock":
             model = (
                 RewardModel.from_backbone(model.config)
@@ -77,6 +86,8 @@ class Run:
 
     @property
     def _policy(self):
+        if self.task == "ilql":
+            return AutoModelForSeq2SeqLMWithILQLHeads if self.kind == "t5" else AutoModelForCausalLMWithILQLHeads
         return AutoModelForSeq2SeqLMWithValueHead if self.kind == "t5" else AutoModelForCausalLMWithValueHead
 
     def trainer(self, engine, name, source="base", **settings):
@@ -90,26 +101,44 @@ class Run:
         # Adam would otherwise blow the rounding in a gradient of zero up to a whole step.
         settings |= {"learning_rate": 1e-2, "adam_epsilon": 1e-3, "save_strategy": "steps", "save_steps": 2}
         settings |= {"output_dir": f"{self.folder}/{name}", "ring_attention_size": 1 if engine is None else self.ring}
-        if self.task == "reward":
-            trainer_class, arguments_class, rows = RewardTrainer, RewardArguments, preferences(20)
-            settings |= {"normalize_reward": True}
-        else:
-            trainer_class, arguments_class, rows = SFTTrainer, SFTArguments, demonstrations(20, self.kind == "t5")
-            settings |= {"predict_with_generate": True, "max_new_tokens": 4}
-        args = engines.arguments(engine, arguments_class, self.engine_options, **settings | self.settings)
-        model = f"{self.folder}/{source}"
+        trainer_class, arguments_class, rows, own_settings = self._task()
+        args = engines.arguments(
+            engine, arguments_class, self.engine_options, **settings | own_settings | self.settings
+        )
+        model, options = f"{self.folder}/{source}", {"train_dataset": rows, "eval_dataset": self.held_out}
+        if self.task == "ppo":
+            critic = f"{self.folder}/judge" if source == "base" else None  # A saved policy brings its own.
+            options |= {
+                "reward_funcs": [online.letters, f"{self.folder}/judge"],
+                "value_model": critic if self.model == "critic" else None,
+            }
         if self.model == "hydra":
             model = self._policy.from_pretrained(model, num_layers_unfrozen=1)
-        elif source == "base":  # Loading draws other random numbers under ZeRO-3, so the adapter comes after a seed.
-            model = load_reward_model(model, for_training=True) if self.task == "reward" else load_language_model(model)
+        elif source == "base" and self.task == "reward":  # Loading draws other random numbers under ZeRO-3.
+            model = load_reward_model(model, for_training=True)
+        elif source == "base":
+            model = load_language_model(model) if self.model == "stock" else self._policy.from_pretrained(model)
         adapter = None if self.adapter is None or source != "base" else tiny.lora(lora_alpha=2, **self.adapter)
-        return trainer_class(
-            model, args, train_dataset=rows, eval_dataset=self.held_out, peft_config=adapter, callbacks=[FirstIsBest]
-        )
+        return trainer_class(model, args, **options, peft_config=adapter, callbacks=[FirstIsBest])
+
+    def _task(self):
+        if self.task == "reward":
+            return RewardTrainer, RewardArguments, preferences(20), {"normalize_reward": True}
+        if (
+            self.task == "ppo"
+        ):  # The checkpoint falls within the first rollout, and the second leaves a rank without rows.
+            settings = {"num_ppo_epochs": 3, "max_completion_length": 5, "per_device_rollout_batch_size": 3}
+            settings |= {"scale_rewards": True, "kl_target": 0.1, "kl_horizon": 10, "entropy_coef": 0.01}
+            return PPOTrainer, PPOArguments, online.PROMPTS[:9], settings
+        rows, settings = demonstrations(20, self.kind == "t5"), {"predict_with_generate": True, "max_new_tokens": 4}
+        if self.task == "sft":
+            return SFTTrainer, SFTArguments, rows, settings
+        rows = [{**row, "reward": number % 3} for number, row in enumerate(tiny.tokenized(20, self.kind == "t5"))]
+        return ILQLTrainer, ILQLArguments, rows, settings | {"target_update_rate": 0.3}
 
     @property
     def held_out(self):
-        return preferences(5) if self.task == "reward" else tiny.completions(5)
+        return preferences(5) if self.task == "reward" else online.EPISODES[:5]
 
     def __call__(self, engine):
         with pytest.MonkeyPatch.context() as patch:
@@ -162,7 +191,8 @@ class Run:
             self._check_holds_no_base(folder / "many/checkpoint-4")
 
     def reopened(self, name):
-        return tiny.weights(self.trainer(None, "unused", source=name).model.float())
+        weights = tiny.weights(self.trainer(None, "unused", source=name).model.float())
+        return {name: weight for name, weight in weights.items() if not name.startswith("companions.reference.")}
 
     def _check_holds_no_base(self, checkpoint):
         base = load_file(Path(self.folder, "base/model.safetensors"))

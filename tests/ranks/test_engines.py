@@ -80,6 +80,20 @@ JOBS = {
     ],
     "fsdp2": sharding_jobs.SHARDED,
 }
+REINFORCEMENT = [
+    Run("ppo", "value_head"),
+    Run("ppo", "critic", {}),
+    Run("ilql", "ilql_heads", {}),
+]
+MORE_REINFORCEMENT = [
+    Run("ppo", "critic", config=TIED, settings={"num_mini_batches": 2, **CHECKPOINTING}),
+    Run("ppo", "hydra"),
+    Run("ppo", "value_head", {"target_modules": ["q_proj", "lm_head"]}),
+    Run("ppo", "value_head", kind="bloom", fast=False),
+    Run("ppo", "value_head", {}, settings=BF16),
+    Run("ilql", "ilql_heads"),
+    Run("ilql", "ilql_heads", settings=BF16),
+]
 RINGS = [
     Run("reward", "reward_model", ring=2),
     Run("sft", ring=2, settings={"label_smoothing_factor": 0.1, **CHECKPOINTING}),
@@ -99,6 +113,19 @@ def test_the_runs_in_ci_cover_every_pair_of_choices():
 def test_two_ranks_equal_one_process(engine):
     sharding_jobs.prepare()
     check_runs(engine, [*pairwise(engine), *OWN.get(engine, [])], JOBS.get(engine, []))
+
+
+@pytest.mark.parametrize("engine", ["ddp", "zero3"])
+def test_ppo_and_ilql_on_two_ranks_equal_one_process(engine):
+    check_runs(engine, REINFORCEMENT)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("engine", ["ddp", "zero3", "fsdp2"])
+def test_ppo_and_ilql_in_every_form_equal_one_process(engine):
+    seq2seq = [Run("ppo", "critic", kind="t5", fast=False), Run("ilql", "ilql_heads", kind="t5", fast=False)]
+    runs = [*(REINFORCEMENT if engine == "fsdp2" else []), *(seq2seq if engine != "fsdp2" else [])]
+    check_runs(engine, [*runs, *MORE_REINFORCEMENT])
 
 
 @pytest.mark.parametrize(("engine", "count"), [("ddp", 2), ("zero3", 4)])

@@ -1,0 +1,61 @@
+"""PPO and ILQL find shortest paths from random walks, and fine-tuning on those walks does not."""
+
+from statistics import fmean
+
+import pytest
+import transformers
+
+from hf_rlhf_trainers import ILQLArguments, ILQLTrainer, PPOArguments, PPOTrainer, SFTArguments, SFTTrainer
+
+from . import tiny, walks
+
+OFFLINE = {"per_device_train_batch_size": 64, "learning_rate": 5e-3, "predict_with_generate": True}
+OFFLINE |= {"max_new_tokens": walks.LONGEST + 1, "per_device_eval_batch_size": 200, "logging_steps": 1000}
+
+
+@pytest.fixture
+def graph():
+    return walks.Graph()
+
+
+def optimality(graph, trainer, **options):
+    transformers.set_seed(0)
+    rows = trainer.predict(graph.prompts * 10, **options).rows
+    return fmean(graph.optimality(*([row[key] for row in rows] for key in ("prompt", "predict"))))
+
+
+def test_ppo_finds_shortest_paths_and_the_fine_tuned_model_that_it_starts_from_does_not(graph):
+    args = tiny.arguments(SFTArguments, max_steps=150, **OFFLINE)
+    (
+        control := SFTTrainer(
+            walks.config(), args, train_dataset=graph.random_walks(2000), processing_class=walks.tokenizer()
+        )
+    ).train()
+    assert max(optimality(graph, control, do_sample=True), optimality(graph, control)) < 0.6
+
+    settings = {
+        "per_device_train_batch_size": 76,
+        "per_device_rollout_batch_size": 76,
+        "max_completion_length": walks.LONGEST + 1,
+    }
+    settings |= {"learning_rate": 3e-3, "max_steps": 200, "kl_coef": 0.005, "logging_steps": 1000}
+    options = {
+        "train_dataset": graph.prompts * 4,
+        "processing_class": walks.tokenizer(),
+        "reward_funcs": graph.optimality,
+    }
+    (trainer := PPOTrainer(control.model, tiny.arguments(PPOArguments, **settings), **options)).train()
+    assert optimality(graph, trainer) >= 0.9
+
+
+def test_ilql_finds_shortest_paths_and_its_unsteered_language_model_does_not(graph):
+    args = tiny.arguments(
+        ILQLArguments, max_steps=400, target_update_rate=0.1, tau=0.9, gamma=0.9, cql_coef=0.01, **OFFLINE
+    )
+    (
+        trainer := ILQLTrainer(
+            walks.config(), args, train_dataset=graph.random_walks(2000), processing_class=walks.tokenizer()
+        )
+    ).train()
+    assert optimality(graph, trainer, do_sample=True, beta=0.0) < 0.6
+    assert optimality(graph, trainer, do_sample=True, beta=100.0) >= 0.9
