@@ -382,20 +382,22 @@ def test_any_layouts_prompt_is_taken_and_a_long_one_keeps_its_end():
 
 def test_evaluation_reports_held_out_reward_and_finds_the_best_model():
     settings = {"eval_strategy": "steps", "save_strategy": "steps", "eval_steps": 2, "save_steps": 2, "max_steps": 8}
-    trainer = ppo(options={"value_model": base()}, load_best_model_at_end=True, learning_rate=3e-2, **settings)
+
+    def best_at_step_four(prompts, completions):
+        return [reward - 10 * abs(trainer.state.global_step - 4) for reward in letters(prompts, completions)]
+
+    options = {"value_model": base(), "reward_funcs": best_at_step_four}
+    trainer = ppo(options=options, load_best_model_at_end=True, learning_rate=3e-2, **settings)
     trainer.add_callback(snapshots := tiny.EarliestIsBest())
     trainer.train()
-    rewards = tiny.logged(trainer, "eval_reward")
-    best = rewards.index(max(rewards))
-    assert best < 3
-    torch.testing.assert_close(tiny.weights(trainer.model), snapshots.weights[best], rtol=0, atol=0)
+    torch.testing.assert_close(tiny.weights(trainer.model), snapshots.weights[1], rtol=0, atol=0)
 
-    trainer.args.per_device_eval_batch_size = 3
+    trainer.args.per_device_eval_batch_size, trainer.state.global_step = 3, 4
     lines = trainer.save_predictions(trainer.predict(PROMPTS[:5])).read_text(encoding="utf-8").splitlines()
     rows = list(map(json.loads, lines))
     assert [row["prompt"] for row in rows] == [row["prompt"] for row in PROMPTS[:5]]
     assert [row["reward"] for row in rows] == letters(*([row[key] for row in rows] for key in ("prompt", "predict")))
-    assert statistics.fmean(row["reward"] for row in rows) == pytest.approx(rewards[best])
+    assert statistics.fmean(row["reward"] for row in rows) == pytest.approx(tiny.logged(trainer, "eval_reward")[1])
 
 
 def test_logs_describe_the_rollout_and_show_completions():
