@@ -10,10 +10,10 @@ demo: $(VENV)/.library
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/.development
-	$(BIN)/python -m pytest -q -n 2 -m "not exhaustive"
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m "not exhaustive"
 
 test-all: $(VENV)/.development
-	$(BIN)/python -m pytest -q -n 2
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal
 
 # The trainers override private Trainer hooks, so they are also tested on the oldest transformers we support.
 test-oldest: $(VENV)/.development $(OLDEST)/.installed

@@ -9,7 +9,8 @@ from hf_rlhf_trainers import ILQLArguments, ILQLTrainer, PPOArguments, PPOTraine
 
 from . import tiny, walks
 
-OFFLINE = {"per_device_train_batch_size": 64, "learning_rate": 5e-3, "predict_with_generate": True}
+PLAIN = {"fast_path": False}  # On rows this short, one padded call of attention is quicker than one for each.
+OFFLINE = PLAIN | {"per_device_train_batch_size": 64, "learning_rate": 5e-3, "predict_with_generate": True}
 OFFLINE |= {"max_new_tokens": walks.LONGEST + 1, "per_device_eval_batch_size": 200, "logging_steps": 1000}
 
 
@@ -38,7 +39,7 @@ def test_ppo_finds_shortest_paths_and_the_fine_tuned_model_that_it_starts_from_d
         "per_device_rollout_batch_size": 76,
         "max_completion_length": walks.LONGEST + 1,
     }
-    settings |= {"learning_rate": 3e-3, "max_steps": 200, "kl_coef": 0.005, "logging_steps": 1000}
+    settings |= {"learning_rate": 2e-3, "max_steps": 400, "kl_coef": 0.01, "logging_steps": 1000, **PLAIN}
     options = {
         "train_dataset": graph.prompts * 4,
         "processing_class": walks.tokenizer(),
