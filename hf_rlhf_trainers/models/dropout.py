@@ -15,15 +15,17 @@ def without_dropout(model: nn.Module) -> Iterator[None]:
 
     Setting every `nn.Dropout` to 0 would miss functional dropout, router jitter and int8's other kernel.
     """
+    layers = [
+        each for each in model.train().modules() if isinstance(each, GradientCheckpointingLayer) and each.training
+    ]
     with in_eval_mode(model), ExitStack() as stack:
         model.training = True
-        for layer in model.modules():
-            if isinstance(layer, GradientCheckpointingLayer):
-                layer.training = True  # Its children's mode stays, but OPT's and BART's layers drop by themselves.
-                for name, rate in vars(layer).items():
-                    if "drop" in name and isinstance(rate, float):
-                        stack.callback(setattr, layer, name, rate)
-                        setattr(layer, name, 0.0)
+        for layer in layers:
+            layer.training = True  # Its children's mode stays, but OPT's and BART's layers drop by themselves.
+            for name, rate in vars(layer).items():
+                if "drop" in name and isinstance(rate, float):
+                    stack.callback(setattr, layer, name, rate)
+                    setattr(layer, name, 0.0)
         vars(model)["train"] = lambda _mode=True: model
         stack.callback(vars(model).pop, "train")
         yield

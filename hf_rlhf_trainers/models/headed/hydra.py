@@ -56,7 +56,10 @@ class Hydra(Reference):
         for index in range(self.depth, len(layers)):
             self._copy(policy, f"{self.layers_name}.{index}")
         if count:
-            top[0].register_forward_pre_hook(_start_of_graph)
+            decoder = policy.get_decoder() if is_encoder_decoder(policy) else policy
+            (layers[self.depth - 1] if self.depth else decoder.get_input_embeddings()).register_forward_hook(
+                _start_of_graph
+            )
 
     def top_layers(self, policy: Any) -> nn.Module:
         """The layers that train."""
@@ -179,8 +182,10 @@ def _returning(output: Any) -> Any:
     return lambda *_args, **_kwargs: output
 
 
-def _start_of_graph(_layer: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...] | None:
+def _start_of_graph(_below: nn.Module, _inputs: Any, output: Any) -> Any:
     """Reentrant checkpointing gives a layer no gradients unless its input wants one."""
-    if not torch.is_grad_enabled() or not inputs or inputs[0].requires_grad:
+    states = output if isinstance(output, Tensor) else output[0]
+    if not torch.is_grad_enabled() or states.requires_grad:
         return None
-    return (inputs[0].detach().requires_grad_(True), *inputs[1:])
+    states = states.detach().requires_grad_(True)
+    return states if isinstance(output, Tensor) else (states, *output[1:])
