@@ -12,7 +12,7 @@ import torch
 
 import hf_rlhf_trainers as ours
 
-from . import tiny
+from . import tiny, walks
 
 RELEASED = Path(__file__).parent / "released"
 ROWS = [{"chosen_ids": [3, 4, token], "rejected_ids": [3, 5]} for token in range(6, 14)]
@@ -51,3 +51,40 @@ def test_a_released_checkpoint_opens_and_resumes(name):
     resumed = trainer(*MODELS[name]())
     resumed.train(resume_from_checkpoint=name)
     assert outputs(resumed) == pytest.approx(expected["resumed"], abs=1e-4)
+
+
+def lengths(completions):
+    return [len(each) + each.count("a") for each in completions]
+
+
+LORA = {"r": 1, "target_modules": ["q_proj"]}
+EPISODES = [{"prompt": "bcdefghi"[start:], "completion": "jk", "reward": start % 3} for start in range(8)]
+SAMPLING = {"max_completion_length": 3}
+METHODS = {
+    "ppo": ("PPO", {"reward_funcs": lengths, "value_model": "base"}, SAMPLING),
+    "ilql": ("ILQL", {"peft_config": LORA}, {}),
+}
+
+
+def method_trainer(name, model="base"):
+    method, options, settings = METHODS[name]
+    settings = {"max_steps": 2, "save_strategy": "steps", "save_steps": 1, "learning_rate": 0.1, **settings}
+    args = tiny.arguments(getattr(ours, f"{method}Arguments"), adam_epsilon=1e-2, **settings)
+    options = {key: value for key, value in options.items() if model == "base" or key == "reward_funcs"}
+    tokenizer = walks.tokenizer(walks.NODES[:15])
+    return getattr(ours, f"{method}Trainer")(model, args, None, EPISODES, processing_class=tokenizer, **options)
+
+
+def fingerprint(trainer):
+    """The size of each weight that trains, and the losses so far."""
+    return [weight.norm().item() for weight in trainer.model.parameters() if weight.requires_grad] + tiny.logged(trainer)
+
+
+@pytest.mark.parametrize("name", METHODS)
+def test_a_released_checkpoint_of_another_method_opens_and_resumes(name):
+    for folder in ("base", name):
+        shutil.copytree(RELEASED / folder, folder)
+    expected = json.loads(Path(name, "expected.json").read_text())
+    assert fingerprint(method_trainer(name, name)) == pytest.approx(expected["opened"], abs=1e-5)
+    (resumed := method_trainer(name)).train(resume_from_checkpoint=name)
+    assert fingerprint(resumed) == pytest.approx(expected["resumed"], abs=1e-3)

@@ -48,8 +48,8 @@ class Graph:
         return list(map(score, prompts, completions))
 
 
-def tokenizer():
-    backend = Tokenizer(models.WordLevel({token: number for number, token in enumerate(["</s>", *NODES])}, "</s>"))
+def tokenizer(nodes=NODES):
+    backend = Tokenizer(models.WordLevel({token: number for number, token in enumerate(["</s>", *nodes])}, "</s>"))
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.Split(Regex("."), "isolated"), decoders.Fuse()
     return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="</s>")
 
