@@ -21,9 +21,9 @@ def main() -> None:
     """Train, and evaluate every few rollouts."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", help="JSON Lines with a prompt")
-    parser.add_argument("--rollouts", type=int, default=30)
+    parser.add_argument("--rollouts", type=int, default=60)
     parser.add_argument("--every", type=int, default=15, help="rollouts between two evaluations")
-    parser.add_argument("--held_out", type=int, default=128)
+    parser.add_argument("--held_out", type=int, default=256)
     options = parser.parse_args()
     prompts = datasets.load_dataset("json", data_files=options.data, split="train").unique("prompt")
     rows = datasets.Dataset.from_dict({"prompt": prompts}).train_test_split(options.held_out, seed=0)

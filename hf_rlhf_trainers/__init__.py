@@ -13,7 +13,16 @@ if TYPE_CHECKING:
     from .models.headed.policy import AutoModelForCausalLMWithValueHead, AutoModelForSeq2SeqLMWithValueHead
     from .models.headed.scoring import CriticModel, RewardModel
     from .models.reward_scorer import RewardScorer
-    from .trainers.arguments import ILQLArguments, PPOArguments, RewardArguments, SFTArguments
+    from .trainers.arguments import (
+        DPOArguments,
+        GRPOArguments,
+        ILQLArguments,
+        PPOArguments,
+        RewardArguments,
+        SFTArguments,
+    )
+    from .trainers.dpo import DPOTrainer
+    from .trainers.grpo import GRPOTrainer
     from .trainers.ilql import ILQLTrainer
     from .trainers.ppo import PPOTrainer
     from .trainers.reward import RewardTrainer
@@ -26,8 +35,12 @@ __all__ = [
     "AutoModelForSeq2SeqLMWithILQLHeads",
     "AutoModelForSeq2SeqLMWithValueHead",
     "CriticModel",
+    "DPOArguments",
+    "DPOTrainer",
     "DataError",
     "DataReport",
+    "GRPOArguments",
+    "GRPOTrainer",
     "ILQLArguments",
     "ILQLTrainer",
     "PPOArguments",
@@ -51,8 +64,12 @@ _MODULES = {
     "AutoModelForSeq2SeqLMWithILQLHeads": ".models.headed.ilql",
     "AutoModelForSeq2SeqLMWithValueHead": ".models.headed.policy",
     "CriticModel": ".models.headed.scoring",
+    "DPOArguments": ".trainers.arguments",
+    "DPOTrainer": ".trainers.dpo",
     "DataError": ".data.errors",
     "DataReport": ".checking.report",
+    "GRPOArguments": ".trainers.arguments",
+    "GRPOTrainer": ".trainers.grpo",
     "ILQLArguments": ".trainers.arguments",
     "ILQLTrainer": ".trainers.ilql",
     "PPOArguments": ".trainers.arguments",

@@ -13,6 +13,8 @@ from . import launching, tiny
         ["docs/models.md"],
         ["docs/ppo.md"],
         ["docs/ilql.md"],
+        ["docs/dpo.md"],
+        ["docs/grpo.md"],
         ["docs/reward.md", "docs/checkpoints.md"],
         ["docs/data.md", "docs/command.md"],
     ],

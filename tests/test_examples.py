@@ -1,5 +1,7 @@
 import json
 import re
+import runpy
+import sys
 from pathlib import Path
 
 import pytest
@@ -27,10 +29,13 @@ def test_a_training_script_runs(model, script, rows, metric, launcher):
     assert Path("out", "adapter_model.safetensors" if adapter else "model.safetensors").is_file()
 
 
-@pytest.mark.launch
-@pytest.mark.parametrize(("script", "metric"), [("train_ppo", "reward"), ("train_ilql", "rouge-l")])
-def test_a_reinforcement_script_runs(model, script, metric):
-    launching.run(EXAMPLES / f"{script}.py", "--model", model, "--output_dir", "out", "--max_steps", 2, "--use_cpu")
+@pytest.mark.parametrize(
+    ("script", "metric"),
+    [("train_ppo", "reward"), ("train_grpo", "reward"), ("train_dpo", "accuracy"), ("train_ilql", "rouge-l")],
+)
+def test_another_methods_script_runs(model, script, metric, monkeypatch):
+    monkeypatch.setattr(sys, "argv", [script, "--model", model, "--output_dir", "out", "--max_steps", "2", "--use_cpu"])
+    runpy.run_path(str(EXAMPLES / f"{script}.py"), run_name="__main__")
     assert len(Path("out/generated_predictions.jsonl").read_text(encoding="utf-8").splitlines()) == 60
     assert f"eval_{metric}" in json.loads(Path("out/eval_results.json").read_text())
 

@@ -1,11 +1,20 @@
-"""PPO and ILQL find shortest paths from random walks, and fine-tuning on those walks does not."""
+"""PPO, GRPO and ILQL find shortest paths from random walks, and fine-tuning on those walks does not."""
 
 from statistics import fmean
 
 import pytest
 import transformers
 
-from hf_rlhf_trainers import ILQLArguments, ILQLTrainer, PPOArguments, PPOTrainer, SFTArguments, SFTTrainer
+from hf_rlhf_trainers import (
+    GRPOArguments,
+    GRPOTrainer,
+    ILQLArguments,
+    ILQLTrainer,
+    PPOArguments,
+    PPOTrainer,
+    SFTArguments,
+    SFTTrainer,
+)
 
 from . import tiny, walks
 
@@ -25,27 +34,28 @@ def optimality(graph, trainer, **options):
     return fmean(graph.optimality(*([row[key] for row in rows] for key in ("prompt", "predict"))))
 
 
-def test_ppo_finds_shortest_paths_and_the_fine_tuned_model_that_it_starts_from_does_not(graph):
-    args = tiny.arguments(SFTArguments, max_steps=150, **OFFLINE)
-    (
-        control := SFTTrainer(
-            walks.config(), args, train_dataset=graph.random_walks(2000), processing_class=walks.tokenizer()
-        )
-    ).train()
+@pytest.mark.parametrize(
+    ("trainer_class", "arguments_class", "settings"),
+    [
+        (PPOTrainer, PPOArguments, {"per_device_train_batch_size": 76, "max_steps": 400, "kl_coef": 0.01}),
+        (GRPOTrainer, GRPOArguments, {"per_device_train_batch_size": 152, "max_steps": 150, "num_iterations": 2}),
+    ],
+    ids=["ppo", "grpo"],
+)
+def test_sampling_finds_shortest_paths_and_the_fine_tuned_model_that_it_starts_from_does_not(
+    graph, trainer_class, arguments_class, settings
+):
+    args, tokenizer = tiny.arguments(SFTArguments, max_steps=150, **OFFLINE), walks.tokenizer()
+    control = SFTTrainer(walks.config(), args, train_dataset=graph.random_walks(2000), processing_class=tokenizer)
+    control.train()
     assert max(optimality(graph, control, do_sample=True), optimality(graph, control)) < 0.6
 
-    settings = {
-        "per_device_train_batch_size": 76,
-        "per_device_rollout_batch_size": 76,
-        "max_completion_length": walks.LONGEST + 1,
-    }
-    settings |= {"learning_rate": 2e-3, "max_steps": 400, "kl_coef": 0.01, "logging_steps": 1000, **PLAIN}
-    options = {
-        "train_dataset": graph.prompts * 4,
-        "processing_class": walks.tokenizer(),
-        "reward_funcs": graph.optimality,
-    }
-    (trainer := PPOTrainer(control.model, tiny.arguments(PPOArguments, **settings), **options)).train()
+    settings = settings | {"per_device_rollout_batch_size": 152, "max_completion_length": walks.LONGEST + 1, **PLAIN}
+    args = tiny.arguments(
+        arguments_class, learning_rate=2e-3, logging_steps=1000, per_device_eval_batch_size=200, **settings
+    )
+    options = {"train_dataset": graph.prompts * 4, "processing_class": tokenizer, "reward_funcs": graph.optimality}
+    (trainer := trainer_class(control.model, args, **options)).train()
     assert optimality(graph, trainer) >= 0.9
 
 

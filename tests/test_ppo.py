@@ -24,12 +24,11 @@ from hf_rlhf_trainers import (
     PPOTrainer,
     RewardModel,
     RewardScorer,
-    SFTTrainer,
 )
 from hf_rlhf_trainers.cli import main
 
 from . import online, tiny
-from .online import PROMPTS, base, letters, ppo
+from .online import PROMPTS, base, gradients, letters, ppo, recording
 
 Causal = AutoModelForCausalLMWithValueHead
 IDS = torch.tensor([[5, 6, 7]])
@@ -58,20 +57,6 @@ SETUPS = {
 def set_up(name, **settings):
     torch.manual_seed(0)
     return ppo(*SETUPS[name](), **settings)
-
-
-def recording(calls, reward=letters):
-    def function(prompts, completions, **columns):
-        calls.append({"prompts": prompts, "completions": completions, "ids": columns["completion_ids"], **columns})
-        return reward(prompts, completions)
-
-    return function
-
-
-def gradients(trainer):
-    trainer.add_callback(recorder := tiny.GradientRecorder())
-    trainer.train()
-    return recorder.steps
 
 
 def naive_pass(model, critic, prompt, ids, temperature):
@@ -237,11 +222,12 @@ def test_the_reference_never_moves(name):
     assert abs(tiny.logged(trainer, "kl")[-1]) > 1e-3
 
 
-def test_when_a_fine_tuned_adapter_goes_on_training_the_reference_is_that_adapter():
-    SFTTrainer(base(), tiny.arguments(), peft_config=tiny.lora()).save_model("sft")
-    (trainer := ppo("sft", max_steps=1)).train()
+@pytest.mark.parametrize("name", online.FINE_TUNED)
+def test_when_a_fine_tuned_model_goes_on_training_the_reference_is_that_model(name):
+    (trainer := ppo(online.fine_tuned(name), max_steps=1, learning_rate=1e-2)).train()
     assert tiny.logged(trainer, "kl") == pytest.approx([0], abs=1e-5)
     assert not trainer.model.companions
+    assert abs(ppo(trainer.model).evaluate()["eval_kl"]) > 1e-3  # More PPO keeps the reference.
 
 
 @pytest.mark.parametrize("step", [3, 4, 6])  # Within a rollout, at its end, and at an epoch's end.

@@ -59,10 +59,14 @@ def lengths(completions):
 
 LORA = {"r": 1, "target_modules": ["q_proj"]}
 EPISODES = [{"prompt": "bcdefghi"[start:], "completion": "jk", "reward": start % 3} for start in range(8)]
+PAIRS = [{"prompt": row["prompt"], "chosen": "jk", "rejected": "l"} for row in EPISODES]
 SAMPLING = {"max_completion_length": 3}
 METHODS = {
     "ppo": ("PPO", {"reward_funcs": lengths, "value_model": "base"}, SAMPLING),
     "ilql": ("ILQL", {"peft_config": LORA}, {}),
+    "dpo-precomputed": ("DPO", {}, {"precompute_ref_log_probs": True}),
+    "dpo-lora": ("DPO", {"peft_config": LORA}, {}),
+    "grpo": ("GRPO", {"reward_funcs": lengths}, {"num_generations": 2, "num_iterations": 2, "beta": 0.1, **SAMPLING}),
 }
 
 
@@ -71,13 +75,15 @@ def method_trainer(name, model="base"):
     settings = {"max_steps": 2, "save_strategy": "steps", "save_steps": 1, "learning_rate": 0.1, **settings}
     args = tiny.arguments(getattr(ours, f"{method}Arguments"), adam_epsilon=1e-2, **settings)
     options = {key: value for key, value in options.items() if model == "base" or key == "reward_funcs"}
-    tokenizer = walks.tokenizer(walks.NODES[:15])
-    return getattr(ours, f"{method}Trainer")(model, args, None, EPISODES, processing_class=tokenizer, **options)
+    rows, tokenizer = PAIRS if method == "DPO" else EPISODES, walks.tokenizer(walks.NODES[:15])
+    return getattr(ours, f"{method}Trainer")(model, args, None, rows, processing_class=tokenizer, **options)
 
 
 def fingerprint(trainer):
     """The size of each weight that trains, and the losses so far."""
-    return [weight.norm().item() for weight in trainer.model.parameters() if weight.requires_grad] + tiny.logged(trainer)
+    return [weight.norm().item() for weight in trainer.model.parameters() if weight.requires_grad] + tiny.logged(
+        trainer
+    )
 
 
 @pytest.mark.parametrize("name", METHODS)

@@ -1,4 +1,4 @@
-"""The maths of PPO and ILQL, against values worked out by hand."""
+"""The maths of PPO, GRPO, ILQL and DPO, against values worked out by hand."""
 
 import math
 import statistics
@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import tensor
 
-from hf_rlhf_trainers.losses import advantages, clipped, cross_entropy, ilql
+from hf_rlhf_trainers.losses import advantages, clipped, cross_entropy, ilql, preference
 from hf_rlhf_trainers.losses.log_probs import chunked_log_probs
 from hf_rlhf_trainers.rollouts.statistics import RunningMoments, adapted_kl_coefficient
 
@@ -36,6 +36,14 @@ def test_whitening_reads_only_what_is_under_the_mask():
     assert not advantages.whitened(torch.ones(3, 3), MASK).any()
 
 
+def test_a_group_is_measured_against_its_own_rewards():
+    rewards = tensor([[1.0, 2, 6], [3, 3, 3]])  # The sample variances are 7 and 0, and 2.8 for all six.
+    centred = tensor([[-2.0, -1, 3], [0, 0, 0]])
+    assert_equals(advantages.group_advantages(rewards, True, "none"), [[1 - 4, 2 - 3.5, 6 - 1.5], [0, 0, 0]])
+    for scaling, divisor in {"none": 1, "group": 7**0.5 + 1e-4, "batch": 2.8**0.5 + 1e-4}.items():
+        assert_equals(advantages.group_advantages(rewards, False, scaling), (centred / divisor).tolist())
+
+
 def test_explained_variance():
     returns = tensor([1.0, 3.0])
     found = [advantages.explained_variance(values, returns) for values in (returns + 5, returns / 2, torch.zeros(2))]
@@ -48,6 +56,31 @@ def test_the_policy_loss_is_clipped_only_where_the_ratio_has_moved_the_way_of_th
     assert_equals(loss, [-2.4, 3, -1, 1.6, -2.2])
     assert_equals(torch.autograd.grad(loss.sum(), log_probs)[0], [0, 3, -1, 0, -2.2])
     assert is_clipped.tolist() == [True, False, False, True, False]
+
+
+def test_a_rising_ratio_has_a_clip_of_its_own():
+    log_probs = tensor([1.25, 1.5, 0.75]).log()
+    loss, is_clipped = clipped.clipped_policy_loss(log_probs, torch.zeros(3), tensor([2.0, 2, -2]), 0.2, clip_high=0.3)
+    assert_equals(loss, [-2.5, -2.6, 1.6])
+    assert is_clipped.tolist() == [False, True, True]
+
+
+def test_the_kl_estimate_is_never_negative_and_its_mean_is_the_divergence():
+    own, other = tensor([0.75, 0.25]), tensor([0.5, 0.5])
+    estimates = clipped.kl_estimate(own.log(), other.log())
+    assert_equals(estimates, [math.log(1.5) - 1 / 3, 1 - math.log(2)])
+    assert_equals(own @ estimates, 0.75 * math.log(1.5) + 0.25 * math.log(0.5))
+
+
+def test_the_preference_losses():
+    chosen, rejected = tensor([3.0, 0.5, 0]), tensor([1.0, 0, 1])
+    assert_equals(preference.hinge_loss(chosen, rejected), [0, 0.5, 2])
+    assert_equals(preference.hinge_loss(chosen, rejected, margin=1.5), [0.5, 2, 3.5])
+    assert_equals(preference.ipo_loss(chosen, rejected, beta=0.25), [0, 1.5**2, 9])
+    # Odds of 3 against 1, and a certainty on each side.
+    log_probs = tensor([[0.75, 1], [0.5, 1]]).log().requires_grad_()
+    assert_equals(loss := preference.odds_ratio_loss(*log_probs), [-math.log(0.75), math.log(2)])
+    assert torch.autograd.grad(loss.sum(), log_probs)[0].isfinite().all()
 
 
 def test_the_value_loss_is_the_larger_of_two():

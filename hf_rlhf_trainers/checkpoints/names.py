@@ -9,6 +9,7 @@ PROMPT_ENCODER_NAME = "prompt_encoder.safetensors"
 BASE_FOLDER = "base"
 CRITIC_FOLDER = "critic"
 FROZEN_COPY_NAME = "frozen_copy.safetensors"
+REFERENCE_SCORES_NAME = "reference_log_probs.safetensors"
 ROLLOUT_NAME = "rollout.safetensors"
 ROLLOUT_STATE_NAME = "rollout.json"
 

@@ -14,7 +14,9 @@ _COMMANDS = {
     "check": ("check", "Report what a trainer would make of a dataset, without loading weights."),
     "sft": ("train", "Fine-tune a language model."),
     "reward": ("train", "Train a reward model on preferences."),
-    "ppo": ("train", "Train a language model on rewards for its own samples."),
+    "dpo": ("train", "Train a language model on preferences."),
+    "grpo": ("train", "Train a language model on rewards for groups of its own samples."),
+    "ppo": ("train", "Train a language model and its values on rewards for its own samples."),
     "ilql": ("train", "Train a language model and Q heads on rewarded examples."),
     "export": ("export", "Merge an adapter, and write a plain model that the stock class opens."),
 }

@@ -9,7 +9,9 @@ from transformers import HfArgumentParser
 from transformers.trainer import TRAINER_STATE_NAME
 
 from ..checkpoints.names import METADATA_NAME
-from ..trainers.arguments import ILQLArguments, PPOArguments, RewardArguments, SFTArguments
+from ..trainers.arguments import DPOArguments, GRPOArguments, ILQLArguments, PPOArguments, RewardArguments, SFTArguments
+from ..trainers.dpo import DPOTrainer
+from ..trainers.grpo import GRPOTrainer
 from ..trainers.ilql import ILQLTrainer
 from ..trainers.ppo import PPOTrainer
 from ..trainers.reward import RewardTrainer
@@ -25,17 +27,27 @@ class _Inputs:
     eval_data: str | None = field(default=None, metadata={"help": "The same, for evaluation."})
 
 
-@dataclass(kw_only=True)
-class _OnlineInputs(_Inputs):
-    reward_funcs: list[str] = field(metadata={"help": "Each a module:function, a file.py:function, or a reward model."})
+@dataclass
+class _PolicyInputs(_Inputs):
     ref_model: str | None = field(default=None, metadata={"help": "The reference. By default the model as it starts."})
+
+
+@dataclass(kw_only=True)
+class _OnlineInputs(_PolicyInputs):
+    reward_funcs: list[str] = field(metadata={"help": "Each a module:function, a file.py:function, or a reward model."})
+
+
+@dataclass(kw_only=True)
+class _CriticInputs(_OnlineInputs):
     value_model: str | None = field(default=None, metadata={"help": "A critic, in place of a value head."})
 
 
 _COMMANDS: dict[str, tuple[Any, Any, Any]] = {
     "sft": (SFTTrainer, SFTArguments, _Inputs),
     "reward": (RewardTrainer, RewardArguments, _Inputs),
-    "ppo": (PPOTrainer, PPOArguments, _OnlineInputs),
+    "ppo": (PPOTrainer, PPOArguments, _CriticInputs),
+    "dpo": (DPOTrainer, DPOArguments, _PolicyInputs),
+    "grpo": (GRPOTrainer, GRPOArguments, _OnlineInputs),
     "ilql": (ILQLTrainer, ILQLArguments, _Inputs),
 }
 
@@ -51,8 +63,8 @@ def run(command: str, description: str, flags: Sequence[str]) -> int:
         elif not Path(args.resume_from_checkpoint, TRAINER_STATE_NAME).is_file():
             raise ValueError(f"{args.resume_from_checkpoint} is not a checkpoint: it has no {TRAINER_STATE_NAME}.")
         options = {"train_dataset": inputs.train_data, "eval_dataset": inputs.eval_data}
+        options |= {name: getattr(inputs, name) for name in ("ref_model", "value_model") if hasattr(inputs, name)}
         if isinstance(inputs, _OnlineInputs):
-            options |= {"ref_model": inputs.ref_model, "value_model": inputs.value_model}
             options["reward_funcs"] = list(map(reward_source, inputs.reward_funcs))
         trainer = trainer_class(inputs.model, args, **options)
 

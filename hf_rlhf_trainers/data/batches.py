@@ -1,5 +1,6 @@
 """Taking a collated batch apart again."""
 
+import hashlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import compress
@@ -12,6 +13,7 @@ from ..losses.cross_entropy import IGNORE
 from ..losses.ranking import ABSENT
 from .collators import SFTDataCollator
 from .demonstrations import SOURCE_COLUMN, Source
+from .preferences import shared_start
 from .truncation import split_at_answer
 
 
@@ -44,6 +46,38 @@ def batch_ranks(batch: Mapping[str, Any]) -> Tensor:
 def by_example(values: Tensor, ranks: Tensor) -> Tensor:
     """Rearrange one value for each batch row, [rows], like `ranks` [examples, K], with -100 for absent responses."""
     return values.new_full(ranks.T.shape, ABSENT).masked_scatter(ranks.T != ABSENT, values).T.contiguous()
+
+
+def response_batch(batch: Mapping[str, Any], encoder_decoder: bool) -> dict[str, Tensor]:
+    """A batch like `PairwiseDataCollator`'s as `input_ids`, `attention_mask`, and `labels` on what is scored."""
+    ranks, input_ids, real = batch_ranks(batch), batch["input_ids"], real_tokens(batch)
+    if unknown := sorted(
+        batch.keys() - {"input_ids", "attention_mask", "labels", "completion_mask", "ranks", "margin"}
+    ):
+        raise ValueError(f"The batch holds {', '.join(unknown)}, which the trainer would not read.")
+    inputs = {"input_ids": input_ids, "attention_mask": batch["attention_mask"]}
+    if encoder_decoder:
+        if "labels" not in batch:
+            raise ValueError("An encoder-decoder needs each row's prompt as input_ids, and its response as labels.")
+        return inputs | {"labels": batch["labels"]}
+
+    labels, position = batch.get("labels", input_ids), real.cumsum(1)
+    scored = real & (position > 1)  # Nothing predicts a row's first token.
+    if "completion_mask" in batch:
+        scored &= batch["completion_mask"] != 0
+    elif "labels" not in batch:
+        rows, example = _rows(input_ids, real), (ranks.T != ABSENT).nonzero()[:, 1]
+        starts = [shared_start(list(compress(rows, (example == each).tolist()))) for each in range(len(ranks))]
+        scored &= position > position.new_tensor(starts)[example, None]
+    return inputs | {"labels": labels.masked_fill(~scored, IGNORE)}
+
+
+def row_digests(batch: Mapping[str, Tensor], encoder_decoder: bool) -> list[int]:
+    """For each row of a `response_batch`, 64 bits that depend on its tokens and labels, and not on its padding."""
+    real = real_tokens(batch)
+    labels = _rows(batch["labels"], batch["labels"] != IGNORE if encoder_decoder else real)
+    contents = (repr(row).encode() for row in zip(_rows(batch["input_ids"], real), labels, strict=True))
+    return [int.from_bytes(hashlib.blake2b(each, digest_size=8).digest(), signed=True) for each in contents]
 
 
 def real_tokens(batch: Mapping[str, Any]) -> Tensor:

@@ -12,7 +12,7 @@ from ..losses.cross_entropy import IGNORE
 from ..losses.ranking import ABSENT
 from .demonstrations import LABEL_MASKS, SOURCE_COLUMN
 from .errors import DataError
-from .rankings import Ranking
+from .rankings import LABELS_COLUMN, Ranking
 from .values import Row
 
 
@@ -43,7 +43,7 @@ class PairwiseDataCollator(_PaddingCollator):
     n pairs give `input_ids` and `attention_mask` [2n, width]: n chosen rows, then n rejected rows. In general the
     rows are every example's first response, then every second one, and so on. Unless all examples are pairs,
     `ranks` [n, K] says how the responses rank (0 is best) and is -100 where an example has fewer than K.
-    `margin` [n] is there if an example has one.
+    `margin` [n] is there if an example has one, and `labels` [rows, width] if the examples have `responses_labels`.
 
     Args:
         tokenizer: Gives the pad id: its pad token, or else its EOS.
@@ -54,11 +54,16 @@ class PairwiseDataCollator(_PaddingCollator):
     def __call__(self, features: Sequence[Row]) -> dict[str, Tensor]:
         examples = [Ranking.from_row(feature) for feature in features]
         most = max(len(example.ranks) for example in examples)
-        rows = [example.sequences[k] for k in range(most) for example in examples if k < len(example.ranks)]
+        order = [(number, k) for k in range(most) for number, each in enumerate(examples) if k < len(each.ranks)]
+        rows = [examples[number].sequences[k] for number, k in order]
         batch = {
             "input_ids": self._padded(rows, self._pad_id()),
             "attention_mask": self._padded([[1] * len(row) for row in rows], 0),
         }
+        if any(feature.get(LABELS_COLUMN) is not None for feature in features):
+            if any(feature.get(LABELS_COLUMN) is None for feature in features):
+                raise DataError(f"Some rows of the batch have `{LABELS_COLUMN}` and some have none.")
+            batch["labels"] = self._padded([features[number][LABELS_COLUMN][k] for number, k in order], IGNORE)
         if any(example.ranks != [0, 1] for example in examples):
             batch["ranks"] = torch.tensor([[*each.ranks, *[ABSENT] * (most - len(each.ranks))] for each in examples])
         if any(feature.get("margin") is not None for feature in features):

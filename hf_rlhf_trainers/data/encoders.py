@@ -1,6 +1,7 @@
 """One dataset row in, one row of token ids out, with an account of what was cut."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -89,19 +90,10 @@ class RankingEncoder(RowEncoder):
     def __call__(self, row: Row) -> Encoded:
         record = None if is_tokenized(row) else self.read(row)
         whole, note = (Ranking.from_row(row), "") if record is None else self._tokenize(record, row)
-        kept = [self.limits.check(keep_end(ids, self.limits.max_length, self._opening_ids)) for ids in whole.sequences]
-        is_list = len(kept) > 2 or any(row.get(column) is not None for column in ("responses", "responses_ids"))
-        encoded = replace(whole, sequences=kept).to_row(is_list)
-        if "margin" in row:
-            encoded["margin"] = whole.margin
-
-        fault, lengths = "", [len(ids) for ids in whole.sequences]
-        cut_tokens = sum(lengths) - sum(map(len, kept))
-        comparisons = whole.comparisons() if cut_tokens else []
-        if any(kept[a] == kept[b] and whole.sequences[a] != whole.sequences[b] for a, b in comparisons):
-            fault = "max_length cuts off all that its responses differ in"
-        is_chat = record is not None and record.is_conversation
-        return Encoded(encoded, tuple(lengths), cut_tokens, fault, note, is_chat=is_chat)
+        kept = [keep_end(ids, self.limits.max_length, self._opening_ids) for ids in whole.sequences]
+        lengths, fault = tuple(map(len, whole.sequences)), self._cutting_fault(whole, whole.sequences, kept)
+        cut_tokens, is_chat = sum(lengths) - sum(map(len, kept)), record is not None and record.is_conversation
+        return Encoded(self._row(row, whole, kept), lengths, cut_tokens, fault, note, is_chat=is_chat)
 
     def read(self, row: Row) -> Record:
         """A raw row's record, as a ranking if it holds one."""
@@ -112,6 +104,17 @@ class RankingEncoder(RowEncoder):
         ids = datasets.List(datasets.Value("int32"))
         ranked = {"responses_ids": datasets.List(ids), "scores": ids, "margin": datasets.Value("float64")}
         return {"chosen_ids": ids, "rejected_ids": ids, "input_ids": ids, **ranked}
+
+    def _row(self, row: Row, whole: Ranking, kept: list[list[int]]) -> dict[str, Any]:
+        is_list = len(kept) > 2 or any(row.get(column) is not None for column in ("responses", "responses_ids"))
+        encoded = replace(whole, sequences=[self.limits.check(ids) for ids in kept]).to_row(is_list)
+        return encoded | ({"margin": whole.margin} if "margin" in row else {})
+
+    @staticmethod
+    def _cutting_fault(whole: Ranking, before: Sequence[Any], after: Sequence[Any]) -> str:
+        if any(after[a] == after[b] and before[a] != before[b] for a, b in whole.comparisons()):
+            return "max_length cuts off all that its responses differ in"
+        return ""
 
     def _tokenize(self, record: Record, row: Row) -> tuple[Ranking, str]:
         if not record.responses:
@@ -128,7 +131,7 @@ class TrainingRankingEncoder(RankingEncoder):
     def __call__(self, row: Row) -> Encoded:
         encoded = super().__call__(row)
         if "input_ids" in encoded.row:
-            raise DataError("it has one response; reward training needs `chosen` + `rejected`, or `responses`")
+            raise DataError("it has one response; training needs `chosen` + `rejected`, or `responses`")
         if len(set(encoded.row.get("scores", [0, 1]))) < 2:
             return encoded._replace(fault="no response is better than another")
         return encoded

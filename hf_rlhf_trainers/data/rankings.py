@@ -23,7 +23,8 @@ _MASK_COLUMNS = {
 }
 _ID_COLUMNS = (*(column for pair in _PAIR_COLUMNS for column in pair), "responses_ids", "input_ids")
 _PROMPT_COLUMNS = ("prompt_ids", "prompt_input_ids")
-TOKENIZED_COLUMNS = (*_ID_COLUMNS, *_PROMPT_COLUMNS, *_MASK_COLUMNS.values())
+LABELS_COLUMN = "responses_labels"
+TOKENIZED_COLUMNS = (*_ID_COLUMNS, *_PROMPT_COLUMNS, LABELS_COLUMN, *_MASK_COLUMNS.values())
 
 
 @dataclass(frozen=True)
@@ -74,10 +75,15 @@ def is_tokenized(row: Any) -> bool:
     return isinstance(row, Mapping) and any(column in row for column in _ID_COLUMNS)
 
 
+def prompt_ids(row: Row) -> list[int]:
+    """A tokenised row's prompt, which is empty if it has none."""
+    column = next((column for column in _PROMPT_COLUMNS if row.get(column) is not None), None)
+    return [] if column is None else _unpadded(row, column)
+
+
 def _after_prompt(row: Row, sequences: list[list[int]]) -> list[list[int]]:
     """Put the row's tokenised prompt, if it has one, before sequences that do not already start with it."""
-    column = next((column for column in _PROMPT_COLUMNS if row.get(column) is not None), None)
-    prompt = [] if column is None else _unpadded(row, column)
+    prompt = prompt_ids(row)
     return sequences if all(ids[: len(prompt)] == prompt for ids in sequences) else [prompt + ids for ids in sequences]
 
 

@@ -28,11 +28,20 @@ def keep_answer(
     if max_length is None or len(ids) <= max_length:
         return ids, labels
     start, end = _last_answer(labels)
-    prompt_length = min(start, max(max_length - (end - start), max_length // 4, 1))
-    kept_prompt = keep_end(ids[:start], prompt_length, opening_ids) if start else []
-    # A spared first token is never predicted, so its label does not matter.
-    first = start - prompt_length
-    return (kept_prompt + ids[start:])[:max_length], labels[first : first + max_length]
+    return _cut_around(start, end - start, ids, labels, max_length, opening_ids)
+
+
+def keep_answers(
+    sequences: list[list[int]], labels: list[list[int]], max_length: int | None, opening_ids: Collection[int] = ()
+) -> tuple[list[list[int]], list[list[int]]]:
+    """`keep_answer` for answers to one prompt, which ends at their first label. Each keeps as much as the longest."""
+    longest = max(map(len, sequences))
+    if max_length is None or longest <= max_length:
+        return sequences, labels
+    start = min(next((at for at, label in enumerate(each) if label != IGNORE), len(each)) for each in labels)
+    rows = zip(sequences, labels, strict=True)
+    kept = [_cut_around(start, longest - start, *row, max_length, opening_ids) for row in rows]
+    return [ids for ids, _ in kept], [each for _, each in kept]
 
 
 def split_at_answer(ids: list[int], labels: Sequence[int]) -> tuple[list[int], list[int]]:
@@ -45,6 +54,16 @@ def last_answer_only(labels: list[int]) -> list[int]:
     """`labels` without any before their last run."""
     start, _ = _last_answer(labels)
     return [IGNORE] * start + labels[start:]
+
+
+def _cut_around(
+    start: int, answer_length: int, ids: list[int], labels: list[int], max_length: int, opening_ids: Collection[int]
+) -> tuple[list[int], list[int]]:
+    prompt_length = min(start, max(max_length - answer_length, max_length // 4, 1))
+    kept_prompt = keep_end(ids[:start], prompt_length, opening_ids) if start else []
+    # A spared first token is never predicted, so its label does not matter.
+    first = start - prompt_length
+    return (kept_prompt + ids[start:])[:max_length], labels[first : first + max_length]
 
 
 def _last_answer(labels: Sequence[int]) -> tuple[int, int]:

@@ -30,6 +30,21 @@ def whitened(values: Tensor, mask: Tensor) -> Tensor:
     return torch.where(mask, (values - mean) * (variance + 1e-8).rsqrt(), 0.0)
 
 
+def group_advantages(rewards: Tensor, leave_one_out: bool, scaling: str) -> Tensor:
+    """How much better each of `rewards` [groups, completions] is than its group's mean. Equal rewards give exactly 0.
+
+    Args:
+        rewards: Two or more to a group.
+        leave_one_out: The mean is that of the group's other rewards (Ahmadian et al. 2024, arXiv 2402.14740).
+        scaling: Divide by the sample deviation of the `group` or of the whole `batch`, plus 1e-4; or `none`.
+    """
+    size, shifted = rewards.shape[1], (rewards - rewards[:, :1]).float()  # A mean of equal numbers may be rounded.
+    advantages = (shifted - shifted.mean(1, keepdim=True)) * (size / (size - 1) if leave_one_out else 1)
+    if scaling == "none":
+        return advantages
+    return advantages / ((shifted.std(1, keepdim=True) if scaling == "group" else rewards.std().float()) + 1e-4)
+
+
 def explained_variance(values: Tensor, returns: Tensor) -> Tensor:
     """1 if `values` [n] predict `returns` [n] up to a constant, and 0 if they do no better than one."""
     return 1 - (returns - values).var(correction=0) / returns.var(correction=0).clamp(min=1e-12)

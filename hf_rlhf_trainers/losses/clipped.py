@@ -5,11 +5,12 @@ from torch import Tensor
 
 
 def clipped_policy_loss(
-    log_probs: Tensor, old_log_probs: Tensor, advantages: Tensor, clip: float
+    log_probs: Tensor, old_log_probs: Tensor, advantages: Tensor, clip: float, clip_high: float | None = None
 ) -> tuple[Tensor, Tensor]:
-    """Each action's loss in fp32, and whether the clip took its gradient away."""
+    """Each action's loss in fp32, and whether the clip took its gradient away. `clip_high` is for a rising ratio."""
     ratio = (log_probs.float() - old_log_probs).exp()
-    plain, clipped = -advantages * ratio, -advantages * ratio.clamp(1 - clip, 1 + clip)
+    kept = ratio.clamp(1 - clip, 1 + (clip if clip_high is None else clip_high))
+    plain, clipped = -advantages * ratio, -advantages * kept
     return torch.where(clipped > plain, clipped, plain), clipped > plain
 
 
@@ -20,3 +21,9 @@ def clipped_value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip
         (each - returns).square() / 2 for each in (values, values.clamp(old_values - clip, old_values + clip))
     )
     return torch.where(clipped > plain, clipped, plain), clipped > plain
+
+
+def kl_estimate(log_probs: Tensor, other_log_probs: Tensor) -> Tensor:
+    """Never negative, and on average the KL divergence from the other distribution of the one that drew the actions."""
+    log_ratio = other_log_probs.float() - log_probs.float()
+    return log_ratio.expm1() - log_ratio

@@ -38,13 +38,11 @@ class Actions(NamedTuple):
 
     def by_row(self, values: Tensor) -> Tensor:
         """`values` [..., n] as [..., rows, the most actions], with 0 at padding."""
-        return values.new_zeros(*values.shape[:-1], *self.mask.shape).masked_scatter(
-            self.mask.to(values.device), values
-        )
+        return by_row(values, self.mask)
 
 
 class ActionRunner(LanguageRunner):
-    """Runs the language model under any head of ours. Call it inside the `within` of the model that is trained."""
+    """Runs the language model inside a wrapper of ours. Call it inside the `within` of the model that is trained."""
 
     def actions(
         self, batch: Mapping[str, Tensor], fast: bool, temperature: float = 1.0, entropy_gradient: bool = False
@@ -59,10 +57,8 @@ class ActionRunner(LanguageRunner):
         acts = labels != IGNORE  # At the token before each action.
         settings = {"tokens": labels[acts], "temperature": temperature, "entropy_gradient": entropy_gradient}
         scores, states = (self._packed_actions if fast else self._padded_actions)(batch, acts, settings)
-        counts = acts.sum(1, keepdim=True)
-        mask = torch.arange(int(counts.max()), device=acts.device) < counts
         log_probs, entropy = scores.to(acts.device)
-        return Actions(mask, labels[acts], log_probs, entropy, states)
+        return Actions(action_mask(acts), labels[acts], log_probs, entropy, states)
 
     def _packed_actions(
         self, batch: Mapping[str, Tensor], acts: Tensor, settings: dict[str, Any]
@@ -111,6 +107,17 @@ class ActionRunner(LanguageRunner):
         # Prompt tuning puts its own tokens in front.
         logits, states = (each[:, -acts.shape[1] :][acts.to(each.device)] for each in (logits, read_states()))
         return chunked_log_probs(logits, torch.clone, **settings), states
+
+
+def action_mask(acts: Tensor) -> Tensor:
+    """`Actions.mask` for rows that have an action wherever `acts` [rows, width] is true."""
+    counts = acts.sum(1, keepdim=True)
+    return torch.arange(int(counts.max()), device=acts.device) < counts
+
+
+def by_row(values: Tensor, mask: Tensor) -> Tensor:
+    """The actions' `values` [..., n] in the places of their `mask` [rows, the most actions], and 0 elsewhere."""
+    return values.new_zeros(*values.shape[:-1], *mask.shape).masked_scatter(mask.to(values.device), values)
 
 
 def decoder_input(model: Any, labels: Tensor) -> Tensor:

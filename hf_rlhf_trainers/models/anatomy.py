@@ -139,3 +139,8 @@ def head_names(model: Any) -> list[str]:
     model = without_peft(model)
     children = () if model.base_model is model else model.named_children()
     return [name for name, child in children if child is not model.base_model and any(True for _ in child.parameters())]
+
+
+def shares_weights(first: nn.Module, second: nn.Module) -> bool:
+    """Whether any parameter belongs to both."""
+    return not {*map(id, first.parameters())}.isdisjoint(map(id, second.parameters()))

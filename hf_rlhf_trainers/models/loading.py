@@ -25,7 +25,7 @@ from .anatomy import check_has_decoder, head_names, is_encoder_decoder
 from .headed.base import HeadedModel, is_name
 from .headed.policy import AutoModelForCausalLMWithValueHead, AutoModelForSeq2SeqLMWithValueHead
 from .headed.scoring import CriticModel, RewardModel
-from .opening import base_of, open_model, read_config
+from .opening import base_of, build_model, open_model, read_config
 from .options import Loading
 
 logger = logging.getLogger(__name__)
@@ -53,6 +53,11 @@ def load_language_model(name: Name, **options: Any) -> Any:
     if not saved.adapter_config:
         return opened.model
     return load_adapter(opened.model, saved, language_task(opened.model), trainable=True)
+
+
+def build_language_model(config: Any, **options: Any) -> Any:
+    """A decoder-only or encoder-decoder language model with random weights."""
+    return build_model(language_model_class(config), config, **options)
 
 
 def load_reward_model(name: Name, for_training: bool, **options: Any) -> Any:

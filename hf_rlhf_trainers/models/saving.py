@@ -19,7 +19,7 @@ from ..checkpoints.weights import absent_parameters, restore_weights
 from ..distributed.sharding import whole_state, without_weights
 from .adapter_files import base_weights, restore_adapter, write_adapter, write_prompt_encoder
 from .adapters import changes_its_base
-from .anatomy import is_language_model, is_peft_model, text_config, without_head, without_peft
+from .anatomy import is_language_model, is_peft_model, text_config, without_peft
 from .normalization import Normalization
 from .quantization import is_quantized, quantization_settings
 
@@ -48,11 +48,8 @@ def state_to_save(model: Any, keep: bool = True) -> dict[str, Tensor]:
     is_adapter = is_peft_model(model) and bool(base.name_or_path)
     always: tuple[str, ...] = ()
     if is_adapter:
-        ends = [
-            base.get_input_embeddings(),
-            base.get_output_embeddings(),
-            *([] if model is without_head(model) else [model.head]),
-        ]
+        heads = [model.head] if hasattr(model, "head_name") else []
+        ends = [base.get_input_embeddings(), base.get_output_embeddings(), *heads]
         always = tuple(f"{name}." for name, module in model.named_modules() if module in ends)
 
     def is_needed(name: str, tensor: Tensor) -> bool:

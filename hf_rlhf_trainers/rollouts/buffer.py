@@ -1,9 +1,11 @@
 """The episodes of one rollout, as training needs them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from ..data.collators import SFTDataCollator
 from ..losses.cross_entropy import IGNORE
@@ -21,6 +23,11 @@ def episode_batch(episodes: Sequence[Episode], encoder_decoder: bool) -> dict[st
         for each in episodes
     ]
     return SFTDataCollator()(rows)
+
+
+def by_action(rows: Sequence[Mapping[str, Any]], name: str) -> Tensor:
+    """[episodes, actions] the list that each row has under `name`, filled with 0."""
+    return pad_sequence([torch.tensor(row[name]) for row in rows], batch_first=True)
 
 
 class Buffer:

@@ -21,6 +21,7 @@ def complete(
     device: torch.device,
     stop_ids: Sequence[int] = (),
     row_options: Callable[[list[int]], dict[str, Any]] = lambda _rows: {},
+    share_prompts: bool = False,
     **options: Any,
 ) -> list[list[int]]:
     """Return the new tokens for each prompt, up to and including its stop token.
@@ -31,6 +32,7 @@ def complete(
         device: Where the model takes its input.
         stop_ids: Tokens that end a completion, besides the generation config's. `eos_token_id` overrides both.
         row_options: More options for a call of `generate`, given the indices of the prompts that it takes.
+        share_prompts: Compute a repeated prompt once. That is for a decoder that is known to take the fast path.
         **options: Passed to `generate`. `max_length` counts a row's own prompt, never its padding.
     """
     if setting(model, options, "num_return_sequences") not in (None, 1):
@@ -54,9 +56,9 @@ def complete(
     with nullcontext() if is_seq2seq else _in_step_with_other_processes(model, device):
         for rows in batches.values():
             settings = {**options, **row_options(rows), "max_new_tokens": max(budgets[row] for row in rows)}
-            completions.update(
-                zip(rows, _generate(model, [prompts[row] for row in rows], device, settings), strict=True)
-            )
+            batch = [prompts[row] for row in rows]
+            settings |= _shared_start(model, batch, device, options) if share_prompts else {}
+            completions.update(zip(rows, _generate(model, batch, device, settings), strict=True))
     return [_up_to_stop(completions[row][:budget], stops) for row, budget in enumerate(budgets)]
 
 
@@ -128,16 +130,33 @@ def _can_batch(model: Any, options: dict[str, Any], prompts: Sequence[list[int]]
 def _generate(
     model: Any, prompts: Sequence[list[int]], device: torch.device, options: dict[str, Any]
 ) -> list[list[int]]:
-    width = max(map(len, prompts))
     if is_encoder_decoder(model):
         batch = SFTDataCollator(label_inputs=False)([{"input_ids": prompt} for prompt in prompts])
         output = model.generate(**{name: tensor.to(device) for name, tensor in batch.items()}, **options)
         return getattr(output, "sequences", output)[:, 1:].tolist()
+    output = model.generate(**_left_padded(prompts, device), **options)
+    return getattr(output, "sequences", output)[:, max(map(len, prompts)) :].tolist()
+
+
+def _shared_start(
+    model: Any, prompts: Sequence[list[int]], device: torch.device, options: dict[str, Any]
+) -> dict[str, Any]:
+    """If a prompt is repeated, the option that gives `generate` a cache of all but each prompt's last token."""
+    distinct = {prompt: number for number, prompt in enumerate(dict.fromkeys(map(tuple, prompts)))}
+    if len(distinct) == len(prompts) or min(map(len, prompts)) < 2:
+        return {}
+    starts = _left_padded([list(prompt[:-1]) for prompt in distinct], device)
+    cache = model.generate(**starts, **options | {"max_new_tokens": 1, "return_dict_in_generate": True}).past_key_values
+    cache.reorder_cache(torch.tensor([distinct[tuple(prompt)] for prompt in prompts], device=device))
+    return {"past_key_values": cache}
+
+
+def _left_padded(prompts: Sequence[list[int]], device: torch.device) -> dict[str, torch.Tensor]:
+    width = max(map(len, prompts))
     # A row is padded with a token of its own, because a repetition penalty reads padding too.
     input_ids = torch.tensor([prompt[:1] * (width - len(prompt)) + prompt for prompt in prompts], device=device)
     mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts], device=device)
-    output = model.generate(input_ids=input_ids, attention_mask=mask, **options)
-    return getattr(output, "sequences", output)[:, width:].tolist()
+    return {"input_ids": input_ids, "attention_mask": mask}
 
 
 def _up_to_stop(tokens: list[int], stops: Sequence[int]) -> list[int]:

@@ -57,6 +57,7 @@ def sample(
     max_new_tokens: int,
     temperature: float,
     device: torch.device,
+    share_prompts: bool = False,
 ) -> tuple[list[Episode], Actions]:
     """Draw one completion for each prompt. Its seed decides it, and not the batch or the process that it is in.
 
@@ -80,7 +81,7 @@ def sample(
 
     with _plain_generation_config(model), final_states(without_peft(model)) as read_states:
         completions = complete(
-            model, [each.ids for each in prompts], device, stops, drawing, max_new_tokens=max_new_tokens
+            model, [each.ids for each in prompts], device, stops, drawing, share_prompts, max_new_tokens=max_new_tokens
         )
     pairs, joint = zip(prompts, completions, strict=True), " " if is_encoder_decoder(model) else ""
     episodes = [

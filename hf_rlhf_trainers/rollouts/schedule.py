@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from math import gcd
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +15,7 @@ class Ticket(NamedTuple):
     """One process's claim to one batch, made before any completion exists.
 
     Attributes:
-        prompts: Those of the whole rollout, for all processes.
+        prompts: One for each episode of the whole rollout, for all processes.
         starts_rollout: Whether no earlier batch uses that rollout.
         episodes: The indices of the batch's episodes. There may be none, in a short last rollout.
     """
@@ -30,6 +31,7 @@ class Schedule(IterableDataset):
 
     Attributes:
         rollouts: Gives a pass's prompts, one rollout's at a time.
+        group_size: How many episodes in a row have the same prompt. They stay together as far as the sizes allow.
         step_size: The episodes in one optimizer step, over all processes.
         reuses: How often each rollout is gone through.
         accumulation: The batches in one step, in each process.
@@ -39,6 +41,7 @@ class Schedule(IterableDataset):
     """
 
     rollouts: Callable[[], Iterable[list[Prompt]]]
+    group_size: int
     step_size: int
     reuses: int
     accumulation: int
@@ -47,18 +50,21 @@ class Schedule(IterableDataset):
     seed: int
 
     def __iter__(self) -> Iterator[Ticket]:
+        batch_size = self.step_size // (self.ranks * self.accumulation)
         for number, prompts in enumerate(self.rollouts()):
+            groups = np.arange(len(prompts)).reshape(-1, gcd(self.group_size, self.step_size))
             for reuse in range(self.reuses):
-                order = np.random.default_rng([self.seed, number, reuse]).permutation(len(prompts))
+                order = groups[np.random.default_rng([self.seed, number, reuse]).permutation(len(groups))].flatten()
                 for start in range(0, len(prompts), self.step_size):
-                    own = np.sort(order[start : start + self.step_size])[self.rank :: self.ranks]
+                    step = np.sort(order[start : start + self.step_size]).reshape(-1, gcd(self.group_size, batch_size))
+                    own = np.array_split(step, self.ranks)[self.rank]
                     for batch, episodes in enumerate(np.array_split(own, self.accumulation)):
-                        yield Ticket(prompts, (reuse, start, batch) == (0, 0, 0), episodes.tolist())
+                        yield Ticket(prompts, (reuse, start, batch) == (0, 0, 0), episodes.flatten().tolist())
 
 
 @dataclass
 class SizedSchedule(Schedule):
-    """A schedule over a known `number` of prompts, which lets a `Trainer` count epochs."""
+    """A schedule over a known `number` of episodes, which lets a `Trainer` count epochs."""
 
     number: int
 

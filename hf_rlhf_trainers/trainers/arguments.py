@@ -8,6 +8,13 @@ from transformers import Seq2SeqTrainingArguments, TrainingArguments
 
 from ..data.options import MAX_LENGTH_STRATEGIES, TRAIN_ON, check_max_length
 
+DPO_LOSSES = ("sigmoid", "ipo", "hinge", "simpo", "orpo", "sft")
+GRPO_CHOICES = {
+    "advantage_estimator": ("group_mean", "rloo"),
+    "scale_rewards": ("group", "batch", "none"),
+    "loss_type": ("dapo", "grpo", "dr_grpo"),
+}
+
 
 def _option(default: Any, description: str, **metadata: Any) -> Any:
     return field(default=default, metadata={"help": description, **metadata})
@@ -132,6 +139,64 @@ class PPOArguments(OnlineOptions, TrainingArguments):
 
 
 @dataclass
+class GRPOArguments(OnlineOptions, TrainingArguments):
+    """`TrainingArguments` for `GRPOTrainer`, with the `OnlineOptions`. Batch sizes count completions.
+
+    Args:
+        num_generations: The completions in a prompt's group.
+        num_iterations: How often each rollout is trained on.
+        num_mini_batches: How many optimizer steps' episodes a rollout holds.
+        advantage_estimator: A reward is compared with the `group_mean`, or under `rloo` with the mean of the others.
+        scale_rewards: Advantages are divided by the deviation of the rewards in the `group` or in the whole rollout
+            (`batch`), or by `none`. By default `group`, and under `rloo` `none`.
+        loss_type: The loss is a mean over all tokens (`dapo`), a mean of the completions' means (`grpo`), or a mean of
+            their sums over `max_completion_length` (`dr_grpo`).
+        epsilon: How far a probability ratio may move from 1 and still have a gradient.
+        epsilon_high: The same upwards, if that is to differ.
+        beta: The weight of the KL divergence from the reference. At 0 there is no reference.
+        use_bias_correction_kl: Weigh that term by the probability ratio, which makes its gradient the divergence's.
+        mask_truncated_completions: A completion that reaches the length limit counts only in its group's mean.
+    """
+
+    num_generations: int = _option(8, "The completions in a prompt's group.")
+    num_iterations: int = _option(1, "How often each rollout is trained on.")
+    num_mini_batches: int = _option(1, "How many optimizer steps' episodes a rollout holds.")
+    advantage_estimator: str = _option(
+        "group_mean", "What a reward is compared with.", choices=GRPO_CHOICES["advantage_estimator"]
+    )
+    scale_rewards: str | None = _option(
+        None, "Whose deviation divides the advantages.", choices=GRPO_CHOICES["scale_rewards"]
+    )
+    loss_type: str = _option("dapo", "How the tokens' losses are averaged.", choices=GRPO_CHOICES["loss_type"])
+    epsilon: float = _option(0.2, "How far a probability ratio may move from 1 and still have a gradient.")
+    epsilon_high: float | None = _option(None, "The same upwards, if that is to differ.")
+    beta: float = _option(0.0, "The weight of the KL divergence from the reference.")
+    use_bias_correction_kl: bool = _option(True, "Weigh the KL term by the probability ratio.")
+    mask_truncated_completions: bool = _option(False, "Give no loss to a completion that reaches the length limit.")
+
+
+@dataclass
+class DPOArguments(SharedOptions, TrainingArguments):
+    """`TrainingArguments` for `DPOTrainer`, with the `SharedOptions`.
+
+    Args:
+        loss_type: One or a list of `sigmoid`, the default, `ipo`, `hinge`, `simpo`, `orpo` and `sft`.
+        loss_weights: One for each of those. By default all are 1.
+        beta: What a log-ratio is multiplied by to give a reward. For `orpo`, the weight of the odds ratio's loss.
+        label_smoothing: The probability that a preference is the wrong way round, as `label_smoothing_factor` is.
+        simpo_gamma: How far ahead the better response's reward should be, for `simpo`.
+        precompute_ref_log_probs: Run the reference over the datasets before training, and keep no model for it.
+    """
+
+    loss_type: list[str] | None = _option(None, "One or several losses. By default sigmoid.", choices=DPO_LOSSES)
+    loss_weights: list[float] | None = _option(None, "One weight for each loss.")
+    beta: float = _option(0.1, "What a log-ratio is multiplied by to give a reward.")
+    label_smoothing: float = _option(0.0, "The probability that a preference is the wrong way round.")
+    simpo_gamma: float = _option(0.5, "How far ahead the better response's reward should be, for simpo.")
+    precompute_ref_log_probs: bool = _option(False, "Run the reference once beforehand, and keep no model for it.")
+
+
+@dataclass
 class ILQLArguments(SFTArguments):
     """`SFTArguments` for `ILQLTrainer`.
 
@@ -168,7 +233,13 @@ def check_ranges(
                 raise ValueError(f"{name} must be {expected}; got {value}.")
 
 
-def refuse_options(args: Any, trainer: str, compute_loss_func: Any, neftune_noise_alpha: float | None = None) -> None:
+def refuse_options(
+    args: Any,
+    trainer: str,
+    compute_loss_func: Any = None,
+    neftune_noise_alpha: float | None = None,
+    allowed: Sequence[str] = (),
+) -> None:
     """Raise if an option is set that a trainer of actions cannot honour."""
     parallelism = args.parallelism_config
     options = {
@@ -179,7 +250,7 @@ def refuse_options(args: Any, trainer: str, compute_loss_func: Any, neftune_nois
         "parallelism_config that splits the model or its rows": parallelism and parallelism.non_data_parallel_size > 1,
         "DataParallel; use `accelerate launch`, or show it one GPU": args.n_gpu > 1,
     }
-    if used := [name for name, is_used in options.items() if is_used]:
+    if used := [name for name, is_used in options.items() if is_used and name not in allowed]:
         raise ValueError(f"{trainer} takes no {used[0]}.")
 
 

@@ -14,20 +14,20 @@ from ..losses.advantages import at_last_action
 from ..losses.cross_entropy import IGNORE
 from ..losses.ilql import advantage_weighted_loss, conservative_loss, expectile_loss, q_learning_loss
 from ..losses.log_probs import chunked_log_probs
-from ..metrics.means import Means
 from ..models.action_runner import ActionRunner, Actions
 from ..models.anatomy import vocabulary_size
 from ..models.headed.ilql import AutoModelForCausalLMWithILQLHeads, AutoModelForSeq2SeqLMWithILQLHeads
 from ..models.loading import with_heads
+from ..rollouts.buffer import TOKEN_COLUMNS
 from .arguments import ILQLArguments, check_ranges, refuse_options
 from .base.predictions import Rows
+from .base.terms import TermsMixin
 from .sft import SFTTrainer
 
 _POLICIES = (AutoModelForCausalLMWithILQLHeads, AutoModelForSeq2SeqLMWithILQLHeads)
-_TOKEN_COLUMNS = ("input_ids", "attention_mask", "labels")
 
 
-class ILQLTrainer(SFTTrainer):
+class ILQLTrainer(SFTTrainer, TermsMixin):
     """An `SFTTrainer` whose rows also have a `reward`, from which it learns the Q values that steer `generate`.
 
     It takes the arguments of `SFTTrainer`, but no `compute_loss_func` and no NEFTune. These differ:
@@ -42,7 +42,6 @@ class ILQLTrainer(SFTTrainer):
     _encoder_class = EpisodeEncoder
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        self._means = Means()
         super().__init__(*args, **kwargs)
         refuse_options(self.args, "ILQLTrainer", self.compute_loss_func, self.neftune_noise_alpha)
         check_ranges(
@@ -59,11 +58,11 @@ class ILQLTrainer(SFTTrainer):
         self, model: nn.Module, inputs: dict[str, Any], return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Any:
         """The loss of a batch of episodes. With `return_outputs`, also its terms, with an entry for each action."""
-        if inputs.keys() != {*_TOKEN_COLUMNS, "reward"}:
+        if inputs.keys() != {*TOKEN_COLUMNS, "reward"}:
             raise ValueError(
-                f"A batch needs exactly {', '.join(_TOKEN_COLUMNS)} and reward; this one has {list(inputs)}."
+                f"A batch needs exactly {', '.join(TOKEN_COLUMNS)} and reward; this one has {list(inputs)}."
             )
-        batch = self._with_valid_ids({name: inputs[name] for name in _TOKEN_COLUMNS})
+        batch = self._with_valid_ids({name: inputs[name] for name in TOKEN_COLUMNS})
         fast = self._packs(model, batch)
         terms = dict(model(within=lambda: self._terms(self._runner.actions(batch, fast), inputs["reward"])))
         self._row_nll, self._row_losses = terms.pop("row_nll"), terms.pop("row_losses")
@@ -71,13 +70,6 @@ class ILQLTrainer(SFTTrainer):
         if self.model.training:
             self._means.add(terms)
         return (loss, terms) if return_outputs else loss
-
-    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
-        """Log as `Trainer` does, adding the loss's terms over the batches since the last training log."""
-        if "loss" in logs or "train_loss" in logs:
-            means = self._means.read(self.accelerator.gather, self.args.device)
-            logs.update(means if "loss" in logs else {})
-        super().log(logs, start_time)
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
         """Run the loop of `SFTTrainer`, generating with the `beta` that the arguments now have."""
@@ -149,7 +141,7 @@ class ILQLTrainer(SFTTrainer):
     def _build_model(self, config: Any, dtype: torch.dtype) -> Any:
         return with_heads(_POLICIES, config, dtype=dtype)
 
-    def _with_own_heads(self, model: Any) -> Any:
+    def _wrapped(self, model: Any) -> Any:
         model = with_heads(_POLICIES, model)
         _set_beta(model, self.args)
         return model

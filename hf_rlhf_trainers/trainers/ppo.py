@@ -3,31 +3,30 @@
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import asdict
+from statistics import fmean
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
-from torch.nn.utils.rnn import pad_sequence
 from transformers import PreTrainedConfig, TrainerCallback, TrainingArguments
 
-from ..data.prompts import Prompt
 from ..losses.advantages import at_last_action, explained_variance, generalized_advantages, whitened
 from ..losses.clipped import clipped_policy_loss, clipped_value_loss
 from ..losses.cross_entropy import IGNORE
-from ..metrics.means import Means
 from ..models.action_runner import Actions, decoder_input
-from ..models.adapters import language_task
 from ..models.anatomy import is_encoder_decoder
-from ..models.loading import VALUE_HEAD_CLASSES, with_heads
-from ..rollouts.buffer import Buffer, episode_batch
-from ..rollouts.statistics import RunningMoments, adapted_kl_coefficient
+from ..rollouts.buffer import by_action
+from ..rollouts.statistics import RunningMoments, adapted_kl_coefficient, drift
 from .arguments import PPOArguments, check_ranges, complete_arguments, refuse_options
-from .base import OnlineTrainer
+from .base import BaseTrainer
+from .base.critic import CriticMixin
+from .base.episodes import episode_kl
+from .base.online import OnlineMixin
 from .base.predictions import Rows
 
 
-class PPOTrainer(OnlineTrainer):
+class PPOTrainer(OnlineMixin, CriticMixin, BaseTrainer):
     """A `Trainer` that samples completions for prompts, and makes those with high rewards likelier.
 
     It takes the stock arguments in the stock order, but no `data_collator` or `compute_loss_func`. Beyond them:
@@ -92,8 +91,7 @@ class PPOTrainer(OnlineTrainer):
             value_model=value_model,
             peft_config=peft_config,
         )
-        self.model_accepts_loss_kwargs = False
-        self._set_online_state(None)
+        self._set_online_state({})
 
     def compute_loss(
         self, model: nn.Module, inputs: dict[str, Any], return_outputs: bool = False, num_items_in_batch: Any = None
@@ -110,15 +108,13 @@ class PPOTrainer(OnlineTrainer):
             value, value_is_clipped = clipped_value_loss(
                 self._values(inputs, actions), old["values"], old["returns"], args.cliprange_value
             )
-            log_ratio = actions.log_probs.detach() - old["log_probs"]
             return {
                 "total": (policy + args.vf_coef * value - args.entropy_coef * actions.entropy).sum(),
                 "policy_loss": policy.detach(),
                 "value_loss": value.detach(),
                 "clip_fraction": is_clipped,
                 "value_clip_fraction": value_is_clipped,
-                "ratio": log_ratio.exp(),
-                "update_kl": log_ratio.expm1() - log_ratio,
+                **drift(actions.log_probs, old["log_probs"]),
             }
 
         terms = dict(model(within=losses))
@@ -126,23 +122,8 @@ class PPOTrainer(OnlineTrainer):
         self._means.add(terms)
         return (loss, terms) if return_outputs else loss
 
-    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
-        """Log as `Trainer` does, adding means over the steps since the last training log, and over their rollouts."""
-        if "loss" in logs:
-            logs.update(self._means.read(self.accelerator.gather, self.args.device))
-        super().log(logs, start_time)
-
-    def _measure(self, model: nn.Module, batch: dict[str, Tensor], sampled: Actions) -> dict[str, Tensor]:
-        fast = self._path(model).fast
-
-        def measures() -> dict[str, Tensor]:
-            actions, reference = self._with_reference(batch, fast, self.args.temperature, sampled)
-            found = {"log_probs": actions.log_probs, "reference_log_probs": reference, "entropy": actions.entropy}
-            return {
-                name: actions.by_row(each) for name, each in (found | {"values": self._values(batch, actions)}).items()
-            }
-
-        return model(within=measures)
+    def _other_measures(self, batch: Mapping[str, Tensor], actions: Actions) -> dict[str, Tensor]:
+        return {"values": self._values(batch, actions)}
 
     def _values(self, batch: Mapping[str, Tensor], actions: Actions) -> Tensor:
         """[n] the value of the state in which each action was chosen."""
@@ -154,32 +135,24 @@ class PPOTrainer(OnlineTrainer):
             inputs["decoder_attention_mask"] = pad(batch["labels"] != IGNORE, (1, 0), value=True)
         return self._critic(**inputs, num_actions=actions.mask.sum(1))[actions.mask]
 
-    def _roll_out(self, prompts: list[Prompt]) -> Buffer:
-        args, rows = self.args, self._rollout_rows(prompts)
-
-        def column(name: str) -> Tensor:
-            return pad_sequence([torch.tensor(row[name]) for row in rows], batch_first=True)
-
-        log_probs, values = column("log_probs"), column("values")
-        mask = torch.arange(values.shape[1]) < torch.tensor([[len(row["values"])] for row in rows])
-        rewards = at_last_action(self._scores(rows), mask) - self.kl_coef * (log_probs - column("reference_log_probs"))
+    def _learning_signals(self, rows: Rows, mask: Tensor) -> tuple[dict[str, Tensor], dict[str, float]]:
+        args = self.args
+        log_probs, reference, values = (
+            by_action(rows, name) for name in ("log_probs", "reference_log_probs", "values")
+        )
+        rewards = at_last_action(self._scores(rows), mask) - self.kl_coef * (log_probs - reference)
         advantages = generalized_advantages(rewards, values, mask, args.gamma, args.lam)
         returns = advantages + values
 
-        metrics = self._episode_metrics(rows) | {"kl_coef": self.kl_coef}
-        metrics["explained_variance"] = explained_variance(values[mask], returns[mask]).item()
-        self._rollout_metrics = metrics
-        if args.kl_target is not None:
-            self.kl_coef = adapted_kl_coefficient(
-                self.kl_coef, metrics["kl"], args.kl_target, len(rows), args.kl_horizon
-            )
-        numbers = {
-            "log_probs": log_probs,
-            "values": values,
-            "advantages": whitened(advantages, mask),
-            "returns": returns,
+        metrics = {
+            "kl_coef": self.kl_coef,
+            "explained_variance": explained_variance(values[mask], returns[mask]).item(),
         }
-        return Buffer(episode_batch([row["episode"] for row in rows], is_encoder_decoder(self.model)) | numbers)
+        if args.kl_target is not None:
+            kl = fmean(map(episode_kl, rows))
+            self.kl_coef = adapted_kl_coefficient(self.kl_coef, kl, args.kl_target, len(rows), args.kl_horizon)
+        signals = {"log_probs": log_probs, "values": values, "returns": returns}
+        return signals | {"advantages": whitened(advantages, mask)}, metrics
 
     def _scores(self, rows: Rows) -> Tensor:
         """[episodes] the rewards as they are trained on: penalised, then scaled, then clipped."""
@@ -191,51 +164,20 @@ class PPOTrainer(OnlineTrainer):
         scores = scores / self.reward_moments.divisor if args.scale_rewards else scores
         return scores if args.cliprange_reward is None else scores.clamp(-args.cliprange_reward, args.cliprange_reward)
 
-    def get_batch_samples(self, *args: Any, **kwargs: Any) -> tuple[list[Any], Any]:
-        """The batches of one optimizer step, whose rollout's metrics count in the next log."""
-        samples = super().get_batch_samples(*args, **kwargs)
-        self._means.add({name: torch.tensor(value) for name, value in self._rollout_metrics.items()})
-        return samples
-
     @property
     def _rollout_use(self) -> tuple[int, int]:
         return self.args.num_mini_batches, self.args.num_ppo_epochs
 
     def _online_state(self) -> dict[str, Any]:
-        return {
-            "kl_coef": self.kl_coef,
-            "reward_moments": asdict(self.reward_moments),
-            "metrics": self._rollout_metrics,
-        }
+        return super()._online_state() | {"kl_coef": self.kl_coef, "reward_moments": asdict(self.reward_moments)}
 
-    def _set_online_state(self, state: dict[str, Any] | None) -> None:
-        state = state or {}
-        is_adaptive = self.args.kl_target is not None
-        self.kl_coef = state["kl_coef"] if state and is_adaptive else self.args.kl_coef
+    def _set_online_state(self, state: dict[str, Any]) -> None:
+        super()._set_online_state(state)
+        self.kl_coef = state["kl_coef"] if state and self.args.kl_target is not None else self.args.kl_coef
         self.reward_moments = RunningMoments(**state.get("reward_moments", {}))
-        self._rollout_metrics, self._means = state.get("metrics", {}), Means()
 
     def _count_items(self, batch: Mapping[str, Any]) -> Tensor:
         return (batch["labels"] != IGNORE).sum()
-
-    def _unused_weights(self) -> list[Any]:
-        return [] if self._critic is None else [*self.model.head.parameters(), *self._critic.weights_beside_head()]
-
-    def _load_model(self, name: str, dtype: torch.dtype) -> Any:
-        return with_heads(VALUE_HEAD_CLASSES, name, dtype=dtype)
-
-    def _build_model(self, config: Any, dtype: torch.dtype) -> Any:
-        return with_heads(VALUE_HEAD_CLASSES, config, dtype=dtype)
-
-    def _with_own_heads(self, model: Any) -> Any:
-        return with_heads(VALUE_HEAD_CLASSES, model)
-
-    def _finish_setup(self, model: Any) -> None:
-        # A random head's values can be ten times a reward, and advantages would be mostly their noise.
-        model.companions._modules.get("critic", model).silence_new_head()
-
-    def _peft_task(self, model: Any) -> str:
-        return language_task(model)
 
 
 def _check_options(args: Any, compute_loss_func: Any) -> None:

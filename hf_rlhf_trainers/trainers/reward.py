@@ -7,16 +7,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoModelForSequenceClassification, PreTrainedConfig, TrainerCallback, TrainingArguments
 from transformers.modeling_outputs import SequenceClassifierOutput
 
 from ..data.batches import batch_ranks, by_example
-from ..data.collators import PairwiseDataCollator
 from ..data.encoders import RankingEncoder, TrainingRankingEncoder
-from ..data.layouts import is_raw
 from ..losses.ranking import ABSENT, bradley_terry_loss, comparisons
-from ..metrics.ranking import RankingTally
 from ..models.adapters import check_head_is_saved
 from ..models.anatomy import is_language_model, text_config, without_peft
 from ..models.balancing import balancing_coefficient, balancing_losses
@@ -28,12 +24,11 @@ from ..models.row_runner import RowRunner
 from ..models.scoring_runners import scoring_runner
 from .arguments import RewardArguments, complete_arguments
 from .base import BaseTrainer
-from .base.columns import ExampleColumnsMixin
 from .base.datasets import Split
-from .base.predictions import Rows
+from .base.ranking import RankingMixin
 
 
-class RewardTrainer(BaseTrainer, ExampleColumnsMixin):
+class RewardTrainer(RankingMixin, BaseTrainer):
     """A `Trainer` that teaches a model to score better responses higher.
 
     It takes the stock arguments in the stock order. These differ:
@@ -53,7 +48,6 @@ class RewardTrainer(BaseTrainer, ExampleColumnsMixin):
     """
 
     _arguments_class = RewardArguments
-    _collator_class = PairwiseDataCollator
 
     def __init__(
         self,
@@ -75,7 +69,6 @@ class RewardTrainer(BaseTrainer, ExampleColumnsMixin):
     ) -> None:
         args = complete_arguments(args, RewardArguments)
         _check_options(args, compute_loss_func)
-        self._train_tally = RankingTally()
         super().__init__(
             model=model,
             args=args,
@@ -96,8 +89,6 @@ class RewardTrainer(BaseTrainer, ExampleColumnsMixin):
             raise ValueError(
                 "RewardTrainer does not support tensor, context or sequence parallelism. See ring_attention_size."
             )
-        # `Trainer` then averages over a step's batches, so a subclass's `compute_loss` may return a plain mean.
-        self.model_accepts_loss_kwargs = False
         self._current_runner = self._make_runner()  # Settles the pad token before anything is saved.
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
@@ -135,90 +126,31 @@ class RewardTrainer(BaseTrainer, ExampleColumnsMixin):
         self, model: nn.Module, inputs: dict[str, Any], return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Any:
         """The batch's loss, from one forward pass. With `return_outputs`, also its raw scores as `logits` [rows, 1]."""
-        ranks, extra = batch_ranks(inputs), self._runner.extra_inputs(inputs)
+        count, extra = self._count_items(inputs), self._runner.extra_inputs(inputs)
         self._path(model, f"the batch holds {', '.join(extra)}" if extra else None)
         coefficient = self._balancing_coefficient(self.model) if self.model.training else 0.0
         with balancing_losses(self.model, wanted=coefficient > 0) as balancing:
             outputs = SequenceClassifierOutput(logits=self._runner.scores(model, inputs)[:, None])
-        scores, count = by_example(outputs.logits[:, 0], ranks), self._count_items(inputs)
-        if self.model.training:
-            self._train_tally.add(scores, ranks, _lengths(inputs, ranks))
-
-        if self.compute_loss_func is None:
-            loss = self._share_of_step(self._comparison_losses(scores, ranks, inputs).sum(), count, num_items_in_batch)
-        elif num_items_in_batch is None:
-            loss = self.compute_loss_func(outputs, ranks, num_items_in_batch=count)
-        else:
-            loss = self.compute_loss_func(outputs, ranks, num_items_in_batch=num_items_in_batch)
-            loss = loss * self._averaged_processes
+        loss = self._ranking_loss(outputs, inputs, num_items_in_batch)
         if balancing:
             mean = torch.stack([each.to(loss.device) for each in balancing]).mean()
             loss = loss + self._share_of_step(coefficient * count * mean, count, num_items_in_batch)
         return (loss, outputs) if return_outputs else loss
 
-    def prediction_step(
-        self, model: nn.Module, inputs: dict[str, Any], prediction_loss_only: bool, ignore_keys: list[str] | None = None
-    ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-        """Return a batch's loss, and its scores and ranks [examples, K], which are -100 where a response is absent."""
-        inputs = self._prepare_inputs(inputs)
-        with torch.no_grad(), self.compute_loss_context_manager():
-            loss, outputs = self.compute_loss(model, inputs, return_outputs=True)
+    def _comparison_losses(self, outputs: Mapping[str, Tensor], inputs: Mapping[str, Any]) -> Tensor:
         ranks = batch_ranks(inputs)
-        raw = outputs["logits"][:, 0]
-        scores = by_example(Normalization.of(self.model.config)(raw), ranks)
-        columns = {"scores": scores, "raw": by_example(raw, ranks), "ranks": ranks, "lengths": _lengths(inputs, ranks)}
-        columns["loss"] = (
-            self._example_losses(columns["raw"], ranks, inputs) if self._has_own_loss else loss.expand(len(ranks))
-        )
-        examples = zip(*(column.tolist() for column in columns.values()), strict=True)
-        self._record([dict(zip(columns, example, strict=True)) for example in examples])
-        return (loss, None, None) if prediction_loss_only else (loss, scores, ranks)
-
-    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
-        """Log as `Trainer` does, adding the ranking metrics of the batches since the last training log."""
-        if "loss" in logs:
-            logs.update(self._train_tally.read(self.accelerator.gather))
-        elif "train_loss" in logs:
-            self._train_tally = RankingTally()  # The run is over; its last batches do not belong to the next one.
-        super().log(logs, start_time)
-
-    def _comparison_losses(self, scores: Tensor, ranks: Tensor, inputs: Mapping[str, Any]) -> Tensor:
-        """[comparisons] Bradley-Terry losses, given `scores` and `ranks` [examples, K]."""
-        pairs = comparisons(ranks)
+        pairs, scores = comparisons(ranks), by_example(outputs["logits"][:, 0], ranks)
         margin = self.args.margin + (inputs["margin"].float().flatten()[pairs.example] if "margin" in inputs else 0.0)
         centering = self.args.center_rewards_coefficient or 0.0
         return bradley_terry_loss(*pairs.sides(scores), margin, self.args.label_smoothing_factor, centering)
 
-    def _example_losses(self, scores: Tensor, ranks: Tensor, inputs: Mapping[str, Any]) -> Tensor:
-        """[examples] means. Unlike the batch's, they leave out the examples that only fill up a last batch."""
-        example, losses = comparisons(ranks).example, self._comparison_losses(scores, ranks, inputs)
-        return losses.new_zeros(len(ranks)).index_add_(0, example, losses) / example.bincount(
-            minlength=len(ranks)
-        ).clamp(min=1)
+    def _row_measures(self, outputs: Mapping[str, Tensor], inputs: Mapping[str, Any]) -> dict[str, Tensor]:
+        measures = super()._row_measures(outputs, inputs)
+        return measures | {"raw": measures["scores"], "scores": Normalization.of(self.model.config)(measures["scores"])}
 
     @property
     def _has_own_loss(self) -> bool:
         return self.compute_loss_func is None and type(self).compute_loss is RewardTrainer.compute_loss
-
-    def _count_items(self, batch: Mapping[str, Any]) -> Tensor:
-        return torch.tensor(len(comparisons(batch_ranks(batch)).example))
-
-    def _summarize(self, rows: Rows) -> dict[str, float | None]:
-        def column(name: str) -> Tensor:
-            return pad_sequence([torch.tensor(row[name]) for row in rows], batch_first=True, padding_value=ABSENT)
-
-        ranks, tally = column("ranks"), RankingTally()
-        tally.add(column("scores"), ranks, column("lengths"))
-        # Each row holds its own mean or its batch's, so weighting by comparisons makes the batch size irrelevant.
-        losses = torch.tensor([row["loss"] for row in rows])[comparisons(ranks).example]
-        return {"loss": losses.mean().item() if len(losses) else None, **tally.read()}
-
-    def _public_row(self, row: dict[str, Any]) -> dict[str, Any]:
-        present = [(score, rank) for score, rank in zip(row["scores"], row["ranks"], strict=True) if rank != ABSENT]
-        scores, ranks = map(list, zip(*present, strict=True))
-        if len(scores) == 1:
-            return {"score": scores[0]}
-        return {"chosen": scores[0], "rejected": scores[1]} if ranks == [0, 1] else {"scores": scores}
 
     def _measured_dataset(self) -> Any:
         has_one = self.eval_dataset is not None and not isinstance(self.eval_dataset, dict)
@@ -263,20 +195,8 @@ class RewardTrainer(BaseTrainer, ExampleColumnsMixin):
             f"with a value head; {problem}."
         )
 
-    def _passes_unchanged(self, row: Any, is_file: bool) -> bool:
-        if self._has_own_collator:
-            return False
-        return RankingEncoder.is_tokenized(row) or not is_raw(row) or self._collator_reads_text()
-
     def _encoder(self, split: Split, is_file: bool) -> RankingEncoder:
         return (TrainingRankingEncoder if split == "train" else RankingEncoder)(self._tokenizer, self._limits())
-
-    def _default_collator(self) -> PairwiseDataCollator:
-        return PairwiseDataCollator(self._tokenizer)
-
-
-def _lengths(inputs: Mapping[str, Any], ranks: Tensor) -> Tensor:
-    return by_example((inputs["attention_mask"] != 0).sum(1), ranks)
 
 
 def _check_options(args: Any, compute_loss_func: Any) -> None:
@@ -287,8 +207,6 @@ def _check_options(args: Any, compute_loss_func: Any) -> None:
             raise ValueError(f"{name} must not be negative; got {getattr(args, name)}.")
     if args.neftune_noise_alpha:
         raise ValueError("neftune_noise_alpha is for SFTTrainer: noise would differ between the sides of a pair.")
-    if "inputs" in args.include_for_metrics:
-        raise ValueError("include_for_metrics cannot hold 'inputs': a batch has several rows for each example.")
     options = ("margin", "label_smoothing_factor", "center_rewards_coefficient")
     if compute_loss_func is not None and (unused := [name for name in options if getattr(args, name)]):
         raise ValueError(f"compute_loss_func replaces the built-in loss, so {', '.join(unused)} would have no effect.")

@@ -22,8 +22,7 @@ from ..models.anatomy import is_encoder_decoder, is_language_model
 from ..models.headed.language import HeadedLanguageModel
 from ..models.headed.policy import PolicyWithValueHead
 from ..models.headed.scoring import ScoringModel
-from ..models.loading import language_model_class, load_language_model
-from ..models.opening import build_model
+from ..models.loading import build_language_model, load_language_model
 from .arguments import SFTArguments, complete_arguments
 from .base import BaseTrainer
 from .base.columns import RowColumnsMixin
@@ -192,7 +191,7 @@ class SFTTrainer(LanguageLossMixin, BaseTrainer, RowColumnsMixin, PredictWithGen
         return load_language_model(name, dtype=dtype)
 
     def _build_model(self, config: Any, dtype: torch.dtype) -> Any:
-        return build_model(language_model_class(config), config, dtype=dtype)
+        return build_language_model(config, dtype=dtype)
 
     def _check_model(self, model: Any) -> None:
         if isinstance(model, ScoringModel):

@@ -14,6 +14,10 @@ from hf_rlhf_trainers import (
     AutoModelForCausalLMWithValueHead,
     AutoModelForSeq2SeqLMWithILQLHeads,
     AutoModelForSeq2SeqLMWithValueHead,
+    DPOArguments,
+    DPOTrainer,
+    GRPOArguments,
+    GRPOTrainer,
     ILQLArguments,
     ILQLTrainer,
     PPOArguments,
@@ -28,18 +32,10 @@ from hf_rlhf_trainers.losses import cross_entropy
 from hf_rlhf_trainers.models.loading import load_language_model, load_reward_model
 
 from .. import online, tiny
+from ..online import preferences
 from . import engines
 
 STEP_ROWS = 8
-
-
-def preferences(count):
-    """Pairs, ranked responses and ties, so that the ranks' batches differ in rows and in comparisons."""
-    rows = []
-    for number, row in enumerate(tiny.pairs(count)):
-        responses = [row["chosen"], row["rejected"], " bird", " hill tree"][: 2 + number % 3]
-        rows.append({"prompt": row["prompt"], "responses": responses, "scores": [2, 1, 1, 0][: len(responses)]})
-    return rows
 
 
 def demonstrations(count, encoder_decoder):
@@ -67,13 +63,14 @@ class Run:
     ring: int = 1
     fast: bool = True
     whole_batches: bool = False
+    gives_reference: bool = False
     folder: str = ""
 
     def prepare(self, folder):
         self.folder = folder
         is_classifier = (self.task, self.model) == ("reward", "stock")
         model = (tiny.reward_model if is_classifier else tiny.language_model)(self.kind, **self.config)
-        if self.task == "ppo":
+        if self.task in ("ppo", "grpo"):
             online.stopping(model)
             tiny.saved(RewardModel.from_backbone(model.config), f"{folder}/judge")
         if self.model != "stock":
@@ -106,12 +103,12 @@ class Run:
             engine, arguments_class, self.engine_options, **settings | own_settings | self.settings
         )
         model, options = f"{self.folder}/{source}", {"train_dataset": rows, "eval_dataset": self.held_out}
-        if self.task == "ppo":
-            critic = f"{self.folder}/judge" if source == "base" else None  # A saved policy brings its own.
-            options |= {
-                "reward_funcs": [online.letters, f"{self.folder}/judge"],
-                "value_model": critic if self.model == "critic" else None,
-            }
+        if self.task in ("ppo", "grpo"):
+            options["reward_funcs"] = [online.letters, f"{self.folder}/judge"]
+        if self.model == "critic" and source == "base":  # A saved policy brings its own.
+            options["value_model"] = f"{self.folder}/judge"
+        if self.gives_reference:
+            options["ref_model"] = f"{self.folder}/base"
         if self.model == "hydra":
             model = self._policy.from_pretrained(model, num_layers_unfrozen=1)
         elif source == "base" and self.task == "reward":  # Loading draws other random numbers under ZeRO-3.
@@ -124,9 +121,13 @@ class Run:
     def _task(self):
         if self.task == "reward":
             return RewardTrainer, RewardArguments, preferences(20), {"normalize_reward": True}
-        if (
-            self.task == "ppo"
-        ):  # The checkpoint falls within the first rollout, and the second leaves a rank without rows.
+        if self.task == "dpo":
+            return DPOTrainer, DPOArguments, preferences(20), {"loss_type": ["sigmoid", "sft"], "beta": 0.5}
+        # The checkpoint falls within the first rollout, and the second leaves a rank without rows.
+        if self.task == "grpo":
+            settings = {"num_iterations": 3, "max_completion_length": 5, "per_device_rollout_batch_size": 3}
+            return GRPOTrainer, GRPOArguments, online.PROMPTS[:5], settings | {"num_generations": 2, "beta": 0.1}
+        if self.task == "ppo":
             settings = {"num_ppo_epochs": 3, "max_completion_length": 5, "per_device_rollout_batch_size": 3}
             settings |= {"scale_rewards": True, "kl_target": 0.1, "kl_horizon": 10, "entropy_coef": 0.01}
             return PPOTrainer, PPOArguments, online.PROMPTS[:9], settings
@@ -138,7 +139,7 @@ class Run:
 
     @property
     def held_out(self):
-        return preferences(5) if self.task == "reward" else online.EPISODES[:5]
+        return preferences(5) if self.task in ("reward", "dpo") else online.EPISODES[:5]
 
     def __call__(self, engine):
         with pytest.MonkeyPatch.context() as patch:
@@ -193,7 +194,7 @@ class Run:
 
     def reopened(self, name):
         weights = tiny.weights(self.trainer(None, "unused", source=name).model.float())
-        return {name: weight for name, weight in weights.items() if not name.startswith("companions.reference.")}
+        return {name: weight for name, weight in weights.items() if ".reference." not in name}
 
     def _check_holds_no_base(self, checkpoint):
         base = load_file(Path(self.folder, "base/model.safetensors"))

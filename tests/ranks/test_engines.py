@@ -94,6 +94,19 @@ MORE_REINFORCEMENT = [
     Run("ilql", "ilql_heads"),
     Run("ilql", "ilql_heads", settings=BF16),
 ]
+WITHOUT_CRITIC = [Run("dpo"), Run("dpo", adapter={}), Run("grpo", adapter={})]
+PRECOMPUTED = {"precompute_ref_log_probs": True}
+MORE_WITHOUT_CRITIC = [
+    Run("dpo", config=TIED, settings=PRECOMPUTED | CHECKPOINTING),
+    Run("dpo", settings=PRECOMPUTED, gives_reference=True),
+    Run("dpo", "hydra", settings=CHECKPOINTING),
+    Run("dpo", adapter={"target_modules": ["q_proj", "lm_head"]}, settings=CHECKPOINTING),
+    Run("dpo", settings={"loss_type": "orpo"}),
+    Run("dpo", adapter={}, settings=BF16),
+    Run("grpo", settings={"num_generations": 8, "loss_type": "grpo", "mask_truncated_completions": True}),
+    Run("grpo", settings={"beta": 0.0, "num_iterations": 1}),
+    Run("grpo", kind="bloom", fast=False, gives_reference=True),
+]
 RINGS = [
     Run("reward", "reward_model", ring=2),
     Run("sft", ring=2, settings={"label_smoothing_factor": 0.1, **CHECKPOINTING}),
@@ -116,8 +129,16 @@ def test_two_ranks_equal_one_process(engine):
 
 
 @pytest.mark.parametrize("engine", ["ddp", "zero3"])
-def test_ppo_and_ilql_on_two_ranks_equal_one_process(engine):
-    check_runs(engine, REINFORCEMENT)
+def test_the_other_methods_on_two_ranks_equal_one_process(engine):
+    check_runs(engine, [*REINFORCEMENT, *WITHOUT_CRITIC])
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("engine", ["ddp", "zero2", "zero3", "fsdp2"])
+def test_dpo_and_grpo_in_every_form_equal_one_process(engine):
+    seq2seq = [Run("dpo", kind="t5", fast=False), Run("grpo", kind="t5", fast=False)]
+    runs = {"zero2": WITHOUT_CRITIC, "fsdp2": WITHOUT_CRITIC + MORE_WITHOUT_CRITIC}
+    check_runs(engine, runs.get(engine, seq2seq + MORE_WITHOUT_CRITIC))
 
 
 @pytest.mark.exhaustive

@@ -1,37 +1,29 @@
-"""What reward models, critics and policies with a value head share: adapters, saving and restoring."""
+"""What reward models, critics and policies with a value head share: a head that is saved and restored."""
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedConfig, PreTrainedModel
-from transformers.utils import PushToHubMixin
+from transformers import PreTrainedConfig
 
-from ...checkpoints.atomic import replacing
 from ...checkpoints.folder import SavedFolder
 from ...checkpoints.layouts import find_head, no_head_error
 from ...checkpoints.metadata import HeadSettings
 from ...checkpoints.names import HEAD_NAME
 from ...checkpoints.tensor_files import under, write_tensors
-from ...checkpoints.trainable import check_base
-from ...distributed.sharding import agree_on_new_weights, has_shards, load_state, whole
-from ..adapters import add_adapter, check_checkpointing, language_task
-from ..anatomy import is_peft_model, without_peft
+from ...distributed.sharding import agree_on_new_weights, load_state, whole
 from ..options import Tuning
-from ..quantization import prepare_quantized
-from ..saving import describe, restore_model, state_to_save, write_model
-from ..wrapper import ModelWrapper
+from ..savable import BACKBONE_PREFIX, SavableWrapper
+from ..saving import describe, write_model
 from .heads import load_layers
 
-BACKBONE_PREFIX = "pretrained_model."
 
-
-class HeadedModel(ModelWrapper, PushToHubMixin, ABC):
+class HeadedModel(SavableWrapper, ABC):
     """A transformers model or `PeftModel`, and a head that stays outside any adapter and always trains.
 
     Every `forward` takes `values_only=True`, and then returns just `{"value": [rows, width]}`: the head's own output
@@ -40,23 +32,16 @@ class HeadedModel(ModelWrapper, PushToHubMixin, ABC):
     Attributes:
         pretrained_model: The model under the head.
         head_name: The attribute that holds the head.
-        max_length: The length that rows were cut to in training, if that is known.
         gives_rewards: Whether `RewardTrainer` has had the model.
     """
 
     def __init__(self, pretrained_model: Any, head: nn.Module, head_name: str) -> None:
-        if not isinstance(without_peft(pretrained_model), PreTrainedModel) or isinstance(
-            pretrained_model, ModelWrapper
-        ):
-            raise TypeError(f"Expected a transformers model or a PeftModel, not {type(pretrained_model).__name__}.")
         super().__init__(pretrained_model)
         if not head_name.isidentifier() or hasattr(type(self), head_name) or head_name in ("config", *self._modules):
             raise ValueError(f"A head cannot be called {head_name!r}.")
         self.head_name = head_name
-        self.max_length: int | None = None
         self.gives_rewards = False
         self._drawn_weight: Tensor | None = None
-        prepare_quantized(self.transformers_model)
         last_device = list(self.transformers_model.parameters())[-1].device
         self._modules[head_name] = head if last_device.type == "meta" else head.to(last_device)
         agree_on_new_weights(self)
@@ -79,58 +64,18 @@ class HeadedModel(ModelWrapper, PushToHubMixin, ABC):
         tied = {id(weight) for weight in model.get_input_embeddings().parameters()}
         return [weight for reader in readers for weight in reader.parameters() if id(weight) not in tied]
 
-    def silence_new_head(self) -> None:
-        """Have a head that is still as it was drawn give 0 for every state. A trained one stays as it is."""
+    @property
+    def head_is_new(self) -> bool:
+        """Whether the head is still as it was drawn. If it is sharded, every process must ask."""
         first, drawn = whole(next(self.head.parameters())), self._drawn_weight
-        if drawn is not None and torch.equal(drawn.to(first), first):
+        return drawn is not None and torch.equal(drawn.to(first), first)
+
+    def silence_new_head(self) -> None:
+        """Have a new head give 0 for every state. A trained one stays as it is."""
+        if self.head_is_new:
             last = [layer for layer in self.head.modules() if isinstance(layer, nn.Linear)][-1]
             load_state(last, {"weight": torch.zeros(1, last.in_features)})
             self._mark_head_as_new()
-
-    def add_peft_adapter(self, peft_config: Any, new_token_ids: Sequence[int] = ()) -> None:
-        """Freeze `pretrained_model` under a new adapter, which also learns the embeddings of `new_token_ids`."""
-        task_type = language_task(self.pretrained_model)
-        self.pretrained_model = add_adapter(self.pretrained_model, peft_config, task_type, new_token_ids)
-        self.train(self.training)
-
-    def enable_checkpointing(self) -> None:
-        """Switch gradient checkpointing on, under the name that this release of transformers has for it."""
-        check_checkpointing(self)
-        (getattr(self, "activation_checkpointing_enable", None) or self.gradient_checkpointing_enable)()
-
-    def save_pretrained(
-        self,
-        save_directory: str | os.PathLike[str],
-        *,
-        only_trainable: bool = False,
-        state_dict: Mapping[str, Tensor] | None = None,
-        is_main_process: bool = True,
-        max_shard_size: int | str = "50GB",
-        safe_serialization: Literal[True] = True,
-    ) -> None:
-        """Save the model or its adapter in the standard form, and the head in `value_head.safetensors`.
-
-        An earlier save in the folder is replaced only once this one is complete. If the model is sharded, every process
-        must call this, and the first one writes.
-
-        Args:
-            save_directory: The folder.
-            only_trainable: Leave out frozen weights and name the base that has them. Only this package opens that.
-            state_dict: The model's whole state, if you have gathered it already.
-            is_main_process: Other processes write nothing.
-            max_shard_size: As in transformers.
-            safe_serialization: For older scripts. There is no other way to save.
-        """
-        if not safe_serialization:
-            raise ValueError("Weights are saved as safetensors, so safe_serialization cannot be False.")
-        if state_dict is None and has_shards(self):
-            is_main_process = is_main_process and torch.distributed.get_rank() == 0
-            state_dict = state_to_save(self, keep=is_main_process)
-        if only_trainable and not is_peft_model(self):
-            check_base(self.pretrained_model, save_directory)
-        if is_main_process:
-            with replacing(save_directory) as staging:
-                self.write_files(staging, state_dict, only_trainable, max_shard_size=max_shard_size)
 
     def write_files(
         self, folder: Path, state_dict: Mapping[str, Tensor] | None, only_trainable: bool, **options: Any
@@ -152,7 +97,7 @@ class HeadedModel(ModelWrapper, PushToHubMixin, ABC):
         if (stored := find_head(saved, self.head_name)) is None:
             raise no_head_error(saved)
         load_layers(self.head_layers, stored)
-        restore_model(self.pretrained_model, saved)
+        super().restore(saved)
         self.take_settings(saved)
 
     def take_settings(self, saved: SavedFolder) -> None:

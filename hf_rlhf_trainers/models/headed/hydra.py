@@ -16,7 +16,7 @@ from transformers import PreTrainedConfig
 from transformers.integrations import is_fsdp_enabled
 
 from ...checkpoints.tensor_files import check_complete, under
-from ...distributed.sharding import copy_of, load_state, outline
+from ...distributed.sharding import copy_of, load_state, outline, whole_state
 from ..anatomy import is_encoder_decoder, text_config
 from ..interception import recording, standing_in
 from ..runner import evaluating, sample_batch
@@ -76,18 +76,30 @@ class Hydra(Reference):
         return self._recording(policy) if self._replay_is_exact else nullcontext()
 
     @contextmanager
-    def standing_in(self, policy: Any, shared: Any = None) -> Iterator[None]:
-        """Put the copies in the place of the top layers, and what was `shared` in that of the trunk."""
+    def standing_in(self, policy: Any) -> Iterator[None]:
+        """Put the copies in the place of the top layers."""
         check_frozen(policy, {id(each) for name in self.names for each in policy.get_submodule(name).parameters()})
-        trunk = policy.get_submodule(self.layers_name)[: self.depth]
         with ExitStack() as stack:
             for name, frozen in zip(self.names, self.copies, strict=True):
                 stack.enter_context(standing_in(policy.get_submodule(name), frozen))
+            yield
+
+    @contextmanager
+    def replaying(self, policy: Any, shared: Any) -> Iterator[None]:
+        """Put what was `shared` in the place of the trunk."""
+        trunk = policy.get_submodule(self.layers_name)[: self.depth]
+        with ExitStack() as stack:
             for module, output in (shared or {}).items():
                 # Only the last layer's output matters, so it will do for all of them.
                 for replayed in trunk if module in trunk else [module]:
                     stack.enter_context(standing_in(replayed, _returning(output)))
             yield
+
+    def renewed(self, policy: Any) -> Reference:
+        """Give the copies the weights of the top layers."""
+        for name, frozen in zip(self.names, self.copies, strict=True):
+            load_state(frozen, whole_state(policy.get_submodule(name)))
+        return self
 
     def tensors(self, policy: Any, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """The copies' weights, under the names of what they are copies of."""
@@ -150,7 +162,7 @@ class Hydra(Reference):
             with self._recording(policy) as shared, self.standing_in(policy):
                 expected = policy(**inputs).logits
             try:
-                with self.standing_in(policy, shared):
+                with self.standing_in(policy), self.replaying(policy, shared):
                     replayed = policy(**inputs).logits
             except (LookupError, TypeError, AttributeError):  # Such as keys and values that a lower layer leaves.
                 return False

@@ -13,6 +13,7 @@ from ...checkpoints.folder import SavedFolder
 from ..adapter_files import load_adapter
 from ..adapters import language_task
 from ..anatomy import check_has_decoder, is_encoder_decoder, is_language_model, virtual_tokens
+from ..bare_policy import unwrapped
 from ..interception import in_eval_mode
 from ..opening import build_model, open_model, read_config
 from ..options import Loading
@@ -33,7 +34,7 @@ class HeadedLanguageModel(HeadedModel):
     _is_encoder_decoder: bool
 
     def __init__(self, pretrained_model: Any, head: nn.Module, head_name: str) -> None:
-        super().__init__(pretrained_model, head, head_name)
+        super().__init__(unwrapped(pretrained_model), head, head_name)
         if not is_language_model(pretrained_model):
             raise ValueError(
                 f"{type(self).__name__} needs a language model, not {type(self.transformers_model).__name__}."

@@ -17,7 +17,6 @@ from ...checkpoints.layouts import VALUE_HEAD, find_head
 from ...checkpoints.metadata import HeadSettings
 from ...checkpoints.names import REFERENCE_NAME
 from ...checkpoints.tensor_files import read_tensors, tensor_shapes, under, write_tensors
-from ..adapters import changes_its_base
 from ..anatomy import (
     final_width,
     is_encoder_decoder,
@@ -31,7 +30,7 @@ from .base import refuse_loading_options
 from .heads import ValueHead, stored_layers
 from .hydra import Hydra, trlx_layer_count
 from .language import HeadedLanguageModel, check_live_model, extended_output
-from .references import AdapterOff, Reference, copy_of_adapter
+from .references import AdapterCopy, AdapterOff, Reference, copy_of_adapter, under_new_adapter
 
 logger = logging.getLogger(__name__)
 
@@ -52,6 +51,7 @@ class PolicyWithValueHead(HeadedLanguageModel):
         super().__init__(pretrained_model, v_head, VALUE_HEAD)
         self.reference = Reference(_NO_REFERENCE)
         self._reference_is_in_base = False
+        self._may_have_trained = False  # Since it got its reference.
 
     @classmethod
     def from_pretrained(
@@ -133,6 +133,7 @@ class PolicyWithValueHead(HeadedLanguageModel):
             fp32. Their length is that of the decoder's input, without prompt tuning's own tokens. `logits_to_keep`
             shortens only the logits.
         """
+        self._may_have_trained |= torch.is_grad_enabled()
         if within is not None:
             return within()
         inputs = {"input_ids": input_ids, "attention_mask": attention_mask, "labels": labels, **inputs}
@@ -177,9 +178,15 @@ class PolicyWithValueHead(HeadedLanguageModel):
         if isinstance(self.reference, Hydra):
             raise ValueError("A model trains either its top layers (num_layers_unfrozen) or an adapter, not both.")
         super().add_peft_adapter(peft_config, new_token_ids)
-        policy = self.pretrained_model
-        self.reference = copy_of_adapter(policy) if changes_its_base(policy.active_peft_config) else AdapterOff()
+        self.reference, self._may_have_trained = under_new_adapter(self.pretrained_model), False
         self.train(self.training)
+
+    def renew_reference(self) -> None:
+        """Take the model as it is now for the reference."""
+        if self._may_have_trained:
+            self.reference = self.reference.renewed(self.pretrained_model)
+            self._reference_is_in_base = self._may_have_trained = False
+            self.train(self.training)
 
     def restore(self, saved: SavedFolder) -> None:
         """Load a save of this very model, as resuming does."""
@@ -248,8 +255,11 @@ class PolicyWithValueHead(HeadedLanguageModel):
         return True
 
     def _load_reference(self, saved: SavedFolder) -> None:
+        self._may_have_trained = True
         if (settings := saved.metadata.head) is None:
             return
+        if settings.reference == AdapterOff.kind and isinstance(self.reference, AdapterCopy):
+            self.reference = AdapterOff()  # The run goes on from its own adapter, which was taken for a new start.
         if settings.reference_is_saved and settings.reference == self.reference.kind:
             file = saved.required(REFERENCE_NAME)
             self.reference.load(self.pretrained_model, read_tensors(file), file)
@@ -280,8 +290,8 @@ class PolicyWithValueHead(HeadedLanguageModel):
         unwanted = {"output_attentions", "output_hidden_states", *(() if is_encoder_decoder(self) else ["labels"])}
         inputs = {name: value for name, value in inputs.items() if name not in unwanted}
         inputs |= {} if virtual_tokens(self) else {"use_cache": False}
-        policy = self.pretrained_model
-        with in_eval_mode(self), torch.no_grad(), self.reference.standing_in(policy, shared):
+        policy, reference = self.pretrained_model, self.reference
+        with in_eval_mode(self), torch.no_grad(), reference.standing_in(policy), reference.replaying(policy, shared):
             return self._without_prompt(policy(**inputs).logits, inputs)
 
 

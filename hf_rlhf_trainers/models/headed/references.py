@@ -11,10 +11,12 @@ from torch import Tensor, nn
 
 from ...checkpoints.tensor_files import under
 from ..adapter_files import adapter_weights, set_adapter_weights
+from ..adapters import changes_its_base
+from ..anatomy import is_peft_model
 from ..interception import standing_in
 from ..precision import upcast_adapter
+from ..savable import BACKBONE_PREFIX
 from ..saving import state_to_save
-from .base import BACKBONE_PREFIX
 
 _COPY_NAME = "reference"
 
@@ -22,7 +24,7 @@ _COPY_NAME = "reference"
 class Reference(nn.Module):
     """Makes a policy compute as it did before training, for one pass. This base class is the lack of a way to.
 
-    Methods take `policy`, the transformers model or `PeftModel` under the value head.
+    Methods take `policy`, the transformers model or `PeftModel` inside a wrapper of ours.
     """
 
     kind: str | None = None
@@ -32,11 +34,19 @@ class Reference(nn.Module):
         self.lack = lack
 
     def sharing(self, policy: Any) -> AbstractContextManager[Any]:
-        """Record, in a pass of the policy, what the reference would only compute again."""
+        """Record, in a pass of the policy or of the reference, what the other would only compute again."""
         return nullcontext()
 
-    def standing_in(self, policy: Any, shared: Any = None) -> AbstractContextManager[None]:
-        """Have the policy compute as the reference, from what `sharing` recorded on the same input if that is given."""
+    def replaying(self, policy: Any, shared: Any) -> AbstractContextManager[None]:
+        """Have a pass on the same input take what `sharing` recorded, instead of computing it."""
+        return nullcontext()
+
+    def renewed(self, policy: Any) -> "Reference":
+        """The reference that is the policy as it is now."""
+        return copy_of_adapter(policy) if is_peft_model(policy) else self
+
+    def standing_in(self, policy: Any) -> AbstractContextManager[None]:
+        """Have the policy compute as the reference."""
         raise ValueError(f"This model has no reference: {self.lack}")
 
     def tensors(self, policy: Any, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -53,7 +63,7 @@ class AdapterOff(Reference):
     kind = "adapter_off"
 
     @contextmanager
-    def standing_in(self, policy: Any, shared: Any = None) -> Iterator[None]:
+    def standing_in(self, policy: Any) -> Iterator[None]:
         """Switch the adapter off."""
         with _only_adapter_trains(policy), ExitStack() as stack:
             if policy.active_peft_config.is_prompt_learning:
@@ -83,10 +93,15 @@ class AdapterCopy(Reference):
             policy.add_adapter(self.adapter_name, config)
             upcast_adapter(policy)
             policy.set_adapter(active)
-        self.load(policy, adapter_weights(policy, active, state_to_save(policy)), Path("The adapter"))
+        self.renewed(policy)
+
+    def renewed(self, policy: Any) -> Reference:
+        """Give the copy the adapter's weights."""
+        self.load(policy, adapter_weights(policy, policy.active_adapter, state_to_save(policy)), Path("The adapter"))
+        return self
 
     @contextmanager
-    def standing_in(self, policy: Any, shared: Any = None) -> Iterator[None]:
+    def standing_in(self, policy: Any) -> Iterator[None]:
         """Switch to the copy."""
         active = policy.active_adapter
         with _only_adapter_trains(policy):
@@ -105,9 +120,15 @@ class AdapterCopy(Reference):
         set_adapter_weights(policy, self.adapter_name, tensors, file)
 
 
+def under_new_adapter(policy: Any) -> Reference:
+    """The reference of a policy whose adapter has just been added."""
+    config = policy.active_peft_config
+    return copy_of_adapter(policy) if changes_its_base(config) or _trains_biases(config) else AdapterOff()
+
+
 def copy_of_adapter(policy: Any) -> Reference:
     """An `AdapterCopy`. If peft cannot make one, only a caller who wants the reference needs to hear of it."""
-    if getattr(policy.active_peft_config, "bias", "none") != "none":
+    if _trains_biases(policy.active_peft_config):
         return Reference("its adapter trains the base's own biases, which peft cannot switch back.")
     try:
         return AdapterCopy(policy)
@@ -119,6 +140,10 @@ def check_frozen(policy: Any, may_train: set[int]) -> None:
     """Raise if a parameter trains that the reference uses too. `may_train` has the ids of those that it does not."""
     if shared := [name for name, each in policy.named_parameters() if each.requires_grad and id(each) not in may_train]:
         raise ValueError(f"This model has no reference: it would move with {shared[:3]}, which are trainable.")
+
+
+def _trains_biases(config: Any) -> bool:
+    return getattr(config, "bias", "none") != "none"
 
 
 @contextmanager

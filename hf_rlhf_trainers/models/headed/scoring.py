@@ -15,7 +15,7 @@ from ...checkpoints.layouts import STOCK_HEAD, VALUE_HEAD, find_head, no_head_er
 from ...distributed.sharding import has_shards, whole_state, without_weights
 from ..adapter_files import load_adapter
 from ..adapters import BACKBONE_TASK
-from ..anatomy import final_width, head_names, is_encoder_decoder, is_peft_model, without_peft
+from ..anatomy import final_width, head_names, is_encoder_decoder, is_peft_model, without_head, without_peft
 from ..balancing import balancing_losses, has_experts
 from ..interception import recording
 from ..normalization import Normalization
@@ -320,7 +320,7 @@ def _open_backbone(saved: SavedFolder, loading: Loading) -> Any:
 
 
 def _live_backbone(model: Any) -> Any:
-    model = model.pretrained_model if isinstance(model, HeadedModel) else model
+    model = without_head(model)
     inner = without_peft(model)
     if not hasattr(inner, "base_model_prefix"):
         raise TypeError(f"Expected a name, a config or a transformers model, not {type(model).__name__}.")

@@ -22,6 +22,10 @@ class AccumulationMixin(Trainer, ABC):
         counts = [count for batch in batch_samples if (count := self._count_items(batch)) is not None]
         if not counts:
             return super()._get_num_items_in_batch(batch_samples, device)
+        return self._step_total(counts, device)
+
+    def _step_total(self, counts: list[Tensor], device: torch.device) -> Tensor:
+        """The sum of a count over a step's batches, and over the processes that share its mean."""
         count = torch.stack(counts).sum().to(device)
         return self.accelerator.gather(count).sum() // self._ring_size if self._averaged_processes > 1 else count
 

@@ -67,11 +67,10 @@ class CheckpointingMixin(Trainer):
 
     def _save_rng_state(self, output_dir: str) -> None:
         super()._save_rng_state(output_dir)
-        if self.args.should_save:
-            self._save_checkpoint_extras(Path(output_dir))
+        self._save_checkpoint_extras(Path(output_dir))
 
     def _save_checkpoint_extras(self, folder: Path) -> None:
-        """Write what this trainer needs in order to resume, and a saved model does not."""
+        """Write what this trainer needs in order to resume, and a saved model does not. Every process calls it."""
 
     def _name_best_checkpoint(self, run_dir: Path, written: Path) -> None:
         """`Trainer` looked for the best checkpoint in the staging folder."""

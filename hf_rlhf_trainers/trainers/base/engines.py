@@ -12,8 +12,8 @@ from transformers.trainer import SCHEDULER_NAME
 
 from ...checkpoints.folder import SavedFolder
 from ...models.anatomy import is_peft_model, virtual_tokens
-from ...models.headed.base import HeadedModel
 from ...models.opening import restore_normalization
+from ...models.savable import SavableWrapper
 from ...models.saving import state_to_save
 from .checkpointing import CheckpointingMixin
 from .saving import SavingMixin
@@ -24,7 +24,7 @@ class EnginesMixin(CheckpointingMixin, SavingMixin):
 
     def __init__(self, **arguments: Any) -> None:
         super().__init__(**arguments)
-        if isinstance(self.model, HeadedModel) and self._has_engine and not self._gathers_itself:
+        if isinstance(self.model, SavableWrapper) and self._has_engine and not self._gathers_itself:
             raise ValueError(f"A {type(self.model).__name__} needs FSDP version 2, or DeepSpeed without AutoTP.")
         if self._shards_weights and virtual_tokens(self.model):
             raise ValueError("peft cannot save a learnt prompt from sharded weights. Use DDP or ZeRO-2, or LoRA.")
@@ -104,7 +104,7 @@ class EnginesMixin(CheckpointingMixin, SavingMixin):
     @property
     def _hides_its_adapter(self) -> bool:
         """`Trainer` would save the frozen base in the engine's files, for want of seeing a `PeftModel`."""
-        return isinstance(self.model, HeadedModel) and is_peft_model(self.model)
+        return isinstance(self.model, SavableWrapper) and is_peft_model(self.model)
 
     @property
     def _has_engine(self) -> bool:

@@ -1,8 +1,9 @@
 """Sampling and scoring episodes, for rollouts and for evaluation."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from abc import ABC
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from math import gcd
 from pathlib import Path
 from statistics import fmean, pstdev
 from typing import Any
@@ -22,13 +23,14 @@ from ...rollouts.buffer import episode_batch
 from ...rollouts.rewards import Rewards
 from ...rollouts.sampling import Episode, sample
 from ..arguments import check_ranges
-from .datasets import DatasetMixin, Split
+from .datasets import Split
 from .predictions import PredictionsMixin, Rows
+from .reference import ReferenceMixin
 
 COMPLETIONS_NAME = "completions.jsonl"
 
 
-class EpisodesMixin(PredictionsMixin, DatasetMixin, ABC):
+class EpisodesMixin(PredictionsMixin, ReferenceMixin, ABC):
     """Turns prompts into rows: each an `episode`, its `reward`, the `parts` of that, and a list for each measure."""
 
     _collator_class = type(None)
@@ -52,10 +54,6 @@ class EpisodesMixin(PredictionsMixin, DatasetMixin, ABC):
                 "Rewards are given for text, so the trainer needs a tokenizer. Pass it as processing_class."
             )
 
-    @abstractmethod
-    def _measure(self, model: nn.Module, batch: dict[str, Tensor], sampled: Actions) -> dict[str, Tensor]:
-        """Numbers [rows, actions] for an `episode_batch`: at least `log_probs`, `reference_log_probs` and `entropy`."""
-
     def prediction_step(
         self, model: nn.Module, inputs: dict[str, Any], prediction_loss_only: bool, ignore_keys: list[str] | None = None
     ) -> tuple[Tensor, Tensor | None, Tensor | None]:
@@ -74,13 +72,28 @@ class EpisodesMixin(PredictionsMixin, DatasetMixin, ABC):
             else (-rewards.mean(), ids.to(rewards.device), rewards)
         )
 
+    @property
+    def _group_size(self) -> int:
+        """How many completions a rollout has for each prompt."""
+        return 1
+
+    @property
+    def _reads_sampled_numbers(self) -> bool:
+        """Whether the sampler's log-probabilities are compared with those of another pass."""
+        return True
+
+    def _other_measures(self, batch: Mapping[str, Tensor], actions: Actions) -> dict[str, Tensor]:
+        """What else is recorded for each action, [n] each."""
+        return {}
+
     def _rollout_rows(self, prompts: list[Prompt]) -> Rows:
         """One row for each of all processes' `prompts`, of which this process samples its share."""
         rank, ranks, size = self.args.process_index, self.args.world_size, self.args.per_device_rollout_batch_size
         # Neighbours in length are padded little, and the stride gives each process its share of the long ones.
         order = sorted(range(len(prompts)), key=lambda index: len(prompts[index].ids))
-        own, rows = order[rank::ranks], []
-        for start in range(0, len(order[::ranks]), size):
+        groups = torch.tensor(order).view(-1, gcd(self._group_size, -(-len(order) // ranks)))
+        own, rows = groups[rank::ranks].flatten().tolist(), []
+        for start in range(0, groups[::ranks].numel(), size):
             chosen = own[start : start + size]
             run = chosen or order[:1]  # A sharded model needs every process in every pass.
             seeds = [[self.args.seed, self.state.global_step, index] for index in run]
@@ -95,22 +108,30 @@ class EpisodesMixin(PredictionsMixin, DatasetMixin, ABC):
     def _sampled(self, model: nn.Module, prompts: Sequence[Prompt], seeds: Sequence[Sequence[int]]) -> Rows:
         args = self.args
         with torch.no_grad(), in_eval_mode(self.model), self.compute_loss_context_manager():
+            fast, settings = self._path(model).fast, (args.max_completion_length, args.temperature, args.device)
             with self.accelerator.autocast():  # Which accelerate puts around the model's `forward` only.
-                episodes, actions = sample(
-                    self.model,
-                    self._tokenizer,
-                    prompts,
-                    seeds,
-                    args.max_completion_length,
-                    args.temperature,
-                    args.device,
-                )
+                episodes, actions = sample(self.model, self._tokenizer, prompts, seeds, *settings, share_prompts=fast)
             batch = self._prepare_inputs(episode_batch(episodes, is_encoder_decoder(self.model)))
-            measures = {name: values.float().tolist() for name, values in self._measure(model, batch, actions).items()}
+            tensors = model(within=lambda: self._measures(batch, fast, actions))
+        measures = {name: values.float().tolist() for name, values in tensors.items()}
         return [
             {"episode": episode, **{name: values[row][: len(episode.ids)] for name, values in measures.items()}}
             for row, episode in enumerate(episodes)
         ]
+
+    def _measures(self, batch: Mapping[str, Tensor], fast: bool, sampled: Actions) -> dict[str, Tensor]:
+        """Numbers [rows, actions] for an `episode_batch`."""
+        actions, found, temperature = sampled, {}, self.args.temperature
+        # In fewer bits generation rounds otherwise than training does, and the first ratio would not be 1.
+        is_rounded = self._reads_sampled_numbers and (self._runner.is_half_precision or self.args.tf32)
+        if is_rounded and self._needs_reference:
+            actions, found["reference_log_probs"] = self._with_reference(batch, fast, temperature)
+        elif is_rounded:
+            actions = self._runner.actions(batch, fast, temperature)
+        elif self._needs_reference:
+            found["reference_log_probs"] = self._reference_log_probs(batch, fast, temperature)
+        found |= {"log_probs": actions.log_probs, "entropy": actions.entropy, **self._other_measures(batch, actions)}
+        return {name: actions.by_row(values) for name, values in found.items()}
 
     def _scored(self, rows: Rows) -> Rows:
         parts = self._rewards([row["episode"] for row in rows])
@@ -127,7 +148,7 @@ class EpisodesMixin(PredictionsMixin, DatasetMixin, ABC):
             "reward": fmean(row["reward"] for row in rows),
             "reward_std": pstdev(row["reward"] for row in rows),
             **{f"rewards/{name}": fmean(row["parts"][part] for row in rows) for part, name in enumerate(names)},
-            "kl": fmean(map(_kl, rows)),
+            **({"kl": fmean(map(episode_kl, rows))} if self._needs_reference else {}),
             "entropy": fmean(entropy for row in rows for entropy in row["entropy"]),
             "completion_length": fmean(len(episode.ids) for episode in episodes),
             "stopped": fmean(episode.has_stopped for episode in episodes),
@@ -145,7 +166,7 @@ class EpisodesMixin(PredictionsMixin, DatasetMixin, ABC):
             "predict": episode.text,
             "reward": row["reward"],
             **parts,
-            "kl": _kl(row),
+            **({"kl": episode_kl(row)} if self._needs_reference else {}),
         }
 
     def _encoder(self, split: Split, is_file: bool) -> PromptEncoder:
@@ -167,6 +188,6 @@ class EpisodesMixin(PredictionsMixin, DatasetMixin, ABC):
         return False
 
 
-def _kl(row: dict[str, Any]) -> float:
+def episode_kl(row: dict[str, Any]) -> float:
     """The completion's log-ratio to the reference, whose mean over samples is the KL divergence, in nats."""
     return sum(row["log_probs"]) - sum(row["reference_log_probs"])

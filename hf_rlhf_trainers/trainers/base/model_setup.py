@@ -9,9 +9,10 @@ from transformers import PreTrainedConfig, Trainer, set_seed
 
 from ...checkpoints.folder import SavedFolder
 from ...models.adapters import add_adapter, check_checkpointing
-from ...models.headed.base import HeadedModel
+from ...models.bare_policy import unwrapped
 from ...models.loading import load_tokenizer
 from ...models.precision import keep_4bit_layout, leave_fp16, loading_dtype
+from ...models.savable import SavableWrapper
 
 
 class ModelSetupMixin(Trainer, ABC):
@@ -49,8 +50,8 @@ class ModelSetupMixin(Trainer, ABC):
     def _peft_task(self, model: Any) -> str:
         """peft's `task_type` for `model`."""
 
-    def _with_own_heads(self, model: Any) -> Any:
-        """The model with the heads that this trainer adds to one that lacks them."""
+    def _wrapped(self, model: Any) -> Any:
+        """The model with the heads or the wrapper that this trainer adds to one that lacks them."""
         return model
 
     def _check_model(self, model: Any) -> None:
@@ -67,11 +68,11 @@ class ModelSetupMixin(Trainer, ABC):
             model = self._load_model(name, loading_dtype(frozen_base, self.args.device))
         elif isinstance(model, PreTrainedConfig):
             model = self._build_model(model, loading_dtype(self._peft_config is not None, self.args.device))
-        model = self._with_own_heads(model)
+        model = self._wrapped(unwrapped(model))
         self._check_model(model)
         keep_4bit_layout(model)
         new_token_ids = self._fit_vocabulary(model)
-        if self._peft_config is not None and isinstance(model, HeadedModel):
+        if self._peft_config is not None and isinstance(model, SavableWrapper):
             model.add_peft_adapter(self._peft_config, new_token_ids)
         elif self._peft_config is not None:
             model = add_adapter(model, self._peft_config, self._peft_task(model), new_token_ids)

@@ -8,20 +8,25 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset, RandomSampler
 
 from ...checkpoints.folder import SavedFolder
 from ...checkpoints.names import ROLLOUT_NAME, ROLLOUT_STATE_NAME
 from ...checkpoints.tensor_files import read_tensors, write_tensors
 from ...data.prompts import Prompt, collate_prompts
-from ...models.dropout import without_dropout
-from ...rollouts.buffer import Buffer
+from ...losses.cross_entropy import IGNORE
+from ...models.action_runner import action_mask
+from ...models.anatomy import is_encoder_decoder
+from ...rollouts.buffer import Buffer, episode_batch
 from ...rollouts.schedule import Schedule, SizedSchedule
 from .columns import ExampleColumnsMixin
+from .episodes import EpisodesMixin
+from .predictions import Rows
+from .terms import TermsMixin
 
 
-class OnlineMixin(ExampleColumnsMixin, ABC):
+class OnlineMixin(TermsMixin, EpisodesMixin, ExampleColumnsMixin, ABC):
     """Makes a rollout whenever the last one is used up, and keeps the pending one in each checkpoint.
 
     Every process holds the whole rollout. Its statistics are therefore global, and one process can save it.
@@ -36,16 +41,16 @@ class OnlineMixin(ExampleColumnsMixin, ABC):
         """How many optimizer steps' episodes a rollout holds, and how often it is gone through."""
 
     @abstractmethod
-    def _roll_out(self, prompts: list[Prompt]) -> Buffer:
-        """Sample for the prompts of all processes, and work out what training needs."""
+    def _learning_signals(self, rows: Rows, mask: Tensor) -> tuple[dict[str, Tensor], dict[str, float]]:
+        """What the loss needs of a rollout's rows, like their actions' `mask` [episodes, actions]; and what to log."""
 
-    @abstractmethod
     def _online_state(self) -> dict[str, Any]:
-        """What else a resumed run needs, as JSON."""
+        """What a resumed run needs besides the rollout, as JSON."""
+        return {"metrics": self._rollout_metrics}
 
-    @abstractmethod
-    def _set_online_state(self, state: dict[str, Any] | None) -> None:
-        """Take back what `_online_state` gave, or with None start afresh."""
+    def _set_online_state(self, state: dict[str, Any]) -> None:
+        """Take back what `_online_state` gave. An empty state starts afresh."""
+        self._rollout_metrics: dict[str, float] = state.get("metrics", {})
 
     def get_train_dataloader(self) -> DataLoader:
         """A loader of `Ticket`s, each of which `get_batch_samples` turns into a batch of episodes."""
@@ -54,38 +59,30 @@ class OnlineMixin(ExampleColumnsMixin, ABC):
         args, (steps, reuses) = self.args, self._rollout_use
         dataset = self._encode(self._open(self.train_dataset, "train_dataset"), "train")
         step_size = self.get_total_train_batch_size(args)
+        size = steps * step_size // self._group_size  # A rollout's prompts.
         seed = args.seed if args.data_seed is None else args.data_seed
 
         def rollouts() -> Iterator[list[Prompt]]:
             # The loader that skips batches on resuming has no `set_epoch`, so the trainer's state has to tell. And it
             # skips within one pass only, so that of a stream never ends.
             for epoch in [int(self.state.epoch or 0)] if isinstance(dataset, Sized) else count():
-                prompts = self._prompts(dataset, steps * step_size, seed + epoch, epoch)
+                prompts = self._prompts(dataset, size, seed + epoch, epoch)
                 if (first := next(prompts, None)) is None:
                     return
                 yield from chain([first], prompts)
 
-        plan = (
-            rollouts,
-            step_size,
-            reuses,
-            args.gradient_accumulation_steps,
-            args.process_index,
-            args.world_size,
-            seed,
-        )
+        processes = (args.gradient_accumulation_steps, args.process_index, args.world_size)
+        plan = (rollouts, self._group_size, step_size, reuses, *processes, seed)
         if not isinstance(dataset, Sized):
             schedule = Schedule(*plan)
-        elif number := len(dataset) - args.dataloader_drop_last * (len(dataset) % (steps * step_size)):
-            schedule = SizedSchedule(*plan, number)
+        elif number := len(dataset) - args.dataloader_drop_last * (len(dataset) % size):
+            schedule = SizedSchedule(*plan, number * self._group_size)
         else:
-            raise ValueError(
-                f"dataloader_drop_last leaves nothing of {len(dataset)} prompts: a rollout has {steps * step_size}."
-            )
+            raise ValueError(f"dataloader_drop_last leaves nothing of {len(dataset)} prompts: a rollout has {size}.")
         return DataLoader(schedule, batch_size=None, collate_fn=_unchanged, generator=torch.Generator())
 
     def num_examples(self, dataloader: Any) -> int:
-        """For training, how many episodes one pass trains on: each prompt's, as often as it is used."""
+        """For training, how many episodes one pass trains on: each as often as it is used."""
         schedule = dataloader.dataset
         return (
             schedule.number * schedule.reuses
@@ -107,12 +104,15 @@ class OnlineMixin(ExampleColumnsMixin, ABC):
                     "The checkpoint holds no rollout that fits. Resume with the batch sizes and data of its run."
                 )
             batches.append(self._buffer.batch(ticket.episodes))
+        self._means.add({name: torch.tensor(value) for name, value in self._rollout_metrics.items()})
         return batches, self._get_num_items_in_batch(batches, device)
 
-    def training_step(self, model: nn.Module, inputs: dict[str, Any], num_items_in_batch: Any = None) -> Tensor:
-        """Take a stock step without dropout, which would make the policy differ from the one that sampled."""
-        with without_dropout(self.model):
-            return super().training_step(model, inputs, num_items_in_batch)
+    def _roll_out(self, prompts: list[Prompt]) -> Buffer:
+        rows = self._rollout_rows(prompts)
+        batch = episode_batch([row["episode"] for row in rows], is_encoder_decoder(self.model))
+        signals, metrics = self._learning_signals(rows, action_mask(batch["labels"] != IGNORE))
+        self._rollout_metrics = self._episode_metrics(rows) | metrics
+        return Buffer(batch | signals)
 
     def _prompts(self, dataset: Any, size: int, seed: int, epoch: int) -> Iterator[list[Prompt]]:
         if hasattr(dataset, "set_epoch"):
@@ -121,10 +121,11 @@ class OnlineMixin(ExampleColumnsMixin, ABC):
         shuffles = not isinstance(dataset, IterableDataset) and self.args.train_sampling_strategy != "sequential"
         sampler = RandomSampler(dataset, generator=generator) if shuffles else None
         options = {"collate_fn": collate_prompts, "drop_last": self.args.dataloader_drop_last, "generator": generator}
-        return (batch["prompts"] for batch in DataLoader(dataset, size, sampler=sampler, **options))
+        for batch in DataLoader(dataset, size, sampler=sampler, **options):
+            yield [prompt for prompt in batch["prompts"] for _ in range(self._group_size)]
 
     def _prepare_for_training(self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: str | None) -> Any:
-        self._buffer, self._unloaded_random_state, state = None, resume_from_checkpoint, None
+        self._buffer, self._unloaded_random_state, state = None, resume_from_checkpoint, {}
         if resume_from_checkpoint is not None:
             saved = SavedFolder(resume_from_checkpoint)
             saved.required(ROLLOUT_STATE_NAME)
@@ -143,7 +144,7 @@ class OnlineMixin(ExampleColumnsMixin, ABC):
 
     def _save_checkpoint_extras(self, folder: Path) -> None:
         super()._save_checkpoint_extras(folder)
-        if self._buffer is not None:
+        if self._buffer is not None and self.args.should_save:
             write_tensors(folder / ROLLOUT_NAME, self._buffer.tensors)
             (folder / ROLLOUT_STATE_NAME).write_text(
                 json.dumps(self._online_state(), indent=2) + "\n", encoding="utf-8"

@@ -16,6 +16,7 @@ from ...checkpoints.trainable import check_base
 from ...models.anatomy import is_peft_model, without_head
 from ...models.headed.base import HeadedModel
 from ...models.opening import restore_normalization
+from ...models.savable import SavableWrapper
 from ...models.saving import complete_adapter, describe, restore_model, write_model
 from .datasets import DatasetMixin
 
@@ -47,7 +48,7 @@ class SavingMixin(DatasetMixin):
     def _write(self, folder: Path, state_dict: dict[str, Any] | None) -> None:
         model, max_length = self.model, self._limits().max_length
         state = model.state_dict() if state_dict is None else state_dict
-        if state and not isinstance(model, HeadedModel) and not self._saves_only_trainable:
+        if state and not isinstance(model, SavableWrapper) and not self._saves_only_trainable:
             super()._save(str(folder), None if state_dict is None else dict(state_dict))
             if is_peft_model(model):
                 complete_adapter(model, state, folder)
@@ -56,7 +57,7 @@ class SavingMixin(DatasetMixin):
 
         if not state:  # The weights are in the engine's own files alone.
             describe(model, max_length).save(folder)
-        elif isinstance(model, HeadedModel):
+        elif isinstance(model, SavableWrapper):
             model.max_length = max_length
             model.write_files(folder, state, self._saves_only_trainable)
         else:
@@ -86,10 +87,10 @@ class SavingMixin(DatasetMixin):
             return False  # On a node without the folder, stock loading says so.
         model, saved = self.model, SavedFolder(folder)
         has_one_adapter = is_peft_model(model) and list(model.peft_config) == ["default"]
-        if isinstance(model, HeadedModel):
-            model.restore(saved)
-        elif saved.metadata.head is not None:
+        if saved.metadata.head is not None and not isinstance(model, HeadedModel):
             raise ValueError(f"{folder} holds a {saved.metadata.head.model}, whose head this model has no place for.")
+        if isinstance(model, SavableWrapper):
+            model.restore(saved)
         elif has_one_adapter or (isinstance(model, PreTrainedModel) and (saved.stored or saved.metadata.base_model)):
             restore_model(model, saved)
         else:

@@ -1,0 +1,56 @@
+"""A language model that trains beside its reference, and needs no head."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor, nn
+
+from .anatomy import is_language_model
+from .headed.references import AdapterOff, Reference, under_new_adapter
+from .savable import SavableWrapper
+from .saving import state_to_save
+
+
+class BarePolicy(SavableWrapper):
+    """It runs, generates and saves as `pretrained_model` does, and takes `within` as a `HeadedLanguageModel` does.
+
+    Attributes:
+        reference: What an adapter offers for one.
+        companions: The models that a trainer runs beside this one.
+    """
+
+    def __init__(self, pretrained_model: Any) -> None:
+        if not is_language_model(pretrained_model):
+            raise ValueError(f"Expected a language model, not {type(pretrained_model).__name__}.")
+        super().__init__(pretrained_model)
+        self.reference, self.companions = Reference(), nn.ModuleDict()
+        self.training = pretrained_model.training
+
+    def forward(self, *args: Any, within: Callable[[], Any] | None = None, **inputs: Any) -> Any:
+        """The language model's own output, or `within()`."""
+        return self.pretrained_model(*args, **inputs) if within is None else within()
+
+    def add_peft_adapter(self, peft_config: Any, new_token_ids: Sequence[int] = ()) -> None:
+        """Freeze the language model under a new adapter, which also learns the embeddings of `new_token_ids`."""
+        super().add_peft_adapter(peft_config, new_token_ids)
+        self.reference = under_new_adapter(self.pretrained_model)
+
+    def renew_reference(self) -> None:
+        """Take the adapter as it is now for the reference."""
+        self.reference = self.reference.renewed(self.pretrained_model)
+
+    def reference_state(self) -> dict[str, Tensor]:
+        """The reference's own weights: none, if it is the base. If they are sharded, every process must ask."""
+        has_weights = not isinstance(self.reference, AdapterOff)
+        return self.reference.tensors(self.pretrained_model, state_to_save(self)) if has_weights else {}
+
+    def load_reference(self, tensors: dict[str, Tensor], file: Path) -> None:
+        """Take back what `reference_state` gave, whichever kind of reference the model has now."""
+        self.reference = self.reference.renewed(self.pretrained_model) if tensors else AdapterOff()
+        self.reference.load(self.pretrained_model, tensors, file)
+
+
+def unwrapped(model: Any) -> Any:
+    """The language model of a `BarePolicy`, and anything else as it is."""
+    return model.pretrained_model if isinstance(model, BarePolicy) else model

@@ -1,0 +1,182 @@
+"""A policy, and the reference that it is measured against."""
+
+from collections.abc import Mapping
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...checkpoints.folder import SavedFolder
+from ...checkpoints.names import ARGUMENTS_NAME, FROZEN_COPY_NAME
+from ...checkpoints.tensor_files import check_complete, read_tensors, write_tensors
+from ...distributed.sharding import copy_of, load_state, outline, whole_state
+from ...models.action_runner import ActionRunner, Actions
+from ...models.adapters import language_task
+from ...models.anatomy import is_encoder_decoder, is_peft_model, shares_weights, vocabulary_size, without_head
+from ...models.balancing import balancing_coefficient
+from ...models.bare_policy import BarePolicy
+from ...models.dropout import without_dropout
+from ...models.headed.base import HeadedModel, is_name
+from ...models.headed.policy import PolicyWithValueHead
+from ...models.interception import in_eval_mode
+from ...models.loading import build_language_model, load_language_model
+from .engines import EnginesMixin
+from .fast_path import FastPathMixin
+from .model_setup import ModelSetupMixin
+from .unused import UnusedWeightsMixin
+
+
+class ReferenceMixin(FastPathMixin, UnusedWeightsMixin, EnginesMixin, ModelSetupMixin):
+    """Trains a language model without dropout, and gives the log-probabilities of its reference.
+
+    That is a given model, or else the policy's own, or else a frozen copy. A whole model goes among the policy's
+    `companions`, where every engine finds it. Checkpoints hold a copy, and neither they nor saves hold a given model.
+    """
+
+    def __init__(self, *, ref_model: Any, **arguments: Any) -> None:
+        self.args, self._ref_model = arguments["args"], ref_model
+        if ref_model is not None and not self._needs_reference:
+            raise ValueError(f"With these arguments {type(self).__name__} uses no reference, so leave out ref_model.")
+        self._reference_runner: ActionRunner | None = None
+        super().__init__(**arguments)
+        self.model_accepts_loss_kwargs = False
+        if balancing_coefficient(self.model, None):
+            self._say_once(f"{type(self).__name__} adds no load-balancing loss, although the config asks for one.")
+
+    def training_step(self, model: nn.Module, inputs: dict[str, Any], num_items_in_batch: Any = None) -> Tensor:
+        """Take a stock step without dropout, which would make the policy differ from itself."""
+        with without_dropout(self.model):
+            return super().training_step(model, inputs, num_items_in_batch)
+
+    def call_model_init(self, trial: Any = None) -> Any:
+        """Let go of the previous reference before the next one is built."""
+        self._reference_runner = None
+        return super().call_model_init(trial)
+
+    @property
+    def _needs_reference(self) -> bool:
+        return True
+
+    def _with_reference(
+        self, batch: Mapping[str, Tensor], fast: bool, temperature: float = 1.0
+    ) -> tuple[Actions, Tensor]:
+        """The policy's `Actions` and the reference's log-probabilities [n]. Call it `within` the model."""
+        policy, own = self.model.pretrained_model, self.model.reference
+        # The reference goes first: its logits are then gone, and ZeRO-3 expects backward for a module's last pass.
+        with own.sharing(policy) if self._reference_runner is None else nullcontext() as shared:
+            reference = self._reference_log_probs(batch, fast, temperature)
+        with own.replaying(policy, shared):
+            return self._runner.actions(batch, fast, temperature), reference
+
+    def _reference_log_probs(self, batch: Mapping[str, Tensor], fast: bool, temperature: float = 1.0) -> Tensor:
+        """[n] for the batch's actions, without gradient. Call it `within` the model."""
+        runner = self._reference_runner
+        with torch.no_grad(), in_eval_mode(self.model):
+            if runner is None:
+                with self.model.reference.standing_in(self.model.pretrained_model):
+                    return self._runner.actions(batch, fast, temperature).log_probs
+            is_packable = self._runner.path.fast
+            path = runner.path or runner.choose_path(runner.model, self.args.device, None if is_packable else "plain")
+            if is_packable and not path.fast:
+                self._say_once(f"The reference computes padded batches, because {path.reason}.")
+            runner.in_lockstep = self._runner.in_lockstep
+            return runner.actions(batch, fast and path.fast, temperature).log_probs
+
+    def _make_runner(self) -> ActionRunner:
+        return ActionRunner(self.model)
+
+    def _load_model(self, name: str, dtype: torch.dtype) -> Any:
+        return load_language_model(name, dtype=dtype)
+
+    def _build_model(self, config: Any, dtype: torch.dtype) -> Any:
+        return build_language_model(config, dtype=dtype)
+
+    def _wrapped(self, model: Any) -> Any:
+        if isinstance(model, HeadedModel) and not isinstance(model, PolicyWithValueHead):
+            raise ValueError(f"Expected a language model, with or without a value head, not a {type(model).__name__}.")
+        return model if isinstance(model, PolicyWithValueHead) else BarePolicy(model)
+
+    def _peft_task(self, model: Any) -> str:
+        return language_task(model)
+
+    def _unused_weights(self) -> list[Any]:
+        is_headed = isinstance(self.model, HeadedModel)
+        return [*self.model.head.parameters(), *self.model.companions.parameters()] if is_headed else []
+
+    def _ready(self, model: Any) -> Any:
+        source, model = model, super()._ready(model)
+        if "reference" in model.companions:  # An earlier trainer's.
+            del model.companions["reference"]
+        self._add_companions(model, source)
+        return model
+
+    def _add_companions(self, model: Any, source: Any) -> None:
+        """Complete `model`, which the user gave as `source`."""
+        if self._needs_reference:
+            self._add_reference(model, renew=True)
+
+    def _add_reference(self, model: Any, renew: bool) -> None:
+        """With `renew`, the model's own reference becomes the model as it is now."""
+        if renew and self._ref_model is None and self._peft_config is None:
+            model.renew_reference()
+        if self._ref_model is not None or model.reference.kind is None:
+            self._reference_runner = ActionRunner(self._whole_reference(model))
+
+    def _whole_reference(self, model: Any) -> Any:
+        whole = copy_of(model.pretrained_model) if self._ref_model is None else self._given_reference(model)
+        model.companions["reference"] = whole.requires_grad_(False).eval()
+        return whole
+
+    def _given_reference(self, model: Any) -> Any:
+        given = self._ref_model
+        reference = without_head(load_language_model(given, dtype=model.dtype) if is_name(given) else given)
+        if shares_weights(reference, model):
+            raise ValueError("ref_model shares weights with the model, and would move with it. Leave it out.")
+        if any(fact(reference) != fact(model) for fact in (vocabulary_size, is_encoder_decoder)):
+            raise ValueError(
+                "ref_model must be the same kind of language model as the policy, with the same vocabulary."
+            )
+        return reference
+
+    def _prepare_for_training(self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: str | None) -> Any:
+        if resume_from_checkpoint is not None and self._needs_reference:
+            saved = SavedFolder(resume_from_checkpoint)
+            if not saved.json(ARGUMENTS_NAME).get("save_only_model"):
+                self._restore_reference(saved)
+            elif self._ref_model is None:
+                self._say_once(f"{saved} holds only the model, so the reference is the model that the trainer got.")
+        return super()._prepare_for_training(max_steps, train_dataloader, resume_from_checkpoint)
+
+    def _save_checkpoint_extras(self, folder: Path) -> None:
+        super()._save_checkpoint_extras(folder)
+        if self._keeps_frozen_copy:
+            tensors = whole_state(self.model.companions["reference"], keep=self.args.should_save)
+        elif self._keeps_adapter_reference:
+            tensors = self.model.reference_state()
+        else:
+            return
+        if self.args.should_save:
+            write_tensors(folder / FROZEN_COPY_NAME, tensors)
+
+    def _restore_reference(self, saved: SavedFolder) -> None:
+        """The trainer may have been given the checkpoint's policy, and taken that for the reference."""
+        if self._keeps_frozen_copy:
+            reference, file = self.model.companions["reference"], saved.required(FROZEN_COPY_NAME)
+            check_complete(file, tensors := read_tensors(file), outline(reference))
+            load_state(reference, tensors)
+        elif self._keeps_adapter_reference:
+            file = saved.required(FROZEN_COPY_NAME)
+            self.model.load_reference(read_tensors(file), file)
+
+    @property
+    def _keeps_frozen_copy(self) -> bool:
+        is_in_engine_files = self._has_engine and not is_peft_model(self.model)
+        return self._ref_model is None and "reference" in self.model.companions and not is_in_engine_files
+
+    @property
+    def _keeps_adapter_reference(self) -> bool:
+        """A model with a value head saves its own reference with itself."""
+        uses_own = self._needs_reference and self._ref_model is None and self.model.reference.kind is not None
+        return uses_own and isinstance(self.model, BarePolicy)
