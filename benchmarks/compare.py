@@ -2,40 +2,29 @@
 
     python benchmarks/compare.py reward pairs.jsonl       # against TRL's RewardTrainer
     python benchmarks/compare.py sft completions.jsonl    # against the stock Trainer
+    python benchmarks/compare.py dpo pairs.jsonl          # against TRL's DPOTrainer
+    python benchmarks/compare.py grpo prompts.jsonl       # against TRL's GRPOTrainer
 
 Runs alternate, each in a fresh process, in fp32 and without gradient checkpointing. The time is that of `train()`,
 which for this library includes its test of the model. The exit status is 1 if the losses disagree.
 """
 
 import argparse
-import multiprocessing
-import resource
 import statistics
 import sys
-import tempfile
-import time
-from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import datasets
 import torch
 import transformers
+from measuring import Run, measure
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
 import hf_rlhf_trainers
 
-PEERS = {"reward": "TRL RewardTrainer", "sft": "transformers Trainer"}
 LOSS_TOLERANCE = 0.01  # Relative, at every step. Rounding differences grow as the optimizer runs.
-
-
-@dataclass
-class Run:
-    """What one training run measured."""
-
-    seconds: float
-    peak_gigabytes: float
-    losses: list[float]
+COMPLETION_TOKENS = 32
 
 
 def training_options(options: argparse.Namespace, output_dir: str) -> dict[str, Any]:
@@ -52,6 +41,13 @@ def training_options(options: argparse.Namespace, output_dir: str) -> dict[str, 
         "bf16": False,
         "dataloader_pin_memory": torch.cuda.is_available(),
     }
+
+
+def language_model(name: str) -> tuple[Any, Any]:
+    """A causal model, and its tokenizer with a padding token."""
+    tokenizer = AutoTokenizer.from_pretrained(name)
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32), tokenizer
 
 
 def reward_trainer(ours: bool, name: str, rows: datasets.Dataset, settings: dict[str, Any]) -> transformers.Trainer:
@@ -71,11 +67,7 @@ def reward_trainer(ours: bool, name: str, rows: datasets.Dataset, settings: dict
 
 def sft_trainer(ours: bool, name: str, rows: datasets.Dataset, settings: dict[str, Any]) -> transformers.Trainer:
     """One script for both sides; only the class differs."""
-    model, tokenizer = (
-        AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32),
-        AutoTokenizer.from_pretrained(name),
-    )
-    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
+    model, tokenizer = language_model(name)
 
     def tokenize(row: dict[str, str]) -> dict[str, list[int]]:
         prompt = tokenizer(row["prompt"])["input_ids"]
@@ -87,31 +79,46 @@ def sft_trainer(ours: bool, name: str, rows: datasets.Dataset, settings: dict[st
     return trainer_class(model, transformers.TrainingArguments(**settings), collator, rows.map(tokenize))
 
 
-def measure(ours: bool, options: argparse.Namespace) -> Run:
-    """Train once, in this process."""
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    datasets.disable_progress_bars()
-    transformers.set_seed(0)
+def dpo_trainer(ours: bool, name: str, rows: datasets.Dataset, settings: dict[str, Any]) -> transformers.Trainer:
+    """Each side tokenises the raw pairs itself, and runs a frozen reference at every step."""
+    (model, tokenizer), (reference, _) = language_model(name), language_model(name)
+    shared = {"ref_model": reference, "train_dataset": rows, "processing_class": tokenizer}
+    if ours:
+        return hf_rlhf_trainers.DPOTrainer(model, transformers.TrainingArguments(**settings), **shared)
+    import trl
+
+    config = trl.DPOConfig(**settings, gradient_checkpointing=False, max_length=None)
+    return trl.DPOTrainer(model, args=config, **shared)
+
+
+def grpo_trainer(ours: bool, name: str, rows: datasets.Dataset, settings: dict[str, Any]) -> transformers.Trainer:
+    """Groups of 8 completions, with a reward that takes no time and no KL term, which is both sides' default."""
+    model, tokenizer = language_model(name)
+
+    def variety(completions: list[str], **_: Any) -> list[int]:
+        return [len(set(completion)) for completion in completions]
+
+    settings = {**settings, "num_generations": 8, "max_completion_length": COMPLETION_TOKENS}
+    shared = {"reward_funcs": variety, "train_dataset": rows.select_columns("prompt"), "processing_class": tokenizer}
+    if ours:
+        return hf_rlhf_trainers.GRPOTrainer(model, hf_rlhf_trainers.GRPOArguments(**settings), **shared)
+    import trl
+
+    return trl.GRPOTrainer(model, args=trl.GRPOConfig(**settings, gradient_checkpointing=False), **shared)
+
+
+TASKS = {
+    "reward": ("TRL RewardTrainer", reward_trainer),
+    "sft": ("transformers Trainer", sft_trainer),
+    "dpo": ("TRL DPOTrainer", dpo_trainer),
+    "grpo": ("TRL GRPOTrainer", grpo_trainer),
+}
+
+
+def build(ours: bool, options: argparse.Namespace, output_dir: str) -> transformers.Trainer:
+    """One side's trainer."""
     rows = datasets.load_dataset("json", data_files=options.data, split="train").shuffle(seed=0).take(options.rows)
-    with tempfile.TemporaryDirectory() as output_dir:
-        build = reward_trainer if options.task == "reward" else sft_trainer
-        trainer = build(ours, options.model, rows, training_options(options, output_dir))
-        trainer.remove_callback(transformers.PrinterCallback)
-        start = time.perf_counter()
-        trainer.train()
-        seconds = time.perf_counter() - start
-    if torch.cuda.is_available():
-        peak_bytes = torch.cuda.max_memory_allocated()
-    else:
-        peak_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return Run(seconds, peak_bytes / 1e9, [entry["loss"] for entry in trainer.state.log_history if "loss" in entry])
-
-
-def measure_in_fresh_process(ours: bool, options: argparse.Namespace) -> Run:
-    """Train once, with no memory or cache left over from another run."""
-    with ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn")) as pool:
-        return pool.submit(measure, ours, options).result()
+    return TASKS[options.task][1](ours, options.model, rows, training_options(options, output_dir))
 
 
 def summary(name: str, runs: list[Run]) -> str:
@@ -123,8 +130,10 @@ def summary(name: str, runs: list[Run]) -> str:
 def main() -> int:
     """Run both sides and print the comparison."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("task", choices=PEERS)
-    parser.add_argument("data", help="JSON Lines: chosen + rejected for reward, prompt + completion for sft")
+    parser.add_argument("task", choices=TASKS)
+    parser.add_argument(
+        "data", help="JSON Lines: pairs for reward and dpo, prompt + completion for sft, prompt for grpo"
+    )
     parser.add_argument("--model", default="EleutherAI/pythia-70m")
     parser.add_argument("--rows", type=int, default=64, help="the size of a seeded random sample of the file")
     parser.add_argument("--batch_size", type=int, default=8)
@@ -132,17 +141,21 @@ def main() -> int:
     parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()
 
-    pairs = [[measure_in_fresh_process(ours, options) for ours in (True, False)] for _ in range(options.repeats)]
-    our_runs, peer_runs = map(list, zip(*pairs, strict=True))
+    runs = [measure(partial(build, ours, options)) for ours in (True, False) * options.repeats]
+    our_runs, peer_runs = runs[::2], runs[1::2]
     our_seconds, peer_seconds = (statistics.median(run.seconds for run in runs) for runs in (our_runs, peer_runs))
-    gaps = [abs(a - b) / abs(b) for a, b in zip(our_runs[0].losses, peer_runs[0].losses, strict=True)]
-    agree = all(gap <= LOSS_TOLERANCE for gap in gaps)
 
     device = torch.cuda.get_device_name() if torch.cuda.is_available() else f"{torch.get_num_threads()} CPU threads"
     print(f"{options.task}, {options.model}, {options.rows} rows, batch {options.batch_size}, {device}")
     print(summary("hf_rlhf_trainers", our_runs))
-    print(summary(PEERS[options.task], peer_runs))
+    print(summary(TASKS[options.task][0], peer_runs))
     print(f"speed-up {peer_seconds / our_seconds:.2f}x")
+    if options.task == "grpo":  # The sides draw other samples, so what can agree is the amount of work.
+        lengths = [our_runs[0].logged("completion_length"), peer_runs[0].logged("completions/mean_length")]
+        print(" and ".join(f"{len(each)} steps of {statistics.mean(each):.1f} tokens a completion" for each in lengths))
+        return 0
+    gaps = [abs(a - b) / abs(b) for a, b in zip(our_runs[0].logged("loss"), peer_runs[0].logged("loss"), strict=True)]
+    agree = all(gap <= LOSS_TOLERANCE for gap in gaps)
     verdict = "agree" if agree else "DISAGREE"
     print(f"losses {verdict}: relative gap {gaps[0]:.1e} at the first step, at most {max(gaps):.1e} over {len(gaps)}")
     return 0 if agree else 1

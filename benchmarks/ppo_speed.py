@@ -9,18 +9,14 @@ that of `train()`.
 """
 
 import argparse
-import multiprocessing
-import resource
 import statistics
 import sys
-import tempfile
-import time
-from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from typing import Any
 
 import datasets
 import torch
-import transformers
+from measuring import measure
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
 from hf_rlhf_trainers import CriticModel, PPOArguments, PPOTrainer, RewardScorer
@@ -72,25 +68,6 @@ def build(side: str, options: argparse.Namespace, output_dir: str) -> Any:
     return ppo.PPOTrainer(config, tokenizer, **models, train_dataset=rows, eval_dataset=rows)
 
 
-def measure(side: str, options: argparse.Namespace) -> tuple[float, float]:
-    """Episodes a second, and peak gigabytes, of one run in this process."""
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    datasets.disable_progress_bars()
-    transformers.set_seed(0)
-    with tempfile.TemporaryDirectory() as output_dir:
-        trainer = build(side, options, output_dir)
-        trainer.remove_callback(transformers.PrinterCallback)
-        start = time.perf_counter()
-        trainer.train()
-        seconds = time.perf_counter() - start
-    if torch.cuda.is_available():
-        peak_bytes = torch.cuda.max_memory_allocated()
-    else:
-        peak_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return options.rollouts * options.episodes / seconds, peak_bytes / 1e9
-
-
 def main() -> None:
     """Run every side and print the comparison."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
@@ -110,8 +87,8 @@ def main() -> None:
 
     runs: dict[str, list[tuple[float, float]]] = {side: [] for side in SIDES}
     for side in SIDES * options.repeats:
-        with ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn")) as pool:
-            runs[side].append(pool.submit(measure, side, options).result())
+        run = measure(partial(build, side, options))
+        runs[side].append((options.rollouts * options.episodes / run.seconds, run.peak_gigabytes))
     peer = statistics.median(speed for speed, _ in runs[SIDES[0]])
     for side in SIDES:
         speeds, peaks = zip(*runs[side], strict=True)

@@ -57,6 +57,10 @@ def lengths(completions):
     return [len(each) + each.count("a") for each in completions]
 
 
+def letters(completions):
+    return [sum(map(ord, each)) for each in completions]
+
+
 LORA = {"r": 1, "target_modules": ["q_proj"]}
 EPISODES = [{"prompt": "bcdefghi"[start:], "completion": "jk", "reward": start % 3} for start in range(8)]
 PAIRS = [{"prompt": row["prompt"], "chosen": "jk", "rejected": "l"} for row in EPISODES]
@@ -66,7 +70,7 @@ METHODS = {
     "ilql": ("ILQL", {"peft_config": LORA}, {}),
     "dpo-precomputed": ("DPO", {}, {"precompute_ref_log_probs": True}),
     "dpo-lora": ("DPO", {"peft_config": LORA}, {}),
-    "grpo": ("GRPO", {"reward_funcs": lengths}, {"num_generations": 2, "num_iterations": 2, "beta": 0.1, **SAMPLING}),
+    "grpo": ("GRPO", {"reward_funcs": letters}, {"num_generations": 2, "num_iterations": 2, "beta": 0.1, **SAMPLING}),
 }
 
 
