@@ -1,4 +1,4 @@
-"""Train a sugrport agent with GRPO, with `python` or `accelerate launch`.
+"""Train a support agent with GRPO, with `python` or `accelerate launch`.
 
 python examples/train_grpo.py --output_dir out/grpo    # and any GRPOArguments flag
 """

@@ -32,6 +32,7 @@ from .online import base, dpo, gradients, preferences
 Causal = AutoModelForCausalLMWithValueHead
 LN2, IDS = math.log(2), torch.tensor([[5, 6, 7]])
 PRECOMPUTED = {"precompute_ref_log_probs": True}
+SIMPO = {"label_smoothing_factor": 0.1, "simpo_gamma": 0.7}
 NEW_LORA = {"r": 2, "target_modules": "all-linear", "lora_dropout": 0.3}
 SETUPS = {
     "frozen_copy": lambda: ("base", {}),
@@ -69,7 +70,7 @@ FORMULAS = {
     "sigmoid": lambda a, b, x, y: -0.9 * logsigmoid(z := 0.4 * (x.sum() - y.sum())) - 0.1 * logsigmoid(-z),
     "hinge": lambda a, b, x, y: (1 - 0.4 * (x.sum() - y.sum())).clamp(min=0),
     "ipo": lambda a, b, x, y: (x.mean() - y.mean() - 1.25) ** 2,
-    "simpo": lambda a, b, x, y: -logsigmoid(0.4 * (a.mean() - b.mean()) - 0.5),
+    "simpo": lambda a, b, x, y: -0.9 * logsigmoid(z := 0.4 * (a.mean() - b.mean()) - 0.7) - 0.1 * logsigmoid(-z),
     "orpo": lambda a, b, x, y: -0.4 * logsigmoid((odds(a) / odds(b)).log()),
 }
 
@@ -98,14 +99,8 @@ def test_loss_gradients_and_metrics_equal_those_written_out_one_comparison_at_a_
     model.zero_grad()
     options = {"train_dataset": rows, "processing_class": tiny.tokenizer(), "ref_model": None if is_free else reference}
     settings = {"loss_type": [name, "sft"], "loss_weights": [2, 0.3], "beta": 0.4, "max_grad_norm": 0.0}
-    trainer = dpo(
-        model,
-        options,
-        max_steps=1,
-        per_device_train_batch_size=6,
-        label_smoothing=0.1 * (name == "sigmoid"),
-        **settings,
-    )
+    settings |= {"sigmoid": {"label_smoothing": 0.1}, "simpo": SIMPO}.get(name, {})
+    trainer = dpo(model, options, max_steps=1, per_device_train_batch_size=6, **settings)
     evaluated = trainer.evaluate(rows)
     (found,) = gradients(trainer)
     assert tiny.relative_error({key: found[f"pretrained_model.{key}"] for key in expected}, expected) < 1e-4
@@ -175,6 +170,41 @@ def test_the_first_loss_is_ln_2_when_a_fine_tuned_model_goes_on_training_and_aga
         (trainer := dpo(model, max_steps=1, learning_rate=1e-2)).train()
         assert (tiny.logged(trainer), len(trainer.model.companions)) == ([pytest.approx(LN2, abs=1e-6)], 0)
         model = trainer.model
+
+
+def test_a_copy_of_an_adapter_does_not_outlive_its_trainer():
+    model = dpo(online.fine_tuned("saved_adapter")).model.pretrained_model
+    first, second = dpo(model), dpo(model)
+    assert (list(model.peft_config), second.evaluate()["eval_loss"]) == (["default", "reference"], pytest.approx(LN2))
+    with pytest.raises(ValueError, match="The reference is gone"):
+        first.evaluate()
+    SFTTrainer(second.model, tiny.arguments()).save_model("later")
+    assert [str(file) for file in Path("later").rglob("*.safetensors")] == ["later/adapter_model.safetensors"]
+
+
+@pytest.mark.parametrize("build", [dpo, online.ppo], ids=["dpo", "ppo"])
+def test_a_run_with_a_given_reference_is_not_resumed_without_it(build):
+    options = {"peft_config": NEW_LORA}
+    build(base(), options | {"ref_model": "base"}, max_steps=1, save_strategy="steps").train()
+    with pytest.raises(ValueError, match=r"run with a ref_model.*Pass it again"):
+        build("base", options).train(resume_from_checkpoint=True)
+
+
+@pytest.mark.parametrize("name", ["frozen_copy", "given_reference", "lora"])
+def test_a_precomputed_run_that_resumes_with_new_rows_scores_them_or_stops_before_its_first_step(name):
+    base()
+    settings, rows = {"save_strategy": "steps", "save_steps": 2, "learning_rate": 1e-2}, tiny.pairs(3, seed=5)
+    (whole := set_up(name, **settings)).train()
+    set_up(name, **settings, **PRECOMPUTED).train()
+    resumed = set_up(name, **settings, **PRECOMPUTED)
+    resumed.eval_dataset = rows
+    if name == "frozen_copy":
+        with pytest.raises(ValueError, match="left no reference"):
+            resumed.train(resume_from_checkpoint="out/checkpoint-2")
+        assert resumed.state.global_step == 2
+    else:
+        resumed.train(resume_from_checkpoint="out/checkpoint-2")
+        assert resumed.evaluate(rows)["eval_loss"] == pytest.approx(whole.evaluate(rows)["eval_loss"], abs=1e-3)
 
 
 @pytest.mark.parametrize(
@@ -330,6 +360,8 @@ def test_a_rows_margin_and_a_loss_function_of_ones_own_are_used():
     rows = [{**row, "margin": 2.0} for row in tiny.pairs(4)]
     assert dpo().evaluate(rows)["eval_loss"] == pytest.approx(math.log(1 + math.e**2))
     assert dpo(loss_type="hinge").evaluate(rows)["eval_loss"] == pytest.approx(3)
+    simpo = [dpo(loss_type="simpo", simpo_gamma=2.0).evaluate(tiny.pairs(4))["eval_loss"]]
+    assert simpo == [pytest.approx(dpo(loss_type="simpo", simpo_gamma=0.0).evaluate(rows)["eval_loss"])]
     with pytest.raises(ValueError, match="no place for a row's `margin`"):
         dpo(loss_type="ipo").evaluate(rows)
 
@@ -365,6 +397,7 @@ def test_the_trained_model_goes_wherever_a_language_model_does():
     model = AutoModelForCausalLM.from_pretrained(base())
     (trainer := dpo(model, max_steps=1)).train()
     assert torch.equal(trainer.model.generate(IDS, max_new_tokens=3), model.generate(IDS, max_new_tokens=3))
+    assert trainer.model.num_parameters() == model.num_parameters()
     assert SFTTrainer(trainer.model).model is model
     assert Causal.from_pretrained(trainer.model).pretrained_model is model
     assert RewardModel.from_backbone(copy.deepcopy(trainer.model))(IDS).shape == (1,)
@@ -396,6 +429,7 @@ def test_the_collator_and_the_metrics_are_the_reward_trainers():
         ({}, {"beta": 0.0}, "beta must be above 0"),
         ({}, {"label_smoothing": 0.5}, "below 0.5"),
         ({}, {"label_smoothing_factor": 0.1, "loss_type": "ipo"}, "for the sigmoid and simpo"),
+        ({}, {"simpo_gamma": 1.0}, "for the simpo loss"),
         ({}, {"loss_type": "orpo", **PRECOMPUTED}, "leave out precompute"),
         ({"ref_model": "base"}, {"loss_type": "simpo"}, "leave out ref_model"),
         ({"compute_loss_func": sum}, {"loss_type": "ipo"}, "would have no effect"),
@@ -412,6 +446,33 @@ def test_a_model_that_gives_no_logits_is_refused():
     for model in (tiny.reward_model(), RewardModel.from_backbone(tiny.config("llama"))):
         with pytest.raises(ValueError, match="Expected a language model"):
             dpo(model)
+
+
+def test_an_adapter_that_cannot_be_trained_as_it_is_gets_advice():
+    folder = online.fine_tuned("saved_adapter")
+    with pytest.raises(ValueError, match="adapter from transformers"):
+        dpo(AutoModelForCausalLM.from_pretrained(folder))
+    model = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained("base"), folder)
+    for trainer in (SFTTrainer(model, tiny.arguments(), train_dataset=tiny.completions()), dpo(model)):
+        with pytest.raises(ValueError, match=r"no trainable parameter.*is_trainable=True"):
+            trainer.train()
+    model.get_input_embeddings().requires_grad_()
+    with pytest.raises(ValueError, match="Freeze them, or give the trainer a ref_model"):
+        dpo(model).train()
+
+
+def test_trls_config_works_unless_it_asks_for_what_would_be_ignored(notices):
+    trl = pytest.importorskip("trl")
+    config = tiny.arguments(trl.DPOConfig, bf16=False, loss_type="ipo", beta=0.25, dataset_num_proc=1)
+    assert DPOTrainer(base(), config).evaluate(tiny.pairs())["eval_loss"] == pytest.approx(4)
+    with pytest.raises(ValueError, match=r"TRL's ld_alpha=0.5, sync_ref_model=True would have no effect"):
+        DPOTrainer("base", tiny.arguments(trl.DPOConfig, bf16=False, ld_alpha=0.5, sync_ref_model=True))
+    with pytest.raises(ValueError, match="Leave out data_collator"):
+        dpo(None, {"data_collator": trl.trainer.dpo_trainer.DataCollatorForPreference(0)})
+
+    RewardTrainer("base", tiny.arguments(trl.RewardConfig, bf16=False))
+    SFTTrainer("base", tiny.arguments(trl.SFTConfig, bf16=False, packing=True))
+    assert [each.split(" would")[0] for each in notices() if "TRL" in each] == ["TRL's packing=True"]
 
 
 def test_the_command_trains_and_evaluates():

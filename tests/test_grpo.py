@@ -35,11 +35,11 @@ def one_stop_model():
 @pytest.mark.parametrize(
     "settings",
     [
-        {"num_iterations": 1},
+        {"num_iterations": 1, "scale_rewards": True},
         {"beta": 0.2, "epsilon": 0.02, "epsilon_high": 0.05, "temperature": 0.8},
         {"beta": 0.2, "use_bias_correction_kl": False, "loss_type": "grpo", "mask_truncated_completions": True},
         {"mask_truncated_completions": True, "scale_rewards": "batch", "gradient_accumulation_steps": 2},
-        {"loss_type": "dr_grpo", "scale_rewards": "none"},
+        {"loss_type": "dr_grpo", "scale_rewards": False},
     ],
     ids=str,
 )
@@ -191,6 +191,32 @@ def test_a_resumed_run_equals_an_uninterrupted_one(name, beta, step):
     assert resumed.state.log_history[:-1] == whole.state.log_history[:-1]
 
 
+def test_a_pending_rollout_serves_whichever_loss_the_resumed_run_has():
+    def step_after_resuming(first_loss):
+        settings = {**SGD, "num_iterations": 2, "max_steps": 2, "learning_rate": 0.0, "save_strategy": "steps"}
+        grpo(loss_type=first_loss, save_steps=1, **settings).train()
+        (resumed := grpo(loss_type="dapo", **settings)).add_callback(recorder := tiny.GradientRecorder())
+        resumed.train(resume_from_checkpoint="out/checkpoint-1")
+        return recorder.steps[0]
+
+    assert tiny.relative_error(step_after_resuming("grpo"), step_after_resuming("dapo")) == 0
+
+
+@pytest.mark.filterwarnings("error::FutureWarning:hf_rlhf_trainers", "error:.*past_key_values")
+def test_trls_config_works_unless_it_asks_for_what_would_be_ignored():
+    trl = pytest.importorskip("trl")
+
+    def build(**settings):
+        settings |= {"max_steps": 1, "max_completion_length": 4, "gradient_accumulation_steps": 2, "bf16": False}
+        args = tiny.arguments(trl.GRPOConfig, **settings)
+        return GRPOTrainer(base(), args, train_dataset=PROMPTS, reward_funcs=letters)
+
+    assert build().train().global_step == 1
+    for name, value in {"top_p": 0.9, "importance_sampling_level": "sequence", "steps_per_generation": 4}.items():
+        with pytest.raises(ValueError, match=f"{name}={value!r}.* would have no effect"):
+            build(**{name: value})
+
+
 def test_an_epoch_gives_each_prompt_one_group_and_plain_training_arguments_work():
     calls = []
     options = {"train_dataset": PROMPTS[:3], "reward_funcs": recording(calls), "processing_class": tiny.tokenizer()}
@@ -207,6 +233,7 @@ def test_an_epoch_gives_each_prompt_one_group_and_plain_training_arguments_work(
         ({}, {"num_generations": 3}, "8 completions .* multiple of num_generations=3"),
         ({}, {"loss_type": "bnpo"}, "loss_type must be"),
         ({}, {"scale_rewards": "rank"}, "scale_rewards must be"),
+        ({}, {"auto_find_batch_size": True}, "parts of groups"),
         ({}, {"beta": -1.0}, "beta must be 0 or more"),
         ({"ref_model": "base"}, {}, "leave out ref_model"),
     ],

@@ -146,9 +146,10 @@ def _shared_start(
     if len(distinct) == len(prompts) or min(map(len, prompts)) < 2:
         return {}
     starts = _left_padded([list(prompt[:-1]) for prompt in distinct], device)
-    cache = model.generate(**starts, **options | {"max_new_tokens": 1, "return_dict_in_generate": True}).past_key_values
-    cache.reorder_cache(torch.tensor([distinct[tuple(prompt)] for prompt in prompts], device=device))
-    return {"past_key_values": cache}
+    output = model.generate(**starts, **options | {"max_new_tokens": 1, "return_dict_in_generate": True})
+    name = "cache" if "cache" in output else "past_key_values"  # Older transformers has the second.
+    output[name].reorder_cache(torch.tensor([distinct[tuple(prompt)] for prompt in prompts], device=device))
+    return {name: output[name]}
 
 
 def _left_padded(prompts: Sequence[list[int]], device: torch.device) -> dict[str, torch.Tensor]:

@@ -1,5 +1,6 @@
 """The trainers' arguments. Each class only adds fields, and a trainer works without it."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any
@@ -7,6 +8,9 @@ from typing import Any
 from transformers import Seq2SeqTrainingArguments, TrainingArguments
 
 from ..data.options import MAX_LENGTH_STRATEGIES, TRAIN_ON, check_max_length
+from .trl_configs import unread_trl_options
+
+logger = logging.getLogger(__name__)
 
 DPO_LOSSES = ("sigmoid", "ipo", "hinge", "simpo", "orpo", "sft")
 GRPO_CHOICES = {
@@ -254,8 +258,11 @@ def refuse_options(
         raise ValueError(f"{trainer} takes no {used[0]}.")
 
 
-def complete_arguments(args: Any, arguments_class: type) -> Any:
-    """Give `args` the defaults of the fields it lacks, in place, since scripts go on using their own object."""
+def complete_arguments(args: Any, arguments_class: type, strict: bool = False) -> Any:
+    """Give `args` the defaults of the fields it lacks, in place, since scripts go on using their own object.
+
+    A TRL config's options that would have no effect are an error if `strict`, and otherwise a warning.
+    """
     if args is None:
         return arguments_class(output_dir="tmp_trainer")
     if not isinstance(args, TrainingArguments):
@@ -263,6 +270,12 @@ def complete_arguments(args: Any, arguments_class: type) -> Any:
     for option in fields(arguments_class):
         if not hasattr(args, option.name):
             setattr(args, option.name, option.default)
+    if unread := unread_trl_options(args, arguments_class):
+        message = f"TRL's {unread} would have no effect. Use {arguments_class.__name__}, which has the options that do."
+        if strict:
+            raise ValueError(message)
+        if args.process_index == 0:
+            logger.warning(message)
     if isinstance(args, SharedOptions):
         check_max_length(args.max_length)
     return args

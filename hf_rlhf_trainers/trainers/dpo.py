@@ -82,7 +82,7 @@ class DPOTrainer(TermsMixin, PrecomputedMixin, RankingMixin, BaseTrainer):
         ref_model: Any = None,
         peft_config: Any = None,
     ) -> None:
-        args = complete_arguments(args, DPOArguments)
+        args = complete_arguments(args, DPOArguments, strict=True)
         self._loss_weights = _loss_weights(args)
         _check_options(args, self._loss_weights, compute_loss_func)
         super().__init__(
@@ -102,6 +102,8 @@ class DPOTrainer(TermsMixin, PrecomputedMixin, RankingMixin, BaseTrainer):
             ref_model=ref_model,
             peft_config=peft_config,
         )
+        if self._may_tokenize_training_rows and type(data_collator).__module__.startswith("trl."):
+            raise ValueError("TRL's collator takes only rows that are tokenised for it. Leave out data_collator.")
 
     def compute_loss(
         self, model: nn.Module, inputs: dict[str, Any], return_outputs: bool = False, num_items_in_batch: Any = None
@@ -232,6 +234,8 @@ def _check_options(args: Any, losses: Mapping[str, float], compute_loss_func: An
         raise ValueError(f"label_smoothing must be one value of at least 0 and below 0.5; got {sorted(smoothing)}.")
     if smoothing and losses.keys().isdisjoint({"sigmoid", "simpo"}):
         raise ValueError("label_smoothing is for the sigmoid and simpo losses.")
+    if args.simpo_gamma != DPOArguments.simpo_gamma and "simpo" not in losses:
+        raise ValueError("simpo_gamma is for the simpo loss.")
     if args.precompute_ref_log_probs and losses.keys() <= _REFERENCE_FREE:
         raise ValueError("These losses use no reference, so leave out precompute_ref_log_probs.")
     if compute_loss_func is not None and (smoothing or losses != {"sigmoid": 1.0}):

@@ -59,7 +59,7 @@ class GRPOTrainer(OnlineMixin, BaseTrainer):
         ref_model: Any = None,
         peft_config: Any = None,
     ) -> None:
-        args = complete_arguments(args, GRPOArguments)
+        args = complete_arguments(args, GRPOArguments, strict=True)
         _check_options(args, compute_loss_func)
         super().__init__(
             model=model,
@@ -87,7 +87,7 @@ class GRPOTrainer(OnlineMixin, BaseTrainer):
 
         def losses() -> dict[str, Tensor]:
             actions = self._runner.actions(inputs, fast, args.temperature)
-            log_probs, weights = actions.log_probs, inputs["weights"][actions.mask]
+            log_probs, weights = actions.log_probs, self._token_weights(inputs, actions.mask)
             old = log_probs.detach() if self._is_on_policy else inputs["log_probs"][actions.mask]
             advantages = inputs["advantages"][actions.mask]
             policy, is_clipped = clipped_policy_loss(log_probs, old, advantages, args.epsilon, args.epsilon_high)
@@ -109,14 +109,14 @@ class GRPOTrainer(OnlineMixin, BaseTrainer):
         rewards = torch.tensor([row["reward"] for row in rows], dtype=torch.float64).view(-1, args.num_generations)
         advantages = group_advantages(rewards, args.advantage_estimator == "rloo", _scaling(args))
         is_masked = torch.tensor([[args.mask_truncated_completions and not row["episode"].has_stopped] for row in rows])
-        # Each token's part in the loss, before that is divided by `_count_items`.
-        divisors = {"dapo": 1, "grpo": mask.sum(1, keepdim=True), "dr_grpo": args.max_completion_length}
-        signals = {
-            "advantages": advantages.view(-1, 1) * mask,
-            "weights": (mask & ~is_masked) / divisors[args.loss_type],
-        }
+        signals = {"advantages": advantages.view(-1, 1) * mask, "weights": (mask & ~is_masked).float()}
         signals |= {name: by_action(rows, name) for name in ("log_probs", "reference_log_probs") if name in rows[0]}
         return signals, {"frac_reward_zero_std": (rewards == rewards[:, :1]).all(1).double().mean().item()}
+
+    def _token_weights(self, batch: Mapping[str, Tensor], mask: Tensor) -> Tensor:
+        """[actions] each one's part in the loss, before that is divided by `_count_items`."""
+        divisors = {"dapo": 1, "grpo": mask.sum(1, keepdim=True), "dr_grpo": self.args.max_completion_length}
+        return (batch["weights"] / divisors[self.args.loss_type])[mask]
 
     def _count_items(self, batch: Mapping[str, Any]) -> Tensor:
         is_per_token = self.args.loss_type == "dapo"
@@ -159,6 +159,8 @@ def _check_options(args: Any, compute_loss_func: Any) -> None:
         check_choice(name, _scaling(args) if name == "scale_rewards" else getattr(args, name), choices)
     if args.num_generations < 2:
         raise ValueError(f"A group needs completions to compare, so num_generations={args.num_generations} is too few.")
+    if args.auto_find_batch_size:
+        raise ValueError("GRPOTrainer takes no auto_find_batch_size, which would leave a rollout with parts of groups.")
     episodes = args.train_batch_size * args.gradient_accumulation_steps * args.world_size * args.num_mini_batches
     if episodes % args.num_generations:
         raise ValueError(

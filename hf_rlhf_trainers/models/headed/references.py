@@ -93,6 +93,7 @@ class AdapterCopy(Reference):
             policy.add_adapter(self.adapter_name, config)
             upcast_adapter(policy)
             policy.set_adapter(active)
+        self.config = policy.peft_config[self.adapter_name]
         self.renewed(policy)
 
     def renewed(self, policy: Any) -> Reference:
@@ -103,6 +104,10 @@ class AdapterCopy(Reference):
     @contextmanager
     def standing_in(self, policy: Any) -> Iterator[None]:
         """Switch to the copy."""
+        if policy.peft_config.get(self.adapter_name) is not self.config:
+            raise ValueError(
+                "The reference is gone: its adapter was deleted, as happens when a new trainer takes over."
+            )
         active = policy.active_adapter
         with _only_adapter_trains(policy):
             try:
@@ -139,7 +144,10 @@ def copy_of_adapter(policy: Any) -> Reference:
 def check_frozen(policy: Any, may_train: set[int]) -> None:
     """Raise if a parameter trains that the reference uses too. `may_train` has the ids of those that it does not."""
     if shared := [name for name, each in policy.named_parameters() if each.requires_grad and id(each) not in may_train]:
-        raise ValueError(f"This model has no reference: it would move with {shared[:3]}, which are trainable.")
+        raise ValueError(
+            f"This model has no reference: it would move with {shared[:3]}, which are trainable. Freeze them, or give "
+            "the trainer a ref_model."
+        )
 
 
 def _trains_biases(config: Any) -> bool:

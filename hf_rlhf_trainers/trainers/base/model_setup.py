@@ -9,6 +9,7 @@ from transformers import PreTrainedConfig, Trainer, set_seed
 
 from ...checkpoints.folder import SavedFolder
 from ...models.adapters import add_adapter, check_checkpointing
+from ...models.anatomy import is_peft_model
 from ...models.bare_policy import unwrapped
 from ...models.loading import load_tokenizer
 from ...models.precision import keep_4bit_layout, leave_fp16, loading_dtype
@@ -60,6 +61,12 @@ class ModelSetupMixin(Trainer, ABC):
     @abstractmethod
     def _fit_vocabulary(self, model: Any) -> list[int]:
         """Make room in `model` for new tokens, and return the ids that a new adapter has to learn."""
+
+    def _prepare_for_training(self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: str | None) -> Any:
+        if not any(parameter.requires_grad for parameter in self.model.parameters()):
+            advice = " Load its adapter with is_trainable=True, or pass its folder." * is_peft_model(self.model)
+            raise ValueError(f"The model has no trainable parameter.{advice}")
+        return super()._prepare_for_training(max_steps, train_dataloader, resume_from_checkpoint)
 
     def _ready(self, model: Any) -> Any:
         if isinstance(model, str | os.PathLike):

@@ -90,12 +90,13 @@ class PrecomputedMixin(ReferenceMixin):
         prepared = super()._prepare_for_training(max_steps, train_dataloader, resume_from_checkpoint)
         if not self.args.precompute_ref_log_probs:
             return prepared
-        if resume_from_checkpoint is None:
-            with self._given_reference_on_device():
-                for dataset in self._known_datasets():
-                    self._precompute(dataset)
-        elif not self._known:
-            raise ValueError(f"{resume_from_checkpoint} holds only the model, and none of the reference's numbers.")
+        if resume_from_checkpoint is not None and self._reference_runner is not None and not self._has_ref_model:
+            if not self._known:
+                raise ValueError(f"{resume_from_checkpoint} holds only the model, and none of the reference's numbers.")
+            self._reference_is_gone = True  # It was the policy, which has been trained since.
+        with self._given_reference_on_device():
+            for dataset in self._known_datasets():  # On resuming, this finds any new rows before the first step.
+                self._precompute(dataset)
         if self._reference_runner is not None:
             self._reference_runner, self._reference_is_gone = None, True
             # Only `model_init` needs a given model again.

@@ -27,6 +27,8 @@ from .fast_path import FastPathMixin
 from .model_setup import ModelSetupMixin
 from .unused import UnusedWeightsMixin
 
+_GIVEN = "has_ref_model"
+
 
 class ReferenceMixin(FastPathMixin, UnusedWeightsMixin, EnginesMixin, ModelSetupMixin):
     """Trains a language model without dropout, and gives the log-probabilities of its reference.
@@ -39,6 +41,7 @@ class ReferenceMixin(FastPathMixin, UnusedWeightsMixin, EnginesMixin, ModelSetup
         self.args, self._ref_model = arguments["args"], ref_model
         if ref_model is not None and not self._needs_reference:
             raise ValueError(f"With these arguments {type(self).__name__} uses no reference, so leave out ref_model.")
+        self._has_ref_model = ref_model is not None
         self._reference_runner: ActionRunner | None = None
         super().__init__(**arguments)
         self.model_accepts_loss_kwargs = False
@@ -143,11 +146,17 @@ class ReferenceMixin(FastPathMixin, UnusedWeightsMixin, EnginesMixin, ModelSetup
     def _prepare_for_training(self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: str | None) -> Any:
         if resume_from_checkpoint is not None and self._needs_reference:
             saved = SavedFolder(resume_from_checkpoint)
-            if not saved.json(ARGUMENTS_NAME).get("save_only_model"):
+            arguments = saved.json(ARGUMENTS_NAME)
+            if arguments.get(_GIVEN) and not self._has_ref_model:
+                raise ValueError(f"{saved} is of a run with a ref_model, which checkpoints do not hold. Pass it again.")
+            if not arguments.get("save_only_model"):
                 self._restore_reference(saved)
             elif self._ref_model is None:
                 self._say_once(f"{saved} holds only the model, so the reference is the model that the trainer got.")
         return super()._prepare_for_training(max_steps, train_dataloader, resume_from_checkpoint)
+
+    def _saved_arguments(self) -> dict[str, Any]:
+        return {**super()._saved_arguments(), _GIVEN: self._has_ref_model}
 
     def _save_checkpoint_extras(self, folder: Path) -> None:
         super()._save_checkpoint_extras(folder)
@@ -178,5 +187,5 @@ class ReferenceMixin(FastPathMixin, UnusedWeightsMixin, EnginesMixin, ModelSetup
     @property
     def _keeps_adapter_reference(self) -> bool:
         """A model with a value head saves its own reference with itself."""
-        uses_own = self._needs_reference and self._ref_model is None and self.model.reference.kind is not None
+        uses_own = self._needs_reference and not self._has_ref_model and self.model.reference.kind is not None
         return uses_own and isinstance(self.model, BarePolicy)

@@ -1,0 +1,40 @@
+"""TRL's configs are `TrainingArguments`, so a script may pass one with options that nothing here reads."""
+
+from dataclasses import MISSING, Field, fields
+from typing import Any
+
+from transformers import TrainingArguments
+
+# They change speed or logs, and no result.
+_HARMLESS = {
+    "dataset_num_proc",
+    "log_completions",
+    "num_completions_to_print",
+    "pad_to_multiple_of",
+    "padding_free",
+    "precompute_ref_batch_size",
+}
+_READ_FROM_OUR_CLASSES_ONLY = {"chat_template_path", "router_aux_loss_coef"}
+
+
+def unread_trl_options(args: TrainingArguments, arguments_class: type) -> str:
+    """The options that are set in a TRL config and that `arguments_class` lacks, as text; or an empty string."""
+    config = next((each for each in type(args).__mro__ if each.__module__.startswith("trl.")), None)
+    if config is None:
+        return ""
+    read = {each.name for each in fields(arguments_class)} - _READ_FROM_OUR_CLASSES_ONLY | _HARMLESS
+    batches = args.gradient_accumulation_steps * getattr(args, "num_mini_batches", 1)
+    # What TRL fills in for a default, or what is done here anyway.
+    also_fine = {
+        "disable_dropout": True,
+        "steps_per_generation": batches,
+        "generation_batch_size": batches * args.per_device_train_batch_size * args.world_size,
+    }
+    unread = ((each, getattr(args, each.name)) for each in fields(config) if each.name not in read)
+    return ", ".join(
+        f"{each.name}={value!r}" for each, value in unread if value not in (_default(each), also_fine.get(each.name))
+    )
+
+
+def _default(option: Field[Any]) -> Any:
+    return option.default if option.default_factory is MISSING else option.default_factory()
