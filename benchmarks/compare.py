@@ -10,6 +10,7 @@ which for this library includes its test of the model. The exit status is 1 if t
 """
 
 import argparse
+import json
 import statistics
 import sys
 from functools import partial
@@ -118,7 +119,11 @@ TASKS = {
 def build(ours: bool, options: argparse.Namespace, output_dir: str) -> transformers.Trainer:
     """One side's trainer."""
     rows = datasets.load_dataset("json", data_files=options.data, split="train").shuffle(seed=0).take(options.rows)
-    return TASKS[options.task][1](ours, options.model, rows, training_options(options, output_dir))
+    settings = training_options(options, output_dir)
+    if not ours and options.peer_batch_size:
+        steps = options.batch_size // options.peer_batch_size
+        settings |= {"per_device_train_batch_size": options.peer_batch_size, "gradient_accumulation_steps": steps}
+    return TASKS[options.task][1](ours, options.model, rows, settings | ({} if ours else options.peer_options))
 
 
 def summary(name: str, runs: list[Run]) -> str:
@@ -139,7 +144,11 @@ def main() -> int:
     parser.add_argument("--batch_size", type=int, default=8)
     parser.add_argument("--learning_rate", type=float, default=1e-6)
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--peer_batch_size", type=int, help="the peer accumulates each batch in parts of this size")
+    parser.add_argument("--peer_options", type=json.loads, default={}, help="more arguments for the peer, as JSON")
     options = parser.parse_args()
+    if options.peer_batch_size and options.batch_size % options.peer_batch_size:
+        parser.error("--peer_batch_size must divide --batch_size.")
 
     runs = [measure(partial(build, ours, options)) for ours in (True, False) * options.repeats]
     our_runs, peer_runs = runs[::2], runs[1::2]
