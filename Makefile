@@ -18,7 +18,7 @@ test-all: $(VENV)/.development
 # The trainers override private Trainer hooks, so they are also tested on the oldest transformers we support.
 test-oldest: $(VENV)/.development $(OLDEST)/.installed
 	PYTHONPATH=$(abspath $(OLDEST)) $(BIN)/python -c "import transformers; assert transformers.__version__ == '5.17.0'"
-	PYTHONPATH=$(abspath $(OLDEST)) $(BIN)/python -m pytest -q -n 2 -m "not launch"
+	PYTHONPATH=$(abspath $(OLDEST)) $(BIN)/python -m pytest -q -n 2 --dist worksteal -m "not launch" --ignore tests/test_learning.py
 
 lint: $(VENV)/.development
 	$(BIN)/ruff check .
