@@ -186,7 +186,7 @@ def test_a_copy_of_an_adapter_does_not_outlive_its_trainer():
 def test_a_run_with_a_given_reference_is_not_resumed_without_it(build):
     options = {"peft_config": NEW_LORA}
     build(base(), options | {"ref_model": "base"}, max_steps=1, save_strategy="steps").train()
-    with pytest.raises(ValueError, match=r"run with a ref_model.*Pass it again"):
+    with pytest.raises(ValueError, match=r"run with a ref_model \(base\).*Pass it again"):
         build("base", options).train(resume_from_checkpoint=True)
 
 
@@ -448,7 +448,7 @@ def test_a_model_that_gives_no_logits_is_refused():
             dpo(model)
 
 
-def test_an_adapter_that_cannot_be_trained_as_it_is_gets_advice():
+def test_an_adapter_that_cannot_be_trained_as_it_is_gets_advice(notices):
     folder = online.fine_tuned("saved_adapter")
     with pytest.raises(ValueError, match="adapter from transformers"):
         dpo(AutoModelForCausalLM.from_pretrained(folder))
@@ -456,6 +456,8 @@ def test_an_adapter_that_cannot_be_trained_as_it_is_gets_advice():
     for trainer in (SFTTrainer(model, tiny.arguments(), train_dataset=tiny.completions()), dpo(model)):
         with pytest.raises(ValueError, match=r"no trainable parameter.*is_trainable=True"):
             trainer.train()
+    online.ppo(copy.deepcopy(model), max_steps=1).train()  # Its value head trains.
+    assert "The adapter is frozen" in " ".join(notices())
     model.get_input_embeddings().requires_grad_()
     with pytest.raises(ValueError, match="Freeze them, or give the trainer a ref_model"):
         dpo(model).train()

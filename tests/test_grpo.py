@@ -234,6 +234,7 @@ def test_an_epoch_gives_each_prompt_one_group_and_plain_training_arguments_work(
         ({}, {"loss_type": "bnpo"}, "loss_type must be"),
         ({}, {"scale_rewards": "rank"}, "scale_rewards must be"),
         ({}, {"auto_find_batch_size": True}, "parts of groups"),
+        ({}, {"max_completion_length": None}, "must be a number"),
         ({}, {"beta": -1.0}, "beta must be 0 or more"),
         ({"ref_model": "base"}, {}, "leave out ref_model"),
     ],

@@ -39,6 +39,8 @@ class EpisodesMixin(PredictionsMixin, ReferenceMixin, ABC):
         if arguments["data_collator"] is not None:
             raise ValueError(f"{type(self).__name__} makes its own batches from prompts, so it takes no data_collator.")
         args = arguments["args"]
+        if args.max_completion_length is None:
+            raise ValueError("max_completion_length must be a number, so that prompts can be cut to leave room.")
         check_ranges(args, positive=("per_device_rollout_batch_size", "max_completion_length", "temperature"))
         check_ranges(args, not_negative=("num_logged_completions",))
         if args.train_sampling_strategy not in ("random", "sequential"):

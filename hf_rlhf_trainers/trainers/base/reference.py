@@ -1,5 +1,6 @@
 """A policy, and the reference that it is measured against."""
 
+import json
 from collections.abc import Mapping
 from contextlib import nullcontext
 from pathlib import Path
@@ -9,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ...checkpoints.folder import SavedFolder
-from ...checkpoints.names import ARGUMENTS_NAME, FROZEN_COPY_NAME
+from ...checkpoints.names import ARGUMENTS_NAME, FROZEN_COPY_NAME, GIVEN_REFERENCE_NAME
 from ...checkpoints.tensor_files import check_complete, read_tensors, write_tensors
 from ...distributed.sharding import copy_of, load_state, outline, whole_state
 from ...models.action_runner import ActionRunner, Actions
@@ -27,8 +28,6 @@ from .fast_path import FastPathMixin
 from .model_setup import ModelSetupMixin
 from .unused import UnusedWeightsMixin
 
-_GIVEN = "has_ref_model"
-
 
 class ReferenceMixin(FastPathMixin, UnusedWeightsMixin, EnginesMixin, ModelSetupMixin):
     """Trains a language model without dropout, and gives the log-probabilities of its reference.
@@ -42,6 +41,7 @@ class ReferenceMixin(FastPathMixin, UnusedWeightsMixin, EnginesMixin, ModelSetup
         if ref_model is not None and not self._needs_reference:
             raise ValueError(f"With these arguments {type(self).__name__} uses no reference, so leave out ref_model.")
         self._has_ref_model = ref_model is not None
+        self._ref_model_name = str(ref_model) if is_name(ref_model) else getattr(ref_model, "name_or_path", "")
         self._reference_runner: ActionRunner | None = None
         super().__init__(**arguments)
         self.model_accepts_loss_kwargs = False
@@ -144,22 +144,25 @@ class ReferenceMixin(FastPathMixin, UnusedWeightsMixin, EnginesMixin, ModelSetup
         return reference
 
     def _prepare_for_training(self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: str | None) -> Any:
+        trains = any(parameter.requires_grad for parameter in self.model.pretrained_model.parameters())
+        if isinstance(self.model, HeadedModel) and is_peft_model(self.model) and not trains:
+            self._say_once("The adapter is frozen, so the policy will not change. Load it with is_trainable=True.")
         if resume_from_checkpoint is not None and self._needs_reference:
             saved = SavedFolder(resume_from_checkpoint)
-            arguments = saved.json(ARGUMENTS_NAME)
-            if arguments.get(_GIVEN) and not self._has_ref_model:
-                raise ValueError(f"{saved} is of a run with a ref_model, which checkpoints do not hold. Pass it again.")
-            if not arguments.get("save_only_model"):
+            if not self._has_ref_model and (given := saved.json(GIVEN_REFERENCE_NAME)):
+                name = given["name_or_path"] or "unnamed"
+                raise ValueError(f"{saved} is of a run with a ref_model ({name}), and does not hold it. Pass it again.")
+            if not saved.json(ARGUMENTS_NAME).get("save_only_model"):
                 self._restore_reference(saved)
             elif self._ref_model is None:
                 self._say_once(f"{saved} holds only the model, so the reference is the model that the trainer got.")
         return super()._prepare_for_training(max_steps, train_dataloader, resume_from_checkpoint)
 
-    def _saved_arguments(self) -> dict[str, Any]:
-        return {**super()._saved_arguments(), _GIVEN: self._has_ref_model}
-
     def _save_checkpoint_extras(self, folder: Path) -> None:
         super()._save_checkpoint_extras(folder)
+        if self._has_ref_model and self.args.should_save:
+            note = json.dumps({"name_or_path": self._ref_model_name})
+            (folder / GIVEN_REFERENCE_NAME).write_text(note + "\n", encoding="utf-8")
         if self._keeps_frozen_copy:
             tensors = whole_state(self.model.companions["reference"], keep=self.args.should_save)
         elif self._keeps_adapter_reference:
