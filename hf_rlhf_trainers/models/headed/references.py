@@ -134,7 +134,7 @@ def under_new_adapter(policy: Any) -> Reference:
 def copy_of_adapter(policy: Any) -> Reference:
     """An `AdapterCopy`. If peft cannot make one, only a caller who wants the reference needs to hear of it."""
     if _trains_biases(policy.active_peft_config):
-        return Reference("its adapter trains the base's own biases, which peft cannot switch back.")
+        return Reference("it would move with the base's own biases, which its adapter trains.")
     try:
         return AdapterCopy(policy)
     except ValueError as error:
