@@ -42,8 +42,10 @@ def chunked_log_probs(
             return _LogProbs.apply(logits, tokens.to(logits.device)[:, None], temperature, entropy_gradient)
 
     calls = -(-max(len(tokens), sized_for, 1) // cross_entropy.CHUNK_TOKENS)
+    if calls <= _KEPT_CHUNKS and torch.is_grad_enabled():
+        return of_chunk(hidden, tokens)  # Chunks would save no memory, and each make a gradient of the head's size.
     chunks = zip(hidden.tensor_split(calls), tokens.tensor_split(calls), strict=True)
-    if calls <= _KEPT_CHUNKS or not torch.is_grad_enabled():
+    if not torch.is_grad_enabled():
         return torch.cat([of_chunk(*chunk) for chunk in chunks], dim=1)
     return torch.cat([checkpoint(of_chunk, *chunk, use_reentrant=False) for chunk in chunks], dim=1)
 
