@@ -213,10 +213,13 @@ def comparable_logs(trainer):
         "epoch",
         *(["eval_loss"] if isinstance(trainer, SFTTrainer) else []),
     )
-    return [
+    logs = [
         {name: value for name, value in entry.items() if not name.endswith(unwanted)}
         for entry in trainer.state.log_history
     ]
+    if isinstance(trainer, DPOTrainer):  # Its first rewards are all 0, so rounding alone decides who wins.
+        del logs[0]["accuracy"]
+    return logs
 
 
 def assert_same(found, expected, tolerance=0):
