@@ -356,6 +356,13 @@ def test_another_collators_left_padded_batches_give_the_same_rewards(marks):
     assert found == [tiny.approximately(row) for row in expected]
 
 
+def test_simpo_by_default_has_a_margin_of_a_half_and_no_smoothing():
+    (row,), model = tiny.pairs(1), AutoModelForCausalLM.from_pretrained(base())
+    a, b = (token_log_probs(model, row["prompt"], row[side]).mean() for side in ("chosen", "rejected"))
+    loss = dpo("base", loss_type="simpo", beta=0.4).evaluate([row])["eval_loss"]
+    assert loss == pytest.approx(-logsigmoid(0.4 * (a - b) - 0.5).item(), abs=1e-5)
+
+
 def test_a_rows_margin_and_a_loss_function_of_ones_own_are_used():
     rows = [{**row, "margin": 2.0} for row in tiny.pairs(4)]
     assert dpo().evaluate(rows)["eval_loss"] == pytest.approx(math.log(1 + math.e**2))

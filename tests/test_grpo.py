@@ -35,11 +35,13 @@ def one_stop_model():
 @pytest.mark.parametrize(
     "settings",
     [
+        {"num_iterations": 1},
         {"num_iterations": 1, "scale_rewards": True},
         {"beta": 0.2, "epsilon": 0.02, "epsilon_high": 0.05, "temperature": 0.8},
         {"beta": 0.2, "use_bias_correction_kl": False, "loss_type": "grpo", "mask_truncated_completions": True},
         {"mask_truncated_completions": True, "scale_rewards": "batch", "gradient_accumulation_steps": 2},
-        {"loss_type": "dr_grpo", "scale_rewards": False},
+        {"loss_type": "dr_grpo", "scale_rewards": "none"},
+        {"num_iterations": 1, "scale_rewards": False},
     ],
     ids=str,
 )
