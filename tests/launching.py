@@ -39,4 +39,4 @@ def ranks(count=2, config=None):
         *(["--config_file", config, "--mixed_precision", "no"] if config else ["--multi_gpu"]),
     ]
     launch += ["--num_processes", count, "--num_machines", 1]
-    return [*launch, "--main_process_ip", "127.0.0.1", "--main_process_port", port]
+    return [*launch, "--main_process_ip", "127.0.0.1", "--main_process_port", port, "-m", "tests.rank"]
