@@ -10,7 +10,6 @@ from torch import nn
 
 from hf_rlhf_trainers import RewardArguments, RewardTrainer, SFTArguments, SFTTrainer
 from hf_rlhf_trainers.models.runner import Runner
-from hf_rlhf_trainers.packing import attention
 
 from . import tiny
 
@@ -57,15 +56,15 @@ def errors(trainer, side="right", autocast=False):
 
 @pytest.mark.parametrize("task", ["sft", "reward"])
 @pytest.mark.parametrize("kind", tiny.PACKABLE)
-@pytest.mark.parametrize("variant", ["bare", "checkpointing", "reentrant", "lora", "regathered", "eager", "autocast"])
+@pytest.mark.parametrize("variant", ["bare", "checkpointing", "reentrant", "lora", "padded", "eager", "autocast"])
 def test_the_fast_path_equals_one_row_at_a_time(task, kind, variant, monkeypatch):
     model = make(task, kind, **({"attn_implementation": "eager"} if variant == "eager" else {}))
     if variant == "autocast" and kind == "mixtral":
         model = make(task, kind, num_experts_per_tok=4)  # Rounding would flip the choice of experts.
     if variant in ("checkpointing", "reentrant", "lora"):
         model.gradient_checkpointing_enable({"use_reentrant": variant == "reentrant"})
-    if variant == "regathered":
-        monkeypatch.setattr(attention, "backend_for", lambda device: attention.regathered)
+    if variant == "padded":
+        monkeypatch.setenv("HF_RLHF_ATTENTION", "padded")
     trainer = build(task, model, peft_config=tiny.lora() if variant == "lora" else None)
     trainer.model.train()
 

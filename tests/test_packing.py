@@ -41,10 +41,10 @@ def test_without_sharing_rows_keep_their_order():
     assert Layout(**tiny.padded([[9, 4], [9, 4], [5]]), share_prefixes=False).input_ids.tolist() == [[9, 4, 9, 4, 5]]
 
 
-@pytest.mark.parametrize("backend", [attention.per_segment, attention.regathered])
+@pytest.mark.parametrize("backend", ["variable_length", "padded"])
 @pytest.mark.parametrize("window", [None, 3])
 def test_attention_equals_one_row_at_a_time(backend, window, monkeypatch):
-    monkeypatch.setattr(attention, "backend_for", lambda device: backend)
+    monkeypatch.setenv("HF_RLHF_ATTENTION", backend)
     for seed in range(20):
         batch = tiny.padded(random_rows(seed))
         layout = Layout(**batch)

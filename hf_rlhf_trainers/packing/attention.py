@@ -1,13 +1,17 @@
 """Causal attention over a `Layout`."""
 
+import os
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
 
+from .flash import flash_attention, flash_takes
 from .layout import Layout
 from .ring import RingSlice, ring_attention
+
+BACKEND_VARIABLE = "HF_RLHF_ATTENTION"
 
 
 def attend(
@@ -35,39 +39,45 @@ def attend(
     """
     if isinstance(layout, RingSlice):
         return ring_attention(query, key, value, layout, window, scale, dropout)
-
-    def kernel(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        return _causal_attention(query, key, value, window, scale, dropout)
-
-    return backend_for(query.device)(query, key, value, layout, kernel)
-
-
-Kernel = Callable[[Tensor, Tensor, Tensor], Tensor]
-Backend = Callable[[Tensor, Tensor, Tensor, Layout, Kernel], Tensor]
+    # A CPU pays for padded work, and an accelerator for kernel launches.
+    is_ragged = query.device.type == "cpu" or flash_takes(query, key, value, dropout)
+    backend = selected_backend() or (variable_length if is_ragged else padded)
+    return backend(query, key, value, layout, window, scale, dropout)
 
 
-def backend_for(device: torch.device) -> Backend:
-    """A CPU pays for padded work; an accelerator pays for kernel launches."""
-    return per_segment if device.type == "cpu" else regathered
+def selected_backend() -> Callable[..., Tensor] | None:
+    """The back end that the environment asks for, or None."""
+    backends, name = {"variable_length": variable_length, "padded": padded}, os.environ.get(BACKEND_VARIABLE)
+    if name and name not in backends:
+        raise ValueError(f"{BACKEND_VARIABLE} must be {' or '.join(backends)}, or unset; got {name!r}.")
+    return backends[name] if name else None
 
 
-def per_segment(query: Tensor, key: Tensor, value: Tensor, layout: Layout, kernel: Kernel) -> Tensor:
-    """One kernel call for each segment, with no padding."""
+def variable_length(
+    query: Tensor, key: Tensor, value: Tensor, layout: Layout, window: int | None, scale: float | None, dropout: float
+) -> Tensor:
+    """Rows end to end, with no padding: one call of FlashAttention, or where that cannot run one call for each row."""
     if layout.ragged_rows is not None:
         rows = layout.ragged_rows.to(key.device)
         key, value = key.index_select(0, rows), value.index_select(0, rows)
+    if flash_takes(query, key, value, dropout):
+        return flash_attention(query, key, value, layout, window, scale)
     lengths = [segment.length for segment in layout.segments]
     added = [segment.length - segment.shared for segment in layout.segments]
     # `split`, because the backward pass of every slice would allocate all N tokens.
     pieces = zip(query.split(added), key.split(lengths), value.split(lengths), strict=True)
-    return torch.cat([kernel(q[None], k[None], v[None]).squeeze(0) for q, k, v in pieces])
+    return torch.cat(
+        [_causal_attention(q[None], k[None], v[None], window, scale, dropout).squeeze(0) for q, k, v in pieces]
+    )
 
 
-def regathered(query: Tensor, key: Tensor, value: Tensor, layout: Layout, kernel: Kernel) -> Tensor:
-    """One kernel call on right-padded rows, where causality alone hides the padding."""
+def padded(
+    query: Tensor, key: Tensor, value: Tensor, layout: Layout, window: int | None, scale: float | None, dropout: float
+) -> Tensor:
+    """One call on right-padded rows, where causality alone hides the padding."""
     rows, slots = (index.to(query.device) for index in layout.padded_rows)
-    padded = (tensor.index_select(0, rows.flatten()).unflatten(0, rows.shape) for tensor in (query, key, value))
-    return kernel(*padded).flatten(0, 1).index_select(0, slots)
+    query, key, value = (each.index_select(0, rows.flatten()).unflatten(0, rows.shape) for each in (query, key, value))
+    return _causal_attention(query, key, value, window, scale, dropout).flatten(0, 1).index_select(0, slots)
 
 
 def _causal_attention(

@@ -39,6 +39,7 @@ class Layout:
         multiplicity: [1, N], the number of rows that hold each token.
         token_index: [rows, width], where each real token of the batch lies among the N; 0 at padding.
         segments: The rows that add a token, in packed order.
+        paths: For each segment, the packed index of every token of its row.
     """
 
     def __init__(self, input_ids: Tensor, attention_mask: Tensor, share_prefixes: bool = True) -> None:
@@ -52,7 +53,7 @@ class Layout:
         order = sorted(range(len(rows)), key=lambda row: rows[row].tobytes()) if share_prefixes else range(len(rows))
 
         self.segments: list[Segment] = []
-        self._paths: list[np.ndarray] = []  # For each segment, the packed index of every token of its row.
+        self.paths: list[np.ndarray] = []
         token_index = np.zeros_like(ids)
         size, previous, path = 0, rows[0][:0], np.arange(0)
         for row in order:
@@ -63,7 +64,7 @@ class Layout:
             token_index[row, mask[row]] = path
             if added:
                 self.segments.append(Segment(shared, len(tokens)))
-                self._paths.append(path)
+                self.paths.append(path)
             size, previous = size + added, tokens
 
         packed_ids = np.empty(size, dtype=np.int64)
@@ -105,13 +106,20 @@ class Layout:
     def ragged_rows(self) -> Tensor | None:
         """[sum of segment lengths] packed indices of the segments' rows, end to end. None if that is 0 to N - 1."""
         shares = any(segment.shared for segment in self.segments)
-        return self._tensor(np.concatenate(self._paths)) if shares else None
+        return self._tensor(np.concatenate(self.paths)) if shares else None
+
+    @cached_property
+    def ragged_bounds(self) -> tuple[Tensor, Tensor, int, int]:
+        """[segments + 1] int32 bounds among the N tokens and among `ragged_rows`, and the widest gap in each."""
+        sizes = np.array([(0, 0), *((segment.length - segment.shared, segment.length) for segment in self.segments)])
+        added, whole = (self._tensor(column.cumsum(dtype=np.int32)) for column in sizes.T)
+        return added, whole, int(sizes[:, 0].max()), int(sizes[:, 1].max())
 
     @cached_property
     def padded_rows(self) -> tuple[Tensor, Tensor]:
         """The segments' rows as right-padded packed indices [segments, longest], and [N] each token's slot in them."""
         longest = max(segment.length for segment in self.segments)
-        rows = np.stack([np.pad(path, (0, longest - len(path)), mode="edge") for path in self._paths])
+        rows = np.stack([np.pad(path, (0, longest - len(path)), mode="edge") for path in self.paths])
         slots = [number * longest + np.arange(*segment) for number, segment in enumerate(self.segments)]
         return self._tensor(rows), self._tensor(np.concatenate(slots))
 

@@ -84,7 +84,7 @@ class RingSlice(Layout):
     def blocks(self, source: int, window: int | None) -> list[Block]:
         """The kernel calls for the keys of rank `source`. Every layer asks, so they are worked out once."""
         if (source, window) not in self._blocks:
-            rows = zip(self.segments, self._paths, strict=True)
+            rows = zip(self.segments, self.paths, strict=True)
             found = (self._row_blocks(segment.shared, path, source, window) for segment, path in rows)
             self._blocks[source, window] = [block for blocks in found for block in blocks]
         return self._blocks[source, window]
