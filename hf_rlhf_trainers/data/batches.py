@@ -67,7 +67,10 @@ def response_batch(batch: Mapping[str, Any], encoder_decoder: bool) -> dict[str,
         scored &= batch["completion_mask"] != 0
     elif "labels" not in batch:
         rows, example = _rows(input_ids, real), (ranks.T != ABSENT).nonzero()[:, 1]
-        starts = [shared_start(list(compress(rows, (example == each).tolist()))) for each in range(len(ranks))]
+        groups: list[list[list[int]]] = [[] for _ in range(len(ranks))]
+        for row, number in zip(rows, example.tolist(), strict=True):
+            groups[number].append(row)
+        starts = list(map(shared_start, groups))
         scored &= position > position.new_tensor(starts)[example, None]
     return inputs | {"labels": labels.masked_fill(~scored, IGNORE)}
 

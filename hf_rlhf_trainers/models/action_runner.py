@@ -12,7 +12,7 @@ from ..distributed.lockstep import most
 from ..distributed.sharding import has_shards
 from ..losses.cross_entropy import IGNORE
 from ..losses.log_probs import chunked_log_probs
-from ..packing.interface import model_inputs, packed_attention, repeat_in_backward
+from ..packing.interface import packed_attention, repeat_in_backward
 from .anatomy import decoder_start, forward_parameters, is_encoder_decoder, virtual_tokens, without_head, without_peft
 from .interception import final_states, standing_in
 from .language_runner import LanguageRunner
@@ -84,7 +84,7 @@ class ActionRunner(LanguageRunner):
             head.register_forward_hook(take_scores),
             final_states(without_peft(model)) as read_states,
         ):
-            model(**model_inputs(layout))
+            model(**self._inputs_for(layout))
         states = read_states().squeeze(0)
         states = states.index_select(0, places.to(states.device))
         repeat_in_backward(model, [results[0], states])

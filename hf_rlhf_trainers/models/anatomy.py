@@ -144,3 +144,9 @@ def head_names(model: Any) -> list[str]:
 def shares_weights(first: nn.Module, second: nn.Module) -> bool:
     """Whether any parameter belongs to both."""
     return not {*map(id, first.parameters())}.isdisjoint(map(id, second.parameters()))
+
+
+def rescales_positions(model: nn.Module) -> bool:
+    """Whether its rotary embeddings change with the length of a pass, so that later tokens affect earlier ones."""
+    kinds = (str(vars(module).get("rope_type")) for module in model.modules())
+    return any("dynamic" in kind or "longrope" in kind for kind in kinds)

@@ -10,11 +10,13 @@ import torch
 from torch import Tensor, nn
 
 from ..distributed.sharding import has_shards
+from ..packing.attention import selected_backend
 from ..packing.interface import CausalMask, NotPackableError, model_inputs, packed_attention, repeat_in_backward
 from ..packing.layout import Layout
 from ..packing.ring import RingSlice
 from .anatomy import embedding_rows, is_encoder_decoder, is_peft_model, text_config, without_peft
 from .interception import in_eval_mode
+from .prompt_cache import PromptCache
 
 Forward = Callable[..., Any]
 
@@ -61,15 +63,26 @@ class Runner(ABC):
         self.ring: Any = None
         self.in_lockstep = False
         self._has_packed = False
+        self._inputs_for = model_inputs
 
     def choose_path(self, wrapped: Forward, device: torch.device, objection: str | None = None) -> ComputePath:
         """Test the model with a few forward passes of a few dozen tokens, unless the caller has an `objection`."""
+        selected_backend()  # In the test, a mistyped name would pass for a fault of the model.
         reason = objection or self._evident_objection()
         if reason is None:
             with evaluating(self.model):
                 reason = self._tested_objection(wrapped, device)
         self.path = ComputePath(reason is None, reason or "")
         return self.path
+
+    @contextmanager
+    def filling(self, cache: PromptCache) -> Iterator[None]:
+        """Have packed passes leave their keys and values in `cache`."""
+        self._inputs_for = cache.filling_inputs
+        try:
+            yield
+        finally:
+            self._inputs_for = model_inputs
 
     @property
     @abstractmethod
@@ -106,7 +119,7 @@ class Runner(ABC):
             stack.enter_context(self.head.register_forward_hook(take_head_output))
             # The result leaves as the model's own output, because that is where DDP, ZeRO and FSDP hook backward.
             stack.enter_context(self.model.register_forward_hook(replace_output, prepend=True))
-            results = wrapped(**model_inputs(layout))
+            results = wrapped(**self._inputs_for(layout))
         repeat_in_backward(self.model, results.values())
         return results
 

@@ -19,6 +19,7 @@ _IMPLEMENTATION = "hf_rlhf_packed"
 # Keywords that reach an attention function without changing its result. Any other may, so it is declined.
 _INERT_KEYWORDS = frozenset(
     {"cache_position", "logits_to_keep", "output_hidden_states", "output_router_logits", "position_ids", "return_dict"}
+    | {"use_cache"}
     | {"sliding_window"}  # The mask carries it, also for the models that leave this keyword out.
 )
 

@@ -1,18 +1,25 @@
 """Batched generation that gives what each prompt gives on its own."""
 
+import copy
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
+from transformers.generation import GenerationMode
 
 from ..data.collators import SFTDataCollator
 from ..dependencies import is_instance
 from ..distributed.lockstep import equal_passes
 from ..distributed.sharding import has_shards
 from ..models.anatomy import context_length, is_encoder_decoder, text_config, virtual_tokens, without_peft
+from ..models.prompt_cache import PromptCache
 
 DEFAULT_NEW_TOKENS = 256
+# Any other keyword that is no field of a generation config may change what the model makes of a prompt.
+_OPTIONS_BESIDE_THE_MODEL = frozenset(
+    {"generation_config", "logits_processor", "output_router_logits", "stopping_criteria", "synced_gpus", "tokenizer"}
+)
 
 
 def complete(
@@ -21,7 +28,7 @@ def complete(
     device: torch.device,
     stop_ids: Sequence[int] = (),
     row_options: Callable[[list[int]], dict[str, Any]] = lambda _rows: {},
-    share_prompts: bool = False,
+    prompt_cache: PromptCache | None = None,
     **options: Any,
 ) -> list[list[int]]:
     """Return the new tokens for each prompt, up to and including its stop token.
@@ -32,7 +39,7 @@ def complete(
         device: Where the model takes its input.
         stop_ids: Tokens that end a completion, besides the generation config's. `eos_token_id` overrides both.
         row_options: More options for a call of `generate`, given the indices of the prompts that it takes.
-        share_prompts: Compute a repeated prompt once. That is for a decoder that is known to take the fast path.
+        prompt_cache: Computes each distinct token of the prompts once, where the options allow that.
         **options: Passed to `generate`. `max_length` counts a row's own prompt, never its padding.
     """
     if setting(model, options, "num_return_sequences") not in (None, 1):
@@ -57,7 +64,8 @@ def complete(
         for rows in batches.values():
             settings = {**options, **row_options(rows), "max_new_tokens": max(budgets[row] for row in rows)}
             batch = [prompts[row] for row in rows]
-            settings |= _shared_start(model, batch, device, options) if share_prompts else {}
+            if prompt_cache is not None and _takes_a_cache(model, settings):
+                settings |= prompt_cache.option(batch, device)
             completions.update(zip(rows, _generate(model, batch, device, settings), strict=True))
     return [_up_to_stop(completions[row][:budget], stops) for row, budget in enumerate(budgets)]
 
@@ -138,18 +146,15 @@ def _generate(
     return getattr(output, "sequences", output)[:, max(map(len, prompts)) :].tolist()
 
 
-def _shared_start(
-    model: Any, prompts: Sequence[list[int]], device: torch.device, options: dict[str, Any]
-) -> dict[str, Any]:
-    """If a prompt is repeated, the option that gives `generate` a cache of all but each prompt's last token."""
-    distinct = {prompt: number for number, prompt in enumerate(dict.fromkeys(map(tuple, prompts)))}
-    if len(distinct) == len(prompts) or min(map(len, prompts)) < 2:
-        return {}
-    starts = _left_padded([list(prompt[:-1]) for prompt in distinct], device)
-    output = model.generate(**starts, **options | {"max_new_tokens": 1, "return_dict_in_generate": True})
-    name = "cache" if "cache" in output else "past_key_values"  # Older transformers has the second.
-    output[name].reorder_cache(torch.tensor([distinct[tuple(prompt)] for prompt in prompts], device=device))
-    return {name: output[name]}
+def _takes_a_cache(model: Any, options: dict[str, Any]) -> bool:
+    """Whether `generate` would pick one token after another, from the prompts as they are, with the usual cache."""
+    config = copy.copy(model.generation_config)
+    vars(config).update({name: setting(model, options, name) for name in vars(config)})
+    if options.keys() - vars(config).keys() - _OPTIONS_BESIDE_THE_MODEL or not config.use_cache:
+        return False
+    if config.cache_implementation or config.prefill_chunk_size or config.token_healing:
+        return False
+    return config.get_generation_mode() in (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE)
 
 
 def _left_padded(prompts: Sequence[list[int]], device: torch.device) -> dict[str, torch.Tensor]:

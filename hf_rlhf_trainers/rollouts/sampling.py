@@ -15,6 +15,7 @@ from ..data.tokenizing import stop_token_ids
 from ..models.action_runner import Actions
 from ..models.anatomy import decoder_start, is_encoder_decoder, without_peft
 from ..models.interception import final_states
+from ..models.prompt_cache import PromptCache
 from .generation import complete
 
 
@@ -57,7 +58,7 @@ def sample(
     max_new_tokens: int,
     temperature: float,
     device: torch.device,
-    share_prompts: bool = False,
+    fast_path: bool = False,
 ) -> tuple[list[Episode], Actions]:
     """Draw one completion for each prompt. Its seed decides it, and not the batch or the process that it is in.
 
@@ -79,9 +80,10 @@ def sample(
         draws.append((rows, _Draw(uniforms[rows].float().to(device), temperature, read_states)))
         return {"logits_processor": LogitsProcessorList([draws[-1][1]])}
 
+    cache = PromptCache(model) if fast_path else None
     with _plain_generation_config(model), final_states(without_peft(model)) as read_states:
         completions = complete(
-            model, [each.ids for each in prompts], device, stops, drawing, share_prompts, max_new_tokens=max_new_tokens
+            model, [each.ids for each in prompts], device, stops, drawing, cache, max_new_tokens=max_new_tokens
         )
     pairs, joint = zip(prompts, completions, strict=True), " " if is_encoder_decoder(model) else ""
     episodes = [

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import replace
 from itertools import zip_longest
 from pathlib import Path
@@ -113,10 +114,12 @@ class SFTTrainer(LanguageLossMixin, BaseTrainer, RowColumnsMixin, PredictWithGen
         if is_labelled_decoder and labels_stand_apart(inputs, compare_ids=generating):
             inputs = join_labels(inputs)
 
-        loss, predictions, labels = self._teacher_force(model, inputs, prediction_loss_only or generating, ignore_keys)
+        loss_only = prediction_loss_only or generating
+        with self._keeping_prompts(model) if generating else nullcontext() as cache:
+            loss, predictions, labels = self._teacher_force(model, inputs, loss_only, ignore_keys)
         rows = self._likelihood_rows(inputs, loss)
         if generating:
-            predictions, labels, texts = self._generate(model, self._with_valid_ids(inputs), sources, gen_kwargs)
+            predictions, labels, texts = self._generate(model, self._with_valid_ids(inputs), sources, gen_kwargs, cache)
             rows = [{**(text or {}), **(row or {})} for text, row in zip_longest(texts, rows)]
         self._record(rows)
         return loss, predictions, labels

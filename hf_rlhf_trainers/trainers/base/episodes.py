@@ -112,7 +112,7 @@ class EpisodesMixin(PredictionsMixin, ReferenceMixin, ABC):
         with torch.no_grad(), in_eval_mode(self.model), self.compute_loss_context_manager():
             fast, settings = self._path(model).fast, (args.max_completion_length, args.temperature, args.device)
             with self.accelerator.autocast():  # Which accelerate puts around the model's `forward` only.
-                episodes, actions = sample(self.model, self._tokenizer, prompts, seeds, *settings, share_prompts=fast)
+                episodes, actions = sample(self.model, self._tokenizer, prompts, seeds, *settings, fast_path=fast)
             batch = self._prepare_inputs(episode_batch(episodes, is_encoder_decoder(self.model)))
             tensors = model(within=lambda: self._measures(batch, fast, actions))
         measures = {name: values.float().tolist() for name, values in tensors.items()}

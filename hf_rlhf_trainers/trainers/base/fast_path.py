@@ -43,18 +43,23 @@ class FastPathMixin(NoticesMixin, ABC):
             self._current_runner, self._latest_path = self._make_runner(), None
         return self._current_runner
 
-    def _path(self, wrapped: nn.Module, batch_objection: str | None = None) -> ComputePath:
-        """The path for one batch. The first call tests the model."""
+    def _model_path(self, wrapped: nn.Module) -> ComputePath:
+        """The path for a batch that has nothing unusual. The first call tests the model."""
         runner = self._runner
         if runner.path is None:
             # Only a sharded model needs its wrapper; without it the test involves no other process.
             tested, device = (wrapped, self.args.device) if self._is_sharded else (self.model, self._model_device)
             runner.choose_path(tested, device, self._objection())
             runner.ring, runner.in_lockstep = self._ring_group, self.args.world_size > 1
+        return runner.path
+
+    def _path(self, wrapped: nn.Module, batch_objection: str | None = None) -> ComputePath:
+        """The path for one batch."""
+        path = self._model_path(wrapped)
         # The paths may call a sharded model's modules a different number of times.
-        if runner.path.fast and has_shards(self.model) and most(bool(batch_objection), self.args.device):
+        if path.fast and has_shards(self.model) and most(bool(batch_objection), self.args.device):
             batch_objection = batch_objection or "another process's batch needs them"
-        path = ComputePath(False, batch_objection) if runner.path.fast and batch_objection else runner.path
+        path = ComputePath(False, batch_objection) if path.fast and batch_objection else path
         if not path.fast and self._ring_group is not None:
             raise ValueError(f"Ring attention needs the fast path, which is not taken because {path.reason}.")
         if not path.fast and self.args.fast_path:

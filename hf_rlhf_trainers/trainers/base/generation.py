@@ -1,5 +1,7 @@
 """`predict_with_generate` for decoder-only and encoder-decoder models."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from functools import cached_property
 from typing import Any
 
@@ -12,14 +14,15 @@ from ...data.batches import batch_sources
 from ...data.demonstrations import Source
 from ...data.tokenizing import stop_token_ids
 from ...losses.cross_entropy import IGNORE
-from ...models.anatomy import is_encoder_decoder
+from ...models.anatomy import is_encoder_decoder, rescales_positions, without_peft
+from ...models.prompt_cache import PromptCache
 from ...rollouts.generation import complete, longest_completion
 from .datasets import DatasetMixin
-from .notices import NoticesMixin
+from .fast_path import FastPathMixin
 from .predictions import Rows
 
 
-class PredictWithGenerateMixin(NoticesMixin, DatasetMixin, Seq2SeqTrainer):
+class PredictWithGenerateMixin(FastPathMixin, DatasetMixin, Seq2SeqTrainer):
     """Generates from prompts alone, and returns new tokens alone."""
 
     def __init__(self, **arguments: Any) -> None:
@@ -71,8 +74,26 @@ class PredictWithGenerateMixin(NoticesMixin, DatasetMixin, Seq2SeqTrainer):
             return options
         return {**options, "max_new_tokens": self.args.max_new_tokens}
 
+    @contextmanager
+    def _keeping_prompts(self, model: nn.Module) -> Iterator[PromptCache | None]:
+        """On the fast path a cache for `_generate`, which a packed pass inside fills if it computes the same."""
+        if is_encoder_decoder(self.model) or not self._model_path(model).fast:
+            yield None
+            return
+        cache = PromptCache(self.model)
+        # accelerate's autocast, like an engine's, lies around the outer model, and `generate` calls the inner one.
+        casts_outside = hasattr(self.model, "_original_forward") and self.model is not without_peft(self.model)
+        differs = casts_outside or self._is_sharded or self._ring_group is not None or rescales_positions(self.model)
+        with nullcontext() if differs else self._runner.filling(cache):
+            yield cache
+
     def _generate(
-        self, model: nn.Module, inputs: dict[str, Any], sources: list[Source] | None, options: dict[str, Any]
+        self,
+        model: nn.Module,
+        inputs: dict[str, Any],
+        sources: list[Source] | None,
+        options: dict[str, Any],
+        cache: PromptCache | None,
     ) -> tuple[Tensor | None, Tensor | None, Rows]:
         """Return predictions [rows, limit] filled with the pad token, answers filled with -100, and their texts."""
         options = {name: value for name, value in (options or self._gen_kwargs).items() if value is not None}
@@ -89,7 +110,8 @@ class PredictWithGenerateMixin(NoticesMixin, DatasetMixin, Seq2SeqTrainer):
         else:
             prompts, answers = ([source[part] for source in sources] for part in ("prompt_ids", "answer_ids"))
             device = inputs["input_ids"].device
-            completions = complete(self.model, prompts, device, self._stop_ids, **self._text_stop(sources) | options)
+            options = self._text_stop(sources) | options
+            completions = complete(self.model, prompts, device, self._stop_ids, prompt_cache=cache, **options)
             # One width for all batches, or the stock loop would join them with -100, which no tokenizer decodes.
             tokens = _filled(completions, longest_completion(self.model, options), self._fill_id(), device)
             labels = None if labels is None else _filled(answers, max(1, *map(len, answers)), IGNORE, device)
