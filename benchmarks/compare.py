@@ -1,173 +1,160 @@
-"""Train with this library and with its peer on the same batches, and compare time, memory and losses.
+"""Do the same work with this library and with its peers, and print a table of time, memory and agreement.
 
-    python benchmarks/compare.py reward pairs.jsonl       # against TRL's RewardTrainer
-    python benchmarks/compare.py sft completions.jsonl    # against the stock Trainer
-    python benchmarks/compare.py dpo pairs.jsonl          # against TRL's DPOTrainer
-    python benchmarks/compare.py grpo prompts.jsonl       # against TRL's GRPOTrainer
+    python benchmarks/compare.py --work reward pairs.jsonl 32 8 --work sft tatsu-lab/alpaca:train 32 8
 
-Runs alternate, each in a fresh process, in fp32 and without gradient checkpointing. The time is that of `train()`,
-which for this library includes its test of the model. The exit status is 1 if the losses disagree.
+    reward   pairs, or `responses` with `scores`    against TRL
+    sft      `prompt` + `completion`, or Alpaca     against the faster of Trainer and TRL
+    equal    the same, made so that nothing can be saved; against Trainer
+    dpo      pairs                                  against TRL
+    grpo     `prompt`                               against TRL
+    score    pairs                                  against a text-classification pipeline
+    predict  as for sft                             against batched generate
+
+Every run is a fresh process, in fp32. Ours and the peer's alternate. The peer's further settings run once each.
+The exit status is 1 if the results of any row disagree.
 """
 
 import argparse
-import json
+import os
 import statistics
 import sys
+import tempfile
 from functools import partial
-from typing import Any
+from pathlib import Path
 
 import datasets
 import torch
-import transformers
-from measuring import Run, measure
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
+from flops import needed_flops
+from measuring import Run, device_name, loss_gap, measure, median_seconds, peak_gigabytes, timing
+from sides import TASKS, Row, Side, Work, by_length, row_by_row
 
-import hf_rlhf_trainers
+TOLERANCE = 0.01  # Relative. Rounding differences grow as the optimizer runs.
+FURTHER = ["defaults", "sorted", "row-by-row"]
+COLUMNS = ["Work", "Rows, batch", "Ours", "Peer", "Speed-up", "Over its defaults", "Over it sorted"]
+COLUMNS += ["Over it row by row", "Peak GB, ours and peer", "Share of product rate", "Agreement"]
+IMPORTS = ["__main__", "transformers.pipelines", "deepspeed", "rouge_score.rouge_scorer", "sacrebleu"]
+IMPORTS += ["trl.trainer.reward_trainer", "trl.trainer.sft_trainer", "hf_rlhf_trainers.metrics.text"]
+IMPORTS += ["hf_rlhf_trainers.trainers.reward", "hf_rlhf_trainers.trainers.sft"]
 
-LOSS_TOLERANCE = 0.01  # Relative, at every step. Rounding differences grow as the optimizer runs.
-COMPLETION_TOKENS = 32
+
+def sample(data: str, count: int, shuffled: bool) -> list[Row]:
+    """`count` rows of a JSON or Parquet file, or of `hub_name:split`."""
+    if Path(data).is_file():
+        rows = datasets.load_dataset("parquet" if data.endswith(".parquet") else "json", data_files=data, split="train")
+    else:
+        name, _, split = data.partition(":")
+        rows = datasets.load_dataset(name, split=split or "train")
+    return [_plain(row) for row in (rows.shuffle(seed=0) if shuffled else rows).take(count)]
 
 
-def training_options(options: argparse.Namespace, output_dir: str) -> dict[str, Any]:
-    """The arguments that both sides train with."""
+def _plain(row: Row) -> Row:
+    if "instruction" in row:
+        prompt = "".join(f"{part}\n" for part in (row["instruction"], row.get("input")) if part)
+        return {"prompt": prompt, "completion": row["output"]}
     return {
-        "output_dir": output_dir,
-        "per_device_train_batch_size": options.batch_size,
-        "num_train_epochs": 1,
-        "learning_rate": options.learning_rate,
-        "logging_steps": 1,
-        "save_strategy": "no",
-        "report_to": "none",
-        "disable_tqdm": True,
-        "bf16": False,
-        "dataloader_pin_memory": torch.cuda.is_available(),
+        name: row[name] for name in ("prompt", "completion", "chosen", "rejected", "responses", "scores") if name in row
     }
 
 
-def language_model(name: str) -> tuple[Any, Any]:
-    """A causal model, and its tokenizer with a padding token."""
-    tokenizer = AutoTokenizer.from_pretrained(name)
-    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-    return AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32), tokenizer
+def agreement(task: str, ours: Run, peer: Run) -> tuple[bool, str]:
+    """Whether two sides did the same work, and by what measure."""
+    if task == "predict":
+        same = sum(a == b for a, b in zip(ours.results, peer.results, strict=True))
+        return same == len(peer.results), f"{same} of {len(peer.results)} texts"
+    if task == "score":
+        found, expected = torch.tensor(ours.results), torch.tensor(peer.results)
+        gap = float((found - expected).abs().max() / expected.std())
+        return gap <= TOLERANCE, f"scores {gap:.0e}"
+    if task == "grpo":  # The sides draw other samples, so what can agree is the amount of work.
+        lengths = [statistics.mean(ours.logged("completion_length"))]
+        lengths += [statistics.mean(peer.logged("completions/mean_length"))]
+        return max(lengths) <= 1.2 * min(lengths), "completions of {:.1f} and {:.1f} tokens".format(*lengths)
+    return (gap := loss_gap(ours, peer)) <= TOLERANCE, f"losses {gap:.0e}"
 
 
-def reward_trainer(ours: bool, name: str, rows: datasets.Dataset, settings: dict[str, Any]) -> transformers.Trainer:
-    """Each side tokenises the raw pairs itself."""
-    model = AutoModelForSequenceClassification.from_pretrained(name, num_labels=1, dtype=torch.float32)
-    shared = {"train_dataset": rows, "processing_class": AutoTokenizer.from_pretrained(name)}
-    if ours:
-        return hf_rlhf_trainers.RewardTrainer(model, transformers.TrainingArguments(**settings), **shared)
-    import trl
-
-    if shared["processing_class"].pad_token is None:  # TRL would pad with EOS, and then not read the score there.
-        shared["processing_class"].pad_token = shared["processing_class"].convert_ids_to_tokens(1)
-    return trl.RewardTrainer(
-        model, trl.RewardConfig(**settings, gradient_checkpointing=False, max_length=None), **shared
-    )
+def product_share(task: str, work: Work, runs: list[Run]) -> str:
+    """Our needed FLOPs a second, over the rate of plain matrix products in the same runs."""
+    if task not in ("reward", "sft", "equal"):
+        return ""
+    with tempfile.TemporaryDirectory() as folder:
+        trainer = TASKS[task].ours(work, folder)
+        flops = needed_flops(trainer.model, trainer.get_train_dataloader())
+    rate = statistics.median(run.product_rate for run in runs)
+    return f"{flops / median_seconds(runs) / rate:.0%} of {rate / 1e9:.0f} GFLOPS"
 
 
-def sft_trainer(ours: bool, name: str, rows: datasets.Dataset, settings: dict[str, Any]) -> transformers.Trainer:
-    """One script for both sides; only the class differs."""
-    model, tokenizer = language_model(name)
+def compare(task: str, work: Work, repeats: int, further: list[str]) -> tuple[bool, list[str]]:
+    """Whether the sides agree, and the cells from `Ours` on."""
 
-    def tokenize(row: dict[str, str]) -> dict[str, list[int]]:
-        prompt = tokenizer(row["prompt"])["input_ids"]
-        answer = [*tokenizer(row["completion"], add_special_tokens=False)["input_ids"], tokenizer.eos_token_id]
-        return {"input_ids": prompt + answer, "labels": [-100] * len(prompt) + answer}
+    def run(name: str, side: Side) -> Run:
+        result = measure(partial(side, work), IMPORTS)
+        print(f"{task}, {name}: {result.seconds:.1f} s, {result.peak_gigabytes:.2f} GB", file=sys.stderr, flush=True)
+        return result
 
-    trainer_class = hf_rlhf_trainers.SFTTrainer if ours else transformers.Trainer
-    collator = transformers.DataCollatorForSeq2Seq(tokenizer)
-    return trainer_class(model, transformers.TrainingArguments(**settings), collator, rows.map(tokenize))
+    sides = TASKS[task]
+    ours, first_runs = [run("ours", sides.ours)], {name: run(name, side) for name, side in sides.peers.items()}
+    fastest = min(first_runs, key=lambda name: first_runs[name].seconds)
+    peer, peer_side = [first_runs[fastest]], sides.peers[fastest]
+    for _ in range(repeats - 1):
+        ours.append(run("ours", sides.ours))
+        peer.append(run(fastest, peer_side))
 
+    def speed_up(runs: list[Run]) -> str:
+        return f"{median_seconds(runs) / median_seconds(ours):.2f}x"
 
-def dpo_trainer(ours: bool, name: str, rows: datasets.Dataset, settings: dict[str, Any]) -> transformers.Trainer:
-    """Each side tokenises the raw pairs itself, and runs a frozen reference at every step."""
-    (model, tokenizer), (reference, _) = language_model(name), language_model(name)
-    shared = {"ref_model": reference, "train_dataset": rows, "processing_class": tokenizer}
-    if ours:
-        return hf_rlhf_trainers.DPOTrainer(model, transformers.TrainingArguments(**settings), **shared)
-    import trl
+    settings = {"defaults": sides.defaults}
+    if task != "equal":
+        settings["row-by-row"] = partial(row_by_row, peer_side)
+    if task not in ("equal", "grpo") and len(work.rows) > work.batch_size:  # Otherwise sorting changes no batch.
+        settings["sorted"] = partial(by_length, peer_side)
+    others = [
+        speed_up([run(name, side)]) if name in further and (side := settings.get(name)) else "" for name in FURTHER
+    ]
 
-    config = trl.DPOConfig(**settings, gradient_checkpointing=False, max_length=None)
-    return trl.DPOTrainer(model, args=config, **shared)
-
-
-def grpo_trainer(ours: bool, name: str, rows: datasets.Dataset, settings: dict[str, Any]) -> transformers.Trainer:
-    """Groups of 8 completions, with a reward that takes no time and no KL term, which is both sides' default."""
-    model, tokenizer = language_model(name)
-
-    def variety(completions: list[str], **_: Any) -> list[int]:
-        return [len(set(completion)) for completion in completions]
-
-    settings = {**settings, "num_generations": 8, "max_completion_length": COMPLETION_TOKENS}
-    shared = {"reward_funcs": variety, "train_dataset": rows.select_columns("prompt"), "processing_class": tokenizer}
-    if ours:
-        return hf_rlhf_trainers.GRPOTrainer(model, hf_rlhf_trainers.GRPOArguments(**settings), **shared)
-    import trl
-
-    return trl.GRPOTrainer(model, args=trl.GRPOConfig(**settings, gradient_checkpointing=False), **shared)
-
-
-TASKS = {
-    "reward": ("TRL RewardTrainer", reward_trainer),
-    "sft": ("transformers Trainer", sft_trainer),
-    "dpo": ("TRL DPOTrainer", dpo_trainer),
-    "grpo": ("TRL GRPOTrainer", grpo_trainer),
-}
-
-
-def build(ours: bool, options: argparse.Namespace, output_dir: str) -> transformers.Trainer:
-    """One side's trainer."""
-    rows = datasets.load_dataset("json", data_files=options.data, split="train").shuffle(seed=0).take(options.rows)
-    settings = training_options(options, output_dir)
-    if not ours and options.peer_batch_size:
-        steps = options.batch_size // options.peer_batch_size
-        settings |= {"per_device_train_batch_size": options.peer_batch_size, "gradient_accumulation_steps": steps}
-    return TASKS[options.task][1](ours, options.model, rows, settings | ({} if ours else options.peer_options))
-
-
-def summary(name: str, runs: list[Run]) -> str:
-    """One line of the report."""
-    seconds, peak = [run.seconds for run in runs], max(run.peak_gigabytes for run in runs)
-    return f"{name:22} {statistics.median(seconds):7.1f} s ({min(seconds):.1f} to {max(seconds):.1f})  {peak:5.2f} GB"
+    checks = [agreement(task, ours[0], each) for each in (peer[0], *first_runs.values())]
+    agree, measured = next((check for check in checks if not check[0]), checks[0])
+    return agree, [
+        timing(ours),
+        f"{fastest} {timing(peer)}",
+        speed_up(peer),
+        *others,
+        f"{peak_gigabytes(ours):.2f}, {peak_gigabytes(peer):.2f}",
+        product_share(task, work, ours),
+        measured if agree else f"DISAGREE: {measured}",
+    ]
 
 
 def main() -> int:
-    """Run both sides and print the comparison."""
+    """Print each row of the table as it is measured."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("task", choices=TASKS)
-    parser.add_argument(
-        "data", help="JSON Lines: pairs for reward and dpo, prompt + completion for sft, prompt for grpo"
-    )
+    parts = ("TASK", "DATA", "ROWS", "BATCH")
+    parser.add_argument("--work", nargs=4, metavar=parts, action="append", required=True, help="one row of the table")
     parser.add_argument("--model", default="EleutherAI/pythia-70m")
-    parser.add_argument("--rows", type=int, default=64, help="the size of a seeded random sample of the file")
-    parser.add_argument("--batch_size", type=int, default=8)
-    parser.add_argument("--learning_rate", type=float, default=1e-6)
     parser.add_argument("--repeats", type=int, default=3)
-    parser.add_argument("--peer_batch_size", type=int, help="the peer accumulates each batch in parts of this size")
-    parser.add_argument("--peer_options", type=json.loads, default={}, help="more arguments for the peer, as JSON")
+    parser.add_argument("--further", nargs="*", choices=FURTHER, default=FURTHER, help="which further columns to fill")
     options = parser.parse_args()
-    if options.peer_batch_size and options.batch_size % options.peer_batch_size:
-        parser.error("--peer_batch_size must divide --batch_size.")
+    works = []
+    for task, data, rows, batch in options.work:  # All of them first, so that a mistake costs no time.
+        if task not in TASKS or not (rows + batch).isdecimal() or min(int(rows), int(batch), options.repeats) < 1:
+            parser.error(f"TASK is one of {', '.join(TASKS)}, and ROWS, BATCH and --repeats are 1 or more.")
+        works.append(Work(options.model, sample(data, int(rows), task not in ("score", "predict")), int(batch)))
 
-    runs = [measure(partial(build, ours, options)) for ours in (True, False) * options.repeats]
-    our_runs, peer_runs = runs[::2], runs[1::2]
-    our_seconds, peer_seconds = (statistics.median(run.seconds for run in runs) for runs in (our_runs, peer_runs))
+    table = os.fdopen(os.dup(sys.stdout.fileno()), "w")
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # Libraries print too, in every process.
 
-    device = torch.cuda.get_device_name() if torch.cuda.is_available() else f"{torch.get_num_threads()} CPU threads"
-    print(f"{options.task}, {options.model}, {options.rows} rows, batch {options.batch_size}, {device}")
-    print(summary("hf_rlhf_trainers", our_runs))
-    print(summary(TASKS[options.task][0], peer_runs))
-    print(f"speed-up {peer_seconds / our_seconds:.2f}x")
-    if options.task == "grpo":  # The sides draw other samples, so what can agree is the amount of work.
-        lengths = [our_runs[0].logged("completion_length"), peer_runs[0].logged("completions/mean_length")]
-        print(" and ".join(f"{len(each)} steps of {statistics.mean(each):.1f} tokens a completion" for each in lengths))
-        return 0
-    gaps = [abs(a - b) / abs(b) for a, b in zip(our_runs[0].logged("loss"), peer_runs[0].logged("loss"), strict=True)]
-    agree = all(gap <= LOSS_TOLERANCE for gap in gaps)
-    verdict = "agree" if agree else "DISAGREE"
-    print(f"losses {verdict}: relative gap {gaps[0]:.1e} at the first step, at most {max(gaps):.1e} over {len(gaps)}")
-    return 0 if agree else 1
+    def show(cells: list[str]) -> None:
+        print(f"| {' | '.join(cells)} |", file=table, flush=True)
+
+    print(f"{options.model}, {device_name()}\n", file=table)
+    show(COLUMNS)
+    show(["---"] * len(COLUMNS))
+    agreed = []
+    for (task, data, *_), work in zip(options.work, works, strict=True):
+        agree, cells = compare(task, work, options.repeats, options.further)
+        name = "/".join(Path(data).parts[-2:]).partition(".")[0]
+        show([f"{task}, {name}", f"{len(work.rows)}, {work.batch_size}", *cells])
+        agreed.append(agree)
+    return 0 if all(agreed) else 1
 
 
 if __name__ == "__main__":

@@ -1,0 +1,258 @@
+"""How each library does each kind of work. A side is a function of the work and of a folder, which returns a job."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import accumulate, pairwise, permutations
+from math import ceil
+from typing import Any
+
+import torch
+import transformers
+from datasets import Dataset
+from measuring import Job, training_options
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer, TrainingArguments
+
+import hf_rlhf_trainers
+
+NEW_TOKENS = 32
+EQUAL_LENGTH = 256
+
+Row = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Work:
+    """A model's name, the rows in the order in which they are taken, and how many of them make a step."""
+
+    model: str
+    rows: list[Row]
+    batch_size: int
+    is_accumulated: bool = False
+
+    @property
+    def rows_at_once(self) -> int:
+        """The rows of one pass through the model."""
+        return 1 if self.is_accumulated else self.batch_size
+
+    def options(self, output_dir: str) -> dict[str, Any]:
+        """The training arguments."""
+        options = training_options(output_dir, self.rows_at_once)
+        return options | {"gradient_accumulation_steps": self.batch_size // self.rows_at_once}
+
+
+Side = Callable[[Work, str], Job]
+
+
+def by_length(side: Side, work: Work, output_dir: str) -> Job:
+    """`side` with its rows sorted by their number of tokens."""
+    tokenizer = AutoTokenizer.from_pretrained(work.model)
+
+    def length(row: Row) -> int:
+        answers = row.get("responses") or [row.get(name, "") for name in ("completion", "chosen", "rejected")]
+        return max(len(tokenizer.encode(row.get("prompt", "") + answer)) for answer in answers)
+
+    return side(replace(work, rows=sorted(work.rows, key=length)), output_dir)
+
+
+def row_by_row(side: Side, work: Work, output_dir: str) -> Job:
+    """`side` with each batch accumulated from single rows, which leaves it little or no padding."""
+    return side(replace(work, is_accumulated=True), output_dir)
+
+
+def _tokenizer(work: Work, **options: Any) -> Any:
+    tokenizer = AutoTokenizer.from_pretrained(work.model, **options)
+    if tokenizer.pad_token in (None, tokenizer.eos_token):  # A stock classifier would not read its score at the EOS.
+        tokenizer.pad_token = tokenizer.convert_ids_to_tokens(1)
+    return tokenizer
+
+
+def _language_model(work: Work) -> Any:
+    return AutoModelForCausalLM.from_pretrained(work.model, dtype=torch.float32)
+
+
+def _classifier(work: Work) -> Any:
+    options = {"num_labels": 1, "dtype": torch.float32, "pad_token_id": _tokenizer(work).pad_token_id}
+    return AutoModelForSequenceClassification.from_pretrained(work.model, **options)
+
+
+def _placed(model: Any) -> Any:
+    return model.to("cuda" if torch.cuda.is_available() else "cpu")
+
+
+# Reward models. Each side tokenises the rows itself.
+
+
+def our_reward(work: Work, output_dir: str) -> Job:
+    """Pairs or rankings."""
+    args = TrainingArguments(**work.options(output_dir))
+    return hf_rlhf_trainers.RewardTrainer(_classifier(work), args, None, work.rows, None, _tokenizer(work))
+
+
+def trl_reward(work: Work, output_dir: str, checkpointing: bool = False) -> Job:
+    """A ranking becomes the pairs that it implies, and these stay in one step unless that is accumulated."""
+    import trl
+
+    pairs, options = list(map(_pairs, work.rows)), work.options(output_dir)
+    bounds = [0, *accumulate(map(len, pairs))]
+    rows = Dataset.from_list([pair for each in pairs for pair in each])
+    if work.is_accumulated:
+        options["gradient_accumulation_steps"] = ceil(work.batch_size * len(rows) / len(pairs))
+    config = trl.RewardConfig(**options, gradient_checkpointing=checkpointing, max_length=None)
+    trainer = trl.RewardTrainer(_classifier(work), config, train_dataset=rows, processing_class=_tokenizer(work))
+    if not work.is_accumulated and "responses" in work.rows[0]:
+        edges = [*bounds[: -1 : work.batch_size], bounds[-1]]
+        steps = [list(range(start, end)) for start, end in pairwise(edges)]
+        loader = torch.utils.data.DataLoader(
+            trainer.train_dataset, batch_sampler=steps, collate_fn=trainer.data_collator
+        )
+        trainer.get_train_dataloader = lambda: trainer.accelerator.prepare(loader)
+    return trainer
+
+
+def _pairs(row: Row) -> list[Row]:
+    if "responses" not in row:
+        return [row]
+    ordered = permutations(zip(row["scores"], row["responses"], strict=True), 2)
+    return [{"prompt": row["prompt"], "chosen": a, "rejected": b} for (high, a), (low, b) in ordered if high > low]
+
+
+# Fine-tuning. Every side gets the same token ids.
+
+
+def completions(work: Work) -> list[Row]:
+    """Rows that are labelled after their prompt."""
+    tokenizer, rows = _tokenizer(work), []
+    for row in work.rows:
+        prompt = tokenizer.encode(row["prompt"])
+        answer = [*tokenizer.encode(row["completion"], add_special_tokens=False), tokenizer.eos_token_id]
+        rows.append({"input_ids": prompt + answer, "labels": [-100] * len(prompt) + answer})
+    return rows
+
+
+def equal_rows(work: Work) -> list[Row]:
+    """Rows with nothing to save: of one length, each with a first token of its own, and labelled throughout."""
+    repeated = (row["input_ids"] * EQUAL_LENGTH for row in completions(work))
+    rows = [[2 + number % work.batch_size, *ids[: EQUAL_LENGTH - 1]] for number, ids in enumerate(repeated)]
+    return [{"input_ids": ids, "labels": ids} for ids in rows]
+
+
+def fine_tuning(trainer_name: str, rows: Callable[[Work], list[Row]], work: Work, output_dir: str) -> Job:
+    """One script for `Trainer` and for our `SFTTrainer`; only the class differs."""
+    trainer_class = transformers.Trainer if trainer_name == "Trainer" else hf_rlhf_trainers.SFTTrainer
+    args, collator = (
+        TrainingArguments(**work.options(output_dir)),
+        transformers.DataCollatorForSeq2Seq(_tokenizer(work)),
+    )
+    return trainer_class(_language_model(work), args, collator, Dataset.from_list(rows(work)))
+
+
+def trl_sft(work: Work, output_dir: str, tuned: bool = True) -> Job:
+    """TRL's `SFTTrainer`. Its `packing` would change the batches."""
+    import trl
+
+    options = work.options(output_dir) | ({"padding_free": True, "gradient_checkpointing": False} if tuned else {})
+    config, rows = trl.SFTConfig(**options, max_length=None), Dataset.from_list(completions(work))
+    return trl.SFTTrainer(_language_model(work), config, train_dataset=rows, processing_class=_tokenizer(work))
+
+
+# DPO runs a frozen reference at every step. GRPO has none, which is both sides' default.
+
+
+def dpo(ours: bool, work: Work, output_dir: str, checkpointing: bool = False) -> Job:
+    """Each side tokenises the pairs itself."""
+    inputs = {"ref_model": _language_model(work), "train_dataset": Dataset.from_list(work.rows)}
+    inputs |= {"model": _language_model(work), "processing_class": _tokenizer(work)}
+    if ours:
+        return hf_rlhf_trainers.DPOTrainer(args=TrainingArguments(**work.options(output_dir)), **inputs)
+    import trl
+
+    config = trl.DPOConfig(**work.options(output_dir), gradient_checkpointing=checkpointing, max_length=None)
+    return trl.DPOTrainer(args=config, **inputs)
+
+
+def grpo(ours: bool, work: Work, output_dir: str, checkpointing: bool = False) -> Job:
+    """Groups of 8 completions, with a reward that takes no time."""
+
+    def variety(completions: list[str], **_: Any) -> list[int]:
+        return [len(set(completion)) for completion in completions]
+
+    options = work.options(output_dir) | {"num_generations": 8, "max_completion_length": NEW_TOKENS}
+    del options["train_sampling_strategy"]  # Each side has a sampler of its own.
+    inputs = {"reward_funcs": variety, "train_dataset": Dataset.from_list(work.rows).select_columns("prompt")}
+    inputs |= {"model": _language_model(work), "processing_class": _tokenizer(work)}
+    if ours:
+        return hf_rlhf_trainers.GRPOTrainer(args=hf_rlhf_trainers.GRPOArguments(**options), **inputs)
+    import trl
+
+    return trl.GRPOTrainer(args=trl.GRPOConfig(**options, gradient_checkpointing=checkpointing), **inputs)
+
+
+# Scores and predictions. The time includes tokenising.
+
+
+def our_scores(work: Work, _output_dir: str) -> Job:
+    """`RewardScorer`, with its test of the model."""
+    model, tokenizer = _placed(_classifier(work)), _tokenizer(work)
+    return lambda: hf_rlhf_trainers.RewardScorer(model, tokenizer, batch_size=work.batch_size)(_texts(work))
+
+
+def pipeline_scores(work: Work, _output_dir: str) -> Job:
+    """A `text-classification` pipeline, on texts that end as ours do."""
+    model, tokenizer = _placed(_classifier(work)), _tokenizer(work)
+    model.config.use_cache = False
+    pipeline = transformers.pipeline("text-classification", model, tokenizer=tokenizer, device=model.device)
+    texts = [text + tokenizer.eos_token for text in _texts(work)]
+    return lambda: [each["score"] for each in pipeline(texts, batch_size=work.rows_at_once, function_to_apply="none")]
+
+
+def _texts(work: Work) -> list[str]:
+    return [row.get("prompt", "") + row[side] for row in work.rows for side in ("chosen", "rejected")]
+
+
+def our_predictions(work: Work, output_dir: str) -> Job:
+    """`SFTTrainer.predict`, which also computes the loss, each row's perplexity, ROUGE and BLEU."""
+    options = {"predict_with_generate": True, "max_new_tokens": NEW_TOKENS}
+    args = hf_rlhf_trainers.SFTArguments(
+        **work.options(output_dir), **options, per_device_eval_batch_size=work.batch_size
+    )
+    trainer = hf_rlhf_trainers.SFTTrainer(_language_model(work), args, processing_class=_tokenizer(work))
+    return lambda: [row["predict"] for row in trainer.predict(work.rows, do_sample=False).rows]
+
+
+def stock_predictions(work: Work, _output_dir: str) -> Job:
+    """Greedy `generate` on batches that are padded on the left."""
+    model, tokenizer = _placed(_language_model(work)), _tokenizer(work, padding_side="left")
+
+    def predict(start: int) -> list[str]:
+        prompts = [row["prompt"] for row in work.rows[start : start + work.rows_at_once]]
+        batch = tokenizer(prompts, padding=True, return_tensors="pt").to(model.device)
+        ids = model.generate(**batch, max_new_tokens=NEW_TOKENS, do_sample=False, pad_token_id=tokenizer.eos_token_id)
+        options = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
+        return tokenizer.batch_decode(ids[:, batch["input_ids"].shape[1] :], **options)
+
+    return lambda: [text for start in range(0, len(work.rows), work.rows_at_once) for text in predict(start)]
+
+
+@dataclass(frozen=True)
+class Task:
+    """Our side, the peers of which the fastest counts, and a peer with its defaults if they differ."""
+
+    ours: Side
+    peers: dict[str, Side]
+    defaults: Side | None = None
+
+
+TASKS = {
+    "reward": Task(our_reward, {"TRL": trl_reward}, partial(trl_reward, checkpointing=True)),
+    "sft": Task(
+        partial(fine_tuning, "ours", completions),
+        {"Trainer": partial(fine_tuning, "Trainer", completions), "TRL": trl_sft},
+        partial(trl_sft, tuned=False),
+    ),
+    "equal": Task(partial(fine_tuning, "ours", equal_rows), {"Trainer": partial(fine_tuning, "Trainer", equal_rows)}),
+    "dpo": Task(partial(dpo, True), {"TRL": partial(dpo, False)}, partial(dpo, False, checkpointing=True)),
+    "grpo": Task(partial(grpo, True), {"TRL": partial(grpo, False)}, partial(grpo, False, checkpointing=True)),
+    "score": Task(our_scores, {"pipeline": pipeline_scores}),
+    "predict": Task(our_predictions, {"generate": stock_predictions}),
+}
