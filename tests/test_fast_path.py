@@ -295,3 +295,11 @@ def test_it_leaves_no_trace_when_backward_fails():
         batched(build("sft", model)).backward()
     gc.collect()
     assert model.config._attn_implementation == "sdpa"
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+@pytest.mark.parametrize("fast_path", [True, False])
+def test_without_a_count_of_items_the_loss_is_the_models_own_mean(kind, fast_path):
+    trainer, batch = build("sft", tiny.language_model(kind), fast_path=fast_path), tiny.padded(ROWS)
+    batch["labels"] = tiny.padded(ROWS, value=-100)["input_ids"]  # Nothing predicts the first of them.
+    torch.testing.assert_close(trainer.compute_loss(trainer.model, batch), trainer.model(**batch).loss)

@@ -35,6 +35,8 @@ class LanguageLossMixin(NeftuneMixin, AccumulationMixin, FastPathMixin):
         """The loss of a padded batch. With `return_outputs`, also the model's output, with all its logits."""
         inputs = self._with_valid_ids(inputs)
         count, labels = self._count_items(inputs), inputs.get("labels")
+        if count is not None and num_items_in_batch is None:  # The model's own mean, as `Trainer` would return.
+            count = (self._targets(inputs["labels"]) != IGNORE).sum()
         # With `compute_loss_func` the model gets no labels, so it cannot make its decoder's input from them.
         shift = getattr(self.model, "prepare_decoder_input_ids_from_labels", None)
         if shift and labels is not None and self.compute_loss_func is not None and "decoder_input_ids" not in inputs:

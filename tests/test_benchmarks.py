@@ -1,0 +1,71 @@
+"""The benchmarks' arithmetic and verdicts. Nothing here is timed."""
+
+import importlib
+import json
+import math
+from pathlib import Path
+
+import pytest
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from . import launching, tiny
+
+
+@pytest.fixture
+def script(monkeypatch):
+    monkeypatch.syspath_prepend(launching.ROOT / "benchmarks")
+    return importlib.import_module
+
+
+def test_needed_flops_are_those_that_torch_counts_less_the_masked_half_of_attention(script):
+    model, batch = tiny.language_model(attn_implementation="eager"), tiny.padded([list(range(5, 15))])
+    with FlopCounterMode(display=False) as counter:
+        model(**batch).logits[:, :-1].sum().backward()
+    masked, last_logits = 6 * 45 * 2 * 2 * 32, 6 * 32 * tiny.VOCABULARY  # 45 pairs, 2 products, 2 layers, width 32.
+    counted = sum(count for name, count in counter.get_flop_counts()["Global"].items())
+    rotary = sum(sum(ops.values()) for name, ops in counter.get_flop_counts().items() if name.endswith("rotary_emb"))
+    needed = script("flops").needed_flops(model, [{**batch, "labels": batch["input_ids"]}])
+    assert needed == counted - rotary - masked - last_logits
+
+
+def test_a_shared_prefix_is_needed_once_in_a_batch(script):
+    def flops(*batches):
+        return script("flops").needed_flops(tiny.reward_model(), map(tiny.padded, batches))
+
+    assert flops([[5, 6, 7], [5, 6, 8, 9]]) == flops([[5, 6, 7]], [[5, 6, 8, 9]]) - flops([[5, 6]])
+
+
+@pytest.mark.parametrize(
+    ("losses", "agree"), [([1, 2.01], True), ([1, 2.1], False), ([1, math.nan], False), ([1], False)]
+)
+def test_losses_must_agree_at_every_step(script, losses, agree):
+    ours, peer = (script("measuring").Run(1, 1, 1, [{"loss": x} for x in each]) for each in (losses, [1, 2]))
+    assert script("compare").agreement("sft", ours, peer)[0] == agree
+
+
+@pytest.mark.parametrize("task", ["sft", "reward"])
+def test_the_synthetic_sides_train_alike(script, task, monkeypatch):
+    monkeypatch.setitem(script("synthetic").SHAPES["small"], "num_hidden_layers", 1)
+    losses = []
+    for side in ("stock", "ours"):
+        torch.manual_seed(0)
+        trainer = script("synthetic").Training(task, side, "small", rows=2, batch_size=2, warm_up=1)("out")
+        losses.append(trainer.train().training_loss)
+    assert losses[0] == pytest.approx(losses[1], rel=1e-4)
+
+
+@pytest.mark.launch
+def test_the_comparison_prints_a_row_for_each_work():
+    model = tiny.saved(tiny.language_model(), text_tokenizer=tiny.tokenizer())
+    rankings = [
+        {"prompt": row["prompt"], "responses": [row["chosen"], row["rejected"], " hill"], "scores": [2, 1, number % 2]}
+        for number, row in enumerate(tiny.pairs(4))
+    ]
+    works = {"reward": rankings, "sft": tiny.completions(4), "score": tiny.pairs(4)}
+    flags = ["--model", model, "--repeats", 1, "--further", "sorted"]
+    for task, rows in works.items():
+        Path(f"{task}.json").write_text(json.dumps(rows))
+        flags += ["--work", task, f"{task}.json", 4, 2]
+    lines = launching.run(launching.ROOT / "benchmarks/compare.py", *flags).splitlines()
+    assert [line.split(",")[0] for line in lines[4:]] == [f"| {task}" for task in works]
