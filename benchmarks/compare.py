@@ -10,8 +10,8 @@
     score    pairs                                  against a text-classification pipeline
     predict  as for sft                             against batched generate
 
-Every run is a fresh process, in fp32. Ours and the peer's alternate. The peer's further settings run once each.
-The exit status is 1 if the results of any row disagree.
+Every run is a fresh process, in fp32. Ours and the peer's alternate. The peer's further settings run once each,
+except that a sorted reward run alternates too. The exit status is 1 if the results of any row disagree.
 """
 
 import argparse
@@ -25,7 +25,7 @@ from pathlib import Path
 import datasets
 import torch
 from flops import needed_flops
-from measuring import Run, device_name, loss_gap, measure, median_seconds, peak_gigabytes, timing
+from measuring import Run, device_name, largest_gap, measure, median_seconds, peak_gigabytes, timing
 from sides import TASKS, Row, Side, Work, by_length, row_by_row
 
 TOLERANCE = 0.01  # Relative. Rounding differences grow as the optimizer runs.
@@ -44,7 +44,10 @@ def sample(data: str, count: int, shuffled: bool) -> list[Row]:
     else:
         name, _, split = data.partition(":")
         rows = datasets.load_dataset(name, split=split or "train")
-    return [_plain(row) for row in (rows.shuffle(seed=0) if shuffled else rows).take(count)]
+    taken = [_plain(row) for row in (rows.shuffle(seed=0) if shuffled else rows).take(count)]
+    if not taken[0] or any(not isinstance(taken[0].get(name, ""), str) for name in ("prompt", "completion", "chosen")):
+        sys.exit(f"{data} has the columns {rows.column_names}. The benchmark takes plain text, not conversations.")
+    return taken
 
 
 def _plain(row: Row) -> Row:
@@ -69,7 +72,7 @@ def agreement(task: str, ours: Run, peer: Run) -> tuple[bool, str]:
         lengths = [statistics.mean(ours.logged("completion_length"))]
         lengths += [statistics.mean(peer.logged("completions/mean_length"))]
         return max(lengths) <= 1.2 * min(lengths), "completions of {:.1f} and {:.1f} tokens".format(*lengths)
-    return (gap := loss_gap(ours, peer)) <= TOLERANCE, f"losses {gap:.0e}"
+    return (gap := largest_gap(ours, peer)) <= TOLERANCE, f"losses {gap:.0e}"
 
 
 def product_share(task: str, work: Work, runs: list[Run]) -> str:
@@ -95,21 +98,20 @@ def compare(task: str, work: Work, repeats: int, further: list[str]) -> tuple[bo
     ours, first_runs = [run("ours", sides.ours)], {name: run(name, side) for name, side in sides.peers.items()}
     fastest = min(first_runs, key=lambda name: first_runs[name].seconds)
     peer, peer_side = [first_runs[fastest]], sides.peers[fastest]
-    for _ in range(repeats - 1):
-        ours.append(run("ours", sides.ours))
-        peer.append(run(fastest, peer_side))
-
-    def speed_up(runs: list[Run]) -> str:
-        return f"{median_seconds(runs) / median_seconds(ours):.2f}x"
-
     settings = {"defaults": sides.defaults}
     if task != "equal":
         settings["row-by-row"] = partial(row_by_row, peer_side)
-    if task not in ("equal", "grpo") and len(work.rows) > work.batch_size:  # Otherwise sorting changes no batch.
-        settings["sorted"] = partial(by_length, peer_side)
-    others = [
-        speed_up([run(name, side)]) if name in further and (side := settings.get(name)) else "" for name in FURTHER
-    ]
+    if task not in ("equal", "grpo") and len(sides.inputs(work)) > work.batch_size:  # Or sorting changes no batch.
+        settings["sorted"] = partial(by_length, peer_side, sides.inputs)
+    others = {name: [run(name, side)] for name in further if (side := settings.get(name))}
+    for _ in range(repeats - 1):
+        ours.append(run("ours", sides.ours))
+        peer.append(run(fastest, peer_side))
+        if task == "reward" and "sorted" in others:
+            others["sorted"].append(run("sorted", settings["sorted"]))
+
+    def speed_up(runs: list[Run]) -> str:
+        return f"{median_seconds(runs) / median_seconds(ours):.2f}x"
 
     checks = [agreement(task, ours[0], each) for each in (peer[0], *first_runs.values())]
     agree, measured = next((check for check in checks if not check[0]), checks[0])
@@ -117,7 +119,7 @@ def compare(task: str, work: Work, repeats: int, further: list[str]) -> tuple[bo
         timing(ours),
         f"{fastest} {timing(peer)}",
         speed_up(peer),
-        *others,
+        *(speed_up(others[name]) if name in others else "" for name in FURTHER),
         f"{peak_gigabytes(ours):.2f}, {peak_gigabytes(peer):.2f}",
         product_share(task, work, ours),
         measured if agree else f"DISAGREE: {measured}",

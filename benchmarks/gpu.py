@@ -3,14 +3,15 @@
     python benchmarks/gpu.py
 
 It needs no download and no `datasets`. Prompts have a median of 200 tokens and responses of 100, with long tails.
-Runs alternate, each in a fresh process. The exit status is 1 if the losses disagree.
+Runs alternate, each in a fresh process. The exit status is 1 if losses or gradient norms disagree.
+The padded side needs most of an 80 GB card; on a smaller one lower --batch_size.
 """
 
 import argparse
 import sys
 
 import torch
-from measuring import device_name, loss_gap, measure, median_seconds, peak_gigabytes, timing
+from measuring import device_name, largest_gap, measure, median_seconds, peak_gigabytes, timing
 from synthetic import SHAPES, Training
 
 SIDES = ["stock", "variable_length", "padded"]
@@ -26,20 +27,22 @@ def main() -> int:
     parser.add_argument("--batch_size", type=int, default=8)
     parser.add_argument("--repeats", type=int, default=3)
     options = parser.parse_args()
+    if torch.cuda.device_count() > 1:
+        parser.error("Trainer would use DataParallel. Choose one GPU with CUDA_VISIBLE_DEVICES.")
     if options.shape == "1b" and not torch.cuda.is_available():
         parser.error("There is no GPU. To try the script without one, pass --shape small.")
 
     print(f"{options.shape}, {options.steps} steps of {options.batch_size} rows, bf16, {device_name()}\n")
-    print("| Work | Side | Time | Speed-up | Peak GB | Losses differ by |\n" + "| --- " * 6 + "|")
+    print("| Work | Side | Time | Speed-up | Peak GB | Gaps in loss and gradient norm |\n" + "| --- " * 6 + "|")
     gaps, sizes = [], (options.shape, options.steps * options.batch_size, options.batch_size)
     for task in options.tasks:
         runs = {side: [] for side in SIDES}
         for side in SIDES * options.repeats:
             runs[side].append(measure(Training(task, side, *sizes, bf16=True, warm_up=1)))
         for side, own in runs.items():
-            gaps.append(loss_gap(own[0], runs["stock"][0]))
+            gaps += [largest_gap(own[0], runs["stock"][0], name) for name in ("loss", "grad_norm")]
             speed_up = median_seconds(runs["stock"]) / median_seconds(own)
-            cells = f"{timing(own)} | {speed_up:.2f}x | {peak_gigabytes(own):.1f} | {gaps[-1]:.0e}"
+            cells = f"{timing(own)} | {speed_up:.2f}x | {peak_gigabytes(own):.1f} | {gaps[-2]:.0e}, {gaps[-1]:.0e}"
             print(f"| {task} | {side} | {cells} |", flush=True)
     return 0 if all(gap <= TOLERANCE for gap in gaps) else 1
 

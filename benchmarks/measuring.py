@@ -69,9 +69,9 @@ def timing(runs: Sequence[Run]) -> str:
     return f"{median_seconds(runs):.1f} s" + (f" ({min(seconds):.1f} to {max(seconds):.1f})" if len(runs) > 1 else "")
 
 
-def loss_gap(first: Run, second: Run) -> float:
-    """The largest relative difference between two runs' losses at any step. It is NaN if any of them is."""
-    found, expected = (torch.tensor(run.logged("loss"), dtype=torch.float64) for run in (first, second))
+def largest_gap(first: Run, second: Run, name: str = "loss") -> float:
+    """The largest relative difference between two runs' logs at any step. It is NaN if any of them is."""
+    found, expected = (torch.tensor(run.logged(name), dtype=torch.float64) for run in (first, second))
     return float(((found - expected) / expected).abs().max()) if found.shape == expected.shape else torch.nan
 
 

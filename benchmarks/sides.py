@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate, pairwise, permutations
 from math import ceil
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -44,15 +45,15 @@ class Work:
 Side = Callable[[Work, str], Job]
 
 
-def by_length(side: Side, work: Work, output_dir: str) -> Job:
-    """`side` with its rows sorted by their number of tokens."""
+def by_length(side: Side, inputs: Callable[[Work], list[Row]], work: Work, output_dir: str) -> Job:
+    """`side` with its `inputs` sorted by their number of tokens."""
     tokenizer = AutoTokenizer.from_pretrained(work.model)
 
     def length(row: Row) -> int:
         answers = row.get("responses") or [row.get(name, "") for name in ("completion", "chosen", "rejected")]
         return max(len(tokenizer.encode(row.get("prompt", "") + answer)) for answer in answers)
 
-    return side(replace(work, rows=sorted(work.rows, key=length)), output_dir)
+    return side(replace(work, rows=sorted(inputs(work), key=length)), output_dir)
 
 
 def row_by_row(side: Side, work: Work, output_dir: str) -> Job:
@@ -147,12 +148,14 @@ def fine_tuning(trainer_name: str, rows: Callable[[Work], list[Row]], work: Work
     return trainer_class(_language_model(work), args, collator, Dataset.from_list(rows(work)))
 
 
-def trl_sft(work: Work, output_dir: str, tuned: bool = True) -> Job:
+def trl_sft(work: Work, output_dir: str, **settings: bool) -> Job:
     """TRL's `SFTTrainer`. Its `packing` would change the batches."""
     import trl
 
-    options = work.options(output_dir) | ({"padding_free": True, "gradient_checkpointing": False} if tuned else {})
-    config, rows = trl.SFTConfig(**options, max_length=None), Dataset.from_list(completions(work))
+    config, rows = (
+        trl.SFTConfig(**work.options(output_dir), **settings, max_length=None),
+        Dataset.from_list(completions(work)),
+    )
     return trl.SFTTrainer(_language_model(work), config, train_dataset=rows, processing_class=_tokenizer(work))
 
 
@@ -207,7 +210,16 @@ def pipeline_scores(work: Work, _output_dir: str) -> Job:
 
 
 def _texts(work: Work) -> list[str]:
-    return [row.get("prompt", "") + row[side] for row in work.rows for side in ("chosen", "rejected")]
+    answers = ([row[side] for side in ("chosen", "rejected") if side in row] or [""] for row in work.rows)
+    return [row.get("prompt", "") + answer for row, each in zip(work.rows, answers, strict=True) for answer in each]
+
+
+def _single_texts(work: Work) -> list[Row]:
+    return [{"prompt": text} for text in _texts(work)]
+
+
+def _prompts(work: Work) -> list[Row]:
+    return [{"prompt": row["prompt"]} for row in work.rows]
 
 
 def our_predictions(work: Work, output_dir: str) -> Job:
@@ -236,23 +248,28 @@ def stock_predictions(work: Work, _output_dir: str) -> Job:
 
 @dataclass(frozen=True)
 class Task:
-    """Our side, the peers of which the fastest counts, and a peer with its defaults if they differ."""
+    """Our side, the peers of which the fastest counts, a peer with its defaults, and the rows that a peer batches."""
 
     ours: Side
     peers: dict[str, Side]
     defaults: Side | None = None
+    inputs: Callable[[Work], list[Row]] = attrgetter("rows")
 
 
 TASKS = {
     "reward": Task(our_reward, {"TRL": trl_reward}, partial(trl_reward, checkpointing=True)),
     "sft": Task(
         partial(fine_tuning, "ours", completions),
-        {"Trainer": partial(fine_tuning, "Trainer", completions), "TRL": trl_sft},
-        partial(trl_sft, tuned=False),
+        {
+            "Trainer": partial(fine_tuning, "Trainer", completions),
+            "TRL": partial(trl_sft, gradient_checkpointing=False),
+            "TRL padding-free": partial(trl_sft, gradient_checkpointing=False, padding_free=True),
+        },
+        trl_sft,
     ),
     "equal": Task(partial(fine_tuning, "ours", equal_rows), {"Trainer": partial(fine_tuning, "Trainer", equal_rows)}),
     "dpo": Task(partial(dpo, True), {"TRL": partial(dpo, False)}, partial(dpo, False, checkpointing=True)),
     "grpo": Task(partial(grpo, True), {"TRL": partial(grpo, False)}, partial(grpo, False, checkpointing=True)),
-    "score": Task(our_scores, {"pipeline": pipeline_scores}),
-    "predict": Task(our_predictions, {"generate": stock_predictions}),
+    "score": Task(our_scores, {"pipeline": pipeline_scores}, inputs=_single_texts),
+    "predict": Task(our_predictions, {"generate": stock_predictions}, inputs=_prompts),
 }

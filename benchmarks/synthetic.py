@@ -54,6 +54,8 @@ class Training:
                 loss = trainer.compute_loss(model, batch)
             loss.backward()
         model.zero_grad()
+        if self.side != "stock" and not trainer.compute_path.fast:
+            raise RuntimeError(f"The fast path is not taken, because {trainer.compute_path.reason}.")
         return trainer
 
 

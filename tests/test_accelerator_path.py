@@ -6,6 +6,7 @@ from functools import partial
 import pytest
 import torch
 from torch._subclasses import FakeTensorMode
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.varlen import varlen_attn
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -79,6 +80,19 @@ def test_it_is_not_given_fp32_or_dropout(dtype, dropout, monkeypatch):
     layout, calls = Layout(**tiny.padded(ROWS)), pretend_flash(monkeypatch)
     attention.attend(*projections(layout, dtype), layout, dropout=dropout)
     assert calls == []
+
+
+def test_the_padded_back_end_never_calls_it(monkeypatch):
+    monkeypatch.setenv("HF_RLHF_ATTENTION", "padded")
+    layout, calls = Layout(**tiny.padded(ROWS)), pretend_flash(monkeypatch)
+    attention.attend(*projections(layout), layout)
+    assert calls == []
+
+
+def test_it_passes_its_test_while_unfused_attention_is_off(monkeypatch):
+    pretend_flash(monkeypatch)
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+        assert flash.flash_takes(*projections(Layout(**tiny.padded(ROWS))), dropout=0.0)
 
 
 def test_the_real_function_takes_these_arguments():

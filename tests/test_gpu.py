@@ -11,7 +11,7 @@ from hf_rlhf_trainers.packing.layout import Layout
 from . import tiny
 
 DEVICE = "cuda"
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+pytestmark = pytest.mark.skipif(torch.cuda.device_count() != 1, reason="needs exactly one visible GPU")
 
 ROWS = [row * 9 for row in tiny.branching_rows()]  # Longer than one of a kernel's blocks.
 ROWS += [ROWS[0][:150] + row for row in tiny.branching_rows(1)]
@@ -32,7 +32,7 @@ def test_the_variable_length_kernel_is_used_from_ampere_on(dtype, notices):
 @pytest.mark.parametrize("backend", ["variable_length", "padded"])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("window", [None, 40])
-def test_fused_attention_equals_the_cpus(backend, dtype, window, monkeypatch):
+def test_fused_attention_equals_the_cpus(backend, dtype, window, monkeypatch, notices):
     def results(device, dtype):
         *inputs, gradient = (each.to(device, dtype, copy=True).requires_grad_() for each in tensors)
         output = attention.attend(*inputs, Layout(**{name: each.to(device) for name, each in batch.items()}), window)
@@ -46,6 +46,7 @@ def test_fused_attention_equals_the_cpus(backend, dtype, window, monkeypatch):
         found = results(DEVICE, dtype)
     for a, b in zip(found, expected, strict=True):
         assert tiny.relative_error({"": a}, {"": b}) < (1e-4 if dtype == torch.float32 else 0.02)
+    assert notices() == []  # A kernel that failed its test would have said so.
 
 
 @pytest.mark.parametrize("task", ["sft", "reward"])

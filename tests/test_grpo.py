@@ -121,7 +121,7 @@ def test_a_groups_prompt_is_computed_once_in_sampling_and_once_in_the_update(set
         lambda _, inputs, __: tokens.update({torch.is_grad_enabled(): inputs[0].numel()})
     )
     trainer.train()
-    assert tokens[False] == 2 * 49 + 8  # Each completion starts from its prompt's last token.
+    assert tokens[False] == 2 * 50 + 8  # Each completion starts from its prompt's last token.
     assert 2 * 50 < tokens[True] <= 2 * 50 + 8
 
 

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import transformers
 
 from hf_rlhf_trainers import AutoModelForCausalLMWithValueHead, SFTArguments, SFTTrainer
 from hf_rlhf_trainers.models.prompt_cache import PromptCache
@@ -53,7 +54,7 @@ def test_each_distinct_token_of_the_prompts_is_computed_once(kind, labelled):
     assert (
         trainer.predict(ROWS if labelled else [{"input_ids": ids} for ids in PROMPTS]).predictions.tolist() == expected
     )
-    first = distinct([row["input_ids"] for row in ROWS] if labelled else [ids[:-1] for ids in PROMPTS])
+    first = distinct([row["input_ids"] for row in ROWS] if labelled else PROMPTS)
     assert shapes == [(1, first), *[(len(ROWS), 1)] * 5]
 
 
@@ -106,6 +107,32 @@ def test_nor_is_a_pass_in_which_long_answers_rescaled_the_positions():
     model = endless(rope_parameters=rope | {"short_factor": [1.0] * 4, "long_factor": [8.0] * 4})
     rows = [{"input_ids": ids + [9] * 40, "labels": [-100] * len(ids) + [9] * 40} for ids in PROMPTS]
     assert predicting(model).predict(rows).predictions.tolist() == alone(model)
+    just_over = [(PROMPTS[0] * 2)[:41]]
+    assert complete(model, just_over, CPU, prompt_cache=PromptCache(model), max_new_tokens=5) == alone(model, just_over)
+
+
+def test_a_model_that_remembers_its_positions_between_calls():
+    rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 1, 1]}
+    text = {**tiny.CONFIGS["llama"], "vocab_size": tiny.VOCABULARY, "initializer_range": 0.1, "rope_parameters": rope}
+    vision = {"depth": 1, "embed_dim": 8, "hidden_size": 32, "num_heads": 1}
+    config = transformers.Qwen2VLConfig(
+        text_config=text | {"bos_token_id": 1, "eos_token_id": None}, vision_config=vision
+    )
+    trainer = predicting(transformers.Qwen2VLForConditionalGeneration(config), per_device_eval_batch_size=5)
+    assert trainer.predict(ROWS).predictions.tolist() == alone(trainer.model)
+
+
+def test_a_cache_that_generation_cannot_use_is_not_filled(monkeypatch):
+    monkeypatch.setattr(PromptCache, "filling_inputs", None)
+    trainer = predicting(endless())
+    assert trainer.predict(ROWS, num_beams=2).predictions.tolist() == alone(trainer.model, num_beams=2)
+
+
+def test_the_hybrid_cache_of_older_configs_is_the_usual_one():
+    trainer = predicting(endless("gemma3_text"))
+    trainer.model.generation_config.cache_implementation = "hybrid"
+    expected, shapes = alone(trainer.model), watch(trainer.model)
+    assert (trainer.predict(ROWS).predictions.tolist(), shapes[1:]) == (expected, [(len(ROWS), 1)] * 5)
 
 
 def test_nor_is_a_pass_under_an_autocast_that_generation_lacks():

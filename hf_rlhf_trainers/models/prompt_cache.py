@@ -29,6 +29,14 @@ class PromptCache:
         self._keyword = "cache" if "cache" in self._accepted else "past_key_values"  # As transformers once named it.
         self._passes: list[tuple[Layout, DynamicCache]] = []
 
+    @staticmethod
+    def suits(model: Any) -> bool:
+        """Whether keys and values are all that the model's generation remembers."""
+        layers = {type(layer) for layer in DynamicCache(config=model.config).layers}
+        # Given a cache, models like Qwen-VL take the offsets of their positions from the previous call.
+        remembers_offsets = any("rope_deltas" in vars(module) for module in model.modules())
+        return layers <= {DynamicLayer, DynamicSlidingWindowLayer} and not remembers_offsets
+
     def filling_inputs(self, layout: Layout) -> dict[str, Any]:
         """`model_inputs` for a pass that leaves its keys and values here."""
         self._passes.append((layout, DynamicCache()))  # Without a config no layer drops what lies outside a window.
@@ -37,12 +45,12 @@ class PromptCache:
     def option(self, prompts: Sequence[list[int]], device: torch.device) -> dict[str, Any]:
         """For `generate`, a cache of all but the last token of each of `prompts`, padded on the left."""
         starts, cache = [prompt[:-1] for prompt in prompts], DynamicCache(config=self._model.config)
-        if not any(starts) or {type(layer) for layer in cache.layers} - {DynamicLayer, DynamicSlidingWindowLayer}:
+        if not any(starts):
             return {}
         # Of several passes, some may have had other weights, as with an adapter switched off.
         places = _places(self._passes[0][0], starts) if len(self._passes) == 1 else None
         if places is None:
-            places = self._compute(starts, device)
+            places = self._compute(prompts, device)[:, :-1]  # Whole prompts, since their length may rescale positions.
 
         cache.layers[:] = [_GrowingLayer() if type(layer) is DynamicLayer else layer for layer in cache.layers]
         packed = self._passes.pop()[1].layers
@@ -53,11 +61,11 @@ class PromptCache:
                 layer.keys = layer.values = None  # So that the two caches never both exist whole.
         return {self._keyword: cache}
 
-    def _compute(self, starts: list[list[int]], device: torch.device) -> Tensor:
+    def _compute(self, prompts: Sequence[list[int]], device: torch.device) -> Tensor:
         self._passes.clear()
-        width = max(map(len, starts))
-        input_ids = torch.tensor([[0] * (width - len(start)) + start for start in starts], device=device)
-        lengths = torch.tensor([[len(start)] for start in starts], device=device)
+        width = max(map(len, prompts))
+        input_ids = torch.tensor([[0] * (width - len(prompt)) + prompt for prompt in prompts], device=device)
+        lengths = torch.tensor([[len(prompt)] for prompt in prompts], device=device)
         layout = Layout(input_ids, torch.arange(width, device=device) >= width - lengths)
         few_logits = {"logits_to_keep": 1} if "logits_to_keep" in self._accepted else {}
         with torch.no_grad(), packed_attention(self._model):

@@ -39,9 +39,9 @@ def attend(
     """
     if isinstance(layout, RingSlice):
         return ring_attention(query, key, value, layout, window, scale, dropout)
-    # A CPU pays for padded work, and an accelerator for kernel launches.
-    is_ragged = query.device.type == "cpu" or flash_takes(query, key, value, dropout)
-    backend = selected_backend() or (variable_length if is_ragged else padded)
+    backend = selected_backend()
+    if backend is None:  # A CPU pays for padded work, and an accelerator for kernel launches.
+        backend = variable_length if query.device.type == "cpu" or flash_takes(query, key, value, dropout) else padded
     return backend(query, key, value, layout, window, scale, dropout)
 
 

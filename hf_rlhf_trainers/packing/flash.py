@@ -7,7 +7,6 @@ from functools import cache
 import torch
 from torch import Tensor
 from torch.nn.attention import varlen
-from torch.nn.functional import scaled_dot_product_attention
 
 from .layout import Layout
 
@@ -105,6 +104,6 @@ def _error(
     visible = (distance >= 0) & (distance < (window or 7))
     visible[5:7, 7:] = visible[7:, 5:7] = False
     q, k, v = (each.float().repeat_interleave(heads // each.shape[1], dim=1).transpose(0, 1) for each in inputs)
-    expected = scaled_dot_product_attention(q, k, v, attn_mask=visible.to(device), scale=0.1).transpose(0, 1).to(dtype)
+    expected = ((0.1 * q @ k.mT).masked_fill(~visible.to(device), -torch.inf).softmax(-1) @ v).transpose(0, 1).to(dtype)
     results = ((output, *torch.autograd.grad(output, inputs, gradient)) for output in (found, expected))
     return torch.stack([(a - b).float().norm() / b.float().norm() for a, b in zip(*results, strict=True)]).max()

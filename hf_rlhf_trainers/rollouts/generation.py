@@ -18,7 +18,7 @@ from ..models.prompt_cache import PromptCache
 DEFAULT_NEW_TOKENS = 256
 # Any other keyword that is no field of a generation config may change what the model makes of a prompt.
 _OPTIONS_BESIDE_THE_MODEL = frozenset(
-    {"generation_config", "logits_processor", "output_router_logits", "stopping_criteria", "synced_gpus", "tokenizer"}
+    {"generation_config", "logits_processor", "stopping_criteria", "synced_gpus", "tokenizer"}
 )
 
 
@@ -39,7 +39,7 @@ def complete(
         device: Where the model takes its input.
         stop_ids: Tokens that end a completion, besides the generation config's. `eos_token_id` overrides both.
         row_options: More options for a call of `generate`, given the indices of the prompts that it takes.
-        prompt_cache: Computes each distinct token of the prompts once, where the options allow that.
+        prompt_cache: From `prompt_cache_for`, to compute each distinct token of the prompts once.
         **options: Passed to `generate`. `max_length` counts a row's own prompt, never its padding.
     """
     if setting(model, options, "num_return_sequences") not in (None, 1):
@@ -64,10 +64,23 @@ def complete(
         for rows in batches.values():
             settings = {**options, **row_options(rows), "max_new_tokens": max(budgets[row] for row in rows)}
             batch = [prompts[row] for row in rows]
-            if prompt_cache is not None and _takes_a_cache(model, settings):
+            if prompt_cache is not None:
                 settings |= prompt_cache.option(batch, device)
             completions.update(zip(rows, _generate(model, batch, device, settings), strict=True))
     return [_up_to_stop(completions[row][:budget], stops) for row, budget in enumerate(budgets)]
+
+
+def prompt_cache_for(model: Any, options: dict[str, Any]) -> PromptCache | None:
+    """For a decoder on the fast path, a cache if `generate` would add one token at a time to its usual one."""
+    config = copy.copy(model.generation_config)
+    vars(config).update({name: setting(model, options, name) for name in vars(config)})
+    if options.keys() - vars(config).keys() - _OPTIONS_BESIDE_THE_MODEL or options.get("use_cache") is False:
+        return None
+    # `generate` takes "hybrid" for its usual cache.
+    if config.cache_implementation not in (None, "hybrid") or config.prefill_chunk_size or config.token_healing:
+        return None
+    is_plain = config.get_generation_mode() in (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE)
+    return PromptCache(model) if is_plain and PromptCache.suits(model) else None
 
 
 def longest_completion(model: Any, options: dict[str, Any]) -> int:
@@ -144,17 +157,6 @@ def _generate(
         return getattr(output, "sequences", output)[:, 1:].tolist()
     output = model.generate(**_left_padded(prompts, device), **options)
     return getattr(output, "sequences", output)[:, max(map(len, prompts)) :].tolist()
-
-
-def _takes_a_cache(model: Any, options: dict[str, Any]) -> bool:
-    """Whether `generate` would pick one token after another, from the prompts as they are, with the usual cache."""
-    config = copy.copy(model.generation_config)
-    vars(config).update({name: setting(model, options, name) for name in vars(config)})
-    if options.keys() - vars(config).keys() - _OPTIONS_BESIDE_THE_MODEL or not config.use_cache:
-        return False
-    if config.cache_implementation or config.prefill_chunk_size or config.token_healing:
-        return False
-    return config.get_generation_mode() in (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE)
 
 
 def _left_padded(prompts: Sequence[list[int]], device: torch.device) -> dict[str, torch.Tensor]:

@@ -15,8 +15,7 @@ from ..data.tokenizing import stop_token_ids
 from ..models.action_runner import Actions
 from ..models.anatomy import decoder_start, is_encoder_decoder, without_peft
 from ..models.interception import final_states
-from ..models.prompt_cache import PromptCache
-from .generation import complete
+from .generation import complete, prompt_cache_for
 
 
 class Episode(NamedTuple):
@@ -80,8 +79,8 @@ def sample(
         draws.append((rows, _Draw(uniforms[rows].float().to(device), temperature, read_states)))
         return {"logits_processor": LogitsProcessorList([draws[-1][1]])}
 
-    cache = PromptCache(model) if fast_path else None
     with _plain_generation_config(model), final_states(without_peft(model)) as read_states:
+        cache = prompt_cache_for(model, {}) if fast_path else None
         completions = complete(
             model, [each.ids for each in prompts], device, stops, drawing, cache, max_new_tokens=max_new_tokens
         )

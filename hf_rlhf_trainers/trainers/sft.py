@@ -115,7 +115,7 @@ class SFTTrainer(LanguageLossMixin, BaseTrainer, RowColumnsMixin, PredictWithGen
             inputs = join_labels(inputs)
 
         loss_only = prediction_loss_only or generating
-        with self._keeping_prompts(model) if generating else nullcontext() as cache:
+        with self._keeping_prompts(model, gen_kwargs) if generating else nullcontext() as cache:
             loss, predictions, labels = self._teacher_force(model, inputs, loss_only, ignore_keys)
         rows = self._likelihood_rows(inputs, loss)
         if generating:

@@ -16,7 +16,7 @@ from ...data.tokenizing import stop_token_ids
 from ...losses.cross_entropy import IGNORE
 from ...models.anatomy import is_encoder_decoder, rescales_positions, without_peft
 from ...models.prompt_cache import PromptCache
-from ...rollouts.generation import complete, longest_completion
+from ...rollouts.generation import complete, longest_completion, prompt_cache_for
 from .datasets import DatasetMixin
 from .fast_path import FastPathMixin
 from .predictions import Rows
@@ -75,16 +75,14 @@ class PredictWithGenerateMixin(FastPathMixin, DatasetMixin, Seq2SeqTrainer):
         return {**options, "max_new_tokens": self.args.max_new_tokens}
 
     @contextmanager
-    def _keeping_prompts(self, model: nn.Module) -> Iterator[PromptCache | None]:
+    def _keeping_prompts(self, model: nn.Module, options: dict[str, Any]) -> Iterator[PromptCache | None]:
         """On the fast path a cache for `_generate`, which a packed pass inside fills if it computes the same."""
-        if is_encoder_decoder(self.model) or not self._model_path(model).fast:
-            yield None
-            return
-        cache = PromptCache(self.model)
+        is_fast = not is_encoder_decoder(self.model) and self._model_path(model).fast
+        cache = prompt_cache_for(self.model, options or self._gen_kwargs) if is_fast else None
         # accelerate's autocast, like an engine's, lies around the outer model, and `generate` calls the inner one.
         casts_outside = hasattr(self.model, "_original_forward") and self.model is not without_peft(self.model)
         differs = casts_outside or self._is_sharded or self._ring_group is not None or rescales_positions(self.model)
-        with nullcontext() if differs else self._runner.filling(cache):
+        with nullcontext() if cache is None or differs else self._runner.filling(cache):
             yield cache
 
     def _generate(
