@@ -256,6 +256,11 @@ class Task:
     inputs: Callable[[Work], list[Row]] = attrgetter("rows")
 
 
+def _against_trl(side: Callable[..., Job]) -> Task:
+    peers = {"TRL": partial(side, False), "TRL row by row": partial(row_by_row, partial(side, False))}
+    return Task(partial(side, True), peers, partial(side, False, checkpointing=True))
+
+
 TASKS = {
     "reward": Task(our_reward, {"TRL": trl_reward}, partial(trl_reward, checkpointing=True)),
     "sft": Task(
@@ -268,8 +273,8 @@ TASKS = {
         trl_sft,
     ),
     "equal": Task(partial(fine_tuning, "ours", equal_rows), {"Trainer": partial(fine_tuning, "Trainer", equal_rows)}),
-    "dpo": Task(partial(dpo, True), {"TRL": partial(dpo, False)}, partial(dpo, False, checkpointing=True)),
-    "grpo": Task(partial(grpo, True), {"TRL": partial(grpo, False)}, partial(grpo, False, checkpointing=True)),
+    "dpo": _against_trl(dpo),
+    "grpo": _against_trl(grpo),
     "score": Task(our_scores, {"pipeline": pipeline_scores}, inputs=_single_texts),
     "predict": Task(our_predictions, {"generate": stock_predictions}, inputs=_prompts),
 }
