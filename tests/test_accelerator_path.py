@@ -15,7 +15,7 @@ from hf_rlhf_trainers.packing import attention, flash
 from hf_rlhf_trainers.packing.layout import Layout
 
 from . import tiny
-from .kernels import naive_varlen, pretend_flash
+from .naive_flash import naive_varlen, pretend_flash
 from .test_fast_path import ROWS, batched, build, errors, make
 from .test_packing import random_rows
 
