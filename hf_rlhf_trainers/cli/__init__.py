@@ -7,39 +7,54 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
+from .. import __version__
 from ..data.errors import DataError, printable
-from .usage import UsageError
+from .usage import Parser, UsageError
 
 _COMMANDS = {
-    "check": ("check", "Report what a trainer would make of a dataset, without loading weights."),
     "sft": ("train", "Fine-tune a language model."),
     "reward": ("train", "Train a reward model on preferences."),
     "dpo": ("train", "Train a language model on preferences."),
     "grpo": ("train", "Train a language model on rewards for groups of its own samples."),
     "ppo": ("train", "Train a language model and its values on rewards for its own samples."),
     "ilql": ("train", "Train a language model and Q heads on rewarded examples."),
+    "predict": ("predict", "Write a saved model's answers to a file, with their ROUGE, BLEU and perplexity."),
+    "score": ("score", "Print a reward model's scores for texts, pairs or predictions, as JSON Lines."),
+    "check": ("check", "Report what a trainer would make of a dataset, without loading weights."),
     "export": ("export", "Merge an adapter, and write a plain model that the stock class opens."),
 }
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Run a command and return its exit status: 0, 1 for bad data, or 2 for a bad option or model."""
-    listing = "\n".join(f"  {name:8}{description}" for name, (_, description) in _COMMANDS.items())
-    parser = argparse.ArgumentParser(
-        "hf-rlhf", epilog=f"commands:\n{listing}", formatter_class=argparse.RawTextHelpFormatter
-    )
-    parser.add_argument("command", choices=_COMMANDS)
-    parser.add_argument("flags", nargs=argparse.REMAINDER, help="see hf-rlhf COMMAND --help")
-    parsed = parser.parse_args(arguments)
+    """Run a command and return its exit status: 0, 1 for bad data, 2 for a bad option or model, or 130 for Ctrl-C."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # Users' text may not fit the terminal's encoding.
-
-    module, description = _COMMANDS[parsed.command]
+    name = "hf-rlhf"
     try:
+        parsed = _parser().parse_args(arguments)
+        name, (module, description) = f"{name} {parsed.command}", _COMMANDS[parsed.command]
         return import_module(f".{module}", __name__).run(parsed.command, description, parsed.flags)
     except (DataError, UsageError) as error:
-        print(printable(f"hf-rlhf {parsed.command}: error: {error}"), file=sys.stderr)
+        print(printable(f"{name}: error: {error}"), file=sys.stderr)
         return 1 if isinstance(error, DataError) else 2
+    except KeyboardInterrupt as interrupt:
+        print(printable(f"\n{name}: interrupted. {interrupt}".rstrip()), file=sys.stderr)
+        return 130
     except BrokenPipeError:  # Such as `| head`. Python would complain again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
+
+
+def _parser() -> Parser:
+    listing = "\n".join(f"  {name:9}{description}" for name, (_, description) in _COMMANDS.items())
+    parser = Parser(
+        "hf-rlhf",
+        usage="%(prog)s COMMAND [options]",
+        description=f"commands:\n{listing}",
+        epilog="hf-rlhf COMMAND --help lists a command's options.",
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action="version", version=__version__)
+    parser.add_argument("command", choices=_COMMANDS, help=argparse.SUPPRESS)
+    parser.add_argument("flags", nargs=argparse.REMAINDER, help=argparse.SUPPRESS).required = False
+    return parser

@@ -3,13 +3,13 @@
 import argparse
 from collections.abc import Sequence
 
-from .usage import setting_up
+from .usage import Parser, setting_up
 
 
 def run(command: str, description: str, flags: Sequence[str]) -> int:
     """Print the report. The exit status is 1 if it has an error."""
     # An option that is left out takes `check_data`'s default.
-    parser = argparse.ArgumentParser(f"hf-rlhf {command}", description=description, argument_default=argparse.SUPPRESS)
+    parser = Parser(f"hf-rlhf {command}", description=description, argument_default=argparse.SUPPRESS)
     add = parser.add_argument
     add("--task", required=True, help="sft or reward for training data; predict or score for such a model's input")
     add("--model", required=True, help="a model's name or folder, for its tokenizer and config")
@@ -26,8 +26,11 @@ def run(command: str, description: str, flags: Sequence[str]) -> int:
     options = parser.parse_args(flags)
 
     from ..checking.check import check_data
+    from ..checkpoints.folder import SavedFolder
+    from .preflight import check_model
 
     with setting_up():
+        check_model(SavedFolder(options.model))
         report = check_data(**vars(options))
     print(report, flush=True)
     return 0 if report.ok else 1

@@ -1,9 +1,45 @@
 """Telling a user's mistake, which gets one line, from a fault of ours, which keeps its traceback."""
 
-from collections.abc import Iterator
+import argparse
+import difflib
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
+from typing import Any, NoReturn
 
 from ..data.errors import DataError
+
+# What TRL, LLaMA-Factory and OpenRLHF call an option, where spelling would not lead to ours.
+_OUR_NAMES = {
+    "model": ("model_name_or_path", "pretrain", "adapter_name_or_path"),
+    "train_data": ("dataset_name", "dataset", "data", "prompt_data", "train_file"),
+    "eval_data": ("eval_dataset", "validation_file"),
+    "revision": ("model_revision",),
+    "attn_implementation": ("flash_attn",),
+    "columns": ("dataset_text_field", "input_key", "output_key"),
+    "train_on": ("assistant_only_loss", "completion_only_loss", "train_on_prompt", "mask_history"),
+    "dataset_num_proc": ("preprocessing_num_workers",),
+    "max_completion_length": ("response_length", "max_new_tokens"),
+    "loss_type": ("pref_loss",),
+    "data": ("dataset_name", "dataset", "train_data", "test_data"),
+    "lora_rank": ("use_peft", "lora_r", "finetuning_type"),
+    "target_modules": ("lora_target", "lora_target_modules"),
+    "load_in_4bit": ("quantization_bit",),
+    "max_length": ("cutoff_len", "max_len", "max_seq_length"),
+    "reward_funcs": ("reward_model", "reward_model_name_or_path", "reward_model_path", "reward_pretrain"),
+    "learning_rate": ("lr",),
+    "num_train_epochs": ("epochs", "max_epochs"),
+    "per_device_train_batch_size": ("batch_size", "micro_train_batch_size"),
+    "output_dir": ("save_path", "export_dir"),
+    "warmup_steps": ("warmup_ratio",),
+    "chat_template_path": ("template",),
+}
+_NOT_NEEDED = {
+    "overwrite_output_dir": "An earlier run is never overwritten; delete it, or choose another folder.",
+    "packing": "Padding is skipped without it.",
+    "padding_free": "Padding is skipped without it.",
+    "plot_loss": "Curves are drawn whenever matplotlib is installed.",
+    "stage": "The command names the method.",
+}
 
 
 class UsageError(Exception):
@@ -17,5 +53,42 @@ def setting_up() -> Iterator[None]:
         yield
     except DataError:
         raise
-    except (ValueError, OSError, ModuleNotFoundError) as error:
+    except (ValueError, OSError, ImportError) as error:
         raise UsageError(" ".join(str(error).split())) from error
+
+
+def nearest(name: str, known: Collection[str], prefix: str = "") -> str:
+    """A sentence that suggests one of `known` for the mistyped `name`, after a space; or nothing."""
+    ours = [each for each, theirs in _OUR_NAMES.items() if name in theirs and each in known]
+    if name in _NOT_NEEDED:
+        return f" {_NOT_NEEDED[name]}"
+    matches = ours or difflib.get_close_matches(name.lower(), known, n=1)
+    return f" Did you mean {prefix}{matches[0]}?" if matches else ""
+
+
+class Parser(argparse.ArgumentParser):
+    """Raises a `UsageError` instead of printing its usage, and suggests the nearest name."""
+
+    def parse_args(self, args: Any = None, namespace: Any = None) -> Any:
+        """Parse, naming a mistyped option before the required one that it was meant to be."""
+        flags = [flag for action in self._actions for flag in action.option_strings]
+        passes_on = any(action.nargs == argparse.REMAINDER for action in self._actions)
+        for given in (each.partition("=")[0] for each in (() if passes_on else args or ())):
+            if given.startswith("--") and not any(flag.startswith(given) for flag in flags):
+                names = [flag[2:] for flag in flags if "-" not in flag[2:]]
+                self.error(f"There is no option {given}.{nearest(given[2:].replace('-', '_'), names, '--')}")
+        return super().parse_args(args, namespace)
+
+    def error(self, message: str) -> NoReturn:
+        """Raise a `UsageError`."""
+        raise UsageError(message if message[0].isupper() else f"{message}. See {self.prog} --help.")
+
+    def _check_value(self, action: argparse.Action, value: Any) -> None:
+        if action.choices is not None and value not in action.choices and value != argparse.SUPPRESS:
+            name = action.option_strings[0] if action.option_strings else f"The {action.dest}"
+            raise UsageError(not_a_choice(name, value, list(action.choices)))
+
+
+def not_a_choice(name: str, value: str, choices: Collection[str]) -> str:
+    """What to say if the option `name` has a `value` that is none of its `choices`."""
+    return f"{name} must be one of {', '.join(choices)}; got {value!r}.{nearest(value, choices)}"

@@ -1,7 +1,7 @@
 """One dataset row in, one row of token ids out, with an account of what was cut."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -13,7 +13,7 @@ from .rankings import Ranking, is_tokenized
 from .records import Record
 from .tokenizing import RecordTokenizer
 from .truncation import keep_end
-from .values import Row
+from .values import Row, read_text
 
 
 @dataclass(frozen=True)
@@ -135,6 +135,22 @@ class TrainingRankingEncoder(RankingEncoder):
         if len(set(encoded.row.get("scores", [0, 1]))) < 2:
             return encoded._replace(fault="no response is better than another")
         return encoded
+
+
+class ScoringEncoder(RankingEncoder):
+    """A `RankingEncoder` that also takes the rows of a predictions file, each as its `prompt` and `predict`."""
+
+    def __call__(self, row: Row) -> Encoded:
+        if not is_prediction(row):
+            return super().__call__(row)
+        prompt, reply = row.get("prompt"), read_text(row["predict"], "predict")
+        ids = self.records.replied(prompt, reply) if isinstance(prompt, str) else None
+        return super().__call__({"prompt": prompt, "completion": reply} if ids is None else {"input_ids": ids})
+
+
+def is_prediction(row: Any) -> bool:
+    """Whether `row` is a line of a predictions file."""
+    return isinstance(row, Mapping) and "predict" in row
 
 
 def other_columns_hint(record: Record) -> str:

@@ -93,6 +93,12 @@ def open_source(dataset: Any, name: str, options: DataOptions, quiet: bool = Fal
     return source
 
 
+def check_source_name(name: str) -> None:
+    """Raise if `name` is neither a path that exists nor in the form of a Hub dataset's name."""
+    if not Path(name).expanduser().exists():
+        _hub_parts(name)
+
+
 def without_filler(row: Any, features: Any) -> Any:
     """Arrow gives nested dicts each other's keys, as None, and a chat template would write those into tool calls."""
     if not isinstance(features, dict) or not isinstance(row, Mapping):
@@ -118,10 +124,15 @@ def _saved_dataset(folder: Path) -> Any:
     raise DataError(f"{folder} is a folder; name a file in it" + (f": {short(files)}." if files else "."))
 
 
-def _named_split(name: str) -> Any:
+def _hub_parts(name: str) -> re.Match[str]:
     parts = _NAME_AND_SPLIT.fullmatch(name)
     if parts is None or Path(parts["name"]).is_file():
         raise DataError(f"There is no file {name}. For a dataset on the Hub, write name:split or name:config:split.")
+    return parts
+
+
+def _named_split(name: str) -> Any:
+    parts = _hub_parts(name)
     try:
         return require("datasets", "A Hub dataset").load_dataset(parts["name"], parts["config"], split=parts["split"])
     except (OSError, ValueError, RuntimeError) as error:

@@ -8,8 +8,11 @@ from typing import Any, NamedTuple
 from ..losses.cross_entropy import IGNORE
 from .chat import ChatRenderer, template_stop_ids
 from .errors import DataError
+from .messages import message
 from .records import Record
 from .transcripts import Span, Transcript
+
+_PLACEHOLDER = "placeholder-for-a-question"
 
 
 @dataclass(frozen=True)
@@ -69,9 +72,21 @@ class RecordTokenizer:
         if record.is_conversation:
             transcripts = [Transcript(self.chat, whole, record.template_options) for whole in texts]
             texts, note = [each.text for each in transcripts], max(each.note for each in transcripts)
-            if not self.chat.is_plain:
-                return [self._encode(text) for text in texts], note
-        return [self._closed(self._opened(self._encode(text)), self._ending) for text in texts], note
+        return [self._whole(text, record.is_conversation) for text in texts], note
+
+    def replied(self, prompt: str, reply: str) -> list[int] | None:
+        """What `sequences` gives for a conversation whose start is already written out as `prompt`.
+
+        None unless `prompt` ends as this tokenizer's template asks for a reply.
+        """
+        if self.tokenizer.chat_template is None:
+            return None
+        question = [message("user", _PLACEHOLDER)]
+        asking = self.chat.render(question, {}, generation_prompt=True).partition(_PLACEHOLDER)[2]
+        if not asking.strip() or not prompt.endswith(asking):
+            return None
+        answering = self.chat.render([*question, message("assistant", reply)], {}).partition(_PLACEHOLDER)[2]
+        return self._whole(prompt.removesuffix(asking) + answering, is_conversation=True)
 
     def for_decoder(self, record: Record) -> Demonstration:
         """One sequence, labelled on the completion or on the assistant's turns, terminators included."""
@@ -95,6 +110,10 @@ class RecordTokenizer:
         labels = self._closed(self._opened(self._encode(answers.last_as_written)), self._ending)
         labels = labels if answers.learnt else [IGNORE]
         return Demonstration(input_ids, labels, answers.prompt, answers.last_as_written, answers.note)
+
+    def _whole(self, text: str, is_conversation: bool) -> list[int]:
+        ids = self._encode(text)
+        return ids if is_conversation and not self.chat.is_plain else self._closed(self._opened(ids), self._ending)
 
     def _answers(self, record: Record) -> _Answers:
         if len(record.responses) > 1:

@@ -2,14 +2,21 @@
 
 import json
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 PREDICTIONS_NAME = "generated_predictions.jsonl"
 
-# Legal in JSON strings, but line breaks to `str.splitlines` and to some editors.
-_LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
+# Legal in JSON strings, but line breaks to `str.splitlines` and to some editors, or commands to a terminal.
+_ESCAPES = {code: f"\\u{code:04x}" for code in (*range(0x7F, 0xA0), *range(0x2028, 0x202F), *range(0x2066, 0x206A))}
+
+
+def scores_row(scores: list[float], ranks: list[int]) -> dict[str, Any]:
+    """The row for the scores of a single text, of a pair, or of ranked responses."""
+    if len(scores) == 1:
+        return {"score": scores[0]}
+    return {"chosen": scores[0], "rejected": scores[1]} if ranks == [0, 1] else {"scores": scores}
 
 
 def write_predictions(rows: Iterable[Mapping[str, Any]], path: Path) -> None:
@@ -18,7 +25,7 @@ def write_predictions(rows: Iterable[Mapping[str, Any]], path: Path) -> None:
     partial = path.with_name(f".{path.name}.partial")
     try:
         with partial.open("w", encoding="utf-8", newline="\n") as file:
-            file.writelines(map(_line, rows))
+            file.writelines(map(json_line, rows))
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
@@ -28,16 +35,18 @@ def append_lines(rows: Iterable[Mapping[str, Any]], path: Path) -> None:
     """Add `rows` to a file in the same form."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("a", encoding="utf-8", newline="\n") as file:
-        file.writelines(map(_line, rows))
+        file.writelines(map(json_line, rows))
 
 
-def _line(row: Mapping[str, Any]) -> str:
-    line = json.dumps({key: _finite(value) for key, value in row.items()}, ensure_ascii=False)
-    return line.translate(_LINE_BREAKS) + "\n"
+def json_line(row: Mapping[str, Any], default: Callable[[Any], Any] | None = None) -> str:
+    """One row as a line of such a file. `default` converts what JSON has no type for."""
+    return json.dumps(_finite(row), ensure_ascii=False, default=default).translate(_ESCAPES) + "\n"
 
 
 def _finite(value: Any) -> Any:
     """JSON has no NaN or infinity, so they become null."""
+    if isinstance(value, Mapping):
+        return {key: _finite(entry) for key, entry in value.items()}
     if isinstance(value, list):
         return [_finite(entry) for entry in value]
     return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -61,7 +61,7 @@ def export_model(name: str, output_dir: str | os.PathLike[str], task: str | None
     saved, export = SavedFolder(name), Export()
     _check_mergeable(saved, Loading.parse(options))
     tokenizer = load_tokenizer(name, **options)
-    if (task or _trained_task(saved)) == "reward":
+    if (task or trained_task(saved)) == "reward":
         model, expected = _as_classifier(name, options, tokenizer, export)
     else:
         model, expected = _as_language_model(name, options, export)
@@ -100,12 +100,15 @@ def _check_mergeable(saved: SavedFolder, loading: Loading) -> None:
         raise ValueError(f"The weights under {saved} are stored quantised. Pass the unquantised model as base_model.")
 
 
-def _trained_task(saved: SavedFolder) -> str:
+def trained_task(saved: SavedFolder, default: str | None = None) -> str:
+    """Which of `TASKS` a saved model is for. If it does not say, that is `default`, or an error."""
     head, settings = find_head(saved), saved.metadata.head
     if head is not None and head.name == VALUE_HEAD:
-        if settings is None:  # LLaMA-Factory's reward models look like TRL's policies.
+        if settings is not None:
+            return "reward" if settings.gives_rewards else "language"
+        if default is None:  # LLaMA-Factory's reward models look like TRL's policies.
             raise ValueError(f"{saved} has a value head, and does not say whether it gives rewards. Pass --task.")
-        return "reward" if settings.gives_rewards else "language"
+        return default
     classes = saved.json(CONFIG_NAME).get("architectures") or ()
     is_classifier = any(name.endswith("ForSequenceClassification") for name in classes)
     return "reward" if head or is_classifier or saved.adapter_config.get("task_type") == "SEQ_CLS" else "language"

@@ -50,6 +50,11 @@ class Loading:
         own, hub = ({name: rest.pop(name) for name in names if name in rest} for names in (_names(cls), HUB_OPTIONS))
         return cls(**own, hub_options=hub, model_options=rest)
 
+    @property
+    def quantizes(self) -> bool:
+        """Whether quantisation is asked for."""
+        return bool(self.load_in_4bit or self.load_in_8bit or self.quantization_config is not None)
+
     def folder(self, name: str | os.PathLike[str]) -> SavedFolder:
         """The model called `name`."""
         return SavedFolder(name, **self.hub_options)

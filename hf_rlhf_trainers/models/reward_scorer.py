@@ -1,17 +1,21 @@
 """Scoring text with a trained reward model."""
 
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from ..data.collators import PairwiseDataCollator
-from ..data.encoders import RankingEncoder
+from ..data.encoders import RankingEncoder, ScoringEncoder, is_prediction
+from ..data.options import DataOptions
 from ..data.preparation import Preparation
+from ..data.rankings import Ranking
 from ..data.records import Content
 from ..data.sources import RowSource
+from ..metrics.predictions import scores_row
 from .anatomy import context_length
 from .limits import row_limits
 from .loading import load_reward_model, load_tokenizer
@@ -24,6 +28,8 @@ from .scoring_runners import scoring_runner
 from .wrapper import ModelWrapper
 
 logger = logging.getLogger(__name__)
+
+_BATCHES_AT_A_TIME = 4  # Enough for rows to find neighbours, and few enough for results to come soon.
 
 
 class RewardScorer:
@@ -110,18 +116,35 @@ class RewardScorer:
             raise TypeError("Pass a list of texts or of conversations. To score a single one, put it in a list.")
         encoder = RankingEncoder(self.tokenizer, row_limits(self.model, self.tokenizer, self.max_length))
         source = RowSource("The input", [{"text" if isinstance(item, str) else "messages": item} for item in items])
-        rows = Preparation(encoder, keep_every_row=True).apply(source)
+        return self._scores([row["input_ids"] for row in Preparation(encoder, keep_every_row=True).apply(source)])
 
+    def _scores(self, ids: list[list[int]]) -> list[float]:
         # Neighbours share a prefix on the fast path, and a length on the plain one.
-        ids = [row["input_ids"] for row in rows]
-        order = sorted(range(len(rows)), key=lambda row: ids[row] if self.compute_path.fast else [len(ids[row])])
-        collate, scores = PairwiseDataCollator(self.tokenizer), torch.empty(len(rows))
+        order = sorted(range(len(ids)), key=lambda row: ids[row] if self.compute_path.fast else [len(ids[row])])
+        collate, scores = PairwiseDataCollator(self.tokenizer), torch.empty(len(ids))
         with evaluating(self.model):
             for start in range(0, len(order), self.batch_size):
                 chosen = order[start : start + self.batch_size]
-                batch = {key: value.to(self.model.device) for key, value in collate([rows[i] for i in chosen]).items()}
+                batch = collate([{"input_ids": ids[row]} for row in chosen])
+                batch = {key: value.to(self.model.device) for key, value in batch.items()}
                 scores[chosen] = self._runner.scores(self.model, batch).cpu()
         return self._normalization()(scores).tolist()
 
     def _normalization(self) -> Normalization:
         return Normalization.of(self.model.config, self.normalize_reward)
+
+
+def score_rows(scorer: RewardScorer, source: RowSource, options: DataOptions) -> Iterator[list[dict[str, Any]]]:
+    """Yield a result for each row of `source`, in order, a few batches at a time.
+
+    That is a `scores_row`, or for a row of a predictions file the row itself with a `score`.
+    """
+    encoder = ScoringEncoder(scorer.tokenizer, row_limits(scorer.model, scorer.tokenizer, scorer.max_length))
+    encoded = Preparation(encoder, options, keep_every_row=True).encode_rows(source)
+    rows = zip(map(Ranking.from_row, encoded), source, strict=True)
+    while chunk := list(islice(rows, _BATCHES_AT_A_TIME * scorer.batch_size)):
+        scores = iter(scorer._scores([ids for ranking, _ in chunk for ids in ranking.sequences]))
+        yield [
+            (row if is_prediction(row) else {}) | scores_row(list(islice(scores, len(ranking.ranks))), ranking.ranks)
+            for ranking, row in chunk
+        ]

@@ -20,7 +20,8 @@ GRPO_CHOICES = {
 }
 
 
-def _option(default: Any, description: str, **metadata: Any) -> Any:
+def option(default: Any, description: str, **metadata: Any) -> Any:
+    """A dataclass field with its line of help."""
     return field(default=default, metadata={"help": description, **metadata})
 
 
@@ -39,18 +40,20 @@ class SharedOptions:
         chat_template_path: A `.jinja` file or a tokenizer whose chat template and special tokens to use.
         save_only_trainable: Leave a partly frozen model's frozen weights out of its checkpoints, and name their base.
         ring_attention_size: How many processes share each batch, each computing a slice of its tokens.
+        model_init_kwargs: Keywords for loading a model that is given by its name, as a dict or as JSON.
     """
 
-    max_length: int | None = _option(None, "The most tokens in a row. By default the model's context.")
-    max_length_strategy: str = _option("truncate", "What to do with a longer row.", choices=MAX_LENGTH_STRATEGIES)
-    fast_path: bool = _option(True, "Compute each distinct token once, where that is exact.")
-    dataset_num_proc: int | None = _option(None, "The number of processes that tokenise a dataset.")
-    columns: dict | str | None = _option(None, "Other names for columns, as in prompt=question,completion=answer.")
-    skip_bad_rows: bool = _option(False, "Skip and count the rows that cannot be read.")
-    data_encoding: str | None = _option(None, "The encoding of files that are not Unicode, such as cp1251.")
-    chat_template_path: str | None = _option(None, "A .jinja file, or a tokenizer whose chat template to use.")
-    save_only_trainable: bool = _option(False, "Leave frozen weights out of checkpoints, and name their base.")
-    ring_attention_size: int = _option(1, "How many processes share each batch, each computing a slice of its tokens.")
+    max_length: int | None = option(None, "The most tokens in a row. By default the model's context.")
+    max_length_strategy: str = option("truncate", "What to do with a longer row.", choices=MAX_LENGTH_STRATEGIES)
+    fast_path: bool = option(True, "Compute each distinct token once, where that is exact.")
+    dataset_num_proc: int | None = option(None, "The number of processes that tokenise a dataset.")
+    columns: dict | str | None = option(None, "Other names for columns, as in prompt=question,completion=answer.")
+    skip_bad_rows: bool = option(False, "Skip and count the rows that cannot be read.")
+    data_encoding: str | None = option(None, "The encoding of files that are not Unicode, such as cp1251.")
+    chat_template_path: str | None = option(None, "A .jinja file, or a tokenizer whose chat template to use.")
+    save_only_trainable: bool = option(False, "Leave frozen weights out of checkpoints, and name their base.")
+    ring_attention_size: int = option(1, "How many processes share each batch, each computing a slice of its tokens.")
+    model_init_kwargs: dict | str | None = option(None, "Keywords for loading a model that is given by its name.")
 
 
 @dataclass
@@ -67,10 +70,10 @@ class RewardArguments(SharedOptions, TrainingArguments):
         normalize_reward: After training, `measure_rewards` and have scores normalised from then on.
     """
 
-    margin: float = _option(0.0, "How far ahead the better response should score.")
-    center_rewards_coefficient: float | None = _option(None, "Weight of a penalty that pulls the mean score to zero.")
-    router_aux_loss_coef: float | None = _option(None, "Weight of a mixture of experts' load-balancing loss.")
-    normalize_reward: bool = _option(False, "After training, measure the rewards' mean and deviation and apply them.")
+    margin: float = option(0.0, "How far ahead the better response should score.")
+    center_rewards_coefficient: float | None = option(None, "Weight of a penalty that pulls the mean score to zero.")
+    router_aux_loss_coef: float | None = option(None, "Weight of a mixture of experts' load-balancing loss.")
+    normalize_reward: bool = option(False, "After training, measure the rewards' mean and deviation and apply them.")
 
 
 @dataclass
@@ -82,8 +85,8 @@ class SFTArguments(SharedOptions, Seq2SeqTrainingArguments):
         max_new_tokens: The longest prediction under `predict_with_generate`, whatever the prompt's length.
     """
 
-    train_on: str = _option("answers", "Which tokens are learnt.", choices=TRAIN_ON)
-    max_new_tokens: int | None = _option(None, "The longest prediction under predict_with_generate.")
+    train_on: str = option("answers", "Which tokens are learnt.", choices=TRAIN_ON)
+    max_new_tokens: int | None = option(None, "The longest prediction under predict_with_generate.")
 
 
 @dataclass
@@ -98,11 +101,11 @@ class OnlineOptions(SharedOptions):
         num_logged_completions: How many of each rollout's episodes go to `completions.jsonl`.
     """
 
-    max_completion_length: int = _option(64, "The most tokens in a completion.")
-    temperature: float = _option(1.0, "What logits are divided by, in sampling and in every log-probability.")
-    per_device_rollout_batch_size: int = _option(32, "How many completions a process samples at a time.")
-    reward_weights: list[float] | None = _option(None, "One weight for each reward function.")
-    num_logged_completions: int = _option(2, "How many of each rollout's episodes go to completions.jsonl.")
+    max_completion_length: int = option(64, "The most tokens in a completion.")
+    temperature: float = option(1.0, "What logits are divided by, in sampling and in every log-probability.")
+    per_device_rollout_batch_size: int = option(32, "How many completions a process samples at a time.")
+    reward_weights: list[float] | None = option(None, "One weight for each reward function.")
+    num_logged_completions: int = option(2, "How many of each rollout's episodes go to completions.jsonl.")
 
 
 @dataclass
@@ -126,20 +129,20 @@ class PPOArguments(OnlineOptions, TrainingArguments):
         cliprange_reward: Then clip them to this size.
     """
 
-    num_ppo_epochs: int = _option(4, "How often each rollout is trained on.")
-    num_mini_batches: int = _option(1, "How many optimizer steps' episodes a rollout holds.")
-    gamma: float = _option(1.0, "The discount for each token.")
-    lam: float = _option(0.95, "GAE's lambda.")
-    cliprange: float = _option(0.2, "How far a probability ratio may move from 1 and still have a gradient.")
-    cliprange_value: float = _option(0.2, "The same for a value, from what it was in the rollout.")
-    vf_coef: float = _option(0.1, "The weight of the value loss.")
-    entropy_coef: float = _option(0.0, "The weight of a bonus for entropy.")
-    kl_coef: float = _option(0.05, "The weight of the KL penalty; with kl_target, its first value.")
-    kl_target: float | None = _option(None, "The KL of a completion, in nats, towards which kl_coef is adapted.")
-    kl_horizon: int = _option(10_000, "Over this many episodes, kl_coef changes by at most about a fifth.")
-    missing_eos_penalty: float | None = _option(None, "Subtracted from the reward of a completion that does not stop.")
-    scale_rewards: bool = _option(False, "Divide rewards by the deviation of all rewards so far.")
-    cliprange_reward: float | None = _option(None, "Clip rewards to this size, after scaling.")
+    num_ppo_epochs: int = option(4, "How often each rollout is trained on.")
+    num_mini_batches: int = option(1, "How many optimizer steps' episodes a rollout holds.")
+    gamma: float = option(1.0, "The discount for each token.")
+    lam: float = option(0.95, "GAE's lambda.")
+    cliprange: float = option(0.2, "How far a probability ratio may move from 1 and still have a gradient.")
+    cliprange_value: float = option(0.2, "The same for a value, from what it was in the rollout.")
+    vf_coef: float = option(0.1, "The weight of the value loss.")
+    entropy_coef: float = option(0.0, "The weight of a bonus for entropy.")
+    kl_coef: float = option(0.05, "The weight of the KL penalty; with kl_target, its first value.")
+    kl_target: float | None = option(None, "The KL of a completion, in nats, towards which kl_coef is adapted.")
+    kl_horizon: int = option(10_000, "Over this many episodes, kl_coef changes by at most about a fifth.")
+    missing_eos_penalty: float | None = option(None, "Subtracted from the reward of a completion that does not stop.")
+    scale_rewards: bool = option(False, "Divide rewards by the deviation of all rewards so far.")
+    cliprange_reward: float | None = option(None, "Clip rewards to this size, after scaling.")
 
 
 @dataclass
@@ -162,21 +165,21 @@ class GRPOArguments(OnlineOptions, TrainingArguments):
         mask_truncated_completions: A completion that reaches the length limit counts only in its group's mean.
     """
 
-    num_generations: int = _option(8, "The completions in a prompt's group.")
-    num_iterations: int = _option(1, "How often each rollout is trained on.")
-    num_mini_batches: int = _option(1, "How many optimizer steps' episodes a rollout holds.")
-    advantage_estimator: str = _option(
+    num_generations: int = option(8, "The completions in a prompt's group.")
+    num_iterations: int = option(1, "How often each rollout is trained on.")
+    num_mini_batches: int = option(1, "How many optimizer steps' episodes a rollout holds.")
+    advantage_estimator: str = option(
         "group_mean", "What a reward is compared with.", choices=GRPO_CHOICES["advantage_estimator"]
     )
-    scale_rewards: str | None = _option(
+    scale_rewards: str | None = option(
         None, "Whose deviation divides the advantages.", choices=GRPO_CHOICES["scale_rewards"]
     )
-    loss_type: str = _option("dapo", "How the tokens' losses are averaged.", choices=GRPO_CHOICES["loss_type"])
-    epsilon: float = _option(0.2, "How far a probability ratio may move from 1 and still have a gradient.")
-    epsilon_high: float | None = _option(None, "The same upwards, if that is to differ.")
-    beta: float = _option(0.0, "The weight of the KL divergence from the reference.")
-    use_bias_correction_kl: bool = _option(True, "Weigh the KL term by the probability ratio.")
-    mask_truncated_completions: bool = _option(False, "Give no loss to a completion that reaches the length limit.")
+    loss_type: str = option("dapo", "How the tokens' losses are averaged.", choices=GRPO_CHOICES["loss_type"])
+    epsilon: float = option(0.2, "How far a probability ratio may move from 1 and still have a gradient.")
+    epsilon_high: float | None = option(None, "The same upwards, if that is to differ.")
+    beta: float = option(0.0, "The weight of the KL divergence from the reference.")
+    use_bias_correction_kl: bool = option(True, "Weigh the KL term by the probability ratio.")
+    mask_truncated_completions: bool = option(False, "Give no loss to a completion that reaches the length limit.")
 
 
 @dataclass
@@ -192,12 +195,12 @@ class DPOArguments(SharedOptions, TrainingArguments):
         precompute_ref_log_probs: Run the reference over the datasets before training, and keep no model for it.
     """
 
-    loss_type: list[str] | None = _option(None, "One or several losses. By default sigmoid.", choices=DPO_LOSSES)
-    loss_weights: list[float] | None = _option(None, "One weight for each loss.")
-    beta: float = _option(0.1, "What a log-ratio is multiplied by to give a reward.")
-    label_smoothing: float = _option(0.0, "The probability that a preference is the wrong way round.")
-    simpo_gamma: float = _option(0.5, "How far ahead the better response's reward should be, for simpo.")
-    precompute_ref_log_probs: bool = _option(False, "Run the reference once beforehand, and keep no model for it.")
+    loss_type: list[str] | None = option(None, "One or several losses. By default sigmoid.", choices=DPO_LOSSES)
+    loss_weights: list[float] | None = option(None, "One weight for each loss.")
+    beta: float = option(0.1, "What a log-ratio is multiplied by to give a reward.")
+    label_smoothing: float = option(0.0, "The probability that a preference is the wrong way round.")
+    simpo_gamma: float = option(0.5, "How far ahead the better response's reward should be, for simpo.")
+    precompute_ref_log_probs: bool = option(False, "Run the reference once beforehand, and keep no model for it.")
 
 
 @dataclass
@@ -214,13 +217,13 @@ class ILQLArguments(SFTArguments):
         beta: How far generation follows the advantages. By default the model's, which starts at 1.
     """
 
-    gamma: float = _option(0.99, "The discount for each action.")
-    tau: float = _option(0.7, "The expectile of Q that V learns.")
-    cql_coef: float = _option(0.1, "The weight of the loss that keeps the Q values of unseen actions low.")
-    awac_coef: float = _option(1.0, "The weight of the language model's own loss.")
-    awac_beta: float = _option(0.0, "How far that loss favours actions with an advantage.")
-    target_update_rate: float = _option(0.005, "The share of the way that the targets move after each step.")
-    beta: float | None = _option(None, "How far generation follows the advantages. By default the model's.")
+    gamma: float = option(0.99, "The discount for each action.")
+    tau: float = option(0.7, "The expectile of Q that V learns.")
+    cql_coef: float = option(0.1, "The weight of the loss that keeps the Q values of unseen actions low.")
+    awac_coef: float = option(1.0, "The weight of the language model's own loss.")
+    awac_beta: float = option(0.0, "How far that loss favours actions with an advantage.")
+    target_update_rate: float = option(0.005, "The share of the way that the targets move after each step.")
+    beta: float | None = option(None, "How far generation follows the advantages. By default the model's.")
 
 
 def check_ranges(
@@ -267,9 +270,9 @@ def complete_arguments(args: Any, arguments_class: type, strict: bool = False) -
         return arguments_class(output_dir="tmp_trainer")
     if not isinstance(args, TrainingArguments):
         raise TypeError(f"args must be TrainingArguments or {arguments_class.__name__}, not {type(args).__name__}.")
-    for option in fields(arguments_class):
-        if not hasattr(args, option.name):
-            setattr(args, option.name, option.default)
+    for each in fields(arguments_class):
+        if not hasattr(args, each.name):
+            setattr(args, each.name, each.default)
     if unread := unread_trl_options(args, arguments_class):
         message = f"TRL's {unread} would have no effect. Use {arguments_class.__name__}, which has the options that do."
         if strict:

@@ -135,8 +135,8 @@ class ILQLTrainer(SFTTrainer, TermsMixin):
     def _checks_token_ids(self, is_file: bool) -> bool:
         return True
 
-    def _load_model(self, name: str, dtype: torch.dtype) -> Any:
-        return with_heads(_POLICIES, name, dtype=dtype)
+    def _load_model(self, name: str, **options: Any) -> Any:
+        return with_heads(_POLICIES, name, **options)
 
     def _build_model(self, config: Any, dtype: torch.dtype) -> Any:
         return with_heads(_POLICIES, config, dtype=dtype)

@@ -25,7 +25,7 @@ from ..models.scoring_runners import scoring_runner
 from .arguments import RewardArguments, complete_arguments
 from .base import BaseTrainer
 from .base.datasets import Split
-from .base.ranking import RankingMixin
+from .base.ranking import RankingMixin, recorded
 
 
 class RewardTrainer(RankingMixin, BaseTrainer):
@@ -164,8 +164,8 @@ class RewardTrainer(RankingMixin, BaseTrainer):
     def _make_runner(self) -> RowRunner:
         return scoring_runner(self.model, self._tokenizer)
 
-    def _load_model(self, name: str, dtype: torch.dtype) -> Any:
-        return load_reward_model(name, for_training=True, dtype=dtype)
+    def _load_model(self, name: str, **options: Any) -> Any:
+        return load_reward_model(name, for_training=True, **options)
 
     def _build_model(self, config: Any, dtype: torch.dtype) -> Any:
         config = copy.deepcopy(config)
@@ -197,6 +197,18 @@ class RewardTrainer(RankingMixin, BaseTrainer):
 
     def _encoder(self, split: Split, is_file: bool) -> RankingEncoder:
         return (TrainingRankingEncoder if split == "train" else RankingEncoder)(self._tokenizer, self._limits())
+
+
+def scored_responses(trainer: RewardTrainer, most: int = 256) -> tuple[str, Tensor, Tensor, Tensor] | None:
+    """What was scored, and its scores, ranks and lengths [examples, K]; or None if that has no row.
+
+    It is the latest evaluation, or without an evaluation set up to `most` training rows.
+    """
+    if trainer.eval_dataset is None:
+        title, rows = "training rows", trainer._rows_of(trainer._sample_dataloader(most), "Scoring")
+    else:
+        title, rows = "evaluation rows", trainer._rows
+    return (title, recorded(rows, "scores"), recorded(rows, "ranks"), recorded(rows, "lengths")) if rows else None
 
 
 def _check_options(args: Any, compute_loss_func: Any) -> None:

@@ -190,8 +190,8 @@ class SFTTrainer(LanguageLossMixin, BaseTrainer, RowColumnsMixin, PredictWithGen
     def _extra_columns(self) -> tuple[str, ...]:
         return (SOURCE_COLUMN, *LABEL_MASKS) if self._has_own_collator else (SOURCE_COLUMN,)
 
-    def _load_model(self, name: str, dtype: torch.dtype) -> Any:
-        return load_language_model(name, dtype=dtype)
+    def _load_model(self, name: str, **options: Any) -> Any:
+        return load_language_model(name, **options)
 
     def _build_model(self, config: Any, dtype: torch.dtype) -> Any:
         return build_language_model(config, dtype=dtype)

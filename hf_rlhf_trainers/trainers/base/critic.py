@@ -31,8 +31,8 @@ class CriticMixin(ReferenceMixin):
     def _critic(self) -> Any:
         return self.model.companions._modules.get("critic")
 
-    def _load_model(self, name: str, dtype: Any) -> Any:
-        return with_heads(VALUE_HEAD_CLASSES, name, dtype=dtype)
+    def _load_model(self, name: str, **options: Any) -> Any:
+        return with_heads(VALUE_HEAD_CLASSES, name, **options)
 
     def _build_model(self, config: Any, dtype: Any) -> Any:
         return with_heads(VALUE_HEAD_CLASSES, config, dtype=dtype)

@@ -17,7 +17,7 @@ from ...data.errors import DataError
 from ...data.files.reading import FileRows
 from ...data.layouts import is_raw
 from ...data.options import DataOptions
-from ...data.preparation import EncodedStream, Preparation
+from ...data.preparation import EncodedRows, EncodedStream, Preparation
 from ...data.rankings import is_tokenized
 from ...data.sources import UNREAD, RowSource, open_source
 from ...models.limits import row_limits
@@ -66,6 +66,13 @@ class DatasetMixin(Trainer, ABC):
     def _whole_dataloader(self, dataset: Any) -> Any:
         """A loader of all the usable rows of any dataset, which is not kept for later evaluations."""
         return self.get_test_dataloader(self._encode(self._open(dataset, "dataset"), "eval"))
+
+    def _sample_dataloader(self, most: int) -> Any:
+        """A loader of up to `most` rows from all over the training set."""
+        stride = -(-len(self.train_dataset) // most)
+        sample = EncodedRows(self.train_dataset[index] for index in range(0, len(self.train_dataset), stride))
+        self._encoded[id(sample)] = sample
+        return self.get_test_dataloader(sample)
 
     @abstractmethod
     def _encoder(self, split: Split, is_file: bool) -> RowEncoder:

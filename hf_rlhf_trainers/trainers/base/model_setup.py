@@ -1,5 +1,6 @@
 """From what the user passed as `model` to a model that is ready to train."""
 
+import json
 import os
 from abc import ABC, abstractmethod
 from typing import Any
@@ -7,13 +8,14 @@ from typing import Any
 import torch
 from transformers import PreTrainedConfig, Trainer, set_seed
 
-from ...checkpoints.folder import SavedFolder
 from ...models.adapters import add_adapter, check_checkpointing
 from ...models.anatomy import is_peft_model
 from ...models.bare_policy import unwrapped
 from ...models.loading import load_tokenizer
+from ...models.options import Loading
 from ...models.precision import keep_4bit_layout, leave_fp16, loading_dtype
 from ...models.savable import SavableWrapper
+from ..arguments import SharedOptions
 
 
 class ModelSetupMixin(Trainer, ABC):
@@ -27,8 +29,11 @@ class ModelSetupMixin(Trainer, ABC):
                 "The optimizer cannot hold the weights that the trainer is about to create from a name, a config or a "
                 "peft_config. Pass the finished model, or optimizer_cls_and_kwargs instead of optimizers."
             )
-        if is_unbuilt and processing_class is None:
-            processing_class = load_tokenizer(model.name_or_path if isinstance(model, PreTrainedConfig) else model)
+        if isinstance(model, str | os.PathLike):
+            options = _loading_options(args)
+            processing_class = load_tokenizer(model, **options) if processing_class is None else processing_class
+        elif isinstance(model, PreTrainedConfig) and processing_class is None:
+            processing_class = load_tokenizer(model.name_or_path)
         self.processing_class = processing_class
         if model is not None:
             set_seed(args.seed)  # A new head or adapter is drawn here, before `Trainer` seeds.
@@ -40,7 +45,7 @@ class ModelSetupMixin(Trainer, ABC):
         return self._ready(super().call_model_init(trial))
 
     @abstractmethod
-    def _load_model(self, name: str, dtype: torch.dtype) -> Any:
+    def _load_model(self, name: str, **options: Any) -> Any:
         """Load the kind of model that this trainer trains."""
 
     @abstractmethod
@@ -70,9 +75,9 @@ class ModelSetupMixin(Trainer, ABC):
 
     def _ready(self, model: Any) -> Any:
         if isinstance(model, str | os.PathLike):
-            name = os.fspath(model)
-            frozen_base = self._peft_config is not None or bool(SavedFolder(name).adapter_config)
-            model = self._load_model(name, loading_dtype(frozen_base, self.args.device))
+            model = self._loaded(os.fspath(model))
+        elif isinstance(self.args, SharedOptions) and self.args.model_init_kwargs:
+            raise ValueError("model_init_kwargs can be applied only to a model that is given by its name.")
         elif isinstance(model, PreTrainedConfig):
             model = self._build_model(model, loading_dtype(self._peft_config is not None, self.args.device))
         model = self._wrapped(unwrapped(model))
@@ -88,3 +93,19 @@ class ModelSetupMixin(Trainer, ABC):
         if self.args.deepspeed_plugin is None:  # DeepSpeed keeps fp32 copies of its own.
             leave_fp16(model)
         return model
+
+    def _loaded(self, name: str) -> Any:
+        options = _loading_options(self.args)
+        loading = Loading.parse(options)
+        frozen_base = self._peft_config is not None or bool(loading.folder(name).adapter_config)
+        return self._load_model(
+            name, **options | {"dtype": loading.dtype or loading_dtype(frozen_base, self.args.device)}
+        )
+
+
+def _loading_options(args: Any) -> dict[str, Any]:
+    options = args.model_init_kwargs or {}
+    options = json.loads(options) if isinstance(options, str) else options
+    if isinstance(options.get("token"), str):
+        raise ValueError("model_init_kwargs is saved and logged, so it takes no token. Log in, or set HF_TOKEN.")
+    return dict(options)

@@ -13,6 +13,7 @@ from ...data.collators import PairwiseDataCollator
 from ...data.encoders import RankingEncoder
 from ...data.layouts import is_raw
 from ...losses.ranking import ABSENT, comparisons
+from ...metrics.predictions import scores_row
 from ...metrics.ranking import RankingTally
 from .accumulation import AccumulationMixin
 from .columns import ExampleColumnsMixin
@@ -103,10 +104,7 @@ class RankingMixin(PredictionsMixin, AccumulationMixin, ExampleColumnsMixin, ABC
 
     def _public_row(self, row: dict[str, Any]) -> dict[str, Any]:
         present = [(score, rank) for score, rank in zip(row["scores"], row["ranks"], strict=True) if rank != ABSENT]
-        scores, ranks = map(list, zip(*present, strict=True))
-        if len(scores) == 1:
-            return {"score": scores[0]}
-        return {"chosen": scores[0], "rejected": scores[1]} if ranks == [0, 1] else {"scores": scores}
+        return scores_row([score for score, _ in present], [rank for _, rank in present])
 
     def _passes_unchanged(self, row: Any, is_file: bool) -> bool:
         if self._has_own_collator:

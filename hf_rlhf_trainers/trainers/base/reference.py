@@ -90,8 +90,8 @@ class ReferenceMixin(FastPathMixin, UnusedWeightsMixin, EnginesMixin, ModelSetup
     def _make_runner(self) -> ActionRunner:
         return ActionRunner(self.model)
 
-    def _load_model(self, name: str, dtype: torch.dtype) -> Any:
-        return load_language_model(name, dtype=dtype)
+    def _load_model(self, name: str, **options: Any) -> Any:
+        return load_language_model(name, **options)
 
     def _build_model(self, config: Any, dtype: torch.dtype) -> Any:
         return build_language_model(config, dtype=dtype)

@@ -1,0 +1,110 @@
+"""The options that a command has besides its trainer's arguments."""
+
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..checkpoints.folder import SavedFolder
+from ..models.options import Loading, Tuning
+from ..trainers.arguments import option
+from .preflight import check_model
+
+_DATA = "A JSON, JSON Lines, CSV, TSV or Parquet file, or hub_name:split."
+_LOADING = ("load_in_4bit", "load_in_8bit", "dtype", "attn_implementation", "revision", "trust_remote_code")
+
+
+def _required(description: str) -> Any:
+    return field(metadata={"help": description})
+
+
+@dataclass(kw_only=True)
+class ModelInputs:
+    """A model, and how it is loaded."""
+
+    model: str = _required("A model's name or folder.")
+    load_in_4bit: bool = option(False, "Quantise the frozen weights to NF4. With LoRA, that is QLoRA.")
+    load_in_8bit: bool = option(False, "Quantise them with LLM.int8().")
+    dtype: str | None = option(
+        None,
+        "The weights' type. By default float32, and bfloat16 for a frozen base on a GPU.",
+        choices=("float32", "bfloat16", "float16", "auto"),
+    )
+    attn_implementation: str | None = option(None, "The model's own attention, such as sdpa or flash_attention_2.")
+    revision: str | None = option(None, "The model's branch, tag or commit on the Hub.")
+    trust_remote_code: bool = option(False, "Run the code in the model's repository.")
+
+    def loading_options(self, model_init_kwargs: dict[str, Any] | None) -> dict[str, Any]:
+        """`model_init_kwargs` with these options, which override it."""
+        return (model_init_kwargs or {}) | {name: value for name in _LOADING if (value := getattr(self, name))}
+
+    def saved(self, model_init_kwargs: dict[str, Any] | None) -> SavedFolder:
+        """The model's files. Raises if there are none."""
+        return check_model(Loading.parse(self.loading_options(model_init_kwargs)).folder(self.model))
+
+
+@dataclass(kw_only=True)
+class PredictInputs(ModelInputs):
+    """What `predict` takes."""
+
+    data: str = _required(f"Prompts, with or without reference answers. {_DATA}")
+    do_sample: bool | None = option(None, "Sample instead of taking the likeliest token. By default as the model says.")
+    temperature: float | None = option(None, "What logits are divided by in sampling.")
+    top_p: float | None = option(None, "Sample from the likeliest tokens that have this much probability.")
+    top_k: int | None = option(None, "Sample from this many likeliest tokens.")
+    repetition_penalty: float | None = option(None, "Above 1, tokens that have appeared become less likely.")
+
+    @property
+    def generation_options(self) -> dict[str, Any]:
+        """Those that are set, for `generate`. An option of sampling implies `do_sample`."""
+        given = {name: getattr(self, name) for name in ("temperature", "top_p", "top_k")}
+        sampling = {name: value for name, value in given.items() if value is not None}
+        if sampling and self.do_sample is False:
+            raise ValueError(f"--{min(sampling)} is for sampling, which --do_sample false switches off.")
+        if any(value <= 0 for value in (self.temperature, self.top_p, self.repetition_penalty) if value is not None):
+            raise ValueError("--temperature, --top_p and --repetition_penalty must be above 0. See --do_sample false.")
+        others = {"do_sample": True if sampling else self.do_sample, "repetition_penalty": self.repetition_penalty}
+        return sampling | {name: value for name, value in others.items() if value is not None}
+
+
+@dataclass(kw_only=True)
+class TrainingInputs(ModelInputs):
+    """What every command that trains takes."""
+
+    train_data: str = _required(_DATA)
+    eval_data: str | None = option(None, "The same, for evaluation.")
+    lora_rank: int | None = option(None, "Train a LoRA adapter of this rank instead of the whole model.")
+    lora_alpha: float | None = option(None, "Its alpha. By default 16.")
+    lora_dropout: float | None = option(None, "Its dropout. By default 0.")
+    target_modules: list[str] | None = option(None, "Its layers' names, or a pattern. By default all linear layers.")
+    resume_from_checkpoint: bool | str | None = option(None, "A checkpoint. Without a value, the latest in output_dir.")
+
+    @property
+    def adapter(self) -> dict[str, Any] | None:
+        """The trainer's `peft_config`."""
+        if (self.lora_rank or 0) < 0 or not 0 <= (self.lora_dropout or 0) < 1:
+            raise ValueError("--lora_rank must not be negative, and --lora_dropout must be at least 0 and below 1.")
+        names = self.target_modules or []
+        is_pattern = len(names) == 1 and not re.fullmatch(r"[\w.,]+", names[0])  # As `all-linear` is to peft.
+        targets = names[0] if is_pattern else [part for name in names for part in name.split(",")]
+        return Tuning(None, self.lora_rank or None, self.lora_alpha, self.lora_dropout, targets).adapter
+
+
+@dataclass(kw_only=True)
+class PolicyInputs(TrainingInputs):
+    """For a method with a reference."""
+
+    ref_model: str | None = option(None, "The reference. By default the model as it starts.")
+
+
+@dataclass(kw_only=True)
+class OnlineInputs(PolicyInputs):
+    """For a method that samples."""
+
+    reward_funcs: list[str] = _required("Each a module:function, a file.py:function, or a reward model.")
+
+
+@dataclass(kw_only=True)
+class CriticInputs(OnlineInputs):
+    """For a method with values."""
+
+    value_model: str | None = option(None, "A critic, in place of a value head.")

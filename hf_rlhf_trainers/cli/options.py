@@ -1,0 +1,106 @@
+"""A dataclass's field as an option, whose value comes as text from a flag or from a file."""
+
+import json
+from contextlib import suppress
+from dataclasses import MISSING, Field, dataclass, fields
+from enum import Enum
+from typing import Any, get_args, get_origin, get_type_hints
+
+from ..data.errors import short
+from .usage import UsageError, not_a_choice
+
+_BOOLEANS = dict.fromkeys(("true", "t", "yes", "y", "on", "1"), True)
+_BOOLEANS |= dict.fromkeys(("false", "f", "no", "n", "off", "0"), False)
+_EXPECTED = {bool: "true or false", int: "a whole number", float: "a number", list: "a list", str: "one value"}
+
+
+@dataclass(frozen=True)
+class Option:
+    """One field.
+
+    Attributes:
+        field: Its name, default and help.
+        types: The members of its annotation, such as `str` and `list[str]` for `str | list[str]`.
+    """
+
+    field: Field[Any]
+    types: tuple[Any, ...]
+
+    @property
+    def name(self) -> str:
+        """The field's name."""
+        return self.field.name
+
+    @property
+    def default(self) -> Any:
+        """The default as plain data, or `MISSING` if the option is required."""
+        default = self.field.default if self.field.default_factory is MISSING else self.field.default_factory()
+        return default.value if isinstance(default, Enum) else default
+
+    @property
+    def choices(self) -> list[str]:
+        """The only values that it takes. Empty if there is no such limit."""
+        enums = (each for each in self.types if isinstance(each, type) and issubclass(each, Enum))
+        return list(self.field.metadata.get("choices", ())) or [member.value for each in enums for member in each]
+
+    @property
+    def is_switch(self) -> bool:
+        """Whether its flag alone means true."""
+        return self.takes(bool) or self.field.metadata.get("const") is True
+
+    def takes(self, kind: type) -> bool:
+        """Whether `kind`, or a generic one of that kind, is among its types."""
+        return any((get_origin(each) or each) is kind for each in self.types)
+
+    def read(self, given: Any, label: str) -> Any:
+        """The plain value of `given`: a text, a list of texts, a dict or None. `label` is what errors call it."""
+        if given is None and type(None) in self.types:
+            return None
+        if isinstance(given, dict) and self._takes_mapping:
+            return given
+        if self.takes(list) and (isinstance(given, list) or (isinstance(given, str) and not self.takes(str))):
+            (item,) = next(get_args(each) for each in self.types if get_origin(each) is list)
+            entry = Option(self.field, (item,))
+            return [entry.read(each, label) for each in (given if isinstance(given, list) else [given])]
+        if isinstance(given, str):
+            if self.choices and given not in self.choices:
+                raise UsageError(not_a_choice(label, given, self.choices))
+            if (value := self._parsed(given)) is not MISSING:
+                return value
+        expected = next((text for kind, text in _EXPECTED.items() if self.takes(kind)), "a mapping")
+        raise UsageError(f"{label} must be {expected}; got {'nothing' if given is None else short(given)}.")
+
+    def built(self, value: Any) -> Any:
+        """What the dataclass takes for a plain `value`: a mapping may stand for a config object."""
+        return self._config_classes[0](**value) if isinstance(value, dict) and self._config_classes else value
+
+    def _parsed(self, text: str) -> Any:
+        if self.is_switch and text.lower() in _BOOLEANS:
+            return _BOOLEANS[text.lower()]
+        for number in filter(self.takes, (int, float)):
+            with suppress(ValueError):
+                return number(text)
+        if self._takes_mapping and text.startswith("{"):
+            try:
+                return json.loads(text)
+            except ValueError as error:
+                raise UsageError(f"{self.name} is not valid JSON: {error}.") from None
+        return text if self.takes(str) or self.choices else MISSING
+
+    @property
+    def _takes_mapping(self) -> bool:
+        return self.takes(dict) or bool(self._config_classes)
+
+    @property
+    def _config_classes(self) -> list[type]:
+        return [each for each in self.types if isinstance(each, type) and each.__name__.endswith("Config")]
+
+
+def options_of(dataclass_type: type) -> dict[str, Option]:
+    """The options for a dataclass's constructor, by name."""
+    hints = get_type_hints(dataclass_type)
+
+    def members(hint: Any) -> tuple[Any, ...]:
+        return (hint,) if get_origin(hint) in (None, list, dict) else get_args(hint)
+
+    return {each.name: Option(each, members(hints[each.name])) for each in fields(dataclass_type) if each.init}

@@ -1,0 +1,120 @@
+"""Pictures of a run, if matplotlib is installed."""
+
+import logging
+import math
+from collections.abc import Mapping, Sequence
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from ..losses.ranking import ABSENT
+from ..trainers.reward import RewardTrainer, scored_responses
+
+logger = logging.getLogger(__name__)
+
+# In the order of their panels. A run has only some of them.
+_CURVES = (
+    *("loss", "reward", "kl", "accuracy", "margin", "perplexity", "rouge-l", "entropy", "completion_length"),
+    *("value_loss", "q_loss", "v_loss", "clip_fraction", "grad_norm", "learning_rate"),
+)
+_BLUE, _ORANGE = "#0072b2", "#d55e00"  # Distinct under every common colour blindness.
+_MANY_POINTS = 40
+
+
+def can_plot(quiet: bool) -> bool:
+    """Whether matplotlib is there. If not, say what to install."""
+    if not (is_there := find_spec("matplotlib") is not None) and not quiet:
+        logger.warning('Curves need matplotlib, so none will be drawn. Install "hf-rlhf-trainers[plots]".')
+    return is_there
+
+
+def draw_plots(trainer: Any) -> list[Path]:
+    """Draw the run into its folder, after its last evaluation, and return the files. Every process must call it."""
+    scored = scored_responses(trainer) if isinstance(trainer, RewardTrainer) else None
+    if not trainer.args.should_save:
+        return []
+    figures = {"curves": curves(trainer.state.log_history)}
+    if scored is not None:
+        figures |= {"scores": score_distributions(*scored[:3]), "score_by_length": score_by_length(*scored)}
+    files = {Path(trainer.args.output_dir, f"{name}.png"): figure for name, figure in figures.items()}
+    for file, figure in files.items():
+        figure.savefig(file, dpi=120)
+    return list(files)
+
+
+def curves(logs: Sequence[Mapping[str, Any]]) -> Any:
+    """A figure with a panel for each main metric in a trainer's logs, in training and in evaluation."""
+
+    def series(key: str) -> np.ndarray:
+        return np.array([(entry["step"], entry[key]) for entry in logs if key in entry], dtype=float).reshape(-1, 2).T
+
+    names = [name for name in _CURVES if series(name).size or series(f"eval_{name}").size] or ["loss"]
+    columns = min(len(names), 2 if len(names) == 4 else 3)
+    rows = math.ceil(len(names) / columns)
+    figure = _figure(4.2 * columns, 3 * rows)
+    for number, name in enumerate(names, 1):
+        axes = figure.add_subplot(rows, columns, number)
+        steps, values = series(name if series(name).size else f"train_{name}")  # A short run has only its mean.
+        if len(steps) > _MANY_POINTS and name != "learning_rate":
+            axes.plot(steps, values, color=_BLUE, alpha=0.25, linewidth=0.8)
+            axes.plot(steps, _smoothed(values), color=_BLUE, label="training, smoothed")
+        elif len(steps):
+            axes.plot(steps, values, color=_BLUE, marker="." if len(steps) <= _MANY_POINTS else "", label="training")
+        # An online trainer's evaluation loss is minus its reward, which has a panel of its own.
+        if (held_out := series(f"eval_{name}")).size and not (name == "loss" and "reward" in names):
+            axes.plot(*held_out, color=_ORANGE, marker="o", markersize=4, label="evaluation")
+            axes.legend(frameon=False, fontsize="small")
+        axes.xaxis.get_major_locator().set_params(integer=True)
+        _label(axes, name, "step", "")
+    return figure
+
+
+def score_distributions(title: str, scores: Tensor, ranks: Tensor) -> Any:
+    """Histograms of the chosen and the rejected responses' scores, from [examples, K] each."""
+    figure, finite = _figure(6.4, 4), scores[(ranks != ABSENT) & scores.isfinite()].numpy()
+    axes, bins = figure.add_subplot(), np.histogram_bin_edges(finite, int(np.clip(len(finite) ** 0.5 * 1.5, 8, 50)))
+    for name, color, chosen in _sides(scores, ranks):
+        axes.hist(scores[chosen].numpy(), bins, color=color, alpha=0.55, label=f"{name} ({int(chosen.sum()):,})")
+    axes.legend(frameon=False)
+    _label(axes, f"Scores of {title}", "score", "responses")
+    return figure
+
+
+def score_by_length(title: str, scores: Tensor, ranks: Tensor, lengths: Tensor) -> Any:
+    """Each response's score against its row's tokens, with the correlation that shows a bias for length."""
+    figure, shown = _figure(6.4, 4), (ranks != ABSENT) & scores.isfinite()
+    axes, alpha = figure.add_subplot(), 0.6 if shown.sum() < 1000 else 0.25
+    for name, color, chosen in _sides(scores, ranks):
+        axes.scatter(lengths[chosen], scores[chosen], s=14, color=color, alpha=alpha, linewidths=0, label=name)
+    x, y = lengths[shown].double().numpy(), scores[shown].double().numpy()
+    correlation = f", r = {np.corrcoef(x, y)[0, 1]:.2f}" if len(x) > 1 and x.std() and y.std() else ""
+    axes.legend(frameon=False)
+    _label(axes, f"Score and length of {title}{correlation}", "tokens in prompt and response", "score")
+    return figure
+
+
+def _sides(scores: Tensor, ranks: Tensor) -> list[tuple[str, str, Tensor]]:
+    """Of ranked responses, the best count as chosen and all others as rejected."""
+    return [("chosen", _BLUE, (ranks == 0) & scores.isfinite()), ("rejected", _ORANGE, (ranks > 0) & scores.isfinite())]
+
+
+def _smoothed(values: np.ndarray) -> np.ndarray:
+    """The mean over a centred window of a twentieth of the run."""
+    window, is_finite = np.ones(len(values) // 40 * 2 + 3), np.isfinite(values)
+    counts = np.convolve(is_finite, window, "same")
+    return np.convolve(np.where(is_finite, values, 0), window, "same") / np.where(counts, counts, np.nan)
+
+
+def _figure(width: float, height: float) -> Any:
+    from matplotlib.figure import Figure  # Unlike pyplot, it chooses no backend and keeps no global state.
+
+    return Figure((width, height), layout="constrained")
+
+
+def _label(axes: Any, title: str, x: str, y: str) -> None:
+    axes.set(title=title, xlabel=x, ylabel=y, axisbelow=True)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(alpha=0.25)

@@ -1,0 +1,50 @@
+"""`hf-rlhf predict`."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from ..checkpoints.layouts import find_ilql_heads
+from ..data.errors import printable
+from ..data.sources import check_source_name
+from ..metrics.predictions import PREDICTIONS_NAME
+from ..models.export import trained_task
+from ..trainers.arguments import ILQLArguments, SFTArguments
+from ..trainers.ilql import ILQLTrainer
+from ..trainers.sft import SFTTrainer
+from .inputs import PredictInputs
+from .preflight import check_output
+from .settings import Settings
+from .usage import setting_up
+
+CONFIG_NAME = "predict_config.yaml"
+
+
+def run(command: str, description: str, flags: Sequence[str]) -> int:
+    """Generate for every row, and write the predictions, their metrics and the settings."""
+    with setting_up():
+        settings = Settings.parse(command, description, flags, PredictInputs, SFTArguments)
+        inputs = settings.build(PredictInputs)
+        check_source_name(inputs.data)
+        generation, saved = inputs.generation_options, inputs.saved(settings.given.get("model_init_kwargs"))
+        if trained_task(saved, default="language") == "reward":
+            raise ValueError(f"{saved} is a reward model, which writes no text. See hf-rlhf score.")
+        is_steered = find_ilql_heads(saved) is not None
+        args = settings.build(ILQLArguments if is_steered else SFTArguments)
+        check_output(args.output_dir)
+        if (earlier := Path(args.output_dir, PREDICTIONS_NAME)).exists():
+            raise ValueError(f"{earlier} holds earlier predictions. Choose another --output_dir.")
+        args.predict_with_generate, args.model_init_kwargs = True, inputs.loading_options(args.model_init_kwargs)
+        if args.max_length is None:
+            args.max_length = saved.metadata.max_length
+        trainer = (ILQLTrainer if is_steered else SFTTrainer)(inputs.model, args)
+        batches = trainer.get_test_dataloader(inputs.data)  # A bad row shows here.
+
+    predictions = trainer.predict(batches.dataset, metric_key_prefix="predict", **generation)
+    file = trainer.save_predictions(predictions)
+    trainer.log_metrics("predict", predictions.metrics)
+    trainer.save_metrics("predict", predictions.metrics)
+    if trainer.is_world_process_zero():
+        settings.save(Path(args.output_dir, CONFIG_NAME))
+        print(printable(f"Wrote {len(predictions.rows)} predictions to {file}."))
+    trainer.accelerator.end_training()
+    return 0

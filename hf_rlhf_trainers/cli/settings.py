@@ -1,0 +1,132 @@
+"""A command's settings: its dataclasses' defaults, then a YAML file, then flags."""
+
+import argparse
+import textwrap
+from collections.abc import Mapping, Sequence
+from dataclasses import MISSING, dataclass, fields
+from pathlib import Path
+from typing import Any
+
+from transformers import Seq2SeqTrainingArguments
+
+from .. import __version__
+from ..trainers.arguments import SharedOptions
+from .config_file import read_config, write_config
+from .options import Option, options_of
+from .usage import Parser, UsageError, nearest
+
+_NOT_WRITTEN = ("hub_token", "local_rank", "resume_from_checkpoint")  # A secret, and what holds for one start only.
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What was asked of a command.
+
+    Attributes:
+        command: Its name.
+        options: All that it takes.
+        given: The plain values from the file and the flags.
+    """
+
+    command: str
+    options: Mapping[str, Option]
+    given: Mapping[str, Any]
+
+    @classmethod
+    def parse(cls, command: str, description: str, flags: Sequence[str], inputs: type, arguments: type) -> "Settings":
+        """Read the options of `inputs`, the command's own dataclass, and of `arguments`, its trainer's."""
+        inputs_options = options_of(inputs)
+        options = options_of(arguments) | inputs_options
+        own = ["model", *(name for name in inputs_options if name.endswith(("data", "reward_funcs"))), "output_dir"]
+        own += [name for name in inputs_options if name not in own]
+        options = {name: options[name] for name in (*own, *options)}
+        parsed = vars(_parser(command, description, options, own).parse_args(flags))
+        files = [parsed.pop(name) for name in ("file", "config") if name in parsed]
+        if len(files) > 1:
+            raise UsageError(f"Pass one config file, not {' and '.join(files)}.")
+
+        given = _from_file(files[0], options) if files else {}
+        for name, value in parsed.items():
+            is_one_text = isinstance(value, list) and len(value) == 1
+            given[name] = options[name].read(value[0] if is_one_text else value, f"--{name}")
+        if missing := [f"--{name}" for name, each in options.items() if each.default is MISSING and name not in given]:
+            raise UsageError(f"Pass {' and '.join(missing)}. See hf-rlhf {command} --help.")
+        return cls(command, options, given)
+
+    def build(self, dataclass_type: type, **defaults: Any) -> Any:
+        """An instance of one of the two dataclasses."""
+        names = {each.name for each in fields(dataclass_type)} & self.given.keys()
+        try:
+            return dataclass_type(**defaults | {name: self.options[name].built(self.given[name]) for name in names})
+        except TypeError as error:  # A mapping with a key that its class lacks.
+            raise UsageError(str(error)) from error
+
+    @property
+    def shareable(self) -> dict[str, Any]:
+        """The given values that belong in a record of the run."""
+        return {name: value for name, value in self.given.items() if name not in _NOT_WRITTEN}
+
+    def save(self, path: Path) -> None:
+        """Write every option's value, as a file that the command takes."""
+        rest = {name: each.default for name, each in self.options.items() if name not in {*self.given, *_NOT_WRITTEN}}
+        write_config(path, {f"hf-rlhf {self.command}, version {__version__}": self.shareable, "Defaults": rest})
+
+
+def _from_file(path: str, options: Mapping[str, Option]) -> dict[str, Any]:
+    values = {}
+    for name, (value, place) in read_config(path).items():
+        if name not in options:
+            raise UsageError(f"{place}: there is no option {name}.{nearest(name, options)}")
+        values[name] = options[name].read(value, f"{place}: {name}")
+    return values
+
+
+def _parser(command: str, description: str, options: Mapping[str, Option], own: Sequence[str]) -> Parser:
+    required = " ".join(f"--{name} {name.upper()}" for name in own if options[name].default is MISSING)
+    parser = Parser(
+        f"hf-rlhf {command}",
+        usage=f"%(prog)s [CONFIG.yaml] {required} [options]",
+        description=f"{description} The YAML file takes the same options as the flags, which override it.",
+        argument_default=argparse.SUPPRESS,
+        formatter_class=_Formatter,
+    )
+    parser.add_argument("file", nargs="?", help=argparse.SUPPRESS)
+    parser.add_argument("--config", help="The YAML file, if it is not the first argument.")
+    stock, shared = ({each.name for each in fields(owner)} for owner in (Seq2SeqTrainingArguments, SharedOptions))
+    groups = {
+        "model, data and output": own,
+        f"options of {command}": [name for name in options if name not in {*own, *stock, *shared}],
+        "options of every trainer": [name for name in options if name in shared and name not in own],
+        "options of transformers": [name for name in options if name in stock and name not in own],
+    }
+    for title, names in groups.items():
+        group = parser.add_argument_group(title)
+        for name in names:
+            _add_flags(group, options[name])
+    return parser
+
+
+def _add_flags(group: Any, option: Option) -> None:
+    def spellings(name: str) -> list[str]:
+        return list(dict.fromkeys([f"--{name}", f"--{name.replace('_', '-')}"]))
+
+    text = option.field.metadata.get("help", "").replace("%%", "%")
+    text += f" One of {', '.join(option.choices)}." if option.choices else ""
+    text += (
+        "" if option.default is False or option.default in (MISSING, None, "", []) else f" (default: {option.default})"
+    )
+    form = {"nargs": "?", "const": "true"} if option.is_switch else {"nargs": "+"} if option.takes(list) else {}
+    group.add_argument(*spellings(option.name), help=text.replace("%", "%%"), **form)
+    if option.default is True:
+        negation = spellings(f"no_{option.name}")
+        group.add_argument(*negation, dest=option.name, action="store_const", const="false", help=argparse.SUPPRESS)
+
+
+class _Formatter(argparse.HelpFormatter):
+    """Shows each flag once, though it may also be spelled with hyphens."""
+
+    def _format_action_invocation(self, action: argparse.Action) -> str:
+        return action.option_strings[-1 if action.dest == "help" else 0] if action.option_strings else action.dest
+
+    def _split_lines(self, text: str, width: int) -> list[str]:
+        return textwrap.wrap(" ".join(text.split()), width, break_on_hyphens=False)
