@@ -10,7 +10,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from hf_rlhf_trainers import DataError, RewardArguments, RewardScorer, RewardTrainer, SFTArguments, SFTTrainer
 from hf_rlhf_trainers.data.demonstrations import SOURCE_COLUMN, DemonstrationEncoder
-from hf_rlhf_trainers.data.encoders import Limits, RankingEncoder
+from hf_rlhf_trainers.data.encoders import Limits
+from hf_rlhf_trainers.data.ranked import RankingEncoder
 
 from . import tiny
 from .samples import demonstrate, jsonl, labelled_texts, say

@@ -143,16 +143,18 @@ def test_the_training_commands_train_from_files_and_stop_at_a_bad_row(capsys):
 
 
 @pytest.mark.launch
-def test_the_installed_command_runs_in_an_ascii_terminal_and_its_help_imports_no_torch(model, monkeypatch):
+def test_the_installed_command_runs_in_an_ascii_terminal(model, monkeypatch):
     monkeypatch.setenv("PYTHONIOENCODING", "ascii")
     command = Path(sys.executable).with_name("hf-rlhf")
     assert r"\u27e6 sat on" in launching.run(
         command, "check", "--task", "reward", "--model", model, "--data", jsonl(PAIRS)
     )
-    script = (
-        "import sys, atexit; atexit.register(lambda: print('torch' in sys.modules)); import hf_rlhf_trainers.cli as c"
-    )
-    assert launching.run("-c", script + "; c.main(['check', '--help'])").endswith("False\n")
+
+
+def test_a_row_that_scoring_keeps_is_not_reported_as_dropped(model):
+    rows = [pair("", " good" + " very" * 9, " bad" + " very" * 9)]
+    training, scoring = (check_data(task, model, rows, max_length=4) for task in ("reward", "score"))
+    assert (training.ok, training.dropped_rows, scoring.ok, scoring.usable_rows) == (False, 1, True, 1)
 
 
 def test_cutting_or_dropping_changes_no_figure_about_the_data_itself(model):

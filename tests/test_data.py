@@ -7,8 +7,9 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
 
 from hf_rlhf_trainers import DataError, PairwiseDataCollator, SFTDataCollator
-from hf_rlhf_trainers.data.encoders import Limits, RankingEncoder, TrainingRankingEncoder
+from hf_rlhf_trainers.data.encoders import Limits
 from hf_rlhf_trainers.data.preparation import Preparation
+from hf_rlhf_trainers.data.ranked import RankingEncoder, TrainingRankingEncoder
 from hf_rlhf_trainers.data.sources import RowSource
 
 from . import tiny

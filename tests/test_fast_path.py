@@ -9,7 +9,7 @@ import transformers
 from torch import nn
 
 from hf_rlhf_trainers import RewardArguments, RewardTrainer, SFTArguments, SFTTrainer
-from hf_rlhf_trainers.models.runner import Runner
+from hf_rlhf_trainers.models.runners.base import Runner
 
 from . import tiny
 

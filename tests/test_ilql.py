@@ -14,7 +14,10 @@ from hf_rlhf_trainers import (
     AutoModelForCausalLMWithILQLHeads,
     AutoModelForCausalLMWithValueHead,
     AutoModelForSeq2SeqLMWithILQLHeads,
+    CriticModel,
     DataError,
+    RewardScorer,
+    RewardTrainer,
 )
 from hf_rlhf_trainers.cli import main
 from hf_rlhf_trainers.models.headed.ilql_heads import ILQLHeads
@@ -228,3 +231,12 @@ def test_the_beta_of_the_arguments_wins_over_a_checkpoints():
     ilql(save_strategy="steps", save_steps=2).train()
     (resumed := ilql(beta=8.0)).train(resume_from_checkpoint="out/checkpoint-2")
     assert resumed.model.beta == 8
+
+
+def test_a_live_model_with_q_heads_is_no_reward_model_but_its_folder_gives_values():
+    model = AutoModelForCausalLMWithILQLHeads.from_pretrained(tiny.saved(tiny.language_model()))
+    uses = (lambda: RewardScorer(model, tiny.tokenizer()), lambda: RewardTrainer(model, tiny.arguments()))
+    for use in (*uses, lambda: CriticModel.from_pretrained(model)):
+        with pytest.raises(ValueError, match="ILQL heads gives no reward"):
+            use()
+    assert len(RewardScorer.from_pretrained(tiny.saved(model, "saved"))(["a"])) == 1

@@ -6,8 +6,9 @@ import pytest
 
 from hf_rlhf_trainers import DataError, PairwiseDataCollator, SFTDataCollator
 from hf_rlhf_trainers.data.columns import ColumnMapping
-from hf_rlhf_trainers.data.encoders import Limits, RankingEncoder
+from hf_rlhf_trainers.data.encoders import Limits
 from hf_rlhf_trainers.data.layouts import read_record
+from hf_rlhf_trainers.data.ranked import RankingEncoder
 from hf_rlhf_trainers.data.rankings import Ranking
 from hf_rlhf_trainers.data.records import Record
 

@@ -15,7 +15,7 @@ from hf_rlhf_trainers import (
     AutoModelForSeq2SeqLMWithValueHead,
     SFTTrainer,
 )
-from hf_rlhf_trainers.models.precision import keep_4bit_layout
+from hf_rlhf_trainers.models.quantization import keep_4bit_layout
 
 from . import online, tiny
 

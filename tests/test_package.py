@@ -3,7 +3,7 @@ import pytest
 import hf_rlhf_trainers
 from hf_rlhf_trainers.dependencies import require
 
-from . import launching
+from . import launching, tiny
 
 
 def test_every_public_name_loads_and_is_documented():
@@ -30,3 +30,9 @@ assert not {"evaluate", "rouge_score", "sacrebleu"} & set(sys.modules)
 assert not any("rlhf" in name for name in transformers.AttentionInterface())
 """,
     )
+
+
+def test_a_models_own_loss_function_is_still_where_the_fast_path_looks_for_it():
+    model = tiny.language_model()
+    model.loss_function = len
+    assert vars(model)["_loss_function"] is len

@@ -520,3 +520,26 @@ def test_a_bound_keyword_wins_over_a_column_and_a_missing_column_is_named():
     )
     with pytest.raises(ValueError, match=r"scaled cannot be called.*'scale'.*\['weight'\]"):
         ppo(options={"reward_funcs": scaled}).evaluate([{"prompt": "a", "weight": 9}])
+
+
+def test_a_policy_from_the_hub_brings_its_critic(tmp_path):
+    (trainer := online.ppo(options={"value_model": "base"}, max_steps=1)).train()
+    repository, commit = tmp_path / "hub/models--someone--policy", "0" * 40
+    trainer.save_model(repository / "snapshots" / commit)
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(commit)
+    loaded = online.ppo("someone/policy", model_init_kwargs={"cache_dir": str(tmp_path / "hub")})
+    torch.testing.assert_close(*(tiny.weights(each.model.companions["critic"]) for each in (loaded, trainer)))
+
+
+def test_a_critic_that_an_earlier_save_left_is_pointed_out(notices):
+    online.ppo(options={"value_model": "base"}).save_model()
+    online.ppo().save_model()
+    assert ["critic is from another save" in notice for notice in notices()] == [True]
+
+
+def test_nothing_of_a_prompt_is_lost_without_a_word(notices):
+    with pytest.raises(ValueError, match="`attention_mask` must be as long as `input_ids`"):
+        online.ppo(options={"train_dataset": [{"input_ids": [5, 6, 7], "attention_mask": [1]}]})
+    online.ppo(options={"train_dataset": [{"prompt": "the cat", "answer": "a dog", "system": "be very good"}]})
+    assert ["text in `system` that is left out" in notice for notice in notices()] == [True]

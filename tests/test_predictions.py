@@ -9,6 +9,7 @@ from transformers import DataCollatorForSeq2Seq, Seq2SeqTrainer, Seq2SeqTraining
 
 from hf_rlhf_trainers import SFTArguments, SFTTrainer
 from hf_rlhf_trainers.metrics.text import Rouge
+from hf_rlhf_trainers.rollouts.generation import complete
 
 from . import tiny
 from .tiny import EOS, PAD
@@ -44,6 +45,16 @@ def test_a_prediction_is_the_new_tokens_of_one_at_a_time_greedy_decoding(kind):
     output, expected = trainer.predict(ROWS), generated_alone(trainer.model, prompts())
     assert_generated(output, expected)
     assert [row["predict"] for row in output.rows] == TOKENIZER.batch_decode(expected, skip_special_tokens=True)
+
+
+@pytest.mark.parametrize("kind", ["rwkv", "xlstm", "recurrent_gemma", "mamba", "jamba", "lfm2"])
+def test_padding_reaches_no_recurrent_models_predictions(kind):
+    model = tiny.language_model(kind, tie_word_embeddings=kind == "recurrent_gemma").eval()
+    for weight in model.parameters():  # Some start with their recurrence switched off.
+        weight.data += 0.2 * torch.randn_like(weight)
+    assert complete(model, prompts(), "cpu", max_new_tokens=4) == [
+        model.generate(torch.tensor([prompt]), max_new_tokens=4)[0, len(prompt) :].tolist() for prompt in prompts()
+    ]
 
 
 @pytest.mark.parametrize(

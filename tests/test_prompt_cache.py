@@ -5,7 +5,7 @@ import torch
 import transformers
 
 from hf_rlhf_trainers import AutoModelForCausalLMWithValueHead, SFTArguments, SFTTrainer
-from hf_rlhf_trainers.models.prompt_cache import PromptCache
+from hf_rlhf_trainers.models.runners.prompt_cache import PromptCache
 from hf_rlhf_trainers.packing.interface import packed_attention
 from hf_rlhf_trainers.packing.layout import Layout
 from hf_rlhf_trainers.rollouts.generation import complete

@@ -42,6 +42,9 @@ CONFIGS = {
     "lfm2": {**_GROUPED, "layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False},
     "jamba": {**_GROUPED, "attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1, "num_experts_per_tok": 1}
     | {"mamba_d_state": 4, "use_mamba_kernels": False},
+    "rwkv": {"hidden_size": 32, "num_hidden_layers": 2, "attention_hidden_size": 32, "intermediate_size": 48},
+    "xlstm": {"hidden_size": 128, "num_hidden_layers": 2, "num_heads": 2},
+    "recurrent_gemma": {**_GROUPED, "num_hidden_layers": 3, "lru_width": 32},
     "bert": {**_LLAMA, **_NO_DROPOUT, "max_position_embeddings": 128},
     "roberta": {**_LLAMA, **_NO_DROPOUT, "max_position_embeddings": 129},
     "fnet": {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "hidden_dropout_prob": 0.0},

@@ -10,9 +10,10 @@ import numpy as np
 from ..data.collators import PairwiseDataCollator, SFTDataCollator
 from ..data.columns import ColumnMapping
 from ..data.demonstrations import LABEL_MASKS, DemonstrationEncoder
-from ..data.encoders import RankingEncoder, RowEncoder, TrainingRankingEncoder
+from ..data.encoders import RowEncoder
 from ..data.options import DataOptions, check_choice, check_max_length
 from ..data.preparation import Preparation
+from ..data.ranked import RankingEncoder, TrainingRankingEncoder
 from ..data.sources import RowSource, open_source
 from ..data.templates import adopt_template, template_tokens
 from ..models.anatomy import is_encoder_decoder
@@ -93,9 +94,7 @@ class _Checker:
 
     def survey(self, source: RowSource, training: bool, show: int) -> Survey:
         self.options.columns.check(() if source.is_stream else source, source.name)
-        preparation = Preparation(
-            self._encoder(training), self.options, keep_every_row=self.task in ("predict", "score")
-        )
+        preparation = Preparation(self._encoder(training), self.options, keep_every_row=self._keeps_every_row)
         return Survey(source, preparation, show)
 
     def report(self, survey: Survey, in_eval: Finding | None = None) -> DataReport:
@@ -108,18 +107,19 @@ class _Checker:
             "have a prompt that is also in the evaluation data": in_eval or Finding(),
         }
         identical, empty, duplicates, _ = findings.values()
-        warnings = account.findings(max_length) + [
+        warnings = account.findings(max_length, self._keeps_every_row) + [
             f"{finding.count} of {account.rows} rows {phrase}, first {', '.join(map(source.row_name, finding.first))}"
             for phrase, finding in findings.items()
             if finding.count
         ]
+        dropped = 0 if self._keeps_every_row else account.faults.total()
         return DataReport(
             name=source.name,
             layouts=dict(survey.layouts),
             unread_columns=list(survey.unread_columns),
             rows=account.rows,
-            usable_rows=account.usable_rows,
-            dropped_rows=account.faults.total(),
+            usable_rows=(usable := account.rows - account.bad_rows - dropped),
+            dropped_rows=dropped,
             bad_rows=account.bad_rows,
             lengths={
                 share: int(np.percentile(lengths, share, method="nearest"))
@@ -137,10 +137,14 @@ class _Checker:
             saved_share=self._saved_share(survey.sample),
             batch_size=self.batch_size,
             warnings=warnings,
-            errors=_errors(survey),
+            errors=_errors(survey) or ([] if usable else ["no row is left to use"]),
             examples={source.row_name(index): self._marked(row) for index, row in survey.first_rows.items()},
             evaluation=None,
         )
+
+    @property
+    def _keeps_every_row(self) -> bool:
+        return self.task in ("predict", "score")
 
     @property
     def _ranks(self) -> bool:
@@ -183,4 +187,4 @@ def _errors(survey: Survey) -> list[str]:
     errors = [f"{', '.join(rows)}: {problem}" for problem, rows in places.items()]
     if unlisted := account.bad_rows - len(account.problems):
         errors.append(f"and {unlisted:,} more bad rows")
-    return errors or ([] if account.usable_rows else ["no row is left to use"])
+    return errors

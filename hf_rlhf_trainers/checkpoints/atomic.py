@@ -14,7 +14,7 @@ from pathlib import Path
 
 from transformers.utils import ADAPTER_CONFIG_NAME, ADAPTER_SAFE_WEIGHTS_NAME, ADAPTER_WEIGHTS_NAME
 
-from .names import EXTRA_WEIGHTS
+from .names import EXTRA_WEIGHTS, PICKLED_HEAD_NAME
 
 STAGING_NAME = "_saving"  # `Trainer` uploads nothing that starts with an underscore.
 _MANIFEST_NAME = "_manifest.json"
@@ -23,7 +23,7 @@ _OTHER_WEIGHTS = {
     ADAPTER_CONFIG_NAME,
     ADAPTER_SAFE_WEIGHTS_NAME,
     ADAPTER_WEIGHTS_NAME,
-    "value_head.bin",
+    PICKLED_HEAD_NAME,
     *EXTRA_WEIGHTS,
 }
 

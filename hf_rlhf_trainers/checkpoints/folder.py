@@ -123,3 +123,8 @@ class SavedFolder:
     def _listing(self) -> str:
         file = self.file(SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME, WEIGHTS_NAME, WEIGHTS_INDEX_NAME)
         return SAFE_WEIGHTS_NAME if file is None else file.name
+
+
+def is_name(source: Any) -> bool:
+    """Whether `source` is a folder or a Hub name, not a model or a config."""
+    return isinstance(source, str | os.PathLike)

@@ -17,7 +17,7 @@ from torch import Tensor
 from transformers.utils import CONFIG_NAME, WEIGHTS_NAME
 
 from .folder import SavedFolder
-from .names import HEAD_NAME, TRAINABLE_NAME
+from .names import HEAD_NAME, PICKLED_HEAD_NAME, TRAINABLE_NAME
 from .tensor_files import read_tensors, tensor_shapes, under
 
 ADAPTER_PREFIX = "base_model.model."
@@ -51,7 +51,7 @@ def find_head(saved: SavedFolder, name: str | None = None) -> StoredHead | None:
     named = settings.name if settings else saved.json(CONFIG_NAME).get("value_head_prefix")
     names = list(dict.fromkeys(filter(None, (named, name, *_VALUE_HEAD_NAMES, STOCK_HEAD, "value_head"))))
 
-    if own := saved.required(HEAD_NAME) if settings else saved.file(HEAD_NAME, "value_head.bin"):
+    if own := saved.required(HEAD_NAME) if settings else saved.file(HEAD_NAME, PICKLED_HEAD_NAME):
         if (head := _pick(names, read_tensors(own), own)) is None:
             raise ValueError(f"{own} holds no head that has a known name: {sorted(tensor_shapes(own))[:5]}.")
         return head

@@ -3,6 +3,7 @@
 METADATA_NAME = "hf_rlhf_trainers.json"
 ARGUMENTS_NAME = "training_args.json"
 HEAD_NAME = "value_head.safetensors"
+PICKLED_HEAD_NAME = "value_head.bin"  # Other libraries write this one, and we only read it.
 REFERENCE_NAME = "reference.safetensors"
 TRAINABLE_NAME = "trainable.safetensors"
 PROMPT_ENCODER_NAME = "prompt_encoder.safetensors"

@@ -36,7 +36,10 @@ def draw_plots(trainer: Any) -> list[Path]:
     scored = scored_responses(trainer) if isinstance(trainer, RewardTrainer) else None
     if not trainer.args.should_save:
         return []
-    figures = {"curves": curves(trainer.state.log_history)}
+    logs = trainer.state.log_history
+    if scored is not None and trainer.args.normalize_reward:  # The evaluation after training is on another scale.
+        logs = [*logs[:-1], {name: value for name, value in logs[-1].items() if name != "eval_margin"}]
+    figures = {"curves": curves(logs)}
     if scored is not None:
         figures |= {"scores": score_distributions(*scored[:3]), "score_by_length": score_by_length(*scored)}
     files = {Path(trainer.args.output_dir, f"{name}.png"): figure for name, figure in figures.items()}
@@ -67,7 +70,7 @@ def curves(logs: Sequence[Mapping[str, Any]]) -> Any:
         if (held_out := series(f"eval_{name}")).size and not (name == "loss" and "reward" in names):
             axes.plot(*held_out, color=_ORANGE, marker="o", markersize=4, label="evaluation")
             axes.legend(frameon=False, fontsize="small")
-        axes.xaxis.get_major_locator().set_params(integer=True)
+        axes.locator_params(axis="x", integer=True, min_n_ticks=1)
         _label(axes, name, "step", "")
     return figure
 
@@ -78,7 +81,8 @@ def score_distributions(title: str, scores: Tensor, ranks: Tensor) -> Any:
     axes, bins = figure.add_subplot(), np.histogram_bin_edges(finite, int(np.clip(len(finite) ** 0.5 * 1.5, 8, 50)))
     for name, color, chosen in _sides(scores, ranks):
         axes.hist(scores[chosen].numpy(), bins, color=color, alpha=0.55, label=f"{name} ({int(chosen.sum()):,})")
-    axes.legend(frameon=False)
+    axes.legend()
+    axes.locator_params(axis="y", integer=True)
     _label(axes, f"Scores of {title}", "score", "responses")
     return figure
 
@@ -91,7 +95,8 @@ def score_by_length(title: str, scores: Tensor, ranks: Tensor, lengths: Tensor) 
         axes.scatter(lengths[chosen], scores[chosen], s=14, color=color, alpha=alpha, linewidths=0, label=name)
     x, y = lengths[shown].double().numpy(), scores[shown].double().numpy()
     correlation = f", r = {np.corrcoef(x, y)[0, 1]:.2f}" if len(x) > 1 and x.std() and y.std() else ""
-    axes.legend(frameon=False)
+    axes.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
+    axes.locator_params(axis="x", integer=True)
     _label(axes, f"Score and length of {title}{correlation}", "tokens in prompt and response", "score")
     return figure
 

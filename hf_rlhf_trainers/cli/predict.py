@@ -37,9 +37,8 @@ def run(command: str, description: str, flags: Sequence[str]) -> int:
         if args.max_length is None:
             args.max_length = saved.metadata.max_length
         trainer = (ILQLTrainer if is_steered else SFTTrainer)(inputs.model, args)
-        batches = trainer.get_test_dataloader(inputs.data)  # A bad row shows here.
 
-    predictions = trainer.predict(batches.dataset, metric_key_prefix="predict", **generation)
+    predictions = trainer.predict(inputs.data, metric_key_prefix="predict", **generation)
     file = trainer.save_predictions(predictions)
     trainer.log_metrics("predict", predictions.metrics)
     trainer.save_metrics("predict", predictions.metrics)

@@ -68,9 +68,9 @@ def read_record(row: Row, ranking: bool = True) -> Record:
     return Record(prompt, tuple(responses), scores, margin, options, layout, others)
 
 
-def overlooked_note(record: Record) -> str:
+def overlooked_note(record: Record, suspects: tuple[str, ...] = ()) -> str:
     """A sign that the row's text did not all reach its record, to follow "3 of 8 rows"."""
-    suspects = _PROMPT_LIKE if record.responses else _PROMPT_LIKE + _ANSWER_LIKE
+    suspects = suspects or (_PROMPT_LIKE if record.responses else _PROMPT_LIKE + _ANSWER_LIKE)
     # Beside a prompt or a conversation, `text` is usually the whole example once more.
     for column in (*suspects, "text") if record.prompt == "" else suspects:
         if _is_left_out(record.other_columns.get(column), record.wholes()):

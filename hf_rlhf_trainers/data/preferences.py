@@ -6,8 +6,9 @@ from typing import Any
 
 from ..losses.cross_entropy import IGNORE
 from .account import Encoded
-from .encoders import Limits, RankingEncoder, TrainingRankingEncoder
+from .encoders import Limits
 from .errors import DataError
+from .ranked import RankingEncoder, TrainingRankingEncoder
 from .rankings import LABELS_COLUMN, Ranking, prompt_ids
 from .records import Record
 from .truncation import keep_answers, keep_start

@@ -149,6 +149,7 @@ class Preparation:
     def _encode_stored(
         self, stored: Any, index: int, restore: Callable[[Any], Any], columns: list[str], cache_key: str
     ) -> dict[str, Any]:
+        """`cache_key` is there for `datasets`, which hashes the arguments."""
         encoded = self._accepted(restore(stored), index)
         account = {column: getattr(encoded, column[1:]) for column in _ACCOUNT_COLUMNS}
         return {column: encoded.row.get(column) for column in columns} | account

@@ -3,18 +3,19 @@
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from itertools import compress
 from typing import Any, NamedTuple
 
 from .account import Encoded
 from .encoders import Limits, RowEncoder
 from .errors import DataError
-from .layouts import PROMPT_COLUMNS, RESPONSE_COLUMNS, read_record
+from .layouts import PROMPT_COLUMNS, RESPONSE_COLUMNS, overlooked_note, read_record
+from .rankings import unpadded
 from .records import Content, Record
 from .truncation import keep_end, keep_start
-from .values import Row, read_token_ids
+from .values import Row
 
 _RESERVED = ("prompts", "completions", "completion_ids")
+_CONTEXT = ("system", "system_prompt", "history")  # Any other column may be meant for the reward functions alone.
 
 
 class Prompt(NamedTuple):
@@ -48,15 +49,13 @@ class PromptEncoder(RowEncoder):
 
     def __call__(self, row: Row) -> Encoded:
         if self.is_tokenized(row):
-            ids, note = read_token_ids(row["input_ids"], "input_ids"), ""
-            if row.get("attention_mask") is not None:
-                ids = list(compress(ids, read_token_ids(row["attention_mask"], "attention_mask")))
+            ids, note = unpadded(row, "input_ids"), ""
             Limits(embeddings=self.limits.embeddings).check(ids)
             content = row.get("prompt") or self.records.tokenizer.decode(ids, skip_special_tokens=True)
         else:
             record = self.read(row)
             example = (self.records.for_encoder_decoder if self.encoder_decoder else self.records.for_decoder)(record)
-            ids, content, note = example.input_ids, record.prompt, example.note
+            ids, content, note = example.input_ids, record.prompt, overlooked_note(record, _CONTEXT) or example.note
         columns = {name: value for name, value in row.items() if name not in ("prompt", "input_ids", "attention_mask")}
         if taken := [name for name in _RESERVED if name in columns]:
             raise DataError(f"it has a column `{taken[0]}`, which is an argument of the reward functions; rename it")

@@ -52,11 +52,11 @@ class Ranking:
         column = min((column for column in _ID_COLUMNS if column in row), key=lambda column: row[column] is None)
         for pair in _PAIR_COLUMNS:
             if column in pair:
-                return cls(_after_prompt(row, [_unpadded(row, column) for column in pair]), [0, 1], read_margin(row))
+                return cls(_after_prompt(row, [unpadded(row, column) for column in pair]), [0, 1], read_margin(row))
         if column == "responses_ids":
             sequences = _after_prompt(row, [read_token_ids(ids, column) for ids in read_list(row[column], column)])
             return cls.from_scores(sequences, read_scores(row, len(sequences)), read_margin(row))
-        return cls([_unpadded(row, "input_ids")], [0])
+        return cls([unpadded(row, "input_ids")], [0])
 
     def to_row(self, as_list: bool) -> dict[str, Any]:
         """The row that `from_row` reads back, less its margin. A pair has TRL's column names unless `as_list`."""
@@ -78,7 +78,7 @@ def is_tokenized(row: Any) -> bool:
 def prompt_ids(row: Row) -> list[int]:
     """A tokenised row's prompt, which is empty if it has none."""
     column = next((column for column in _PROMPT_COLUMNS if row.get(column) is not None), None)
-    return [] if column is None else _unpadded(row, column)
+    return [] if column is None else unpadded(row, column)
 
 
 def _after_prompt(row: Row, sequences: list[list[int]]) -> list[list[int]]:
@@ -87,7 +87,8 @@ def _after_prompt(row: Row, sequences: list[list[int]]) -> list[list[int]]:
     return sequences if all(ids[: len(prompt)] == prompt for ids in sequences) else [prompt + ids for ids in sequences]
 
 
-def _unpadded(row: Row, column: str) -> list[int]:
+def unpadded(row: Row, column: str) -> list[int]:
+    """The ids in `column`, less those that its attention mask hides."""
     ids, mask_column = read_token_ids(row.get(column), column), _MASK_COLUMNS.get(column, "")
     if row.get(mask_column) is None:
         return ids

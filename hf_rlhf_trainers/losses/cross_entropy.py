@@ -53,10 +53,15 @@ def chunked_cross_entropy(
         log_probs = project(hidden).to(targets.device).log_softmax(-1, dtype=torch.float32)
         return _summed_loss(log_probs, targets, counts, label_smoothing)
 
-    calls = -(-max(len(targets), sized_for, 1) // CHUNK_TOKENS)
+    calls = chunk_count(len(targets), sized_for)
     chunks = zip(*(tensor.tensor_split(calls) for tensor in (hidden, targets, counts)), strict=True)
     losses, nll = zip(*(checkpoint(chunk_loss, *chunk, use_reentrant=False) for chunk in chunks), strict=True)
     return torch.stack(losses).sum(), torch.cat(nll).detach()
+
+
+def chunk_count(tokens: int, sized_for: int) -> int:
+    """How many chunks hold `tokens`, or `sized_for` if that is more. Never none, so that every process projects."""
+    return -(-max(tokens, sized_for, 1) // CHUNK_TOKENS)
 
 
 def row_negative_log_likelihood(logits: Tensor, targets: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 from torch.utils.checkpoint import checkpoint
 
-from . import cross_entropy
+from .cross_entropy import chunk_count
 
 _KEPT_CHUNKS = 2  # With more, backward projects each a second time instead of keeping its logits.
 _CPU_ROWS = 16  # A CPU is fastest on as many logits as its cache holds.
@@ -41,7 +41,7 @@ def chunked_log_probs(
         with torch.autocast(logits.device.type, enabled=False):
             return _LogProbs.apply(logits, tokens.to(logits.device)[:, None], temperature, entropy_gradient)
 
-    calls = -(-max(len(tokens), sized_for, 1) // cross_entropy.CHUNK_TOKENS)
+    calls = chunk_count(len(tokens), sized_for)
     if calls <= _KEPT_CHUNKS and torch.is_grad_enabled():
         return of_chunk(hidden, tokens)  # Chunks would save no memory, and each make a gradient of the head's size.
     chunks = zip(hidden.tensor_split(calls), tokens.tensor_split(calls), strict=True)

@@ -38,6 +38,14 @@ def append_lines(rows: Iterable[Mapping[str, Any]], path: Path) -> None:
         file.writelines(map(json_line, rows))
 
 
+def drop_steps_from(step: int, path: Path) -> None:
+    """Remove the lines from this `step` on, which a resumed run writes again, and any line that a crash cut short."""
+    if path.is_file():
+        lines = path.read_bytes().splitlines(keepends=True)
+        rows = (json.loads(line) for line in lines if line.endswith(b"}\n"))
+        write_predictions([row for row in rows if row["step"] < step], path)
+
+
 def json_line(row: Mapping[str, Any], default: Callable[[Any], Any] | None = None) -> str:
     """One row as a line of such a file. `default` converts what JSON has no type for."""
     return json.dumps(_finite(row), ensure_ascii=False, default=default).translate(_ESCAPES) + "\n"

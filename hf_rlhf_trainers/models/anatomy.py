@@ -3,6 +3,7 @@
 import inspect
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
@@ -88,6 +89,11 @@ def decoder_start(model: Any) -> int:
     return start
 
 
+def id_list(ids: int | list[int] | Tensor | None) -> list[int]:
+    """A config's `eos_token_id` or the like, in any of its forms."""
+    return [] if ids is None else torch.as_tensor(ids).flatten().tolist()
+
+
 def check_token_ids(model: Any, token_ids: Tensor) -> None:
     """Raise unless the model has an embedding for each of `token_ids`, which may have any shape."""
     rows = embedding_rows(model)
@@ -150,3 +156,16 @@ def rescales_positions(model: nn.Module) -> bool:
     """Whether its rotary embeddings change with the length of a pass, so that later tokens affect earlier ones."""
     kinds = (str(vars(module).get("rope_type")) for module in model.modules())
     return any("dynamic" in kind or "longrope" in kind for kind in kinds)
+
+
+def sample_batch(model: Any, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Right-padded `input_ids` and `attention_mask` [4, 12] of unequal rows, three of which share a prefix."""
+    rows, pad_id = embedding_rows(model) or 0, getattr(text_config(model), "pad_token_id", None)
+    # Special tokens lie at the two ends of a vocabulary.
+    ordinary = torch.tensor([token for token in range(rows // 4, rows - rows // 4)[:256] if token != pad_id])
+    input_ids = ordinary[torch.randint(len(ordinary), (4, 12), generator=torch.Generator().manual_seed(0))]
+    input_ids[2, :7], input_ids[3, :2] = input_ids[0, :7], input_ids[0, :2]
+    attention_mask = torch.arange(12) < torch.tensor([[12], [6], [10], [9]])
+    if pad_id is not None and 0 <= pad_id < rows:
+        input_ids[~attention_mask] = pad_id
+    return input_ids.to(device), attention_mask.long().to(device)

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from .anatomy import is_language_model, is_peft_model
-from .headed.references import AdapterCopy, AdapterOff, Reference, under_new_adapter
+from .references.adapters import AdapterCopy, AdapterOff, Reference, under_new_adapter
 from .savable import SavableWrapper
 from .saving import state_to_save
 

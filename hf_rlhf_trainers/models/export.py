@@ -14,17 +14,17 @@ from ..checkpoints.atomic import replacing
 from ..checkpoints.folder import SavedFolder
 from ..checkpoints.layouts import VALUE_HEAD, find_head, find_ilql_heads
 from ..distributed.sharding import without_weights
-from .anatomy import is_encoder_decoder, is_peft_model, without_head, without_peft
+from .anatomy import is_encoder_decoder, is_peft_model, sample_batch, without_head, without_peft
 from .headed.base import HeadedModel
 from .headed.scoring import RewardModel
 from .headed.stock_classifier import has_score_layer
+from .interception import evaluating
 from .loading import load_language_model, load_reward_model, load_tokenizer
 from .normalization import Normalization
 from .opening import read_config
 from .options import Loading
 from .pad_token import separate_pad_token
 from .precision import HALF
-from .runner import evaluating, sample_batch
 from .saving import describe
 
 TASKS = ("reward", "language")

@@ -16,13 +16,13 @@ from transformers import (
 )
 from transformers.utils import CONFIG_NAME
 
-from ..checkpoints.folder import SavedFolder
+from ..checkpoints.folder import SavedFolder, is_name
 from ..checkpoints.layouts import VALUE_HEAD, find_head, no_head_error
 from ..distributed.sharding import without_weights
 from .adapter_files import load_adapter
 from .adapters import language_task, score_layer_name
 from .anatomy import check_has_decoder, head_names, is_encoder_decoder
-from .headed.base import HeadedModel, is_name
+from .headed.base import HeadedModel
 from .headed.policy import AutoModelForCausalLMWithValueHead, AutoModelForSeq2SeqLMWithValueHead
 from .headed.scoring import CriticModel, RewardModel
 from .opening import base_of, build_model, open_model, read_config
@@ -94,14 +94,15 @@ def with_heads(classes: tuple[Any, Any], source: Any, **options: Any) -> Any:
 
 
 def load_critic(source: Any) -> CriticModel:
-    """A critic itself, a copy of a live reward model, or a name: with its head if it has one, or else a new one."""
+    """A critic itself, a copy of a live reward model, or a saved model: with its head, or else a new one."""
     if isinstance(source, CriticModel):
         return source
-    if not is_name(source):
+    saved = SavedFolder(source) if is_name(source) else source
+    if not isinstance(saved, SavedFolder):
         return CriticModel.from_pretrained(source)
-    saved = SavedFolder(source)
-    dtype: dict[str, Any] = {} if saved.adapter_config else {"dtype": torch.float32}
-    return (CriticModel.from_backbone if find_head(saved) is None else CriticModel.from_pretrained)(source, **dtype)
+    options: dict[str, Any] = saved.hub_options | ({} if saved.adapter_config else {"dtype": torch.float32})
+    load = CriticModel.from_backbone if find_head(saved) is None else CriticModel.from_pretrained
+    return load(saved.name, **options)
 
 
 def load_skeleton(name: Name) -> Any:

@@ -16,7 +16,7 @@ from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME, GENERATION_CONF
 from ..checkpoints.folder import SavedFolder
 from ..checkpoints.layouts import backbone_prefix, read_backbone
 from ..checkpoints.lineage import forget_name
-from ..checkpoints.names import BASE_FOLDER, TRAINABLE_NAME
+from ..checkpoints.names import BASE_FOLDER, PICKLED_HEAD_NAME, TRAINABLE_NAME
 from ..checkpoints.tensor_files import read_tensors, tensor_shapes
 from ..checkpoints.trainable import Origin, frozen_digest, load_trainable, origin
 from ..checkpoints.weights import absent_parameters
@@ -54,7 +54,7 @@ class Opened:
             if lost := sorted(name for name in names if not {*may_be_new, "pooler"} & set(name.split("."))):
                 hint = (
                     " If it holds only trainable parameters, pass base_model."
-                    if self.source.file("value_head.bin")
+                    if self.source.file(PICKLED_HEAD_NAME)
                     else ""
                 )
                 raise ValueError(f"{self.source.place(lost[0])} {fault.format(lost[:5])}.{hint}")
@@ -84,7 +84,7 @@ def base_of(saved: SavedFolder, loading: Loading) -> SavedFolder | None:
     """The model that `saved` builds on, or None if it is a full one."""
     is_partial = saved.adapter_config or saved.metadata.base_model
     if loading.base_model is not None:
-        if not is_partial and not (saved.file("value_head.bin") and saved.file(WEIGHTS_NAME)):
+        if not is_partial and not (saved.file(PICKLED_HEAD_NAME) and saved.file(WEIGHTS_NAME)):
             raise ValueError(f"base_model was given, but {saved} is a full model, not an adapter.")
         name: Any = loading.base_model
     elif not is_partial:

@@ -32,13 +32,6 @@ def leave_fp16(model: Any) -> None:
             model.config.dtype = torch.float32
 
 
-def keep_4bit_layout(model: nn.Module) -> None:
-    """On a CPU with AVX-512 BF16, one evaluation would repack 4-bit weights for a kernel that has no backward pass."""
-    for module in model.modules():
-        if vars(module).get("support_avx512bf16_for_cpu"):
-            vars(module)["support_avx512bf16_for_cpu"] = False
-
-
 def upcast_adapter(model: Any) -> None:
     """Hold a `PeftModel`'s own weights in fp32 over a half-precision base, with or without autocast."""
     base = without_peft(model)

@@ -3,11 +3,12 @@
 from typing import Any
 
 import torch
+from torch import nn
 from transformers import BitsAndBytesConfig
 
 from ..dependencies import require
 from .anatomy import without_peft
-from .precision import HALF, compute_in_fp32, keep_4bit_layout
+from .precision import HALF, compute_in_fp32
 
 
 def quantization_config(bits: int, compute_dtype: torch.dtype) -> Any:
@@ -53,3 +54,10 @@ def prepare_quantized(model: Any) -> None:
         dtype = next(module.parameters(recurse=False), torch.empty(0)).dtype
         if "Norm" in type(module).__name__ and dtype in HALF:
             compute_in_fp32(module, output_dtype=dtype)
+
+
+def keep_4bit_layout(model: nn.Module) -> None:
+    """On a CPU with AVX-512 BF16, one evaluation would repack 4-bit weights for a kernel that has no backward pass."""
+    for module in model.modules():
+        if vars(module).get("support_avx512bf16_for_cpu"):
+            vars(module)["support_avx512bf16_for_cpu"] = False

@@ -9,23 +9,24 @@ from typing import Any
 import torch
 
 from ..data.collators import PairwiseDataCollator
-from ..data.encoders import RankingEncoder, ScoringEncoder, is_prediction
+from ..data.errors import DataError
 from ..data.options import DataOptions
 from ..data.preparation import Preparation
+from ..data.ranked import RankingEncoder, ScoringEncoder, is_prediction
 from ..data.rankings import Ranking
 from ..data.records import Content
 from ..data.sources import RowSource
 from ..metrics.predictions import scores_row
 from .anatomy import context_length
+from .headed.base import HeadedModel
+from .interception import evaluating
 from .limits import row_limits
 from .loading import load_reward_model, load_tokenizer
 from .normalization import Normalization
 from .options import Loading
-from .precision import keep_4bit_layout
-from .quantization import is_quantized
-from .runner import ComputePath, evaluating
-from .scoring_runners import scoring_runner
-from .wrapper import ModelWrapper
+from .quantization import is_quantized, keep_4bit_layout
+from .runners.base import ComputePath
+from .runners.scoring import scoring_runner
 
 logger = logging.getLogger(__name__)
 
@@ -54,7 +55,9 @@ class RewardScorer:
         fast_path: bool = True,
         normalize_reward: bool | None = None,
     ) -> None:
-        if not isinstance(model, ModelWrapper) and model.config.num_labels != 1:
+        if isinstance(model, HeadedModel):
+            model.check_gives_values()
+        elif model.config.num_labels != 1:
             raise ValueError(f"A reward model has one output, and this one has {model.config.num_labels}.")
         if batch_size < 1 or (max_length is not None and max_length < 2):
             raise ValueError(f"batch_size must be 1 or more and max_length 2 or more; got {batch_size}, {max_length}.")
@@ -142,9 +145,24 @@ def score_rows(scorer: RewardScorer, source: RowSource, options: DataOptions) ->
     encoder = ScoringEncoder(scorer.tokenizer, row_limits(scorer.model, scorer.tokenizer, scorer.max_length))
     encoded = Preparation(encoder, options, keep_every_row=True).encode_rows(source)
     rows = zip(map(Ranking.from_row, encoded), source, strict=True)
-    while chunk := list(islice(rows, _BATCHES_AT_A_TIME * scorer.batch_size)):
+    for chunk in _chunks(rows, _BATCHES_AT_A_TIME * scorer.batch_size):
         scores = iter(scorer._scores([ids for ranking, _ in chunk for ids in ranking.sequences]))
         yield [
             (row if is_prediction(row) else {}) | scores_row(list(islice(scores, len(ranking.ranks))), ranking.ranks)
             for ranking, row in chunk
         ]
+
+
+def _chunks(rows: Iterable[Any], size: int) -> Iterator[list[Any]]:
+    """Lists of up to `size` rows. Those before a bad row still come, so the output ends just where that row is."""
+    chunk = []
+    try:
+        for row in rows:
+            chunk.append(row)
+            if len(chunk) == size:
+                yield chunk
+                chunk = []
+    except DataError:
+        yield chunk
+        raise
+    yield chunk

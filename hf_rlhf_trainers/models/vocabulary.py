@@ -4,9 +4,7 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
-import torch
-
-from .anatomy import embedding_rows, is_encoder_decoder, is_language_model, is_peft_model, without_peft
+from .anatomy import embedding_rows, id_list, is_encoder_decoder, is_language_model, is_peft_model, without_peft
 from .loading import load_tokenizer
 
 logger = logging.getLogger(__name__)
@@ -41,6 +39,6 @@ def stop_at(model: Any, token_ids: list[int]) -> None:
     if not token_ids or not is_language_model(model) or is_encoder_decoder(model):
         return
     config = without_peft(model).generation_config
-    stops = [] if config.eos_token_id is None else torch.as_tensor(config.eos_token_id).flatten().tolist()
+    stops = id_list(config.eos_token_id)
     if new := [token for token in token_ids if token not in stops]:
         config.eos_token_id = [*stops, *new]

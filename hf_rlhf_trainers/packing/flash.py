@@ -18,7 +18,7 @@ _TOLERANCE = 0.05  # Half precision rounds to about a tenth of this, and a wrong
 
 def flash_takes(query: Tensor, key: Tensor, value: Tensor, dropout: float) -> bool:
     """Whether `flash_attention` can run these [tokens, heads, width] tensors, and has shown that it is right."""
-    dtype, width = _computing_dtype(query), query.shape[-1]
+    dtype, width = computing_dtype(query), query.shape[-1]
     fits = dtype in (torch.float16, torch.bfloat16) and width == value.shape[-1] <= 256 and width % 8 == 0
     if dropout or not fits or not _has_kernel(query.device):
         return False
@@ -29,7 +29,7 @@ def flash_attention(
     query: Tensor, key: Tensor, value: Tensor, layout: Layout, window: int | None, scale: float | None
 ) -> Tensor:
     """[N, heads, width] for the N packed queries, given the keys and values of `layout.ragged_rows`."""
-    dtype = _computing_dtype(query)  # Autocast does not know this kernel, and rotary embeddings return fp32.
+    dtype = computing_dtype(query)  # Autocast does not know this kernel, and rotary embeddings return fp32.
     query, key, value = (each.to(dtype).contiguous() for each in (query, key, value))
     options = {"enable_gqa": True} if _NAMES_GROUPED_HEADS else {}
     if not options and (groups := query.shape[1] // key.shape[1]) > 1:
@@ -52,7 +52,8 @@ def flash_attention(
     return output
 
 
-def _computing_dtype(query: Tensor) -> torch.dtype:
+def computing_dtype(query: Tensor) -> torch.dtype:
+    """What autocast would make of `query`, for the kernels that it does not know."""
     device = query.device.type
     is_cast = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
     return torch.get_autocast_dtype(device) if is_cast else query.dtype

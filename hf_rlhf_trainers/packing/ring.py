@@ -19,6 +19,7 @@ from torch import Tensor, distributed
 from torch.autograd.function import once_differentiable
 from torch.nn.functional import pad
 
+from .flash import computing_dtype
 from .fused import fused_backward, fused_forward
 from .layout import Layout
 
@@ -131,12 +132,11 @@ def ring_attention(
     """`attend` for a slice: [n, heads, width] each, giving [n, heads, value width]."""
     if dropout:
         raise ValueError(f"Ring attention has no attention dropout, and the model's is {dropout}. Set it to 0.")
-    device = query.device.type
-    dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else query.dtype
+    dtype = computing_dtype(query)
     scale, value_width = query.shape[-1] ** -0.5 if scale is None else scale, value.shape[-1]
     width = -(-max(query.shape[-1], value_width) // 8) * 8  # The kernels want one width, in steps of 8.
     query, key, value = (pad(each.to(dtype), (0, width - each.shape[-1])) for each in (query, key, value))
-    with torch.autocast(device, enabled=False):
+    with torch.autocast(query.device.type, enabled=False):
         return _RingAttention.apply(query, torch.stack([key, value]), layout, window, scale)[..., :value_width]
 
 

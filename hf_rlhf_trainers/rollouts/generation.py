@@ -12,9 +12,11 @@ from ..data.collators import SFTDataCollator
 from ..dependencies import is_instance
 from ..distributed.lockstep import equal_passes
 from ..distributed.sharding import has_shards
-from ..models.anatomy import context_length, is_encoder_decoder, text_config, virtual_tokens, without_peft
-from ..models.prompt_cache import PromptCache
+from ..models.anatomy import context_length, id_list, is_encoder_decoder, text_config, virtual_tokens, without_peft
+from ..models.runners.prompt_cache import PromptCache
 
+# Their state takes in masked tokens too. Only older releases of transformers mark them, as `_is_stateful`.
+_REMEMBER_PADDING = ("recurrent_gemma", "xlstm")
 DEFAULT_NEW_TOKENS = 256
 # Any other keyword that is no field of a generation config may change what the model makes of a prompt.
 _OPTIONS_BESIDE_THE_MODEL = frozenset(
@@ -46,8 +48,7 @@ def complete(
         raise ValueError("Predictions hold one completion for each prompt, so num_return_sequences must be 1.")
     is_seq2seq = is_encoder_decoder(model)
     budgets = [_budget(model, options, 1 if is_seq2seq else len(prompt)) for prompt in prompts]
-    configured = setting(model, options, "eos_token_id")
-    stops = [] if configured is None else torch.as_tensor(configured).flatten().tolist()
+    stops = id_list(setting(model, options, "eos_token_id"))
     stops = list(dict.fromkeys(stops if "eos_token_id" in options else [*stops, *stop_ids]))
     pad_id = stops[0] if stops else setting(model, options, "pad_token_id")
     options = {"use_cache": True, **options, "eos_token_id": stops or None, "pad_token_id": pad_id, "max_length": None}
@@ -57,8 +58,9 @@ def complete(
 
     batches: dict[int, list[int]] = {}
     together = is_seq2seq or _can_batch(model, options, prompts, budgets)
+    alone = model.config.model_type == "rwkv"  # Its cached step mixes the rows of a batch.
     for row, prompt in enumerate(prompts):  # Prompts of one length need no padding.
-        batches.setdefault(0 if together else len(prompt), []).append(row)
+        batches.setdefault(row if alone else 0 if together else len(prompt), []).append(row)
     completions: dict[int, list[int]] = {}
     with nullcontext() if is_seq2seq else _in_step_with_other_processes(model, device):
         for rows in batches.values():
@@ -142,10 +144,9 @@ def _can_batch(model: Any, options: dict[str, Any], prompts: Sequence[list[int]]
     # Beams are ranked when the batch stops, and these options count or read the padding.
     beams_differ = (setting(model, options, "num_beams") or 1) > 1 and len(set(budgets)) > 1
     sees_padding = any(setting(model, options, name) for name in ("min_length", "no_repeat_ngram_size"))
-    recurrent = getattr(without_peft(model), "_is_stateful", False)
-    return not (
-        overruns or beams_differ or sees_padding or recurrent or virtual_tokens(model)
-    )  # Padding would follow those.
+    recurrent = getattr(without_peft(model), "_is_stateful", False) or model.config.model_type in _REMEMBER_PADDING
+    has_prefix = virtual_tokens(model) > 0  # Padding would lie between a learnt prompt and the row.
+    return not (overruns or beams_differ or sees_padding or recurrent or has_prefix)
 
 
 def _generate(

@@ -12,9 +12,9 @@ from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList
 from ..data.prompts import Prompt
 from ..data.records import Content
 from ..data.tokenizing import stop_token_ids
-from ..models.action_runner import Actions
-from ..models.anatomy import decoder_start, is_encoder_decoder, without_peft
+from ..models.anatomy import decoder_start, id_list, is_encoder_decoder, without_peft
 from ..models.interception import final_states
+from ..models.runners.actions import Actions
 from .generation import complete, prompt_cache_for
 
 
@@ -67,10 +67,7 @@ def sample(
     Returns:
         The episodes, and their `Actions` as generation saw them.
     """
-    configured = model.generation_config.eos_token_id
-    stops = list(
-        {*([] if configured is None else torch.as_tensor(configured).flatten().tolist()), *stop_token_ids(tokenizer)}
-    )
+    stops = list({*id_list(model.generation_config.eos_token_id), *stop_token_ids(tokenizer)})
     uniforms = torch.from_numpy(np.stack([np.random.default_rng(seed).random(max_new_tokens) for seed in seeds]))
 
     draws: list[tuple[list[int], _Draw]] = []

@@ -1,16 +1,11 @@
 """The trainers' arguments. Each class only adds fields, and a trainer works without it."""
 
-import logging
-from collections.abc import Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from typing import Any
 
 from transformers import Seq2SeqTrainingArguments, TrainingArguments
 
-from ..data.options import MAX_LENGTH_STRATEGIES, TRAIN_ON, check_max_length
-from .trl_configs import unread_trl_options
-
-logger = logging.getLogger(__name__)
+from ..data.options import MAX_LENGTH_STRATEGIES, TRAIN_ON
 
 DPO_LOSSES = ("sigmoid", "ipo", "hinge", "simpo", "orpo", "sft")
 GRPO_CHOICES = {
@@ -224,61 +219,3 @@ class ILQLArguments(SFTArguments):
     awac_beta: float = option(0.0, "How far that loss favours actions with an advantage.")
     target_update_rate: float = option(0.005, "The share of the way that the targets move after each step.")
     beta: float | None = option(None, "How far generation follows the advantages. By default the model's.")
-
-
-def check_ranges(
-    args: Any, positive: Sequence[str] = (), not_negative: Sequence[str] = (), shares: Sequence[str] = ()
-) -> None:
-    """Raise if one of these arguments is set, and lies outside its range."""
-    for names, is_valid, expected in (
-        (positive, lambda value: value > 0, "above 0"),
-        (not_negative, lambda value: value >= 0, "0 or more"),
-        (shares, lambda value: 0 <= value <= 1, "between 0 and 1"),
-    ):
-        for name in names:
-            if (value := getattr(args, name)) is not None and not is_valid(value):
-                raise ValueError(f"{name} must be {expected}; got {value}.")
-
-
-def refuse_options(
-    args: Any,
-    trainer: str,
-    compute_loss_func: Any = None,
-    neftune_noise_alpha: float | None = None,
-    allowed: Sequence[str] = (),
-) -> None:
-    """Raise if an option is set that a trainer of actions cannot honour."""
-    parallelism = args.parallelism_config
-    options = {
-        "compute_loss_func; override compute_loss instead": compute_loss_func,
-        "NEFTune": neftune_noise_alpha or args.neftune_noise_alpha,
-        "label smoothing": args.label_smoothing_factor,
-        "ring attention": args.ring_attention_size > 1,
-        "parallelism_config that splits the model or its rows": parallelism and parallelism.non_data_parallel_size > 1,
-        "DataParallel; use `accelerate launch`, or show it one GPU": args.n_gpu > 1,
-    }
-    if used := [name for name, is_used in options.items() if is_used and name not in allowed]:
-        raise ValueError(f"{trainer} takes no {used[0]}.")
-
-
-def complete_arguments(args: Any, arguments_class: type, strict: bool = False) -> Any:
-    """Give `args` the defaults of the fields it lacks, in place, since scripts go on using their own object.
-
-    A TRL config's options that would have no effect are an error if `strict`, and otherwise a warning.
-    """
-    if args is None:
-        return arguments_class(output_dir="tmp_trainer")
-    if not isinstance(args, TrainingArguments):
-        raise TypeError(f"args must be TrainingArguments or {arguments_class.__name__}, not {type(args).__name__}.")
-    for each in fields(arguments_class):
-        if not hasattr(args, each.name):
-            setattr(args, each.name, each.default)
-    if unread := unread_trl_options(args, arguments_class):
-        message = f"TRL's {unread} would have no effect. Use {arguments_class.__name__}, which has the options that do."
-        if strict:
-            raise ValueError(message)
-        if args.process_index == 0:
-            logger.warning(message)
-    if isinstance(args, SharedOptions):
-        check_max_length(args.max_length)
-    return args

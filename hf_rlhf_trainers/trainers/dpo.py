@@ -14,13 +14,14 @@ from ..losses.cross_entropy import IGNORE
 from ..losses.preference import hinge_loss, ipo_loss, odds_ratio_loss
 from ..losses.ranking import bradley_terry_loss, comparisons
 from ..models.anatomy import is_encoder_decoder
-from .arguments import DPO_LOSSES, DPOArguments, check_ranges, complete_arguments, refuse_options
+from .arguments import DPO_LOSSES, DPOArguments
 from .base import BaseTrainer
 from .base.datasets import Split
 from .base.precomputed import PrecomputedMixin
 from .base.predictions import Rows
 from .base.ranking import RankingMixin, recorded
 from .base.terms import TermsMixin
+from .validation import check_ranges, complete_arguments, refuse_options
 
 _REFERENCE_FREE = {"simpo", "orpo", "sft"}
 _STEP_TOKENS = "best_tokens_in_step"
@@ -82,6 +83,10 @@ class DPOTrainer(TermsMixin, PrecomputedMixin, RankingMixin, BaseTrainer):
         ref_model: Any = None,
         peft_config: Any = None,
     ) -> None:
+        if isinstance(data_collator, TrainingArguments):
+            raise TypeError(
+                "The second argument is args, as in Trainer, and not TRL's ref_model. Pass them by keyword."
+            )
         args = complete_arguments(args, DPOArguments, strict=True)
         self._loss_weights = _loss_weights(args)
         _check_options(args, self._loss_weights, compute_loss_func)
@@ -184,7 +189,7 @@ class DPOTrainer(TermsMixin, PrecomputedMixin, RankingMixin, BaseTrainer):
         return not self._loss_weights.keys() <= _REFERENCE_FREE
 
     @property
-    def _has_own_loss(self) -> bool:
+    def _uses_our_loss(self) -> bool:
         return self.compute_loss_func is None and type(self).compute_loss is DPOTrainer.compute_loss
 
     def _lengths(self, inputs: Mapping[str, Any]) -> Tensor:
@@ -197,7 +202,7 @@ class DPOTrainer(TermsMixin, PrecomputedMixin, RankingMixin, BaseTrainer):
         terms = _likelihoods(*(recorded(rows, name) for name in ("log_probs", "lengths", "ranks")))
         means = {name: values.mean().item() for name, values in terms.items() if len(values)}
         metrics = super()._summarize(rows)
-        if metrics["loss"] is not None and self._has_own_loss:
+        if metrics["loss"] is not None and self._uses_our_loss:
             metrics["loss"] += self._sft_weight * means.get("sft_loss", 0.0)
         return {**metrics, **means}
 

@@ -14,10 +14,11 @@ from ..losses.clipped import clipped_policy_loss, kl_estimate
 from ..losses.cross_entropy import IGNORE
 from ..rollouts.buffer import by_action
 from ..rollouts.statistics import drift
-from .arguments import GRPO_CHOICES, GRPOArguments, check_ranges, complete_arguments, refuse_options
+from .arguments import GRPO_CHOICES, GRPOArguments
 from .base import BaseTrainer
 from .base.online import OnlineMixin
 from .base.predictions import Rows
+from .validation import check_ranges, complete_arguments, refuse_options
 
 
 class GRPOTrainer(OnlineMixin, BaseTrainer):

@@ -1,6 +1,7 @@
 """Implicit language Q-learning: reinforcement learning from rewarded examples, without sampling."""
 
 from collections.abc import Mapping
+from functools import wraps
 from typing import Any
 
 import torch
@@ -14,17 +15,15 @@ from ..losses.advantages import at_last_action
 from ..losses.cross_entropy import IGNORE
 from ..losses.ilql import advantage_weighted_loss, conservative_loss, expectile_loss, q_learning_loss
 from ..losses.log_probs import chunked_log_probs
-from ..models.action_runner import ActionRunner, Actions
 from ..models.anatomy import vocabulary_size
 from ..models.headed.ilql import AutoModelForCausalLMWithILQLHeads, AutoModelForSeq2SeqLMWithILQLHeads
-from ..models.loading import with_heads
+from ..models.runners.actions import ActionRunner, Actions
 from ..rollouts.buffer import TOKEN_COLUMNS
-from .arguments import ILQLArguments, check_ranges, refuse_options
+from .arguments import ILQLArguments
 from .base.predictions import Rows
 from .base.terms import TermsMixin
 from .sft import SFTTrainer
-
-_POLICIES = (AutoModelForCausalLMWithILQLHeads, AutoModelForSeq2SeqLMWithILQLHeads)
+from .validation import check_ranges, refuse_options
 
 
 class ILQLTrainer(SFTTrainer, TermsMixin):
@@ -40,19 +39,21 @@ class ILQLTrainer(SFTTrainer, TermsMixin):
 
     _arguments_class = ILQLArguments
     _encoder_class = EpisodeEncoder
+    _head_classes = (AutoModelForCausalLMWithILQLHeads, AutoModelForSeq2SeqLMWithILQLHeads)
 
+    @wraps(SFTTrainer.__init__)  # type: ignore[misc]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        refuse_options(self.args, "ILQLTrainer", self.compute_loss_func, self.neftune_noise_alpha)
-        check_ranges(
-            self.args,
-            not_negative=("cql_coef", "awac_coef", "awac_beta"),
-            shares=("gamma", "tau", "target_update_rate"),
-        )
         if self.compute_metrics is not None and not self.args.predict_with_generate:
             raise ValueError("ILQLTrainer gives compute_metrics generated tokens, so set predict_with_generate=True.")
         self.model_accepts_loss_kwargs = False
         self.add_callback(_KeepHeads)
+
+    def _check_options(self, args: Any, compute_loss_func: Any, neftune_noise_alpha: float | None) -> None:
+        super()._check_options(args, compute_loss_func, neftune_noise_alpha)
+        refuse_options(args, "ILQLTrainer", compute_loss_func, neftune_noise_alpha)
+        check_ranges(args, not_negative=("cql_coef", "awac_coef", "awac_beta"))
+        check_ranges(args, shares=("gamma", "tau", "target_update_rate"))
 
     def compute_loss(
         self, model: nn.Module, inputs: dict[str, Any], return_outputs: bool = False, num_items_in_batch: Any = None
@@ -135,14 +136,8 @@ class ILQLTrainer(SFTTrainer, TermsMixin):
     def _checks_token_ids(self, is_file: bool) -> bool:
         return True
 
-    def _load_model(self, name: str, **options: Any) -> Any:
-        return with_heads(_POLICIES, name, **options)
-
-    def _build_model(self, config: Any, dtype: torch.dtype) -> Any:
-        return with_heads(_POLICIES, config, dtype=dtype)
-
     def _wrapped(self, model: Any) -> Any:
-        model = with_heads(_POLICIES, model)
+        model = super()._wrapped(model)
         _set_beta(model, self.args)
         return model
 

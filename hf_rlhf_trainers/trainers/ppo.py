@@ -14,16 +14,17 @@ from transformers import PreTrainedConfig, TrainerCallback, TrainingArguments
 from ..losses.advantages import at_last_action, explained_variance, generalized_advantages, whitened
 from ..losses.clipped import clipped_policy_loss, clipped_value_loss
 from ..losses.cross_entropy import IGNORE
-from ..models.action_runner import Actions, decoder_input
 from ..models.anatomy import is_encoder_decoder
+from ..models.runners.actions import Actions, decoder_input
 from ..rollouts.buffer import by_action
 from ..rollouts.statistics import RunningMoments, adapted_kl_coefficient, drift
-from .arguments import PPOArguments, check_ranges, complete_arguments, refuse_options
+from .arguments import PPOArguments
 from .base import BaseTrainer
 from .base.critic import CriticMixin
 from .base.episodes import episode_kl
 from .base.online import OnlineMixin
 from .base.predictions import Rows
+from .validation import check_ranges, complete_arguments, refuse_options
 
 
 class PPOTrainer(OnlineMixin, CriticMixin, BaseTrainer):

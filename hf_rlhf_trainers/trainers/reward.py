@@ -11,7 +11,7 @@ from transformers import AutoModelForSequenceClassification, PreTrainedConfig, T
 from transformers.modeling_outputs import SequenceClassifierOutput
 
 from ..data.batches import batch_ranks, by_example
-from ..data.encoders import RankingEncoder, TrainingRankingEncoder
+from ..data.ranked import RankingEncoder, TrainingRankingEncoder
 from ..losses.ranking import ABSENT, bradley_terry_loss, comparisons
 from ..models.adapters import check_head_is_saved
 from ..models.anatomy import is_language_model, text_config, without_peft
@@ -20,12 +20,13 @@ from ..models.headed.base import HeadedModel
 from ..models.loading import load_reward_model
 from ..models.normalization import Normalization
 from ..models.opening import build_model
-from ..models.row_runner import RowRunner
-from ..models.scoring_runners import scoring_runner
-from .arguments import RewardArguments, complete_arguments
+from ..models.runners.rows import RowRunner
+from ..models.runners.scoring import scoring_runner
+from .arguments import RewardArguments
 from .base import BaseTrainer
 from .base.datasets import Split
 from .base.ranking import RankingMixin, recorded
+from .validation import check_ranges, complete_arguments
 
 
 class RewardTrainer(RankingMixin, BaseTrainer):
@@ -149,7 +150,7 @@ class RewardTrainer(RankingMixin, BaseTrainer):
         return measures | {"raw": measures["scores"], "scores": Normalization.of(self.model.config)(measures["scores"])}
 
     @property
-    def _has_own_loss(self) -> bool:
+    def _uses_our_loss(self) -> bool:
         return self.compute_loss_func is None and type(self).compute_loss is RewardTrainer.compute_loss
 
     def _measured_dataset(self) -> Any:
@@ -173,15 +174,20 @@ class RewardTrainer(RankingMixin, BaseTrainer):
         return build_model(AutoModelForSequenceClassification, config, dtype=dtype)
 
     def _unused_weights(self) -> list[Any]:
-        return self.model.weights_beside_head() if isinstance(self.model, HeadedModel) and self._has_own_loss else []
+        return self.model.weights_beside_head() if isinstance(self.model, HeadedModel) and self._uses_our_loss else []
 
     def _peft_task(self, model: Any) -> str:
         return "SEQ_CLS"
 
+    def _wrapped(self, model: Any) -> Any:
+        if isinstance(model, HeadedModel):
+            model.check_gives_values()
+            model.gives_rewards = True
+        return model
+
     def _check_model(self, model: Any) -> None:
         self._balancing_coefficient(model)
         if isinstance(model, HeadedModel):
-            model.gives_rewards = True
             return None
         base = without_peft(model)
         if text_config(model) is None or is_language_model(model) or base.base_model is base:
@@ -214,9 +220,7 @@ def scored_responses(trainer: RewardTrainer, most: int = 256) -> tuple[str, Tens
 def _check_options(args: Any, compute_loss_func: Any) -> None:
     if not 0 <= args.label_smoothing_factor < 0.5:
         raise ValueError(f"label_smoothing_factor must be at least 0 and below 0.5; got {args.label_smoothing_factor}.")
-    for name in ("center_rewards_coefficient", "router_aux_loss_coef"):
-        if (getattr(args, name) or 0) < 0:
-            raise ValueError(f"{name} must not be negative; got {getattr(args, name)}.")
+    check_ranges(args, not_negative=("center_rewards_coefficient", "router_aux_loss_coef"))
     if args.neftune_noise_alpha:
         raise ValueError("neftune_noise_alpha is for SFTTrainer: noise would differ between the sides of a pair.")
     options = ("margin", "label_smoothing_factor", "center_rewards_coefficient")

@@ -23,14 +23,14 @@ from ..models.anatomy import is_encoder_decoder, is_language_model
 from ..models.headed.language import HeadedLanguageModel
 from ..models.headed.policy import PolicyWithValueHead
 from ..models.headed.scoring import ScoringModel
-from ..models.loading import build_language_model, load_language_model
-from .arguments import SFTArguments, complete_arguments
+from .arguments import SFTArguments
 from .base import BaseTrainer
 from .base.columns import RowColumnsMixin
 from .base.datasets import Split
 from .base.generation import PredictWithGenerateMixin
 from .base.language_loss import LanguageLossMixin
 from .base.predictions import Predictions, Rows
+from .validation import complete_arguments
 
 
 class SFTTrainer(LanguageLossMixin, BaseTrainer, RowColumnsMixin, PredictWithGenerateMixin):
@@ -72,7 +72,7 @@ class SFTTrainer(LanguageLossMixin, BaseTrainer, RowColumnsMixin, PredictWithGen
         neftune_noise_alpha: float | None = None,
     ) -> None:
         args = complete_arguments(args, self._arguments_class)
-        _check_options(args, neftune_noise_alpha)
+        self._check_options(args, compute_loss_func, neftune_noise_alpha)
         if optimizer_cls_and_kwargs is not None and optimizers[0] is not None:
             raise ValueError("Pass either optimizers or optimizer_cls_and_kwargs, not both.")
         super().__init__(
@@ -173,7 +173,7 @@ class SFTTrainer(LanguageLossMixin, BaseTrainer, RowColumnsMixin, PredictWithGen
         if losses and not tokens and "predict" not in rows[0]:
             self._say_once("No row has a completion, an assistant turn or a label, so there is no loss to report.")
         if self.compute_metrics is None and (answered := [row for row in rows if row.get("label")]):
-            from ..metrics.text import Bleu, Rouge  # Importing `evaluate` takes seconds.
+            from ..metrics.text import Bleu, Rouge
 
             texts = {
                 "predictions": [row["predict"] for row in answered],
@@ -188,13 +188,7 @@ class SFTTrainer(LanguageLossMixin, BaseTrainer, RowColumnsMixin, PredictWithGen
 
     @property
     def _extra_columns(self) -> tuple[str, ...]:
-        return (SOURCE_COLUMN, *LABEL_MASKS) if self._has_own_collator else (SOURCE_COLUMN,)
-
-    def _load_model(self, name: str, **options: Any) -> Any:
-        return load_language_model(name, **options)
-
-    def _build_model(self, config: Any, dtype: torch.dtype) -> Any:
-        return build_language_model(config, dtype=dtype)
+        return (SOURCE_COLUMN, *LABEL_MASKS) if self._uses_our_collator else (SOURCE_COLUMN,)
 
     def _check_model(self, model: Any) -> None:
         if isinstance(model, ScoringModel):
@@ -208,9 +202,6 @@ class SFTTrainer(LanguageLossMixin, BaseTrainer, RowColumnsMixin, PredictWithGen
             else []
         )
 
-    def _peft_task(self, model: Any) -> str:
-        return "SEQ_2_SEQ_LM" if is_encoder_decoder(model) else "CAUSAL_LM"
-
     def _passes_unchanged(self, row: Any, is_file: bool) -> bool:
         if DemonstrationEncoder.is_tokenized(row):
             return not self._checks_token_ids(is_file)
@@ -219,7 +210,7 @@ class SFTTrainer(LanguageLossMixin, BaseTrainer, RowColumnsMixin, PredictWithGen
             return True
         if is_raw(row) and isinstance(self.data_collator, DataCollatorForLanguageModeling):
             raise ValueError("DataCollatorForLanguageModeling would discard the labels of raw rows; leave it out.")
-        return not is_raw(row) and not self._has_own_collator
+        return not is_raw(row) and not self._uses_our_collator
 
     def _checks_token_ids(self, is_file: bool) -> bool:
         """A stock script's tokenised rows stay as they are. It has no files and none of our options."""
@@ -249,12 +240,11 @@ class SFTTrainer(LanguageLossMixin, BaseTrainer, RowColumnsMixin, PredictWithGen
     def _needs_every_row(self, split: Split) -> bool:
         return split == "test" or (split == "eval" and self.args.predict_with_generate)
 
-
-def _check_options(args: Any, neftune_noise_alpha: float | None) -> None:
-    alphas = {alpha for alpha in (neftune_noise_alpha, args.neftune_noise_alpha) if alpha is not None}
-    if len(alphas) > 1 or any(alpha < 0 for alpha in alphas):
-        raise ValueError(f"neftune_noise_alpha must be one value that is not negative; got {sorted(alphas)}.")
-    if args.max_new_tokens is not None and args.max_new_tokens < 1:
-        raise ValueError(f"max_new_tokens must be 1 or more; got {args.max_new_tokens}.")
-    if isinstance(args, SFTArguments) and args.max_new_tokens and args.generation_max_length:
-        raise ValueError("Set either max_new_tokens or generation_max_length, not both.")
+    def _check_options(self, args: Any, compute_loss_func: Any, neftune_noise_alpha: float | None) -> None:
+        alphas = {alpha for alpha in (neftune_noise_alpha, args.neftune_noise_alpha) if alpha is not None}
+        if len(alphas) > 1 or any(alpha < 0 for alpha in alphas):
+            raise ValueError(f"neftune_noise_alpha must be one value that is not negative; got {sorted(alphas)}.")
+        if args.max_new_tokens is not None and args.max_new_tokens < 1:
+            raise ValueError(f"max_new_tokens must be 1 or more; got {args.max_new_tokens}.")
+        if isinstance(args, SFTArguments) and args.max_new_tokens and args.generation_max_length:
+            raise ValueError("Set either max_new_tokens or generation_max_length, not both.")

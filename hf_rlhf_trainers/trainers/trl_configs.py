@@ -26,6 +26,7 @@ def unread_trl_options(args: TrainingArguments, arguments_class: type) -> str:
     batches = args.gradient_accumulation_steps * getattr(args, "num_mini_batches", 1)
     # What TRL fills in for a default, or what is done here anyway.
     also_fine = {
+        "assistant_only_loss": True,
         "disable_dropout": True,
         "steps_per_generation": batches,
         "generation_batch_size": batches * args.per_device_train_batch_size * args.world_size,
@@ -34,6 +35,12 @@ def unread_trl_options(args: TrainingArguments, arguments_class: type) -> str:
     return ", ".join(
         f"{each.name}={value!r}" for each, value in unread if value not in (_default(each), also_fine.get(each.name))
     )
+
+
+def implied_by_trl_config(args: TrainingArguments) -> dict[str, Any]:
+    """The options that TRL expresses by the config's class."""
+    is_rloo = any(each.__module__.startswith("trl.") and each.__name__ == "RLOOConfig" for each in type(args).__mro__)
+    return {"advantage_estimator": "rloo"} if is_rloo else {}
 
 
 def _default(option: Field[Any]) -> Any:

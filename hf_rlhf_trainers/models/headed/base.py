@@ -1,6 +1,5 @@
 """What reward models, critics and policies with a value head share: a head that is saved and restored."""
 
-import os
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import replace
@@ -12,7 +11,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
 from ...checkpoints.folder import SavedFolder
-from ...checkpoints.layouts import find_head, no_head_error
+from ...checkpoints.layouts import StoredHead, find_head, no_head_error
 from ...checkpoints.metadata import HeadSettings
 from ...checkpoints.names import HEAD_NAME
 from ...checkpoints.tensor_files import under, write_tensors
@@ -26,8 +25,8 @@ from .heads import load_layers
 class HeadedModel(SavableWrapper, ABC):
     """A transformers model or `PeftModel`, and a head that stays outside any adapter and always trains.
 
-    Every `forward` takes `values_only=True`, and then returns just `{"value": [rows, width]}`: the head's own output
-    for the batch exactly as given. That is how a `ValueRunner` gets through DDP and the like.
+    But for ILQL's, `forward` takes `values_only=True`, and then returns just `{"value": [rows, width]}`: the head's
+    own output for the batch exactly as given. That is how a `ValueRunner` gets through DDP and the like.
 
     Attributes:
         pretrained_model: The model under the head.
@@ -56,6 +55,9 @@ class HeadedModel(SavableWrapper, ABC):
     @abstractmethod
     def head_layers(self) -> nn.Module:
         """The part of the head that has weights."""
+
+    def check_gives_values(self) -> None:
+        """Raise unless the head gives one value for each token, as a reward or a critic needs."""
 
     def weights_beside_head(self) -> list[nn.Parameter]:
         """The weights that read the final states as the head does, and so have no effect on it."""
@@ -94,9 +96,7 @@ class HeadedModel(SavableWrapper, ABC):
 
     def restore(self, saved: SavedFolder) -> None:
         """Load a save of this very model, as resuming does."""
-        if (stored := find_head(saved, self.head_name)) is None:
-            raise no_head_error(saved)
-        load_layers(self.head_layers, stored)
+        load_layers(self.head_layers, self._stored_head(saved))
         super().restore(saved)
         self.take_settings(saved)
 
@@ -107,6 +107,11 @@ class HeadedModel(SavableWrapper, ABC):
             self.gives_rewards |= settings.gives_rewards
             if settings.is_new:
                 self._mark_head_as_new()
+
+    def _stored_head(self, saved: SavedFolder) -> StoredHead:
+        if (stored := find_head(saved, self.head_name)) is None:
+            raise no_head_error(saved)
+        return stored
 
     def _write_other_parts(
         self, folder: Path, state: Mapping[str, Tensor], only_trainable: bool, settings: HeadSettings
@@ -131,11 +136,6 @@ class HeadedModel(SavableWrapper, ABC):
     def _public_name(cls) -> str:
         """FSDP and scripts subclass a model."""
         return next(base.__name__ for base in cls.__mro__ if base.__module__.startswith(__package__))
-
-
-def is_name(source: Any) -> bool:
-    """Whether `source` is a folder or a Hub name, not a model or a config."""
-    return isinstance(source, str | os.PathLike)
 
 
 def refuse_loading_options(source: Any, options: Mapping[str, Any]) -> None:

@@ -9,13 +9,12 @@ from typing import Any, Self
 from torch import Tensor, nn, stack
 
 from ...checkpoints.folder import SavedFolder
-from ...checkpoints.layouts import ILQL_HEADS, find_ilql_heads
+from ...checkpoints.layouts import ILQL_HEADS, StoredHead, find_ilql_heads
 from ...checkpoints.metadata import HeadSettings
 from ...checkpoints.names import HEAD_NAME
 from ..anatomy import final_width, vocabulary_size
 from ..interception import final_states
 from ..options import Loading, Tuning
-from ..saving import restore_model
 from .base import refuse_loading_options
 from .heads import load_layers
 from .ilql_heads import ILQLHeads
@@ -126,13 +125,14 @@ class PolicyWithILQLHeads(HeadedLanguageModel):
         with final_states(model) as read_states, model.register_forward_hook(shift):
             return super().generate(inputs, *args, **options)
 
-    def restore(self, saved: SavedFolder) -> None:
-        """Load a save of this very model, as resuming does."""
+    def check_gives_values(self) -> None:
+        """Raise, since these heads give no score."""
+        raise ValueError("A model with ILQL heads gives no reward. Save it, and pass its folder to use its value head.")
+
+    def _stored_head(self, saved: SavedFolder) -> StoredHead:
         if (stored := find_ilql_heads(saved)) is None:
             raise ValueError(f"{Path(saved.name, HEAD_NAME)} is missing, or holds no ILQL heads.")
-        load_layers(self.head, stored)
-        restore_model(self.pretrained_model, saved)
-        self.take_settings(saved)
+        return stored
 
     def take_settings(self, saved: SavedFolder) -> None:
         """Take over what was saved about the heads, whose weights come from the same save."""

@@ -17,20 +17,15 @@ from ...checkpoints.layouts import VALUE_HEAD, find_head
 from ...checkpoints.metadata import HeadSettings
 from ...checkpoints.names import REFERENCE_NAME
 from ...checkpoints.tensor_files import read_tensors, tensor_shapes, under, write_tensors
-from ..anatomy import (
-    final_width,
-    is_encoder_decoder,
-    is_peft_model,
-    virtual_tokens,
-)
+from ..anatomy import final_width, is_encoder_decoder, is_peft_model, virtual_tokens
 from ..interception import final_states, in_eval_mode
 from ..options import Loading, Tuning
 from ..quantization import is_quantized
+from ..references.adapters import AdapterCopy, AdapterOff, Reference, copy_of_adapter, under_new_adapter
+from ..references.hydra import Hydra, trlx_layer_count
 from .base import refuse_loading_options
 from .heads import ValueHead, stored_layers
-from .hydra import Hydra, trlx_layer_count
 from .language import HeadedLanguageModel, check_live_model, extended_output
-from .references import AdapterCopy, AdapterOff, Reference, copy_of_adapter, under_new_adapter
 
 logger = logging.getLogger(__name__)
 

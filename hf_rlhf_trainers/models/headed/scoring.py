@@ -10,22 +10,20 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoModel, PreTrainedConfig
 
-from ...checkpoints.folder import SavedFolder
+from ...checkpoints.folder import is_name
 from ...checkpoints.layouts import STOCK_HEAD, VALUE_HEAD, find_head, no_head_error
-from ...distributed.sharding import has_shards, whole_state, without_weights
-from ..adapter_files import load_adapter
-from ..adapters import BACKBONE_TASK
-from ..anatomy import final_width, head_names, is_encoder_decoder, is_peft_model, without_head, without_peft
+from ...distributed.sharding import has_shards, whole_state
+from ...packing.padding import at_last_token, in_place_of, padding_last
+from ..anatomy import final_width, head_names, is_encoder_decoder
 from ..balancing import balancing_losses, has_experts
 from ..interception import recording
 from ..normalization import Normalization
-from ..opening import build_model, open_model
+from ..opening import build_model
 from ..options import Loading, Tuning
-from ..quantization import is_quantized, prepare_quantized
-from ..row_runner import at_last_token, padding_last
-from ..runner import ComputePath
-from ..value_runner import ValueRunner, in_place_of, valued_tokens
-from .base import HeadedModel, is_name, refuse_loading_options
+from ..runners.base import ComputePath
+from ..runners.values import ValueRunner, valued_tokens
+from .backbones import copy_of_backbone, live_backbone, open_backbone
+from .base import HeadedModel, refuse_loading_options
 from .heads import Fp32Linear, new_layers, stored_layers
 from .packed_rows import unpack_rows
 from .stock_classifier import has_score_layer
@@ -67,7 +65,7 @@ class ScoringModel(HeadedModel):
         tuning = Tuning.take(options)
         if is_name(backbone):
             loading = Loading.parse(options)
-            backbone = _open_backbone(loading.folder(backbone), loading)
+            backbone = open_backbone(loading.folder(backbone), loading)
         else:
             refuse_loading_options(backbone, options)
             if isinstance(backbone, PreTrainedConfig):
@@ -76,7 +74,7 @@ class ScoringModel(HeadedModel):
                 is_taken = isinstance(backbone, HeadedModel) or hasattr(
                     getattr(backbone, "config", None), "normalize_reward"
                 )
-                backbone = _copy_of_backbone(backbone) if is_taken else _live_backbone(backbone)
+                backbone = copy_of_backbone(backbone) if is_taken else live_backbone(backbone)
         Normalization().store(backbone.config)
         head = new_layers(final_width(backbone.config), bias=False)
         model = cls(backbone, head, getattr(backbone.config, "value_head_prefix", value_head_prefix), fast_path)
@@ -112,7 +110,7 @@ class ScoringModel(HeadedModel):
             saved = loading.folder(source)
             if (stored := find_head(saved, value_head_prefix)) is None:
                 raise no_head_error(saved)
-            backbone = _open_backbone(saved, loading)
+            backbone = open_backbone(saved, loading)
             name = value_head_prefix if stored.name == VALUE_HEAD else stored.name
             model = cls(backbone, stored_layers(stored, final_width(backbone.config)), name, fast_path)
             model.take_settings(saved)
@@ -310,63 +308,15 @@ def _before_actions(values: Tensor, real: Tensor, num_actions: Any) -> Tensor:
     return padding_last(values, real).gather(1, places).masked_fill(~is_action, 0)
 
 
-def _open_backbone(saved: SavedFolder, loading: Loading) -> Any:
-    opened = open_model(AutoModel, saved, loading)
-    opened.check()
-    if not saved.adapter_config:
-        return opened.model
-    prepare_quantized(opened.model)
-    return load_adapter(opened.model, saved, BACKBONE_TASK, trainable=True).eval()
-
-
-def _live_backbone(model: Any) -> Any:
-    model = without_head(model)
-    inner = without_peft(model)
-    if not hasattr(inner, "base_model_prefix"):
-        raise TypeError(f"Expected a name, a config or a transformers model, not {type(model).__name__}.")
-    if inner.base_model is inner and not inner.can_generate():
-        return model
-    if is_peft_model(model):
-        raise ValueError("This adapter wraps a model with a head of its own. Save it, and pass its folder.")
-    if inner.base_model is not inner:
-        return inner.base_model
-    with without_weights():
-        backbone = build_model(AutoModel, inner.config)
-    if own := [child for child in inner.children() if type(child) is type(backbone)]:
-        return own[0]
-    # T5 and its like have their encoder and decoder directly, so the bare class is built around the same weights.
-    for name, _ in list(backbone.named_children()):
-        setattr(backbone, name, getattr(inner, name))
-    backbone.name_or_path = backbone.config.name_or_path = inner.name_or_path
-    return backbone.train(inner.training)
-
-
 def _copy_reward_model(model: Any, name: str) -> tuple[Any, nn.Module, str]:
     """The backbone, head and head's name of a live model, with weights of their own."""
     if isinstance(model, HeadedModel):
+        model.check_gives_values()
         layers, name = model.head_layers, model.head_name if isinstance(model, ScoringModel) else name
     elif hasattr(model, "base_model") and head_names(model) == [STOCK_HEAD] and model.config.num_labels == 1:
-        _live_backbone(model)
+        live_backbone(model)
         layers = Fp32Linear(model.score.in_features, 1, bias=model.score.bias is not None, dtype=torch.float32)
         layers.load_state_dict(whole_state(model.score))
     else:
         raise ValueError(f"{type(model).__name__} has no trained reward head. from_backbone starts a new one.")
-    return _copy_of_backbone(model), copy.deepcopy(layers).requires_grad_(True), name
-
-
-def _copy_of_backbone(model: Any) -> Any:
-    if has_shards(model):
-        raise ValueError("A sharded model cannot be copied. Save it, and pass its folder.")
-    backbone = copy.deepcopy(_live_backbone(model))
-    if not any(parameter.requires_grad for parameter in backbone.parameters()):
-        _unfreeze(backbone)
-    return backbone
-
-
-def _unfreeze(backbone: Any) -> None:
-    """A reward model is usually frozen by the time that a critic starts from it."""
-    if is_peft_model(backbone):
-        for name, parameter in backbone.named_parameters():
-            parameter.requires_grad_(backbone.active_adapter in name.split("."))
-    elif not is_quantized(backbone):
-        backbone.requires_grad_(True)
+    return copy_of_backbone(model), copy.deepcopy(layers).requires_grad_(True), name

@@ -43,9 +43,3 @@ class AccumulationMixin(Trainer, ABC):
     @property
     def _averaged_processes(self) -> int:
         return self.accelerator.num_processes // self._ring_size if self.args.average_tokens_across_devices else 1
-
-    @property
-    def _splits_model_or_rows(self) -> bool:
-        """Whether tensor, context or sequence parallelism gives several processes the same rows."""
-        config = self.accelerator.parallelism_config
-        return config is not None and config.non_data_parallel_size > 1

@@ -7,11 +7,11 @@ from ...data.preparation import EncodedStream
 from ...data.templates import adopt_template, template_tokens
 from ...models.anatomy import is_peft_model
 from ...models.vocabulary import embed_new_tokens, foreign_token_ids, stop_at
-from .datasets import DatasetMixin
+from .loaders import LoadersMixin
 from .model_setup import ModelSetupMixin
 
 
-class ChatTemplateMixin(DatasetMixin, ModelSetupMixin):
+class ChatTemplateMixin(LoadersMixin, ModelSetupMixin):
     """Gives the template's tokens embeddings that train, unless the script does its own tokenising."""
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:

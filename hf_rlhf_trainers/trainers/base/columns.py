@@ -4,10 +4,10 @@ from typing import Any
 
 from ...models.anatomy import forward_parameters
 from ...models.wrapper import ModelWrapper
-from .datasets import DatasetMixin
+from .loaders import LoadersMixin
 
 
-class RowColumnsMixin(DatasetMixin):
+class RowColumnsMixin(LoadersMixin):
     """For trainers whose dataset rows are the model's inputs: `Trainer` prunes them, but for `_extra_columns`."""
 
     @property
@@ -21,10 +21,10 @@ class RowColumnsMixin(DatasetMixin):
         self._signature_columns: list[str] = list(dict.fromkeys(columns))
 
 
-class ExampleColumnsMixin(DatasetMixin):
+class ExampleColumnsMixin(LoadersMixin):
     """For trainers whose collator makes several batch rows of each example, from columns the model does not know."""
 
-    _rows_are_examples = False
+    _batches_are_indivisible = True
 
     def _remove_unused_columns(self, dataset: Any, description: str | None = None) -> Any:
         return dataset

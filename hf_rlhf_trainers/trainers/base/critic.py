@@ -5,12 +5,12 @@ from typing import Any
 
 from torch import nn
 
-from ...checkpoints.folder import SavedFolder
-from ...checkpoints.names import CRITIC_FOLDER
+from ...checkpoints.folder import SavedFolder, is_name
+from ...checkpoints.names import CRITIC_FOLDER, METADATA_NAME
 from ...checkpoints.tensor_files import under
 from ...models.anatomy import check_has_decoder, is_checkpointing, is_encoder_decoder, shares_weights, vocabulary_size
-from ...models.headed.base import is_name
-from ...models.loading import VALUE_HEAD_CLASSES, load_critic, with_heads
+from ...models.loading import VALUE_HEAD_CLASSES, load_critic
+from ...models.options import Loading
 from ...models.precision import leave_fp16
 from ...models.saving import state_to_save
 from .reference import ReferenceMixin
@@ -18,6 +18,8 @@ from .reference import ReferenceMixin
 
 class CriticMixin(ReferenceMixin):
     """Gives the policy a value head, and puts any critic among its `companions`. A save has that in `critic/`."""
+
+    _head_classes = VALUE_HEAD_CLASSES
 
     def __init__(self, *, value_model: Any, **arguments: Any) -> None:
         if arguments["model_init"] is not None and isinstance(value_model, nn.Module):
@@ -31,19 +33,12 @@ class CriticMixin(ReferenceMixin):
     def _critic(self) -> Any:
         return self.model.companions._modules.get("critic")
 
-    def _load_model(self, name: str, **options: Any) -> Any:
-        return with_heads(VALUE_HEAD_CLASSES, name, **options)
-
-    def _build_model(self, config: Any, dtype: Any) -> Any:
-        return with_heads(VALUE_HEAD_CLASSES, config, dtype=dtype)
-
-    def _wrapped(self, model: Any) -> Any:
-        return with_heads(VALUE_HEAD_CLASSES, model)
-
     def _add_companions(self, model: Any, source: Any) -> None:
         # A policy that was trained with a critic has an untrained head, so that critic goes on.
-        has_saved = is_name(source) and Path(source, CRITIC_FOLDER).is_dir()
-        own_critic = Path(source, CRITIC_FOLDER) if has_saved else model.companions._modules.get("critic")
+        own_critic = model.companions._modules.get("critic")
+        if is_name(source):
+            saved = Loading.parse(self._loading_options).folder(source)
+            own_critic = saved.subfolder(CRITIC_FOLDER) if saved.file(f"{CRITIC_FOLDER}/{METADATA_NAME}") else None
         # Without trained values the model is new to PPO, and may have been fine-tuned since it got its reference.
         self._add_reference(model, renew=own_critic is None and model.head_is_new)
         if (value_model := own_critic if self._value_model is None else self._value_model) is not None:
@@ -85,6 +80,11 @@ class CriticMixin(ReferenceMixin):
         if state and self._critic is not None:
             (folder / CRITIC_FOLDER).mkdir()
             self._critic.write_files(folder / CRITIC_FOLDER, under("companions.critic.", state), only_trainable=False)
+
+    def _save(self, output_dir: str | None = None, state_dict: dict[str, Any] | None = None) -> None:
+        super()._save(output_dir, state_dict)
+        if self._critic is None and (other := Path(output_dir or self.args.output_dir, CRITIC_FOLDER)).is_dir():
+            self._say_once(f"{other} is from another save, and would be loaded as this policy's critic. Move it away.")
 
     def _restore(self, folder: str) -> bool:
         is_ours = super()._restore(folder)

@@ -1,14 +1,13 @@
-"""Raw datasets in, tokenised batches out."""
+"""Raw datasets in, tokenised ones out."""
 
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sized
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import fields
 from typing import Any, Literal
 from weakref import WeakValueDictionary
 
-from torch.utils.data import IterableDataset
 from transformers import PreTrainedTokenizerBase, Trainer
 
 from ...data.columns import ColumnMapping
@@ -17,7 +16,7 @@ from ...data.errors import DataError
 from ...data.files.reading import FileRows
 from ...data.layouts import is_raw
 from ...data.options import DataOptions
-from ...data.preparation import EncodedRows, EncodedStream, Preparation
+from ...data.preparation import Preparation
 from ...data.rankings import is_tokenized
 from ...data.sources import UNREAD, RowSource, open_source
 from ...models.limits import row_limits
@@ -32,11 +31,10 @@ class DatasetMixin(Trainer, ABC):
     _arguments_class: type[Any]
     _collator_class: type
     processing_class: Any
-    _rows_are_examples = True
 
     def __init__(self, *, data_collator: Any, train_dataset: Any, eval_dataset: Any, **arguments: Any) -> None:
         self.args, self.data_collator = arguments["args"], data_collator
-        self._has_own_collator = data_collator is None or type(data_collator) is self._collator_class
+        self._uses_our_collator = data_collator is None or type(data_collator) is self._collator_class
         self._data_options = self._read_data_options()
         self._encoded: WeakValueDictionary[int, Any] = WeakValueDictionary()
         self._loaded_tokenizer: Any = None
@@ -56,24 +54,6 @@ class DatasetMixin(Trainer, ABC):
         if data_collator is None:
             self.data_collator = self._default_collator()
 
-    def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
-        """As in `Trainer`, except that a string that names no evaluation set is a file or a Hub dataset."""
-        named_sets = self.eval_dataset if isinstance(self.eval_dataset, dict) else {}
-        if isinstance(eval_dataset, str) and eval_dataset not in named_sets:
-            eval_dataset = self._encode(self._open(eval_dataset, "eval_dataset"), "eval")
-        return super().get_eval_dataloader(eval_dataset)
-
-    def _whole_dataloader(self, dataset: Any) -> Any:
-        """A loader of all the usable rows of any dataset, which is not kept for later evaluations."""
-        return self.get_test_dataloader(self._encode(self._open(dataset, "dataset"), "eval"))
-
-    def _sample_dataloader(self, most: int) -> Any:
-        """A loader of up to `most` rows from all over the training set."""
-        stride = -(-len(self.train_dataset) // most)
-        sample = EncodedRows(self.train_dataset[index] for index in range(0, len(self.train_dataset), stride))
-        self._encoded[id(sample)] = sample
-        return self.get_test_dataloader(sample)
-
     @abstractmethod
     def _encoder(self, split: Split, is_file: bool) -> RowEncoder:
         """What turns this split's rows into the collator's input."""
@@ -85,13 +65,6 @@ class DatasetMixin(Trainer, ABC):
     @abstractmethod
     def _passes_unchanged(self, row: Any, is_file: bool) -> bool:
         """Whether a dataset with this first row goes to the collator as it is."""
-
-    def _evaluation_collator(self, split: Split) -> Any:
-        return self.data_collator
-
-    def _needs_every_row(self, split: Split) -> bool:
-        """Whether this split must be read whole and in order, whatever the loader's options say."""
-        return split != "train"
 
     @property
     def _tokenizer(self) -> Any:
@@ -126,9 +99,9 @@ class DatasetMixin(Trainer, ABC):
 
     def _collator_reads_text(self) -> bool:
         """A collator sees raw columns only with `remove_unused_columns=False`, or through a script's own loader."""
-        only_pads = self._has_own_collator or type(self.data_collator).__module__.startswith(("transformers.", "trl."))
-        has_own_loader = type(self).get_train_dataloader is not Trainer.get_train_dataloader
-        return not only_pads and (has_own_loader or not self.args.remove_unused_columns)
+        only_pads = self._uses_our_collator or type(self.data_collator).__module__.startswith(("transformers.", "trl."))
+        script_has_loader = type(self).get_train_dataloader is not Trainer.get_train_dataloader
+        return not only_pads and (script_has_loader or not self.args.remove_unused_columns)
 
     def _open(self, dataset: Any, name: str) -> RowSource | None:
         if dataset is None:
@@ -151,8 +124,8 @@ class DatasetMixin(Trainer, ABC):
         """Whether the trainer will tokenise the rows, as far as that shows before it has a model."""
         row = self._first_row(source)
         if row is UNREAD and source.is_stream:
-            return self._has_own_collator
-        return not self._collator_reads_text() and not is_tokenized(row) and (self._has_own_collator or is_raw(row))
+            return self._uses_our_collator
+        return not self._collator_reads_text() and not is_tokenized(row) and (self._uses_our_collator or is_raw(row))
 
     def _encode(self, source: Any, split: Split) -> Any:
         if isinstance(source, dict):
@@ -165,7 +138,7 @@ class DatasetMixin(Trainer, ABC):
             return source.rows
         row = self._first_row(source)
         is_unseen = row is UNREAD and source.is_stream
-        unchanged = not self._has_own_collator if is_unseen else self._passes_unchanged(row, source.is_file)
+        unchanged = not self._uses_our_collator if is_unseen else self._passes_unchanged(row, source.is_file)
         if unchanged:
             return self._unchanged(source)
 
@@ -194,49 +167,8 @@ class DatasetMixin(Trainer, ABC):
         with self.args.main_process_first(desc="preparing data") if applies else nullcontext():
             yield
 
-    def _get_dataloader(
-        self,
-        dataset: Any,
-        description: str,
-        batch_size: int,
-        sampler_fn: Any = None,
-        is_training: bool = False,
-        **rest: Any,
-    ) -> Any:
-        split: Split = "train" if is_training else "test" if description == "test" else "eval"
-        dataset = self._encode(self._open(dataset, f"{split}_dataset"), split)
-        is_ours = isinstance(dataset, EncodedStream) or not self._rows_are_examples
-        is_divided = self.args.world_size > 1 and (is_ours or (self._own_option("ring_attention_size") or 1) > 1)
-        if is_divided and not is_training and isinstance(dataset, IterableDataset):
-            dataset = list(dataset)  # Without a length, nothing tells the rows that fill up the last batch.
-        with ExitStack() as stack:
-            if is_ours:
-                # A dispatcher stacks whole batches and slices them by row, which needs one width and splits pairs.
-                if self.accelerator.dispatch_batches and self.accelerator.num_processes > 1:
-                    raise ValueError("dispatch_batches=True cannot divide these batches among processes.")
-                stack.enter_context(_overriding(self.accelerator.dataloader_config, dispatch_batches=False))
-            if not is_training:
-                stack.enter_context(_overriding(self.accelerator.dataloader_config, even_batches=True))
-                stack.enter_context(_overriding(self, data_collator=self._evaluation_collator(split)))
-            if self._needs_every_row(split):
-                stack.enter_context(_overriding(self.args, dataloader_drop_last=False, dataloader_in_order=True))
-                sampler_fn = None
-            return super()._get_dataloader(dataset, description, batch_size, sampler_fn, is_training, **rest)
-
 
 def _rows(source: Any) -> Any:
     if isinstance(source, dict):
         return {key: _rows(part) for key, part in source.items()}
     return None if source is None else source.rows
-
-
-@contextmanager
-def _overriding(target: Any, **values: Any) -> Iterator[None]:
-    previous = {name: getattr(target, name) for name in values}
-    try:
-        for name, value in values.items():
-            setattr(target, name, value)
-        yield
-    finally:
-        for name, value in previous.items():
-            setattr(target, name, value)

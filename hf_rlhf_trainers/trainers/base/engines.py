@@ -16,10 +16,11 @@ from ...models.opening import restore_normalization
 from ...models.savable import SavableWrapper
 from ...models.saving import state_to_save
 from .checkpointing import CheckpointingMixin
+from .parallelism import ParallelismMixin
 from .saving import SavingMixin
 
 
-class EnginesMixin(CheckpointingMixin, SavingMixin):
+class EnginesMixin(ParallelismMixin, CheckpointingMixin, SavingMixin):
     """Gathers what a save needs. An adapter comes back from the standard files, and a full model from the engine's."""
 
     def __init__(self, **arguments: Any) -> None:
@@ -105,10 +106,6 @@ class EnginesMixin(CheckpointingMixin, SavingMixin):
     def _hides_its_adapter(self) -> bool:
         """`Trainer` would save the frozen base in the engine's files, for want of seeing a `PeftModel`."""
         return isinstance(self.model, SavableWrapper) and is_peft_model(self.model)
-
-    @property
-    def _has_engine(self) -> bool:
-        return self.is_deepspeed_enabled or self.is_fsdp_enabled
 
     @property
     def _gathers_itself(self) -> bool:

@@ -16,13 +16,13 @@ from torch.nn.utils.rnn import pad_sequence
 from ...data.prompts import Prompt, PromptEncoder, collate_prompts
 from ...losses.cross_entropy import IGNORE
 from ...metrics.predictions import append_lines
-from ...models.action_runner import Actions
 from ...models.anatomy import is_encoder_decoder
 from ...models.interception import in_eval_mode
+from ...models.runners.actions import Actions
 from ...rollouts.buffer import episode_batch
 from ...rollouts.rewards import Rewards
 from ...rollouts.sampling import Episode, sample
-from ..arguments import check_ranges
+from ..validation import check_ranges
 from .datasets import Split
 from .predictions import PredictionsMixin, Rows
 from .reference import ReferenceMixin

@@ -7,11 +7,12 @@ from torch import nn
 
 from ...distributed.lockstep import most
 from ...distributed.sharding import has_shards
-from ...models.runner import ComputePath, Runner
+from ...models.runners.base import ComputePath, Runner
 from .notices import NoticesMixin
+from .parallelism import ParallelismMixin
 
 
-class FastPathMixin(NoticesMixin, ABC):
+class FastPathMixin(NoticesMixin, ParallelismMixin, ABC):
     """Holds the model's `Runner`, and says once why batches are not packed."""
 
     _ring_group: Any = None
@@ -24,7 +25,7 @@ class FastPathMixin(NoticesMixin, ABC):
     @property
     def compute_path(self) -> ComputePath:
         """The path that the latest batch took, or before any batch the path that the model will take."""
-        if self._runner.path is None and self._is_sharded and not self.is_in_train:
+        if self._runner.path is None and self._has_engine and not self.is_in_train:
             raise RuntimeError("Under DeepSpeed or FSDP the path is known once training or evaluation has started.")
         return self._latest_path or self._runner.path or self._path(self.model_wrapped)
 
@@ -48,7 +49,7 @@ class FastPathMixin(NoticesMixin, ABC):
         runner = self._runner
         if runner.path is None:
             # Only a sharded model needs its wrapper; without it the test involves no other process.
-            tested, device = (wrapped, self.args.device) if self._is_sharded else (self.model, self._model_device)
+            tested, device = (wrapped, self.args.device) if self._has_engine else (self.model, self._model_device)
             runner.choose_path(tested, device, self._objection())
             runner.ring, runner.in_lockstep = self._ring_group, self.args.world_size > 1
         return runner.path
@@ -69,19 +70,14 @@ class FastPathMixin(NoticesMixin, ABC):
 
     def _objection(self) -> str | None:
         """Why this run's settings rule out the fast path, or None."""
-        parallelism = self.accelerator.parallelism_config
         objections = {
             "fast_path=False": not self.args.fast_path,
             "DataParallel divides batches by row (use `accelerate launch` instead)": self.args.n_gpu > 1,
             "torch_compile would recompile for every layout": self.accelerator.state.dynamo_plugin.backend != "NO",
             "use_liger_kernel replaces the model's forward pass": self.args.use_liger_kernel,
-            "parallelism_config divides the model or its rows": parallelism and parallelism.non_data_parallel_size > 1,
+            "parallelism_config divides the model or its rows": self._splits_model_or_rows,
         }
         return next((reason for reason, applies in objections.items() if applies), None)
-
-    @property
-    def _is_sharded(self) -> bool:
-        return self.is_deepspeed_enabled or self.is_fsdp_enabled
 
     @property
     def _model_device(self) -> Any:

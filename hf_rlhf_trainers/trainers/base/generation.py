@@ -15,14 +15,14 @@ from ...data.demonstrations import Source
 from ...data.tokenizing import stop_token_ids
 from ...losses.cross_entropy import IGNORE
 from ...models.anatomy import is_encoder_decoder, rescales_positions, without_peft
-from ...models.prompt_cache import PromptCache
+from ...models.runners.prompt_cache import PromptCache
 from ...rollouts.generation import complete, longest_completion, prompt_cache_for
-from .datasets import DatasetMixin
 from .fast_path import FastPathMixin
+from .loaders import LoadersMixin
 from .predictions import Rows
 
 
-class PredictWithGenerateMixin(FastPathMixin, DatasetMixin, Seq2SeqTrainer):
+class PredictWithGenerateMixin(FastPathMixin, LoadersMixin, Seq2SeqTrainer):
     """Generates from prompts alone, and returns new tokens alone."""
 
     def __init__(self, **arguments: Any) -> None:
@@ -81,7 +81,7 @@ class PredictWithGenerateMixin(FastPathMixin, DatasetMixin, Seq2SeqTrainer):
         cache = prompt_cache_for(self.model, options or self._gen_kwargs) if is_fast else None
         # accelerate's autocast, like an engine's, lies around the outer model, and `generate` calls the inner one.
         casts_outside = hasattr(self.model, "_original_forward") and self.model is not without_peft(self.model)
-        differs = casts_outside or self._is_sharded or self._ring_group is not None or rescales_positions(self.model)
+        differs = casts_outside or self._has_engine or self._ring_group is not None or rescales_positions(self.model)
         with nullcontext() if cache is None or differs else self._runner.filling(cache):
             yield cache
 

@@ -17,7 +17,7 @@ from ...models.anatomy import (
     is_encoder_decoder,
     is_language_model,
 )
-from ...models.language_runner import LanguageRunner, batch_objection
+from ...models.runners.language import LanguageRunner, batch_objection
 from ...models.wrapper import ModelWrapper
 from .accumulation import AccumulationMixin
 from .fast_path import FastPathMixin

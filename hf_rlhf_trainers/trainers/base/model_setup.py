@@ -8,18 +8,22 @@ from typing import Any
 import torch
 from transformers import PreTrainedConfig, Trainer, set_seed
 
+from ...checkpoints.folder import is_name
 from ...models.adapters import add_adapter, check_checkpointing
-from ...models.anatomy import is_peft_model
+from ...models.anatomy import is_encoder_decoder, is_peft_model
 from ...models.bare_policy import unwrapped
-from ...models.loading import load_tokenizer
+from ...models.loading import build_language_model, load_language_model, load_tokenizer, with_heads
 from ...models.options import Loading
-from ...models.precision import keep_4bit_layout, leave_fp16, loading_dtype
+from ...models.precision import leave_fp16, loading_dtype
+from ...models.quantization import keep_4bit_layout
 from ...models.savable import SavableWrapper
 from ..arguments import SharedOptions
 
 
 class ModelSetupMixin(Trainer, ABC):
     """Accepts a model's name or config and a `peft_config`, also together with `model_init`."""
+
+    _head_classes: tuple[Any, Any] | None = None  # The causal and the encoder-decoder class with the method's heads.
 
     def __init__(self, *, model: Any, args: Any, processing_class: Any, peft_config: Any, **arguments: Any) -> None:
         self.args, self._peft_config = args, peft_config
@@ -29,10 +33,9 @@ class ModelSetupMixin(Trainer, ABC):
                 "The optimizer cannot hold the weights that the trainer is about to create from a name, a config or a "
                 "peft_config. Pass the finished model, or optimizer_cls_and_kwargs instead of optimizers."
             )
-        if isinstance(model, str | os.PathLike):
-            options = _loading_options(args)
-            processing_class = load_tokenizer(model, **options) if processing_class is None else processing_class
-        elif isinstance(model, PreTrainedConfig) and processing_class is None:
+        if processing_class is None and is_name(model):
+            processing_class = load_tokenizer(model, **self._loading_options)
+        elif processing_class is None and isinstance(model, PreTrainedConfig):
             processing_class = load_tokenizer(model.name_or_path)
         self.processing_class = processing_class
         if model is not None:
@@ -44,21 +47,25 @@ class ModelSetupMixin(Trainer, ABC):
         """Call `model_init`, and treat its result like a model that was passed in."""
         return self._ready(super().call_model_init(trial))
 
-    @abstractmethod
     def _load_model(self, name: str, **options: Any) -> Any:
         """Load the kind of model that this trainer trains."""
+        if self._head_classes is None:
+            return load_language_model(name, **options)
+        return with_heads(self._head_classes, name, **options)
 
-    @abstractmethod
     def _build_model(self, config: Any, dtype: torch.dtype) -> Any:
         """Build that kind of model, with random weights."""
+        if self._head_classes is None:
+            return build_language_model(config, dtype=dtype)
+        return with_heads(self._head_classes, config, dtype=dtype)
 
-    @abstractmethod
     def _peft_task(self, model: Any) -> str:
-        """peft's `task_type` for `model`."""
+        """peft's `task_type` for a `model` without a wrapper of ours."""
+        return "SEQ_2_SEQ_LM" if is_encoder_decoder(model) else "CAUSAL_LM"
 
     def _wrapped(self, model: Any) -> Any:
         """The model with the heads or the wrapper that this trainer adds to one that lacks them."""
-        return model
+        return model if self._head_classes is None else with_heads(self._head_classes, model)
 
     def _check_model(self, model: Any) -> None:
         """Raise if this trainer cannot train `model`."""
@@ -74,7 +81,7 @@ class ModelSetupMixin(Trainer, ABC):
         return super()._prepare_for_training(max_steps, train_dataloader, resume_from_checkpoint)
 
     def _ready(self, model: Any) -> Any:
-        if isinstance(model, str | os.PathLike):
+        if is_name(model):
             model = self._loaded(os.fspath(model))
         elif isinstance(self.args, SharedOptions) and self.args.model_init_kwargs:
             raise ValueError("model_init_kwargs can be applied only to a model that is given by its name.")
@@ -95,17 +102,17 @@ class ModelSetupMixin(Trainer, ABC):
         return model
 
     def _loaded(self, name: str) -> Any:
-        options = _loading_options(self.args)
+        options = self._loading_options
         loading = Loading.parse(options)
         frozen_base = self._peft_config is not None or bool(loading.folder(name).adapter_config)
         return self._load_model(
             name, **options | {"dtype": loading.dtype or loading_dtype(frozen_base, self.args.device)}
         )
 
-
-def _loading_options(args: Any) -> dict[str, Any]:
-    options = args.model_init_kwargs or {}
-    options = json.loads(options) if isinstance(options, str) else options
-    if isinstance(options.get("token"), str):
-        raise ValueError("model_init_kwargs is saved and logged, so it takes no token. Log in, or set HF_TOKEN.")
-    return dict(options)
+    @property
+    def _loading_options(self) -> dict[str, Any]:
+        options = self.args.model_init_kwargs or {}
+        options = json.loads(options) if isinstance(options, str) else options
+        if isinstance(options.get("token"), str):
+            raise ValueError("model_init_kwargs is saved and logged, so it takes no token. Log in, or set HF_TOKEN.")
+        return dict(options)

@@ -10,18 +10,20 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset, RandomSampler
+from transformers.trainer import TRAINER_STATE_NAME
 
 from ...checkpoints.folder import SavedFolder
 from ...checkpoints.names import ROLLOUT_NAME, ROLLOUT_STATE_NAME
 from ...checkpoints.tensor_files import read_tensors, write_tensors
 from ...data.prompts import Prompt, collate_prompts
 from ...losses.cross_entropy import IGNORE
-from ...models.action_runner import action_mask
+from ...metrics.predictions import drop_steps_from
 from ...models.anatomy import is_encoder_decoder
+from ...models.runners.actions import action_mask
 from ...rollouts.buffer import Buffer, episode_batch
 from ...rollouts.schedule import Schedule, SizedSchedule
 from .columns import ExampleColumnsMixin
-from .episodes import EpisodesMixin
+from .episodes import COMPLETIONS_NAME, EpisodesMixin
 from .predictions import Rows
 from .terms import TermsMixin
 
@@ -130,6 +132,10 @@ class OnlineMixin(TermsMixin, EpisodesMixin, ExampleColumnsMixin, ABC):
             saved = SavedFolder(resume_from_checkpoint)
             saved.required(ROLLOUT_STATE_NAME)
             self._buffer, state = Buffer(read_tensors(saved.required(ROLLOUT_NAME))), saved.json(ROLLOUT_STATE_NAME)
+            if self.is_world_process_zero():
+                drop_steps_from(
+                    saved.json(TRAINER_STATE_NAME)["global_step"], Path(self.args.output_dir, COMPLETIONS_NAME)
+                )
         self._set_online_state(state)
         if self.is_deepspeed_enabled:  # accelerate reads an `auto` batch size from the loader, which has none.
             self.accelerator.state.deepspeed_plugin.deepspeed_config["train_micro_batch_size_per_gpu"] = (

@@ -17,9 +17,9 @@ from ...data.batches import response_batch, row_digests
 from ...distributed.lockstep import most
 from ...distributed.sharding import has_shards, loading_whole
 from ...losses.cross_entropy import IGNORE
-from ...models.action_runner import action_mask, by_row
 from ...models.anatomy import is_encoder_decoder
-from ...models.language_runner import batch_objection
+from ...models.runners.actions import action_mask, by_row
+from ...models.runners.language import batch_objection
 from .reference import ReferenceMixin
 
 

@@ -10,8 +10,8 @@ from torch.nn.utils.rnn import pad_sequence
 
 from ...data.batches import batch_ranks, by_example
 from ...data.collators import PairwiseDataCollator
-from ...data.encoders import RankingEncoder
 from ...data.layouts import is_raw
+from ...data.ranked import RankingEncoder
 from ...losses.ranking import ABSENT, comparisons
 from ...metrics.predictions import scores_row
 from ...metrics.ranking import RankingTally
@@ -39,7 +39,7 @@ class RankingMixin(PredictionsMixin, AccumulationMixin, ExampleColumnsMixin, ABC
 
     @property
     @abstractmethod
-    def _has_own_loss(self) -> bool:
+    def _uses_our_loss(self) -> bool:
         """Whether the user has replaced neither `compute_loss` nor the function in it."""
 
     def prediction_step(
@@ -52,7 +52,7 @@ class RankingMixin(PredictionsMixin, AccumulationMixin, ExampleColumnsMixin, ABC
         ranks = batch_ranks(inputs)
         columns = {name: by_example(values, ranks) for name, values in self._row_measures(outputs, inputs).items()}
         columns["ranks"] = ranks
-        columns["loss"] = self._example_losses(outputs, inputs) if self._has_own_loss else loss.expand(len(ranks))
+        columns["loss"] = self._example_losses(outputs, inputs) if self._uses_our_loss else loss.expand(len(ranks))
         examples = zip(*(column.tolist() for column in columns.values()), strict=True)
         self._record([dict(zip(columns, example, strict=True)) for example in examples])
         return (loss, None, None) if prediction_loss_only else (loss, columns["scores"], ranks)
@@ -107,7 +107,7 @@ class RankingMixin(PredictionsMixin, AccumulationMixin, ExampleColumnsMixin, ABC
         return scores_row([score for score, _ in present], [rank for _, rank in present])
 
     def _passes_unchanged(self, row: Any, is_file: bool) -> bool:
-        if self._has_own_collator:
+        if self._uses_our_collator:
             return False
         return RankingEncoder.is_tokenized(row) or not is_raw(row) or self._collator_reads_text()
 

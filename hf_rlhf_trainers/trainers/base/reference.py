@@ -9,20 +9,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...checkpoints.folder import SavedFolder
+from ...checkpoints.folder import SavedFolder, is_name
 from ...checkpoints.names import ARGUMENTS_NAME, FROZEN_COPY_NAME, GIVEN_REFERENCE_NAME
 from ...checkpoints.tensor_files import check_complete, read_tensors, write_tensors
 from ...distributed.sharding import copy_of, load_state, outline, whole_state
-from ...models.action_runner import ActionRunner, Actions
-from ...models.adapters import language_task
 from ...models.anatomy import is_encoder_decoder, is_peft_model, shares_weights, vocabulary_size, without_head
 from ...models.balancing import balancing_coefficient
 from ...models.bare_policy import BarePolicy
 from ...models.dropout import without_dropout
-from ...models.headed.base import HeadedModel, is_name
+from ...models.headed.base import HeadedModel
 from ...models.headed.policy import PolicyWithValueHead
 from ...models.interception import in_eval_mode
-from ...models.loading import build_language_model, load_language_model
+from ...models.loading import load_language_model
+from ...models.runners.actions import ActionRunner, Actions
 from .engines import EnginesMixin
 from .fast_path import FastPathMixin
 from .model_setup import ModelSetupMixin
@@ -90,19 +89,11 @@ class ReferenceMixin(FastPathMixin, UnusedWeightsMixin, EnginesMixin, ModelSetup
     def _make_runner(self) -> ActionRunner:
         return ActionRunner(self.model)
 
-    def _load_model(self, name: str, **options: Any) -> Any:
-        return load_language_model(name, **options)
-
-    def _build_model(self, config: Any, dtype: torch.dtype) -> Any:
-        return build_language_model(config, dtype=dtype)
-
     def _wrapped(self, model: Any) -> Any:
+        model = super()._wrapped(model)
         if isinstance(model, HeadedModel) and not isinstance(model, PolicyWithValueHead):
             raise ValueError(f"Expected a language model, with or without a value head, not a {type(model).__name__}.")
         return model if isinstance(model, PolicyWithValueHead) else BarePolicy(model)
-
-    def _peft_task(self, model: Any) -> str:
-        return language_task(model)
 
     def _unused_weights(self) -> list[Any]:
         is_headed = isinstance(self.model, HeadedModel)

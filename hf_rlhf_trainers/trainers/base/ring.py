@@ -10,11 +10,11 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 
 from .accumulation import AccumulationMixin
-from .datasets import DatasetMixin
 from .fast_path import FastPathMixin
+from .loaders import LoadersMixin
 
 
-class RingMixin(AccumulationMixin, FastPathMixin, DatasetMixin):
+class RingMixin(AccumulationMixin, FastPathMixin, LoadersMixin):
     """With `ring_attention_size`, divides the data among rings of neighbouring ranks, and hears from one rank of each.
 
     Each rank computes its ring's whole loss, and the mean of the ranks' gradients is the ring's. So the engines, which

@@ -18,12 +18,12 @@ from ...models.headed.base import HeadedModel
 from ...models.opening import restore_normalization
 from ...models.savable import SavableWrapper
 from ...models.saving import complete_adapter, describe, restore_model, write_model
-from .datasets import DatasetMixin
+from .loaders import LoadersMixin
 
 _MODEL_CARD_NAME = "README.md"
 
 
-class SavingMixin(DatasetMixin):
+class SavingMixin(LoadersMixin):
     """Saves heads and JSON settings beside the stock files, and restores the weights that stock loading skips."""
 
     def __init__(self, **arguments: Any) -> None:

@@ -17,10 +17,9 @@ from transformers.integrations import is_fsdp_enabled
 
 from ...checkpoints.tensor_files import check_complete, under
 from ...distributed.sharding import copy_of, load_state, outline, whole_state
-from ..anatomy import is_encoder_decoder, text_config
-from ..interception import recording, standing_in
-from ..runner import evaluating, sample_batch
-from .references import Reference, check_frozen
+from ..anatomy import is_encoder_decoder, sample_batch, text_config
+from ..interception import evaluating, recording, standing_in
+from .adapters import Reference, check_frozen
 
 logger = logging.getLogger(__name__)
 

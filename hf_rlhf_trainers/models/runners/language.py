@@ -8,16 +8,16 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from ..distributed.lockstep import most
-from ..distributed.sharding import has_shards
-from ..losses.cross_entropy import IGNORE, chunked_cross_entropy, linear_cross_entropy, row_negative_log_likelihood
-from ..packing.interface import NotPackableError
-from ..packing.layout import Layout
-from ..packing.ring import RingSlice
-from .anatomy import is_language_model, text_config, without_peft
-from .balancing import packed_balancing_loss
-from .interception import standing_in
-from .runner import Forward, Runner
+from ...distributed.lockstep import most
+from ...distributed.sharding import has_shards
+from ...losses.cross_entropy import IGNORE, chunked_cross_entropy, linear_cross_entropy, row_negative_log_likelihood
+from ...packing.interface import NotPackableError
+from ...packing.layout import Layout
+from ...packing.ring import RingSlice
+from ..anatomy import is_language_model, text_config, without_peft
+from ..balancing import packed_balancing_loss
+from ..interception import standing_in
+from .base import Forward, Runner
 
 
 class LanguageLoss(NamedTuple):

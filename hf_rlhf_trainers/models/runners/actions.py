@@ -7,16 +7,16 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from ..data.batches import real_tokens
-from ..distributed.lockstep import most
-from ..distributed.sharding import has_shards
-from ..losses.cross_entropy import IGNORE
-from ..losses.log_probs import chunked_log_probs
-from ..packing.interface import packed_attention, repeat_in_backward
-from .anatomy import decoder_start, forward_parameters, is_encoder_decoder, virtual_tokens, without_head, without_peft
-from .interception import final_states, standing_in
-from .language_runner import LanguageRunner
-from .row_runner import padding_last
+from ...data.batches import real_tokens
+from ...distributed.lockstep import most
+from ...distributed.sharding import has_shards
+from ...losses.cross_entropy import IGNORE
+from ...losses.log_probs import chunked_log_probs
+from ...packing.interface import packed_attention, repeat_in_backward
+from ...packing.padding import padding_last
+from ..anatomy import decoder_start, forward_parameters, is_encoder_decoder, virtual_tokens, without_head, without_peft
+from ..interception import final_states, standing_in
+from .language import LanguageRunner
 
 
 class Actions(NamedTuple):

@@ -6,13 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..packing.interface import NotPackableError
-from .anatomy import virtual_tokens, without_peft
-from .row_runner import RowRunner, at_last_token
-from .runner import Forward
+from ...packing.interface import NotPackableError
+from ...packing.padding import at_last_token
+from ..anatomy import virtual_tokens, without_peft
+from .base import Forward
+from .rows import RowRunner
 
 
-class ScoreRunner(RowRunner):
+class ClassifierRunner(RowRunner):
     """Its result is the scores [rows]."""
 
     @property

@@ -11,9 +11,9 @@ from torch.nn.functional import pad
 from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
-from ..packing.interface import model_inputs, packed_attention
-from ..packing.layout import Layout
-from .anatomy import forward_parameters, without_peft
+from ...packing.interface import model_inputs, packed_attention
+from ...packing.layout import Layout
+from ..anatomy import forward_parameters, without_peft
 
 _SPARE_TOKENS = 64
 

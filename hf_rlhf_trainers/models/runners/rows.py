@@ -8,10 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..distributed.lockstep import most
-from .anatomy import check_token_ids, forward_parameters, is_encoder_decoder, virtual_tokens
-from .pad_token import PadKeeper
-from .runner import ComputePath, Forward, Runner, evaluating, sample_batch
+from ...distributed.lockstep import most
+from ...packing.padding import at_last_token, padding_last
+from ..anatomy import check_token_ids, forward_parameters, is_encoder_decoder, sample_batch, virtual_tokens
+from ..interception import evaluating
+from ..pad_token import PadKeeper
+from .base import ComputePath, Forward, Runner
 
 
 class RowRunner(Runner):
@@ -100,14 +102,3 @@ class RowRunner(Runner):
         # A new head gives all rows much the same score, and rounding follows the size of that score.
         scale = max((alone - alone.mean()).norm(), alone.norm() / 5)
         return bool((together - alone).norm() <= self._tolerance() * scale)
-
-
-def at_last_token(values: Tensor, real: Tensor) -> Tensor:
-    """Pick from `values` [rows, width] at the last position where `real` [rows, width] is true."""
-    last = (real * torch.arange(real.shape[1], device=real.device)).argmax(1, keepdim=True)
-    return values.gather(1, last).squeeze(1)
-
-
-def padding_last(values: Tensor, real: Tensor) -> Tensor:
-    """Move each row's real entries of `values` [rows, width] to its start; [rows, the longest row's length]."""
-    return values.gather(1, (~real).byte().argsort(dim=1, stable=True)[:, : int(real.sum(1).max())])

@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..distributed.sharding import has_shards
-from ..packing.attention import selected_backend
-from ..packing.interface import CausalMask, NotPackableError, model_inputs, packed_attention, repeat_in_backward
-from ..packing.layout import Layout
-from ..packing.ring import RingSlice
-from .anatomy import embedding_rows, is_encoder_decoder, is_peft_model, text_config, without_peft
-from .interception import in_eval_mode
+from ...distributed.sharding import has_shards
+from ...packing.attention import selected_backend
+from ...packing.interface import CausalMask, NotPackableError, model_inputs, packed_attention, repeat_in_backward
+from ...packing.layout import Layout
+from ...packing.ring import RingSlice
+from ..anatomy import embedding_rows, is_encoder_decoder, is_peft_model, sample_batch, text_config, without_peft
+from ..interception import evaluating
 from .prompt_cache import PromptCache
 
 Forward = Callable[..., Any]
@@ -143,7 +143,7 @@ class Runner(ABC):
     def _tested_objection(self, wrapped: Forward, device: torch.device) -> str | None:
         input_ids, attention_mask = sample_batch(self.model, device)
         try:
-            with self._final_states() as states:
+            with self._head_inputs() as states:
                 self._check_head(wrapped, input_ids, attention_mask)
             self._check_isolation(wrapped, input_ids, attention_mask)
             self._check_states(wrapped, Layout(input_ids, attention_mask), attention_mask != 0, *states)
@@ -192,7 +192,7 @@ class Runner(ABC):
     ) -> Tensor:
         """The final states [1, N, width] of `layout`, after a `change` to its token embeddings."""
         embedding = self.model.get_input_embeddings()
-        with self._final_states() as states, embedding.register_forward_hook(lambda _, __, output: change(output)):
+        with self._head_inputs() as states, embedding.register_forward_hook(lambda _, __, output: change(output)):
             self._packed_forward(wrapped, layout, lambda output, _: {"output": output})
         return states[0]
 
@@ -207,29 +207,9 @@ class Runner(ABC):
         return autocast or any(parameter.element_size() < 4 for parameter in self.model.parameters())
 
     @contextmanager
-    def _final_states(self) -> Iterator[list[Tensor]]:
+    def _head_inputs(self) -> Iterator[list[Tensor]]:
         """Collect what the head is given in each pass."""
         assert self.head is not None
         states: list[Tensor] = []
         with self.head.register_forward_pre_hook(lambda _head, inputs: states.append(inputs[0])):
             yield states
-
-
-@contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
-    """Run without dropout or gradients, and leave every module's mode and the random state as they were."""
-    with in_eval_mode(model), torch.no_grad(), torch.random.fork_rng(devices=[]):
-        yield
-
-
-def sample_batch(model: Any, device: torch.device) -> tuple[Tensor, Tensor]:
-    """Right-padded `input_ids` and `attention_mask` [4, 12] of unequal rows, three of which share a prefix."""
-    rows, pad_id = embedding_rows(model) or 0, getattr(text_config(model), "pad_token_id", None)
-    # Special tokens lie at the two ends of a vocabulary.
-    ordinary = torch.tensor([token for token in range(rows // 4, rows - rows // 4)[:256] if token != pad_id])
-    input_ids = ordinary[torch.randint(len(ordinary), (4, 12), generator=torch.Generator().manual_seed(0))]
-    input_ids[2, :7], input_ids[3, :2] = input_ids[0, :7], input_ids[0, :2]
-    attention_mask = torch.arange(12) < torch.tensor([[12], [6], [10], [9]])
-    if pad_id is not None and 0 <= pad_id < rows:
-        input_ids[~attention_mask] = pad_id
-    return input_ids.to(device), attention_mask.long().to(device)

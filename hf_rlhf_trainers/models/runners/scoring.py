@@ -2,17 +2,17 @@
 
 from typing import Any
 
-from .anatomy import is_language_model
-from .pad_token import PadKeeper
-from .row_runner import RowRunner
-from .score_runner import ScoreRunner
-from .value_runner import ValueRunner
-from .wrapper import ModelWrapper
+from ..anatomy import is_language_model
+from ..pad_token import PadKeeper
+from ..wrapper import ModelWrapper
+from .classifier import ClassifierRunner
+from .rows import RowRunner
+from .values import ValueRunner
 
 
 def scoring_runner(model: Any, tokenizer: Any) -> RowRunner:
     """The runner for a stock classifier or for a model with a head of ours."""
     if not isinstance(model, ModelWrapper):
-        return ScoreRunner(model, PadKeeper(model, tokenizer))
+        return ClassifierRunner(model, PadKeeper(model, tokenizer))
     # No classifier opens a language model's folder, and its pad token is `generate`'s business.
     return ValueRunner(model, None if is_language_model(model) else PadKeeper(model, tokenizer))

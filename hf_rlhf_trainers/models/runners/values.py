@@ -6,11 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..packing.interface import model_inputs, packed_attention, repeat_in_backward
-from ..packing.layout import Layout
-from .anatomy import decoder_start, is_encoder_decoder
-from .row_runner import RowRunner, at_last_token, padding_last
-from .runner import Forward
+from ...packing.interface import model_inputs, packed_attention, repeat_in_backward
+from ...packing.layout import Layout
+from ...packing.padding import at_last_token, in_place_of, padding_last
+from ..anatomy import decoder_start, is_encoder_decoder
+from .base import Forward
+from .rows import RowRunner
 
 
 class ValueRunner(RowRunner):
@@ -63,10 +64,3 @@ def valued_tokens(real: Tensor, extra: Mapping[str, Any]) -> Tensor:
         return real
     mask = extra.get("decoder_attention_mask")
     return torch.ones_like(extra["decoder_input_ids"], dtype=torch.bool) if mask is None else mask != 0
-
-
-def in_place_of(real: Tensor, values: Tensor) -> Tensor:
-    """Undo `padding_last` for `values` [rows, length, ...], giving [rows, width, ...] with 0 at padding."""
-    rows = torch.arange(len(real), device=values.device)[:, None]
-    moved = values[rows, (real.cumsum(1) - 1).clamp(min=0).to(values.device)]
-    return moved.masked_fill(~real.to(values.device).view(*real.shape, *[1] * (values.dim() - 2)), 0)

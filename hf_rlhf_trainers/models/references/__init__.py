@@ -1,0 +1,1 @@
+"""References that share most of their weights with the policy."""
