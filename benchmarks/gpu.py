@@ -12,16 +12,21 @@ import sys
 
 import torch
 from measuring import device_name, largest_gap, measure, median_seconds, peak_gigabytes, timing
-from synthetic import SHAPES, Training
+from synthetic import SHAPES, TASKS, Training
 
 SIDES = ["stock", "variable_length", "padded"]
+IMPORTS = [
+    "transformers.models.llama.modeling_llama",
+    "hf_rlhf_trainers.trainers.reward",
+    "hf_rlhf_trainers.trainers.sft",
+]
 TOLERANCE = 0.05  # Relative, at every step. A score in bf16 has two or three digits.
 
 
 def main() -> int:
     """Print a row for each task and side."""
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--tasks", nargs="+", choices=["sft", "reward"], default=["sft", "reward"])
+    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=TASKS)
     parser.add_argument("--shape", choices=SHAPES, default="1b")
     parser.add_argument("--steps", type=int, default=20)
     parser.add_argument("--batch_size", type=int, default=8)
@@ -38,7 +43,7 @@ def main() -> int:
     for task in options.tasks:
         runs = {side: [] for side in SIDES}
         for side in SIDES * options.repeats:
-            runs[side].append(measure(Training(task, side, *sizes, bf16=True, warm_up=1)))
+            runs[side].append(measure(Training(task, side, *sizes, bf16=True, warm_up=1), IMPORTS))
         for side, own in runs.items():
             gaps += [largest_gap(own[0], runs["stock"][0], name) for name in ("loss", "grad_norm")]
             speed_up = median_seconds(runs["stock"]) / median_seconds(own)

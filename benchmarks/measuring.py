@@ -43,11 +43,11 @@ class Run:
 def measure(build: Callable[[str], Job], imports: Sequence[str] = ()) -> Run:
     """Time the job of `build(output_dir)` in a fresh process, with no memory or cache left over from another run.
 
-    Without a GPU the process is forked from one that has only made the `imports`, which saves seconds on each run.
+    On Linux the process is forked from one that has only made the `imports`, which saves seconds on each run.
     """
     os.environ["HF_DATASETS_DISABLE_PROGRESS_BARS"] = "1"
-    forks = imports and sys.platform == "linux" and not torch.cuda.is_available()
-    context = multiprocessing.get_context("forkserver" if forks else "spawn")
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # The usual check starts CUDA, which no fork can then use.
+    context = multiprocessing.get_context("forkserver" if imports and sys.platform == "linux" else "spawn")
     context.set_forkserver_preload(list(imports))
     with ProcessPoolExecutor(1, mp_context=context) as pool:
         return pool.submit(_measure_here, build).result()

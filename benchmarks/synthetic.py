@@ -12,6 +12,7 @@ from torch.nn.functional import logsigmoid
 
 import hf_rlhf_trainers
 
+TASKS = ["sft", "reward", "equal"]  # The last has nothing to save: one length, and every token labelled.
 SHAPES = {
     "1b": {"vocab_size": 128256, "hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16}
     | {"num_attention_heads": 32, "num_key_value_heads": 8},
@@ -22,7 +23,7 @@ SHAPES = {
 
 @dataclass(frozen=True)
 class Training:
-    """One epoch of `task`, "sft" or "reward". The `side` is "stock", "ours", or one of our attention back ends."""
+    """One epoch of one of `TASKS`. The `side` is "stock", "ours", or one of our attention back ends."""
 
     task: str
     side: str
@@ -39,12 +40,14 @@ class Training:
         config = transformers.LlamaConfig(**SHAPES[self.shape], tie_word_embeddings=True, pad_token_id=0, num_labels=1)
         options = training_options(output_dir, self.batch_size) | {"bf16": self.bf16, "remove_unused_columns": False}
         args = transformers.TrainingArguments(**options, use_cpu=not torch.cuda.is_available())
-        if self.task == "sft":
+        if self.task != "reward":
             trainer_class = transformers.Trainer if self.side == "stock" else hf_rlhf_trainers.SFTTrainer
-            model, collator = transformers.LlamaForCausalLM(config), hf_rlhf_trainers.SFTDataCollator()
+            model_class, collator = transformers.LlamaForCausalLM, hf_rlhf_trainers.SFTDataCollator()
         else:
             trainer_class = _StockRewardTrainer if self.side == "stock" else hf_rlhf_trainers.RewardTrainer
-            model, collator = transformers.LlamaForSequenceClassification(config), _pad_pairs
+            model_class, collator = transformers.LlamaForSequenceClassification, _pad_pairs
+        with args.device:
+            model = model_class(config)
         generator = np.random.default_rng(0)
         rows = [_row(self.task, generator, config.vocab_size) for _ in range(self.rows)]
         trainer = trainer_class(model, args, collator, rows)
@@ -64,6 +67,9 @@ def _row(task: str, generator: np.random.Generator, vocabulary: int) -> dict[str
         length = np.clip(generator.lognormal(np.log(median), 0.7), 4, most)
         return generator.integers(3, vocabulary, int(length)).tolist()
 
+    if task == "equal":
+        ids = generator.integers(3, vocabulary, 512).tolist()
+        return {"input_ids": ids, "labels": ids}
     prompt, first, second = tokens(200, 1024), tokens(100, 512), tokens(100, 512)
     if task == "sft":
         return {"input_ids": prompt + first, "labels": [-100] * len(prompt) + first}

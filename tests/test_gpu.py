@@ -5,7 +5,7 @@ import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from hf_rlhf_trainers import RewardTrainer, SFTArguments, SFTTrainer
-from hf_rlhf_trainers.packing import attention, flash
+from hf_rlhf_trainers.packing import attention, flash, fused
 from hf_rlhf_trainers.packing.layout import Layout
 
 from . import tiny
@@ -47,6 +47,21 @@ def test_fused_attention_equals_the_cpus(backend, dtype, window, monkeypatch, no
     for a, b in zip(found, expected, strict=True):
         assert tiny.relative_error({"": a}, {"": b}) < (1e-4 if dtype == torch.float32 else 0.02)
     assert notices() == []  # A kernel that failed its test would have said so.
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("visible", [True, False, torch.ones(37, 37, dtype=torch.bool).tril(-3)], ids=list("CFM"))
+def test_a_rings_block_of_attention_equals_the_cpus(dtype, visible):
+    def results(device, dtype):
+        *inputs, gradient = (each.to(device, dtype) for each in tensors)
+        mask = visible if isinstance(visible, bool) else visible.to(device)
+        output, lse = fused.fused_forward(*inputs, mask, 0.2)
+        lse = lse.nan_to_num(neginf=0)  # In a ring some other block has a key that the query sees.
+        return [each.cpu() for each in (output, lse, *fused.fused_backward(*inputs, mask, 0.2, gradient, output, lse))]
+
+    tensors = [torch.randn(37, heads, 16).to(dtype) for heads in (4, 2, 2, 4)]
+    for a, b in zip(results(DEVICE, dtype), results("cpu", torch.float32), strict=True):
+        assert tiny.relative_error({"": a}, {"": b}) < (1e-4 if dtype == torch.float32 else 0.02)
 
 
 @pytest.mark.parametrize("task", ["sft", "reward"])
