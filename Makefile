@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 INSTALL := $(BIN)/python -m pip install --quiet
 OLDEST := $(VENV)/oldest
 
-.PHONY: demo test test-all test-oldest lint
+.PHONY: demo test test-all test-oldest test-install lint
 
 demo: $(VENV)/.library
 	$(BIN)/python examples/demo.py
@@ -19,6 +19,9 @@ test-all: $(VENV)/.development
 test-oldest: $(VENV)/.development $(OLDEST)/.installed
 	PYTHONPATH=$(abspath $(OLDEST)) $(BIN)/python -c "import transformers; assert transformers.__version__ == '5.17.0'"
 	PYTHONPATH=$(abspath $(OLDEST)) $(BIN)/python -m pytest -q -n 2 --dist worksteal -m "not launch" --ignore tests/test_learning.py
+
+test-install: $(VENV)/.development
+	tests/install.sh $(abspath $(BIN))/python
 
 lint: $(VENV)/.development
 	$(BIN)/ruff check .

@@ -1,27 +1,74 @@
+"""The manual's code runs, and its links lead somewhere."""
+
 import re
+import shlex
+import sys
+from functools import partial
+from pathlib import Path
+from types import ModuleType
 
 import pytest
 
-from . import launching, tiny
+from hf_rlhf_trainers.cli import main
+
+from . import commands, launching, tiny
+from .ranks import engines
+
+PAGES = ["README.md", *sorted(f"docs/{page.name}" for page in (launching.ROOT / "docs").glob("*.md"))]
+FOLLOWS = {"docs/checkpoints.md": "docs/reward.md"}  # It scores with the model that the other page trains.
+ON_RANKS = "docs/distributed.md"
 
 
-@pytest.mark.parametrize(
-    "pages",
-    [
-        ["README.md"],
-        ["docs/sft.md"],
-        ["docs/models.md"],
-        ["docs/ppo.md"],
-        ["docs/ilql.md"],
-        ["docs/dpo.md"],
-        ["docs/grpo.md"],
-        ["docs/reward.md", "docs/checkpoints.md"],
-        ["docs/data.md", "docs/command.md"],
-    ],
-)
-def test_the_snippets_run_and_leave_what_they_promise(pages, tmp_path):
-    model, namespace = tiny.saved(tiny.language_model()), {}
-    text = "".join((launching.ROOT / page).read_text(encoding="utf-8") for page in pages)
-    for snippet in re.findall(r"```python\n(.*?)```", text, re.DOTALL):
-        exec(snippet.replace("EleutherAI/pythia-70m", model), namespace)
-    assert (tmp_path / "out/model.safetensors").is_file()
+def text_of(page):
+    return (launching.ROOT / page).read_text(encoding="utf-8")
+
+
+def snippets(page):
+    blocks = re.findall(r"^```(python|yaml|sh)\n(.*?)^```", text_of(page), re.DOTALL | re.MULTILINE)
+    return [(kind, code) for kind, code in blocks if kind != "sh" or re.search("^hf-rlhf ", code, re.MULTILINE)]
+
+
+def run_page(page, model, _engine=None):
+    sys.modules["snippets"] = ModuleType("snippets")  # Arguments are pickled, so their class needs a module.
+    namespace = vars(sys.modules["snippets"])
+    for kind, code in snippets(page):
+        code = code.replace("EleutherAI/pythia-70m", model)
+        if kind == "python":
+            exec(code, namespace)
+        elif kind == "yaml":
+            Path(code.partition("\n")[0].removeprefix("# ")).write_text(code, encoding="utf-8")
+        else:
+            for line in code.replace("\\\n", "").splitlines():
+                _, command, *flags = shlex.split(line.partition(" > ")[0], comments=True)
+                assert main([command, *flags, *["--max_steps", "2"] * (command in commands.ROWS)]) == 0
+    return namespace["rewards"].tolist() if page == ON_RANKS else None
+
+
+@pytest.fixture
+def model():
+    Path("examples").symlink_to(launching.ROOT / "examples")
+    return tiny.saved(tiny.language_model(max_position_embeddings=2048))
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if snippets(page) and page != ON_RANKS])
+def test_a_pages_snippets_run_and_save_a_model(page, model):
+    for each in filter(None, (FOLLOWS.get(page), page)):
+        run_page(each, model)
+    assert [file for file in Path().rglob("*.safetensors") if file.parts[0] != model]
+
+
+@pytest.mark.launch
+def test_the_snippets_for_several_processes_run_on_two(model):
+    ((first, second),) = engines.on_ranks("zero3", [partial(run_page, ON_RANKS, model)])
+    assert len(first) == 2
+    assert first == second
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_lead_to_files_and_headings(page):
+    prose = re.sub(r"^```.*?^```", "", text_of(page), flags=re.DOTALL | re.MULTILINE)
+    for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
+        target = (launching.ROOT / page).parent / path if path else launching.ROOT / page
+        assert target.exists(), path
+        headings = re.findall(r"^#+ (.*)", text_of(target), re.MULTILINE) if anchor else []
+        assert not anchor or anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings]

@@ -1,10 +1,13 @@
 import json
+import os
 import re
 import runpy
+import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+from transformers import AutoModelForCausalLM
 
 from . import launching, tiny
 
@@ -47,3 +50,15 @@ def test_the_demo_prints_figures_before_and_after(model):
     assert after < before
     assert [pair[0] == pair[1] for pair in re.findall(r"([+-][\d.]+) \(([+-][\d.]+)\)", output)] == [True, True]
     assert Path("out/demo/sft/generated_predictions.jsonl").is_file()
+
+
+@pytest.mark.launch
+def test_the_pipeline_goes_from_fine_tuning_to_an_export_that_is_judged(model):
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    command = [EXAMPLES / "pipeline/run.sh", Path(model).absolute(), Path("out").absolute(), "--max_steps", "2"]
+    environment = os.environ | {"PATH": path, "OMP_NUM_THREADS": "1"}
+    run = subprocess.run(command, cwd=launching.ROOT, env=environment, capture_output=True, text=True, timeout=600)
+    assert run.returncode == 0, run.stderr
+    assert len(re.findall(r"Scored 60 rows\. The mean score is -?\d", run.stderr)) == 2
+    before, after = (AutoModelForCausalLM.from_pretrained(f"out/{stage}") for stage in ("sft", "final"))
+    assert 0 < tiny.relative_error(tiny.weights(after), tiny.weights(before)) < 0.1
