@@ -151,6 +151,27 @@ def test_the_installed_command_runs_in_an_ascii_terminal(model, monkeypatch):
     )
 
 
+@pytest.mark.parametrize(
+    ("task", "row", "shown"),
+    [
+        ("dpo", pair("a", " cat sat", " cat ran"), "chosen:   a⟦ cat sat</s>⟧\nrejected: a⟦ cat ran</s>⟧"),
+        ("ilql", {"prompt": "a", "completion": " cat", "reward": 1}, "a⟦ cat</s>⟧"),
+        ("ppo", pair("a", " cat", " dog"), "a⟦⟧"),
+        ("grpo", {"input_ids": tiny.tokenizer().encode("a cat")}, "a cat⟦⟧"),
+        ("score", {"prompt": "a", "predict": " cat", "label": " dog"}, "⟦a cat</s>⟧"),
+    ],
+)
+def test_every_method_is_checked_with_its_own_encoder(task, row, shown, model):
+    report = check_data(task, model, [row, row, {"prompt": 1}])
+    assert (report.usable_rows, report.duplicates, report.bad_rows, report.examples["row 0"]) == (2, 1, 1, shown)
+    assert "error: row 2" in str(report)
+
+
+def test_a_prompt_is_checked_against_the_room_that_its_completion_leaves(model):
+    report = check_data("ppo", model, [{"prompt": " a" * 5}], max_length=8, max_completion_length=4)
+    assert (report.max_length, report.cut_tokens) == (4, 1)
+
+
 def test_a_row_that_scoring_keeps_is_not_reported_as_dropped(model):
     rows = [pair("", " good" + " very" * 9, " bad" + " very" * 9)]
     training, scoring = (check_data(task, model, rows, max_length=4) for task in ("reward", "score"))

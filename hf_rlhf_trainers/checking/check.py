@@ -10,21 +10,27 @@ import numpy as np
 from ..data.collators import PairwiseDataCollator, SFTDataCollator
 from ..data.columns import ColumnMapping
 from ..data.demonstrations import LABEL_MASKS, DemonstrationEncoder
-from ..data.encoders import RowEncoder
+from ..data.encoders import Limits, RowEncoder
+from ..data.episodes import EpisodeEncoder
 from ..data.options import DataOptions, check_choice, check_max_length
+from ..data.preferences import PreferenceEncoder, TrainingPreferenceEncoder
 from ..data.preparation import Preparation
-from ..data.ranked import RankingEncoder, TrainingRankingEncoder
+from ..data.prompts import PromptEncoder
+from ..data.ranked import RankingEncoder, ScoringEncoder, TrainingRankingEncoder
 from ..data.sources import RowSource, open_source
 from ..data.templates import adopt_template, template_tokens
 from ..models.anatomy import is_encoder_decoder
 from ..models.limits import row_limits
 from ..models.loading import load_skeleton, load_tokenizer
 from ..packing.layout import Layout
-from .marking import marked_demonstration, marked_ranking
+from ..trainers.arguments import OnlineOptions
+from .marking import marked_demonstration, marked_preference, marked_prompt, marked_ranking
 from .report import DataReport
 from .survey import Finding, Survey
 
-TASKS = ("sft", "reward", "predict", "score")
+TASKS = ("sft", "reward", "dpo", "grpo", "ppo", "ilql", "predict", "score")
+_SAMPLING = ("grpo", "ppo")
+_INFERENCE = ("predict", "score")
 
 
 def check_data(
@@ -41,18 +47,20 @@ def check_data(
     data_encoding: str | None = None,
     batch_size: int = 8,
     show: int = 3,
+    max_completion_length: int | None = None,
 ) -> DataReport:
     """Report what a trainer would make of `data`. No weights are loaded, and a bad row is reported, not raised.
 
     The options from `columns` to `data_encoding` are the training arguments of those names.
 
     Args:
-        task: `sft` or `reward` for training data; `predict` or `score` for the input of such a model.
+        task: The command that will get the data: any that trains, `predict` or `score`.
         model: A model's name or folder, for its tokenizer and config.
         data: Anything that a trainer takes as one dataset. A stream is read to its end.
         eval_data: Evaluation data, which is checked too and searched for the prompts of `data`.
         batch_size: The batch size for which to estimate what computing each token once saves.
         show: How many rows to show with their trained tokens marked.
+        max_completion_length: For `grpo` and `ppo`, the room that a prompt must leave. By default the trainers'.
 
     Raises:
         DataError: If a dataset cannot be opened at all.
@@ -61,8 +69,10 @@ def check_data(
     check_max_length(max_length)
     if batch_size < 1 or show < 0:
         raise ValueError(f"batch_size must be 1 or more and show 0 or more; got {batch_size} and {show}.")
-    if train_on != "answers" and task in ("reward", "score"):
-        raise ValueError("train_on is for fine-tuning; a reward model reads whole rows.")
+    if train_on != "answers" and task not in ("sft", "ilql", "predict"):
+        raise ValueError(f"train_on is for fine-tuning, and not for {task}.")
+    if max_completion_length is not None and (task not in _SAMPLING or max_completion_length < 1):
+        raise ValueError("max_completion_length is for grpo and ppo, and must be 1 or more.")
     options = DataOptions(
         ColumnMapping.parse(columns), data_encoding, max_length_strategy=max_length_strategy, train_on=train_on
     )
@@ -74,9 +84,14 @@ def check_data(
         raise ValueError(f"{model} holds no tokenizer.")
     if chat_template_path is not None:
         adopt_template(tokenizer, chat_template_path)
-    checker = _Checker(task, skeleton, tokenizer, options, max_length, batch_size)
+    limits = row_limits(skeleton, tokenizer, max_length)
+    if limits.embeddings and max(template_tokens(tokenizer).values(), default=0) >= limits.embeddings:
+        limits = replace(limits, embeddings=len(tokenizer))  # As a trainer would resize them.
+    if task in _SAMPLING and not is_encoder_decoder(skeleton):
+        limits = limits.leaving(max_completion_length or OnlineOptions.max_completion_length)
+    checker = _Checker(task, is_encoder_decoder(skeleton), tokenizer, options, limits, batch_size)
 
-    survey = checker.survey(source, training=task in ("sft", "reward"), show=show)
+    survey = checker.survey(source, training=task not in _INFERENCE, show=show)
     if eval_source is None:
         return checker.report(survey)
     eval_survey = checker.survey(eval_source, training=False, show=0)
@@ -86,10 +101,10 @@ def check_data(
 @dataclass(frozen=True)
 class _Checker:
     task: str
-    model: Any
+    encoder_decoder: bool
     tokenizer: Any
     options: DataOptions
-    max_length: int | None
+    limits: Limits
     batch_size: int
 
     def survey(self, source: RowSource, training: bool, show: int) -> Survey:
@@ -99,7 +114,7 @@ class _Checker:
 
     def report(self, survey: Survey, in_eval: Finding | None = None) -> DataReport:
         account, lengths, source = survey.account, np.asarray(survey.lengths), survey.source
-        max_length = row_limits(self.model, self.tokenizer, self.max_length).max_length
+        max_length = self.limits.max_length
         findings = {
             "have a better and a worse response that are identical": survey.identical_pairs,
             "have an empty answer": survey.empty_answers,
@@ -144,32 +159,35 @@ class _Checker:
 
     @property
     def _keeps_every_row(self) -> bool:
-        return self.task in ("predict", "score")
-
-    @property
-    def _ranks(self) -> bool:
-        return self.task in ("reward", "score")
+        return self.task in _INFERENCE
 
     def _encoder(self, training: bool) -> RowEncoder:
-        limits = row_limits(self.model, self.tokenizer, self.max_length)
-        if limits.embeddings and max(template_tokens(self.tokenizer).values(), default=0) >= limits.embeddings:
-            limits = replace(limits, embeddings=len(self.tokenizer))  # As a trainer would resize them.
-        if self._ranks:
-            return (TrainingRankingEncoder if training else RankingEncoder)(self.tokenizer, limits)
-        encoder_decoder = is_encoder_decoder(self.model)
-        return DemonstrationEncoder(
-            self.tokenizer, limits, encoder_decoder=encoder_decoder, training=training, train_on=self.options.train_on
+        given = (self.tokenizer, self.limits)
+        if self.task in ("reward", "score"):
+            return (TrainingRankingEncoder if training else ScoringEncoder if self.task == "score" else RankingEncoder)(
+                *given
+            )
+        if self.task == "dpo":
+            return (TrainingPreferenceEncoder if training else PreferenceEncoder)(*given, self.encoder_decoder)
+        if self.task in _SAMPLING:
+            return PromptEncoder(*given, self.encoder_decoder)
+        return (EpisodeEncoder if self.task == "ilql" else DemonstrationEncoder)(
+            *given, encoder_decoder=self.encoder_decoder, training=training, train_on=self.options.train_on
         )
 
     def _marked(self, row: dict[str, Any]) -> str:
-        if self._ranks:
+        if self.task in ("reward", "score"):
             return marked_ranking(row, self.tokenizer)
+        if self.task == "dpo":
+            return marked_preference(row, self.tokenizer, self.encoder_decoder)
+        if self.task in _SAMPLING:
+            return marked_prompt(row, self.tokenizer)
         token_row = {name: row[name] for name in ("input_ids", "labels", "attention_mask", *LABEL_MASKS) if name in row}
         collated = {name: values[0].tolist() for name, values in SFTDataCollator()([token_row]).items()}
-        return marked_demonstration(collated, self.tokenizer, is_encoder_decoder(self.model))
+        return marked_demonstration(collated, self.tokenizer, self.encoder_decoder)
 
     def _saved_share(self, rows: list[dict[str, Any]]) -> float | None:
-        if not rows or is_encoder_decoder(self.model):
+        if not rows or self.encoder_decoder or self.task in _SAMPLING:
             return None
         distinct = padded = 0
         for start in range(0, len(rows), self.batch_size):

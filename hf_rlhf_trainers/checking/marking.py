@@ -4,8 +4,8 @@ from itertools import groupby
 from typing import Any
 
 from ..data.errors import printable
-from ..data.rankings import Ranking
-from ..data.transcripts import common_start
+from ..data.prefixes import common_start_of_all
+from ..data.rankings import LABELS_COLUMN, Ranking
 from ..losses.cross_entropy import IGNORE
 
 OPEN, CLOSE = "\N{MATHEMATICAL LEFT WHITE SQUARE BRACKET}", "\N{MATHEMATICAL RIGHT WHITE SQUARE BRACKET}"
@@ -35,12 +35,33 @@ def marked_ranking(row: dict[str, Any], tokenizer: Any) -> str:
     first, *others = ranking.sequences
     if not others:
         return OPEN + _text(first, tokenizer) + CLOSE
-    shared = first[: min(common_start(first, other) for other in others)]
-    names = ["chosen:", "rejected:"] if ranking.ranks == [0, 1] else [f"rank {rank + 1}:" for rank in ranking.ranks]
+    shared = first[: common_start_of_all(ranking.sequences)]
     lines = [f"{'shared:':10}{_text(shared, tokenizer)}"] if shared else []
-    for _, name, ids in sorted(zip(ranking.ranks, names, ranking.sequences, strict=True)):
+    for _, name, ids in sorted(zip(ranking.ranks, _names(ranking), ranking.sequences, strict=True)):
         lines.append(f"{name:10}{OPEN}{_text(ids[len(shared) :], tokenizer, shared)}{CLOSE}")
     return "\n".join(lines)
+
+
+def marked_preference(row: dict[str, Any], tokenizer: Any, encoder_decoder: bool) -> str:
+    """Each response whole, best first, with the tokens that are scored in marks."""
+    ranking = Ranking.from_row(row)
+    responses = sorted(zip(ranking.ranks, _names(ranking), ranking.sequences, row[LABELS_COLUMN], strict=True))
+    return "\n".join(
+        f"{name:10}"
+        + marked_demonstration({"input_ids": ids, "labels": labels}, tokenizer, encoder_decoder).replace(
+            "\n", f"\n{'':10}"
+        )
+        for _, name, ids, labels in responses
+    )
+
+
+def marked_prompt(row: dict[str, Any], tokenizer: Any) -> str:
+    """The prompt, and empty marks where its completion will be."""
+    return _text(row["input_ids"], tokenizer) + OPEN + CLOSE
+
+
+def _names(ranking: Ranking) -> list[str]:
+    return ["chosen:", "rejected:"] if ranking.ranks == [0, 1] else [f"rank {rank + 1}:" for rank in ranking.ranks]
 
 
 def _text(ids: list[int], tokenizer: Any, before: list[int] | None = None) -> str:

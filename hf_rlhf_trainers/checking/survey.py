@@ -15,11 +15,12 @@ from ..data.account import Account, Encoded
 from ..data.demonstrations import DemonstrationEncoder
 from ..data.encoders import RowEncoder
 from ..data.errors import printable
+from ..data.prefixes import common_start, common_start_of_all
 from ..data.preparation import Preparation
+from ..data.prompts import PromptEncoder
 from ..data.rankings import Ranking
 from ..data.records import Record
 from ..data.sources import RowSource
-from ..data.transcripts import common_start
 
 SAMPLE_ROWS = 1024
 
@@ -138,6 +139,8 @@ def _token_record(row: Any, encoder: RowEncoder) -> Record:
         prompt, answer = encoder.read_tokenized(row)
         return Record(prompt, (answer,), layout="tokenised")
     ranking = Ranking.from_row(row)
+    if isinstance(encoder, PromptEncoder):
+        return Record(ranking.sequences[0], (), layout="tokenised")
     first, *others = ranking.sequences
     shared = min((common_start(first, other) for other in others if other != first), default=0)
     scores = tuple(-float(rank) for rank in ranking.ranks)
@@ -151,12 +154,12 @@ def _split(record: Record) -> tuple[Any, list[Any]]:
         return record.prompt, []
     if record.is_conversation:
         turns = [turn for turn, entry in enumerate(wholes[0]) if entry["role"] == "assistant"]
-        end = min(turns[-1] if turns else len(wholes[0]), *(common_start(wholes[0], whole) for whole in wholes))
+        end = min(turns[-1] if turns else len(wholes[0]), common_start_of_all(wholes))
         return wholes[0][:end], list(record.responses)
     if record.prompt or len(wholes) == 1:
         return record.prompt, list(record.responses)
     # Whole texts may go on alike for a few words, so their prompt is taken to end with a line or a speaker's name.
-    shared = wholes[0][: min(common_start(wholes[0], whole) for whole in wholes)]
+    shared = wholes[0][: common_start_of_all(wholes)]
     line_start = shared.rfind("\n") + 1
     speaker, colon, _ = shared[line_start:].partition(":")
     end = line_start + len(speaker + colon) if line_start and colon and speaker.isalpha() else line_start

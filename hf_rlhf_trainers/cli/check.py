@@ -11,13 +11,14 @@ def run(command: str, description: str, flags: Sequence[str]) -> int:
     # An option that is left out takes `check_data`'s default.
     parser = Parser(f"hf-rlhf {command}", description=description, argument_default=argparse.SUPPRESS)
     add = parser.add_argument
-    add("--task", required=True, help="sft or reward for training data; predict or score for such a model's input")
+    add("--task", required=True, help="the command that will get the data: any that trains, predict or score")
     add("--model", required=True, help="a model's name or folder, for its tokenizer and config")
     add("--data", required=True, help="a JSON, JSON Lines, CSV, TSV or Parquet file, or hub_name:split")
     add("--eval_data", help="evaluation data, which is checked too and searched for the same prompts")
     add("--columns", help="other names for columns, as in prompt=question,completion=answer")
     add("--max_length", type=int, help="the most tokens in a row (default: the model's context)")
     add("--max_length_strategy", help="truncate (default), drop or raise")
+    add("--max_completion_length", type=int, help="for grpo and ppo, the room that a prompt must leave (default: 64)")
     add("--train_on", help="answers (default), last_answer or all")
     add("--chat_template_path", help="a .jinja file, or a tokenizer whose chat template to use")
     add("--data_encoding", help="the encoding of files that are not Unicode, such as cp1251")

@@ -13,7 +13,7 @@ from ..losses.cross_entropy import IGNORE
 from ..losses.ranking import ABSENT
 from .collators import SFTDataCollator
 from .demonstrations import SOURCE_COLUMN, Source
-from .preferences import shared_start
+from .prefixes import shared_start
 from .truncation import split_at_answer
 
 

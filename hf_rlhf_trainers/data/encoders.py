@@ -1,7 +1,7 @@
 """One dataset row in, one row of token ids out, with an account of what was cut."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -25,6 +25,14 @@ class Limits:
     max_length: int | None = None
     positions: int | None = None
     embeddings: int | None = None
+
+    def leaving(self, room: int) -> "Limits":
+        """The limits of a decoder's prompt, after which a completion needs `room` tokens."""
+        if self.max_length is None:
+            return self
+        if room >= self.max_length:
+            raise ValueError(f"max_completion_length={room} leaves no room for a prompt in {self.max_length} tokens.")
+        return replace(self, max_length=self.max_length - room, positions=self.positions and self.positions - room)
 
     def check(self, ids: list[int]) -> list[int]:
         """Return `ids` if the model can run them."""

@@ -1,6 +1,5 @@
 """Ranked responses for a language model, which is scored on the responses' own tokens."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -8,6 +7,7 @@ from ..losses.cross_entropy import IGNORE
 from .account import Encoded
 from .encoders import Limits
 from .errors import DataError
+from .prefixes import common_start_of_all, shared_start
 from .ranked import RankingEncoder, TrainingRankingEncoder
 from .rankings import LABELS_COLUMN, Ranking, prompt_ids
 from .records import Record
@@ -80,22 +80,12 @@ class PreferenceEncoder(RankingEncoder):
             return whole, [each.labels for each in examples], note
         # As for a reward model, a text's tokens do not depend on where its prompt ends.
         prompt = [self.records.for_decoder(replace(record, responses=())).input_ids] if record.prompt else []
-        start = _common_length([*prompt, *whole.sequences]) if prompt else shared_start(whole.sequences)
+        start = common_start_of_all([*prompt, *whole.sequences]) if prompt else shared_start(whole.sequences)
         return whole, _labelled_from(start, whole.sequences), note
 
 
 class TrainingPreferenceEncoder(TrainingRankingEncoder, PreferenceEncoder):
     """A `PreferenceEncoder` for rows that must hold a preference."""
-
-
-def shared_start(sequences: Sequence[list[Any]]) -> int:
-    """How many items all the sequences start with, leaving each at least one. A single sequence shares none."""
-    return _common_length([each[:-1] for each in sequences]) if len(sequences) > 1 else 0
-
-
-def _common_length(sequences: Sequence[list[Any]]) -> int:
-    columns = enumerate(zip(*sequences, strict=False))
-    return next((at for at, items in columns if items.count(items[0]) < len(items)), min(map(len, sequences)))
 
 
 def _labelled_from(start: int, sequences: list[list[int]]) -> Labels:

@@ -81,7 +81,11 @@ class ScoringEncoder(RankingEncoder):
             return super().__call__(row)
         prompt, reply = row.get("prompt"), read_text(row["predict"], "predict")
         ids = self.records.replied(prompt, reply) if isinstance(prompt, str) else None
-        return super().__call__({"prompt": prompt, "completion": reply} if ids is None else {"input_ids": ids})
+        return super().__call__(row if ids is None else {"input_ids": ids})
+
+    def read(self, row: Row) -> Record:
+        """A raw row's record. That of a prediction leaves out its label."""
+        return super().read({"prompt": row.get("prompt"), "completion": row["predict"]} if is_prediction(row) else row)
 
 
 def is_prediction(row: Any) -> bool:

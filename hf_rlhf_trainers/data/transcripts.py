@@ -7,6 +7,7 @@ from typing import Any
 from .chat import MARKER, ChatRenderer, changing_calls
 from .errors import DataError, unexpected
 from .messages import ROLES, Message
+from .prefixes import common_start
 
 Span = tuple[int, int]
 
@@ -121,12 +122,3 @@ class Transcript:
     def _has_all_of(self, entry: Message) -> bool:
         texts = (entry.get(key) for key in ("content", *_REASONING_KEYS))
         return all(part.strip() in self.text for text in texts if isinstance(text, str) for part in _TAG.split(text))
-
-
-def common_start(first: Any, second: Any) -> int:
-    """The length of the start that two texts or lists share."""
-    low, high = 0, min(len(first), len(second))
-    while low < high:  # By halves, since comparing slices is far quicker than comparing items.
-        middle = (low + high + 1) // 2
-        low, high = (middle, high) if first[low:middle] == second[low:middle] else (low, middle - 1)
-    return low

@@ -2,7 +2,6 @@
 
 from abc import ABC
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from math import gcd
 from pathlib import Path
 from statistics import fmean, pstdev
@@ -172,16 +171,9 @@ class EpisodesMixin(PredictionsMixin, ReferenceMixin, ABC):
         }
 
     def _encoder(self, split: Split, is_file: bool) -> PromptEncoder:
-        limits, room = self._limits(), self.args.max_completion_length
-        if limits.max_length is not None and not is_encoder_decoder(self.model):
-            if room >= limits.max_length:
-                raise ValueError(
-                    f"max_completion_length={room} leaves no room for a prompt in {limits.max_length} tokens."
-                )
-            limits = replace(
-                limits, max_length=limits.max_length - room, positions=limits.positions and limits.positions - room
-            )
-        return PromptEncoder(self._tokenizer_for(self.model), limits, is_encoder_decoder(self.model))
+        limits, is_seq2seq = self._limits(), is_encoder_decoder(self.model)
+        limits = limits if is_seq2seq else limits.leaving(self.args.max_completion_length)
+        return PromptEncoder(self._tokenizer_for(self.model), limits, is_seq2seq)
 
     def _default_collator(self) -> Any:
         return collate_prompts
