@@ -12,7 +12,7 @@ cd "$work"
 cp "$root/examples/data/replies_eval.jsonl" pairs.jsonl
 
 fails_saying() { # The text, and then a command.
-    ! "${@:2}" 2> errors.log && grep "$1" errors.log
+    ! "${@:2}" 2> errors.log && grep "$1" errors.log || { cat errors.log; return 1; }
 }
 
 for source in dist/*.whl dist/*.tar.gz "git+file://$root"; do

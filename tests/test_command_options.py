@@ -194,6 +194,10 @@ def test_a_feature_whose_extra_is_missing_says_so(monkeypatch, capsys, notices):
         monkeypatch.setitem(sys.modules, library, None)
     assert commands.train("sft", "--load_in_4bit", "--lora_rank", 2) == 2
     assert "pip install bitsandbytes" in capsys.readouterr().err
+    with monkeypatch.context() as patch:
+        patch.setitem(sys.modules, "deepspeed", None)
+        assert commands.train("sft", "--deepspeed", "zero2.json") == 2
+    assert "pip install deepspeed" in capsys.readouterr().err
     assert commands.train("sft") == 0
     assert ["hf-rlhf-trainers[plots]" in notice for notice in notices()] == [True]
     assert not list(Path("out").glob("*.png"))

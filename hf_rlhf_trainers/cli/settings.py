@@ -10,6 +10,7 @@ from typing import Any
 from transformers import Seq2SeqTrainingArguments
 
 from .. import __version__
+from ..dependencies import require
 from ..trainers.arguments import SharedOptions
 from .config_file import read_config, write_config
 from .options import Option, options_of
@@ -51,6 +52,8 @@ class Settings:
             given[name] = options[name].read(value[0] if is_one_text else value, f"--{name}")
         if missing := [f"--{name}" for name, each in options.items() if each.default is MISSING and name not in given]:
             raise UsageError(f"Pass {' and '.join(missing)}. See hf-rlhf {command} --help.")
+        if given.get("deepspeed"):  # transformers would speak of missing metadata.
+            require("deepspeed", "--deepspeed")
         return cls(command, options, given)
 
     def build(self, dataclass_type: type, **defaults: Any) -> Any:
