@@ -44,6 +44,7 @@ def test_flags_override_the_file_which_overrides_the_defaults():
         ("run_name: 1.10", "1.10"),
         ("output_dir: 2026-01-02", "2026-01-02"),
         ("max_length: null", None),
+        ("report_to:", "none"),
         ("report_to: [tensorboard, wandb]", ["tensorboard", "wandb"]),
         ("label_names: labels", ["labels"]),
         ("lr_scheduler_kwargs: {min_lr: 1e-6}", {"min_lr": 1e-6}),
@@ -54,6 +55,15 @@ def test_flags_override_the_file_which_overrides_the_defaults():
 )
 def test_a_files_value_is_read_as_its_option_needs(line, expected):
     assert parse(text=line).given[line.partition(":")[0]] == expected
+
+
+@pytest.mark.parametrize(
+    ("written", "meant"), [("q, v", ["q", "v"]), ("[q]", ["q"]), ("all", "all-linear"), (".*q", ".*q")]
+)
+def test_target_modules_are_read_in_every_usual_form(written, meant):
+    text = f"lora_rank: 2\nlora_alpha: 4\ntarget_modules: {written}"
+    assert parse(text=text).build(TrainingInputs).adapter["target_modules"] == meant
+    assert parse("--lora_rank", "0", text=text).build(TrainingInputs).adapter is None
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -72,7 +82,7 @@ def test_a_mapping_becomes_the_config_object_that_a_field_takes():
 def test_flags_mean_what_they_mean_to_hf_argument_parser():
     flags = "--use_cpu --output_dir o --learning-rate 3e-4 --no_remove_unused_columns --optim sgd --tf32 false "
     flags += "--reward_weights 1 -2 --eval_strategy steps --warmup_steps 0.1 --report_to none --scale_rewards batch "
-    flags += '--lr_scheduler_kwargs {"power":2} --gradient_accum 2 --include_for_metrics loss'
+    flags += '--lr_scheduler_kwargs {"power":"2"} --gradient_accum 2 --include_for_metrics loss'
     flags = flags.split()
     (expected,) = HfArgumentParser(GRPOArguments).parse_args_into_dataclasses(flags)
     assert parse(*flags, arguments=GRPOArguments).build(GRPOArguments).to_dict() == expected.to_dict()
@@ -87,7 +97,7 @@ def test_the_saved_settings_have_every_field_but_no_secret_and_read_back(name):
     absent = {each.name for each in fields(arguments) if each.init} - yaml.safe_load(
         Path("saved.yaml").read_text()
     ).keys()
-    assert absent == {"hub_token", "local_rank", "resume_from_checkpoint"}
+    assert absent == {"hub_token", "do_train", "local_rank", "resume_from_checkpoint"}
     again = Settings.parse("sft", "", ["saved.yaml"], TrainingInputs, arguments)
     assert again.build(arguments).to_dict() == settings.build(arguments).to_dict()
     assert again.build(TrainingInputs) == settings.build(TrainingInputs)
@@ -129,7 +139,17 @@ def test_the_saved_settings_have_every_field_but_no_secret_and_read_back(name):
         (["--bf16", "--fp16"], None, 2, "fp16"),
         (["--num_ppo_epochs", "0"], None, 2, "num_ppo_epochs must be above 0"),
         (["--output_dir", "ppo.jsonl/out"], None, 2, "cannot be written"),
-        (["--report_to", "tensorbord"], None, 2, "tensorbord"),
+        (["--report_to", "tensorbord"], None, 2, "Did you mean tensorboard?"),
+        (["--data", "x"], None, 2, "Did you mean --train_data?"),
+        (["--per_device_eval_batch_size", "0"], None, 2, "must be above 0"),
+        (["--max_steps", "-1", "--num_train_epochs", "0"], None, 2, "num_train_epochs must be above 0"),
+        (["--lr_scheduler_type", "cosine_with_min_lr"], None, 2, "do not fit cosine_with_min_lr"),
+        (["--lr_scheduler_kwargs", "power=2"], None, 2, "must be a mapping"),
+        (["--use_liger_kernel"], None, 2, "pip install liger-kernel"),
+        (["--optim", "galore_adamw"], None, 2, "galore"),
+        (["--dataloader_persistent_workers"], None, 2, "needs --dataloader_num_workers"),
+        (["--reward_funcs", "rewards.py"], None, 2, "rewards.py:my_reward"),
+        (["--do_train", "false"], None, 2, "Evaluation needs --eval_data"),
         (["--report_to", "clearml"], None, 2, "pip install clearml"),
         (["--resume_from_checkpoint"], None, 2, "No valid checkpoint"),
         (["--resume_from_checkpoint", "base"], None, 2, "trainer_state.json is missing"),
@@ -156,7 +176,7 @@ def test_a_mistake_gets_one_line_before_any_weights_load(flags, text, status, me
         ([], "required: command"),
         (["sft"], "Pass --model and --train_data"),
         (["score", "--modle", "m", "--data", "d"], "Did you mean --model?"),
-        (["export", "--model", "m", "--output_dir", "o", "--dtype", "bf16"], "Did you mean bfloat16?"),
+        (["export", "--model", "m", "--output-dir", "o", "--dtype", "bf16"], "Did you mean bfloat16?"),
         (["check", "--task", "sft", "--model", "nowhere", "--data", "d"], "There is no model nowhere"),
         (["export", "--model", "nowhere", "--output_dir", "o"], "There is no model nowhere"),
     ],

@@ -1,8 +1,11 @@
 """What a training command does and leaves."""
 
 import json
+import os
 import re
 import signal
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -177,6 +180,66 @@ def test_an_adapter_is_trained_on_but_gets_no_second_one(capsys):
     assert "first is an adapter" in capsys.readouterr().err
     assert train("dpo", model="first") == 0
     assert isinstance(SFTTrainer("out", tiny.arguments()).model.peft_config["default"].r, int)
+
+
+@pytest.mark.usefixtures("_no_plots")
+@pytest.mark.parametrize("kind", ["bert", "roberta"])
+def test_an_encoders_whole_head_trains_over_a_quantised_base(kind):
+    model = tiny.saved(transformers.AutoModelForMaskedLM.from_config(tiny.config(kind)))
+    assert train("reward", *LORA, "--load_in_4bit", "--eval_data", "reward.jsonl", "--do_predict", model=model) == 0
+    expected = [row["chosen"] for row in commands.lines(Path("out/generated_predictions.jsonl").read_text())]
+    texts = [row["prompt"] + row["chosen"] for row in ROWS["reward"]]
+    assert RewardScorer.from_pretrained("out")(texts) == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.usefixtures("_no_plots")
+def test_a_resume_that_fails_or_has_nothing_to_do_keeps_the_runs_record(capsys):
+    assert train("sft", *LORA) == 0
+    record = {name: Path("out", name).read_text() for name in ("run_config.yaml", "train_results.json", "README.md")}
+    for command, flags, message in [
+        ("sft", ["--lora_rank", 4], "trained with --lora_rank 2"),
+        ("sft", [*LORA, "--lora_alpha", 4], "trained with --lora_alpha 16"),
+        ("sft", [*LORA, "--target_modules", "q_proj"], "doesn't match"),
+        ("dpo", LORA, "is of hf-rlhf sft"),
+    ]:
+        assert train(command, "--resume_from_checkpoint", *flags) == 2
+        assert message in capsys.readouterr().err.splitlines()[-1]
+    assert train("sft", "--resume_from_checkpoint", *LORA) == 0
+    assert {name: Path("out", name).read_text() for name in record} == record
+
+
+@pytest.mark.usefixtures("_no_plots")
+def test_a_mistake_that_shows_only_in_training_still_gets_one_line(capsys):
+    Path("rewards").mkdir()
+    Path("rewards/a_neighbour.py").write_text("ONE = [1]")
+    Path("rewards/mine.py").write_text("import a_neighbour\ndef few(completions): return a_neighbour.ONE")
+    assert train("grpo", "--reward_funcs", "rewards/mine.py:few") == 2
+    assert "few returned shape [1] for 8 completions" in capsys.readouterr().err.splitlines()[-1]
+    flags = ["--eval_data", "sft.jsonl", "--eval_strategy", "steps", "--eval_steps", 1]
+    assert train("sft", *flags, "--metric_for_best_model", "acuracy") == 2
+    assert "eval_perplexity" in capsys.readouterr().err.splitlines()[-1]
+
+
+def test_without_do_train_a_command_only_evaluates():
+    assert train("sft", "--do_train", "false", "--eval_data", "sft.jsonl") == 0
+    expected = SFTTrainer("base", tiny.arguments(output_dir="library")).evaluate(ROWS["sft"])["eval_perplexity"]
+    assert json.loads(Path("out/eval_results.json").read_text())["eval_perplexity"] == pytest.approx(expected, rel=1e-5)
+    assert not saved_weights("out")
+
+
+@pytest.mark.launch
+def test_ctrl_c_saves_even_if_it_also_ends_the_reader_of_the_logs():
+    script = "import signal, sys; signal.signal(signal.SIGINT, signal.default_int_handler); "
+    script += "from hf_rlhf_trainers.cli import main; main(sys.argv[1:])"
+    flags = [*commands.training_flags("sft"), "--max_steps", "400", "--logging_steps", "1"]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "bufsize": 0}
+    with subprocess.Popen([sys.executable, "-u", "-c", script, *flags], **pipes) as process:
+        next(line for line in process.stdout if b"grad_norm" in line)
+        os.kill(process.pid, signal.SIGINT)
+        next(line for line in process.stdout if b"Saving a checkpoint" in line)
+        process.stdout.close()
+    (checkpoint,) = Path("out").glob("checkpoint-*")
+    assert checkpoint.name != "checkpoint-400"
 
 
 @pytest.mark.launch

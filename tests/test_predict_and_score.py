@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from hf_rlhf_trainers import AutoModelForCausalLMWithILQLHeads, RewardScorer
+from hf_rlhf_trainers import AutoModelForCausalLMWithILQLHeads, AutoModelForCausalLMWithValueHead, RewardScorer
 from hf_rlhf_trainers.cli import main
 from hf_rlhf_trainers.data.chat import ensure_template
 
@@ -57,6 +57,19 @@ def test_predict_writes_what_generate_gives_and_its_metrics(capsys):
     assert lines(Path("again/generated_predictions.jsonl").read_text(encoding="utf-8")) == found
 
 
+def test_predict_runs_a_quantised_model():
+    found = predict(tiny.saved(tiny.language_model()), online.PROMPTS[:2], "--load_in_4bit")
+    model = AutoModelForCausalLMWithValueHead.from_pretrained("base", load_in_4bit=True)
+    assert [row["predict"] for row in found] == [generated(model, row["prompt"]) for row in online.PROMPTS[:2]]
+
+
+def test_a_policys_values_are_not_silently_taken_for_rewards(notices):
+    (trainer := online.ppo(max_steps=1)).train()
+    trainer.save_model()
+    RewardScorer.from_pretrained("out")
+    assert ["is a policy" in notice for notice in notices()] == [True]
+
+
 def test_predict_samples_by_its_seed():
     model, runs = tiny.saved(tiny.language_model()), enumerate(["1", "1", "2"])
     a, b, c = (predict(model, online.PROMPTS, "--top_p", "0.9", "--seed", seed, output_dir=str(n)) for n, seed in runs)
@@ -76,6 +89,7 @@ def test_predict_lets_q_heads_steer():
     [
         ("judge", online.PROMPTS, [], 2, "is a reward model"),
         ("base", [{"prompt": "a"}, {"prompt": 1}], [], 1, "row 2: `prompt` holds 1"),
+        ("base", tiny.pairs(1), [], 1, "completion=chosen"),
         ("base", online.PROMPTS, ["--temperature", "0"], 2, "must be above 0"),
         ("base", online.PROMPTS, ["--top_k", "3", "--do_sample", "false"], 2, "--top_k is for sampling"),
         ("base", online.PROMPTS, ["--train_data", "x"], 2, "Did you mean --data?"),

@@ -5,10 +5,12 @@ import io
 import os
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from importlib import import_module
 
 from .. import __version__
 from ..data.errors import DataError, printable
+from ..rollouts.errors import RewardError
 from .usage import Parser, UsageError
 
 _COMMANDS = {
@@ -34,11 +36,12 @@ def main(arguments: Sequence[str] | None = None) -> int:
         parsed = _parser().parse_args(arguments)
         name, (module, description) = f"{name} {parsed.command}", _COMMANDS[parsed.command]
         return import_module(f".{module}", __name__).run(parsed.command, description, parsed.flags)
-    except (DataError, UsageError) as error:
+    except (DataError, RewardError, UsageError) as error:
         print(printable(f"{name}: error: {error}"), file=sys.stderr)
         return 1 if isinstance(error, DataError) else 2
     except KeyboardInterrupt as interrupt:
-        print(printable(f"\n{name}: interrupted. {interrupt}".rstrip()), file=sys.stderr)
+        with suppress(BrokenPipeError):  # The reader of the logs may have had the same Ctrl-C.
+            print(printable(f"\n{name}: interrupted. {interrupt}".rstrip()), file=sys.stderr)
         return 130
     except BrokenPipeError:  # Such as `| head`. Python would complain again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

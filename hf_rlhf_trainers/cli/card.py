@@ -91,6 +91,8 @@ def _snippet(name: str, saved: SavedFolder, trainer: Any, trusts_code: bool) -> 
         library, model_class = "transformers", f"AutoModelFor{kind}"
     imports = f"from {library} import {model_class}"
     imports += ", AutoTokenizer" if library == "transformers" else "\nfrom transformers import AutoTokenizer"
+    if model_class.endswith("ValueHead"):
+        imports += "\n\n# This class restores the base as it was in training. `hf-rlhf export` makes a plain model."
     inputs = 'tokenizer("Hello", return_tensors="pt")'
     if is_chat:
         inputs = 'tokenizer.apply_chat_template(\n    [{"role": "user", "content": "Hello"}], '

@@ -10,9 +10,12 @@ from typing import Any
 def reward_source(name: str) -> Any:
     """The function that `module:function` or `file.py:function` names. Anything else is a reward model's name."""
     module, _, function = name.rpartition(":")
+    if name.endswith(".py"):
+        raise ValueError(f"Name the function too, as in {name}:my_reward.")
     if not module or not function.isidentifier() or Path(name).exists():
         return name
     if module.endswith(".py"):
+        sys.path.append(str(Path(module).parent.absolute()))  # As a script does, it may import its neighbours.
         namespace = runpy.run_path(module)
     else:
         if "" not in sys.path:

@@ -62,6 +62,8 @@ class PredictInputs(ModelInputs):
             raise ValueError(f"--{min(sampling)} is for sampling, which --do_sample false switches off.")
         if any(value <= 0 for value in (self.temperature, self.top_p, self.repetition_penalty) if value is not None):
             raise ValueError("--temperature, --top_p and --repetition_penalty must be above 0. See --do_sample false.")
+        if (self.top_k or 0) < 0 or (self.top_p or 0) > 1:
+            raise ValueError("--top_k must not be negative, and --top_p must be at most 1.")
         others = {"do_sample": True if sampling else self.do_sample, "repetition_penalty": self.repetition_penalty}
         return sampling | {name: value for name, value in others.items() if value is not None}
 
@@ -83,10 +85,12 @@ class TrainingInputs(ModelInputs):
         """The trainer's `peft_config`."""
         if (self.lora_rank or 0) < 0 or not 0 <= (self.lora_dropout or 0) < 1:
             raise ValueError("--lora_rank must not be negative, and --lora_dropout must be at least 0 and below 1.")
-        names = self.target_modules or []
-        is_pattern = len(names) == 1 and not re.fullmatch(r"[\w.,]+", names[0])  # As `all-linear` is to peft.
-        targets = names[0] if is_pattern else [part for name in names for part in name.split(",")]
-        return Tuning(None, self.lora_rank or None, self.lora_alpha, self.lora_dropout, targets).adapter
+        if self.lora_rank == 0:  # Which is how a flag overrides a file's adapter.
+            return None
+        names = [] if self.target_modules in (None, ["all"]) else self.target_modules or []
+        is_pattern = len(names) == 1 and not re.fullmatch(r"[\w., ]+", names[0])  # As `all-linear` is to peft.
+        targets = names[0] if is_pattern else " ".join(names).replace(",", " ").split()
+        return Tuning(None, self.lora_rank, self.lora_alpha, self.lora_dropout, targets).adapter
 
 
 @dataclass(kw_only=True)

@@ -6,12 +6,21 @@ from dataclasses import MISSING, Field, dataclass, fields
 from enum import Enum
 from typing import Any, get_args, get_origin, get_type_hints
 
+from transformers import TrainingArguments
+
 from ..data.errors import short
 from .usage import UsageError, not_a_choice
 
 _BOOLEANS = dict.fromkeys(("true", "t", "yes", "y", "on", "1"), True)
 _BOOLEANS |= dict.fromkeys(("false", "f", "no", "n", "off", "0"), False)
-_EXPECTED = {bool: "true or false", int: "a whole number", float: "a number", list: "a list", str: "one value"}
+_EXPECTED = {
+    bool: "true or false",
+    int: "a whole number",
+    float: "a number",
+    list: "a list",
+    dict: "a mapping",
+    str: "one value",
+}
 
 
 @dataclass(frozen=True)
@@ -55,7 +64,7 @@ class Option:
     def read(self, given: Any, label: str) -> Any:
         """The plain value of `given`: a text, a list of texts, a dict or None. `label` is what errors call it."""
         if given is None and type(None) in self.types:
-            return None
+            return "none" if self.name == "report_to" else None  # Some releases of transformers refuse None there.
         if isinstance(given, dict) and self._takes_mapping:
             return given
         if self.takes(list) and (isinstance(given, list) or (isinstance(given, str) and not self.takes(str))):
@@ -82,10 +91,12 @@ class Option:
                 return number(text)
         if self._takes_mapping and text.startswith("{"):
             try:
-                return json.loads(text)
+                mapping = json.loads(text)
             except ValueError as error:
                 raise UsageError(f"{self.name} is not valid JSON: {error}.") from None
-        return text if self.takes(str) or self.choices else MISSING
+            # `TrainingArguments` reads such a text itself, and then converts the quoted numbers in it.
+            return text if self.takes(str) and self.name in TrainingArguments.__dataclass_fields__ else mapping
+        return text if (self.takes(str) or self.choices) and not self.name.endswith("_kwargs") else MISSING
 
     @property
     def _takes_mapping(self) -> bool:

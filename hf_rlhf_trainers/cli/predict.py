@@ -8,15 +8,18 @@ from ..data.errors import printable
 from ..data.sources import check_source_name
 from ..metrics.predictions import PREDICTIONS_NAME
 from ..models.export import trained_task
+from ..models.options import Loading
 from ..trainers.arguments import ILQLArguments, SFTArguments
 from ..trainers.ilql import ILQLTrainer
 from ..trainers.sft import SFTTrainer
 from .inputs import PredictInputs
-from .preflight import check_output
+from .preflight import check_arguments, check_output
 from .settings import Settings
 from .usage import setting_up
 
 CONFIG_NAME = "predict_config.yaml"
+# `Trainer` takes a quantised model only under an adapter, and a new one changes no output.
+_IDLE_ADAPTER = {"r": 1, "target_modules": "all-linear"}
 
 
 def run(command: str, description: str, flags: Sequence[str]) -> int:
@@ -31,12 +34,16 @@ def run(command: str, description: str, flags: Sequence[str]) -> int:
         is_steered = find_ilql_heads(saved) is not None
         args = settings.build(ILQLArguments if is_steered else SFTArguments)
         check_output(args.output_dir)
+        check_arguments(args)
         if (earlier := Path(args.output_dir, PREDICTIONS_NAME)).exists():
             raise ValueError(f"{earlier} holds earlier predictions. Choose another --output_dir.")
         args.predict_with_generate, args.model_init_kwargs = True, inputs.loading_options(args.model_init_kwargs)
         if args.max_length is None:
             args.max_length = saved.metadata.max_length
-        trainer = (ILQLTrainer if is_steered else SFTTrainer)(inputs.model, args)
+        args.dataloader_pin_memory &= args.device.type != "cpu"  # Or torch warns about it.
+        is_bare_and_quantized = Loading.parse(args.model_init_kwargs).quantizes and not saved.adapter_config
+        adapter = _IDLE_ADAPTER if is_bare_and_quantized else None
+        trainer = (ILQLTrainer if is_steered else SFTTrainer)(inputs.model, args, peft_config=adapter)
 
     predictions = trainer.predict(inputs.data, metric_key_prefix="predict", **generation)
     file = trainer.save_predictions(predictions)

@@ -1,13 +1,19 @@
 """Mistakes that would otherwise show only after a model has loaded."""
 
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from transformers.integrations import get_available_reporting_integrations, get_reporting_integration_callbacks
+import torch
+from transformers import Trainer, get_scheduler
+from transformers.integrations import INTEGRATION_TO_CALLBACK, get_available_reporting_integrations
 from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME
 
 from ..checkpoints.folder import SavedFolder
+from ..dependencies import require
+from ..trainers.validation import check_ranges
+from .usage import not_a_choice
 
 
 def check_model(saved: SavedFolder) -> SavedFolder:
@@ -35,8 +41,28 @@ def check_output(folder: str) -> None:
         raise ValueError(f"--output_dir {folder} cannot be written: {existing} is a file, or is read-only.")
 
 
-def check_reporting(args: Any) -> None:
-    """Raise if `report_to` names a library that is unknown or not installed."""
-    get_reporting_integration_callbacks(args.report_to)
-    if missing := sorted({*args.report_to} - {*get_available_reporting_integrations(), "all", "none"}):
-        raise ValueError(f"--report_to {missing[0]} needs that library. Install it with: pip install {missing[0]}")
+def check_arguments(args: Any) -> None:
+    """Raise for the stock arguments that transformers checks only when it comes to use them."""
+    sizes = ("per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps")
+    check_ranges(args, positive=sizes, not_negative=("learning_rate", "dataloader_num_workers"))
+    check_ranges(args, positive=[name for name in ("generation_num_beams",) if hasattr(args, name)])
+    if args.dataloader_persistent_workers and not args.dataloader_num_workers:
+        raise ValueError("--dataloader_persistent_workers needs --dataloader_num_workers.")
+    if args.use_liger_kernel:
+        require("liger_kernel", "--use_liger_kernel")
+    for name in sorted({*args.report_to} - {*get_available_reporting_integrations(), "all", "none"}):
+        if name not in INTEGRATION_TO_CALLBACK:
+            raise ValueError(not_a_choice("--report_to", name, ["none", *INTEGRATION_TO_CALLBACK]))
+        raise ValueError(f"--report_to {name} needs that library. Install it with: pip install {name}")
+
+
+def check_optimization(args: Any) -> None:
+    """Raise if there is no step to take, or the optimizer's library or the schedule's keywords are wrong."""
+    check_ranges(args, positive=["num_train_epochs"] if args.max_steps <= 0 else [])
+    with suppress(ValueError):  # Some optimizers say no more without the model.
+        Trainer.get_optimizer_cls_and_kwargs(args)
+    optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], args.learning_rate or 1.0)
+    try:
+        get_scheduler(args.lr_scheduler_type, optimizer, 0, 10**9, dict(args.lr_scheduler_kwargs or {}))
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"--lr_scheduler_kwargs do not fit {args.lr_scheduler_type.value}: {error}") from error

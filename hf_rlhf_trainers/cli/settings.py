@@ -51,16 +51,18 @@ class Settings:
             is_one_text = isinstance(value, list) and len(value) == 1
             given[name] = options[name].read(value[0] if is_one_text else value, f"--{name}")
         if missing := [f"--{name}" for name, each in options.items() if each.default is MISSING and name not in given]:
+            if not files and any(flag.endswith((".yaml", ".yml")) for flag in flags):
+                raise UsageError("A flag took the config file for one of its values. Put the file first.")
             raise UsageError(f"Pass {' and '.join(missing)}. See hf-rlhf {command} --help.")
         if given.get("deepspeed"):  # transformers would speak of missing metadata.
             require("deepspeed", "--deepspeed")
         return cls(command, options, given)
 
-    def build(self, dataclass_type: type, **defaults: Any) -> Any:
+    def build(self, dataclass_type: type) -> Any:
         """An instance of one of the two dataclasses."""
         names = {each.name for each in fields(dataclass_type)} & self.given.keys()
         try:
-            return dataclass_type(**defaults | {name: self.options[name].built(self.given[name]) for name in names})
+            return dataclass_type(**{name: self.options[name].built(self.given[name]) for name in names})
         except TypeError as error:  # A mapping with a key that its class lacks.
             raise UsageError(str(error)) from error
 
@@ -71,7 +73,8 @@ class Settings:
 
     def save(self, path: Path) -> None:
         """Write every option's value, as a file that the command takes."""
-        rest = {name: each.default for name, each in self.options.items() if name not in {*self.given, *_NOT_WRITTEN}}
+        left_out = {*self.given, *_NOT_WRITTEN, "do_train"}  # Its default is false, which would mean not to train.
+        rest = {name: each.default for name, each in self.options.items() if name not in left_out}
         write_config(path, {f"hf-rlhf {self.command}, version {__version__}": self.shareable, "Defaults": rest})
 
 
@@ -110,23 +113,21 @@ def _parser(command: str, description: str, options: Mapping[str, Option], own: 
 
 
 def _add_flags(group: Any, option: Option) -> None:
-    def spellings(name: str) -> list[str]:
-        return list(dict.fromkeys([f"--{name}", f"--{name.replace('_', '-')}"]))
-
     text = option.field.metadata.get("help", "").replace("%%", "%")
     text += f" One of {', '.join(option.choices)}." if option.choices else ""
     text += (
         "" if option.default is False or option.default in (MISSING, None, "", []) else f" (default: {option.default})"
     )
     form = {"nargs": "?", "const": "true"} if option.is_switch else {"nargs": "+"} if option.takes(list) else {}
-    group.add_argument(*spellings(option.name), help=text.replace("%", "%%"), **form)
+    group.add_argument(f"--{option.name}", help=text.replace("%", "%%"), **form)
     if option.default is True:
-        negation = spellings(f"no_{option.name}")
-        group.add_argument(*negation, dest=option.name, action="store_const", const="false", help=argparse.SUPPRESS)
+        group.add_argument(
+            f"--no_{option.name}", dest=option.name, action="store_const", const="false", help=argparse.SUPPRESS
+        )
 
 
 class _Formatter(argparse.HelpFormatter):
-    """Shows each flag once, though it may also be spelled with hyphens."""
+    """Shows a flag without repeating its name for its value."""
 
     def _format_action_invocation(self, action: argparse.Action) -> str:
         return action.option_strings[-1 if action.dest == "help" else 0] if action.option_strings else action.dest

@@ -2,14 +2,16 @@
 
 import logging
 from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
+
+from transformers import ProgressCallback, TrainerCallback
 
 import hf_rlhf_trainers
 
 from ..checkpoints.folder import SavedFolder
-from ..checkpoints.names import METADATA_NAME
-from ..checkpoints.resuming import check_whole, last_whole_checkpoint
 from ..data.errors import printable
 from ..data.sources import check_source_name
 from ..models.options import Loading
@@ -18,13 +20,13 @@ from .functions import reward_source
 from .inputs import CriticInputs, OnlineInputs, PolicyInputs, TrainingInputs
 from .interruption import interruptible
 from .plots import can_plot, draw_plots
-from .preflight import check_model, check_output, check_reporting
+from .preflight import check_arguments, check_model, check_optimization, check_output
+from .resuming import CONFIG_NAME, checkpoint_to_resume
 from .settings import Settings
-from .usage import setting_up
+from .usage import UsageError, setting_up
 
 logger = logging.getLogger(__name__)
 
-CONFIG_NAME = "run_config.yaml"
 _METHODS: dict[str, tuple[str, type]] = {
     "sft": ("SFT", TrainingInputs),
     "reward": ("Reward", TrainingInputs),
@@ -33,7 +35,6 @@ _METHODS: dict[str, tuple[str, type]] = {
     "ppo": ("PPO", CriticInputs),
     "ilql": ("ILQL", TrainingInputs),
 }
-_EARLIER_RUN = (METADATA_NAME, "*.safetensors", "pytorch_model*.bin", "adapter_model.bin", "checkpoint-*")
 
 
 def run(command: str, description: str, flags: Sequence[str]) -> int:
@@ -41,47 +42,105 @@ def run(command: str, description: str, flags: Sequence[str]) -> int:
     method, inputs_class = _METHODS[command]
     arguments_class = getattr(hf_rlhf_trainers, f"{method}Arguments")
     with setting_up():
-        settings = Settings.parse(command, description, flags, inputs_class, arguments_class)
+        settings = _logging_often(Settings.parse(command, description, flags, inputs_class, arguments_class))
         inputs, args = settings.build(inputs_class), settings.build(arguments_class)
-        _check(inputs, args)
-        args.resume_from_checkpoint = _checkpoint_to_resume(inputs.resume_from_checkpoint, args)
+        trains = settings.given.get("do_train", True)
+        _check(inputs, args, trains)
+        args.resume_from_checkpoint = checkpoint_to_resume(command, inputs, args)
         args.model_init_kwargs = inputs.loading_options(args.model_init_kwargs) or None
+        args.dataloader_pin_memory &= args.device.type != "cpu"  # Or torch warns about it.
         trainer = getattr(hf_rlhf_trainers, f"{method}Trainer")(inputs.model, args, **_trainer_options(inputs))
 
-    card, plots = card_path(Path(args.output_dir)), can_plot(quiet=not trainer.is_world_process_zero())
-    if args.should_save:
-        settings.save(Path(args.output_dir, CONFIG_NAME))
-    with interruptible(trainer):
-        metrics = trainer.train(resume_from_checkpoint=args.resume_from_checkpoint).metrics
-    trainer.save_model()
-    trainer.save_state()
-    _report(trainer, "train", metrics)
-    if inputs.eval_data is not None:
-        metrics |= _report(trainer, "eval", trainer.evaluate())
+    if trains:
+        card, plots = card_path(Path(args.output_dir)), can_plot(quiet=not trainer.is_world_process_zero())
+        metrics = _train(trainer, settings)
+        trainer.save_model()
+        trainer.save_state()
+        try:
+            _finish(trainer, settings, metrics, card, plots)
+        except KeyboardInterrupt:
+            raise KeyboardInterrupt(f"Training was complete, and the model is in {args.output_dir}.") from None
+    else:
+        _report(trainer, "eval", trainer.evaluate())
+        _predict(trainer, inputs.eval_data)
+    trainer.accelerator.end_training()
+    return 0
+
+
+def _logging_often(settings: Settings) -> Settings:
+    """The stock 500 steps would leave most runs without a curve. But evaluation may take its interval from there."""
+    is_shared = settings.given.get("eval_strategy") == "steps" and not settings.given.get("eval_steps")
+    if is_shared or "logging_steps" in settings.given:
+        return settings
+    return replace(settings, given={**settings.given, "logging_steps": 10})
+
+
+def _train(trainer: Any, settings: Settings) -> dict[str, float]:
+    """Until the loop begins, a failure is a fault of the settings, and those of an earlier run are kept."""
+    trainer.add_callback(beginning := _Beginning(settings))
+    try:
+        with interruptible(trainer):
+            metrics = trainer.train(resume_from_checkpoint=trainer.args.resume_from_checkpoint).metrics
+    except BaseException as error:
+        if (bar := getattr(trainer.pop_callback(ProgressCallback), "training_bar", None)) is not None:
+            bar.close()  # Or it would draw itself over the message.
+        if isinstance(error, KeyError) and "metric_for_best_model" in str(error):
+            raise UsageError(error.args[0]) from error
+        with setting_up() if beginning.step is None else nullcontext():
+            raise
+    if trainer.state.global_step > (beginning.step or 0):
+        return _report(trainer, "train", metrics)
+    if trainer.is_world_process_zero():
+        logger.warning("The checkpoint was of the last step, so nothing was trained.")
+    return SavedFolder(trainer.args.output_dir).json("train_results.json")
+
+
+class _Beginning(TrainerCallback):
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.step: int | None = None
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self.step = state.global_step
+        if args.should_save:
+            self.settings.save(Path(args.output_dir, CONFIG_NAME))
+
+
+def _finish(trainer: Any, settings: Settings, metrics: dict[str, float], card: Path, plots: bool) -> None:
+    args, eval_data = trainer.args, settings.given.get("eval_data")
+    if eval_data:
+        metrics = metrics | _report(trainer, "eval", trainer.evaluate())
     pictures = draw_plots(trainer) if plots else []
-    if inputs.eval_data is not None and args.do_predict:
-        trainer.save_predictions(trainer.predict(inputs.eval_data))
+    _predict(trainer, eval_data)
     if args.should_save:
         write_card(card, settings, trainer, metrics, pictures)
         print(printable(f"The model is in {args.output_dir}. {card} says how to load it."))
     if args.push_to_hub:
         trainer.create_model_card = lambda **_: None  # It would replace the one above.
         trainer.push_to_hub()
-    trainer.accelerator.end_training()
-    return 0
 
 
-def _check(inputs: Any, args: Any) -> None:
+def _predict(trainer: Any, data: str | None) -> None:
+    if trainer.args.do_predict:
+        trainer.save_predictions(trainer.predict(data))
+
+
+def _check(inputs: Any, args: Any, trains: bool) -> None:
     for name in filter(None, (inputs.train_data, inputs.eval_data)):
         check_source_name(name)
-    if inputs.eval_data is None and (args.eval_strategy != "no" or args.eval_on_start):
-        raise ValueError("Evaluation needs --eval_data. Pass it, or leave out --eval_strategy and --eval_on_start.")
-    if args.do_predict and (inputs.eval_data is None or not getattr(args, "predict_with_generate", True)):
+    if not inputs.eval_data and (args.eval_strategy != "no" or args.eval_on_start or not trains):
+        raise ValueError("Evaluation needs --eval_data. It is asked for by eval_strategy, eval_on_start or do_train.")
+    if not trains and inputs.resume_from_checkpoint:
+        raise ValueError("To evaluate a checkpoint without training, pass it as --model.")
+    if args.do_eval and not inputs.eval_data:
+        logger.warning("--do_eval needs --eval_data, so nothing will be evaluated.")
+    if args.do_predict and (not inputs.eval_data or not getattr(args, "predict_with_generate", True)):
         needs = "--eval_data" + " and --predict_with_generate" * hasattr(args, "predict_with_generate")
         logger.warning(f"--do_predict needs {needs}, so no predictions will be written.")
         args.do_predict = False
     check_output(args.output_dir)
-    check_reporting(args)
+    check_arguments(args)
+    check_optimization(args)
     adapter, saved = inputs.adapter, inputs.saved(args.model_init_kwargs)
     if adapter and saved.adapter_config:
         raise ValueError(f"{saved} is an adapter. Leave out --lora_rank to train it on, or export it first.")
@@ -91,22 +150,12 @@ def _check(inputs: Any, args: Any) -> None:
         raise ValueError("Quantised weights cannot be trained. Add --lora_rank, to train an adapter on them.")
 
 
-def _checkpoint_to_resume(asked: bool | str | None, args: Any) -> str | None:
-    folder = Path(args.output_dir)
-    is_used = any(any(folder.glob(pattern)) for pattern in _EARLIER_RUN)
-    if asked is True:
-        return last_whole_checkpoint(folder, quiet=args.process_index != 0)
-    if asked:
-        check_whole(asked, need_optimizer=False)
-        if is_used and Path(asked).resolve().parent != folder.resolve() and args.process_index == 0:
-            logger.warning(printable(f"{folder} holds an earlier run, which the one from {asked} will overwrite."))
-    elif is_used:
-        raise ValueError(f"{folder} holds an earlier run. Choose another --output_dir, or --resume_from_checkpoint.")
-    return asked or None
-
-
 def _trainer_options(inputs: Any) -> dict[str, Any]:
-    options = {"train_dataset": inputs.train_data, "eval_dataset": inputs.eval_data, "peft_config": inputs.adapter}
+    options = {
+        "train_dataset": inputs.train_data,
+        "eval_dataset": inputs.eval_data or None,
+        "peft_config": inputs.adapter,
+    }
     models = {name: getattr(inputs, name) for name in ("ref_model", "value_model") if hasattr(inputs, name)}
     if isinstance(inputs, OnlineInputs):
         options["reward_funcs"] = list(map(reward_source, inputs.reward_funcs))

@@ -15,6 +15,7 @@ _OUR_NAMES = {
     "eval_data": ("eval_dataset", "validation_file"),
     "revision": ("model_revision",),
     "attn_implementation": ("flash_attn",),
+    "dtype": ("torch_dtype",),
     "columns": ("dataset_text_field", "input_key", "output_key"),
     "train_on": ("assistant_only_loss", "completion_only_loss", "train_on_prompt", "mask_history"),
     "dataset_num_proc": ("preprocessing_num_workers",),
@@ -29,6 +30,7 @@ _OUR_NAMES = {
     "learning_rate": ("lr",),
     "num_train_epochs": ("epochs", "max_epochs"),
     "per_device_train_batch_size": ("batch_size", "micro_train_batch_size"),
+    "per_device_eval_batch_size": ("batch_size",),
     "output_dir": ("save_path", "export_dir"),
     "warmup_steps": ("warmup_ratio",),
     "chat_template_path": ("template",),
@@ -53,7 +55,9 @@ def setting_up() -> Iterator[None]:
         yield
     except DataError:
         raise
-    except (ValueError, OSError, ImportError) as error:
+    except (ValueError, OSError, ImportError, TypeError) as error:
+        if isinstance(error, TypeError) and "unexpected keyword argument" not in str(error):  # As in `*_kwargs`.
+            raise
         raise UsageError(" ".join(str(error).split())) from error
 
 
@@ -63,7 +67,7 @@ def nearest(name: str, known: Collection[str], prefix: str = "") -> str:
     if name in _NOT_NEEDED:
         return f" {_NOT_NEEDED[name]}"
     matches = ours or difflib.get_close_matches(name.lower(), known, n=1)
-    return f" Did you mean {prefix}{matches[0]}?" if matches else ""
+    return f" Did you mean {' or '.join(prefix + each for each in matches)}?" if matches else ""
 
 
 class Parser(argparse.ArgumentParser):
@@ -71,13 +75,20 @@ class Parser(argparse.ArgumentParser):
 
     def parse_args(self, args: Any = None, namespace: Any = None) -> Any:
         """Parse, naming a mistyped option before the required one that it was meant to be."""
-        flags = [flag for action in self._actions for flag in action.option_strings]
-        passes_on = any(action.nargs == argparse.REMAINDER for action in self._actions)
-        for given in (each.partition("=")[0] for each in (() if passes_on else args or ())):
-            if given.startswith("--") and not any(flag.startswith(given) for flag in flags):
-                names = [flag[2:] for flag in flags if "-" not in flag[2:]]
-                self.error(f"There is no option {given}.{nearest(given[2:].replace('-', '_'), names, '--')}")
-        return super().parse_args(args, namespace)
+        if any(action.nargs == argparse.REMAINDER for action in self._actions):
+            return super().parse_args(args, namespace)
+        names = [flag[2:] for action in self._actions for flag in action.option_strings if flag.startswith("--")]
+        return super().parse_args([self._respelled(each, names) for each in args], namespace)
+
+    def _respelled(self, argument: str, names: list[str]) -> str:
+        """A flag may have hyphens for underscores, and may be cut short while it stays unique."""
+        if not argument.startswith("--") or argument == "--":
+            return argument
+        flag, equals, value = argument.partition("=")
+        name = flag[2:].replace("-", "_")
+        if name not in names and sum(each.startswith(name) for each in names) != 1:
+            self.error(f"There is no option {flag}.{nearest(name, names, '--')}")
+        return f"--{name}{equals}{value}"
 
     def error(self, message: str) -> NoReturn:
         """Raise a `UsageError`."""

@@ -117,7 +117,8 @@ class RecordTokenizer:
 
     def _answers(self, record: Record) -> _Answers:
         if len(record.responses) > 1:
-            raise DataError(f"it has {len(record.responses)} responses; fine-tuning takes one")
+            hint = ". For the better one, set `columns` to completion=chosen" * ("chosen" in record.layout)
+            raise DataError(f"it has {len(record.responses)} responses; fine-tuning takes one" + hint)
         whole = record.wholes()[0]
         response = whole[len(record.prompt) :]
         if not record.is_conversation:

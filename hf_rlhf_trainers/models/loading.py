@@ -73,6 +73,8 @@ def load_reward_model(name: Name, for_training: bool, **options: Any) -> Any:
         return _load_classifier(saved, loading, for_training)
     if not for_training and saved.metadata.head is not None and saved.metadata.head.is_new:
         logger.warning(f"The head of {name} was saved as it was drawn, untrained, so its scores are random.")
+    elif not for_training and head.name == VALUE_HEAD and saved.metadata.head and not saved.metadata.head.gives_rewards:
+        logger.warning(f"{name} is a policy, so its scores are the values that it expects, and no learnt reward.")
     return _load_policy(name, options) if head.name == VALUE_HEAD else RewardModel.from_pretrained(name, **options)
 
 

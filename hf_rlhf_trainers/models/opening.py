@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 import transformers
-from transformers import AutoConfig, GenerationConfig
+from transformers import AutoConfig, AutoModelForSequenceClassification, GenerationConfig
 from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME, GENERATION_CONFIG_NAME, WEIGHTS_NAME
 
 from ..checkpoints.folder import SavedFolder
@@ -21,7 +21,7 @@ from ..checkpoints.tensor_files import read_tensors, tensor_shapes
 from ..checkpoints.trainable import Origin, frozen_digest, load_trainable, origin
 from ..checkpoints.weights import absent_parameters
 from ..distributed.sharding import has_shards, loading_with, whole, without_weights
-from .anatomy import is_language_model, text_config
+from .anatomy import head_names, is_language_model, text_config
 from .normalization import Normalization
 from .options import Loading
 from .quantization import is_quantized, quantization_config, saved_quantization_config
@@ -142,6 +142,8 @@ def _open_full(auto_class: Any, saved: SavedFolder, loading: Loading, config: An
     options = {"dtype": loading.dtype or "auto", **loading.model_options}
     if (quantization := _quantization(saved, loading)) is not None:
         options["quantization_config"] = quantization
+        if auto_class is AutoModelForSequenceClassification and loading.quantization_config is None:
+            quantization.llm_int8_skip_modules = _layers_of_a_deep_head(read_config(saved, loading), loading)
     if saved.is_local:
         for file in saved.stored_files:
             tensor_shapes(file)  # transformers would not say which file is damaged.
@@ -227,6 +229,16 @@ def _quantization(saved: SavedFolder, loading: Loading) -> Any:
     return quantization_config(
         4 if loading.load_in_4bit else 8, getattr(torch, dtype) if isinstance(dtype, str) else dtype
     )
+
+
+def _layers_of_a_deep_head(config: Any, loading: Loading) -> list[str] | None:
+    """An encoder's pooler and head train whole, and transformers leaves only the last layer unquantised by itself."""
+    with without_weights():
+        model = build_model(AutoModelForSequenceClassification, config, trust_remote_code=loading.trust_remote_code)
+    owners = {*head_names(model), "pooler"}
+    linear = (name for name, module in model.named_modules() if isinstance(module, torch.nn.Linear))
+    layers = [name for name in linear if owners & {*name.split(".")}]
+    return layers if len(layers) > 1 else None
 
 
 def _take_generation_config(model: Any, saved: SavedFolder) -> None:

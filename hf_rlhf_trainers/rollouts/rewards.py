@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from ..data.errors import short
 from ..distributed.sharding import loading_whole
 from ..models.reward_scorer import RewardScorer
+from .errors import RewardError
 from .sampling import Episode
 
 
@@ -78,7 +79,7 @@ def _called(name: str, function: Callable[..., Any], episodes: Sequence[Episode]
     try:
         signature.bind(*by_position, **by_name)
     except TypeError as error:
-        raise ValueError(
+        raise RewardError(
             f"The reward function {name} cannot be called: {error}. The rows' other columns are {short(list(present))}."
         ) from None
     return function(*by_position, **by_name)
@@ -88,14 +89,14 @@ def _checked(name: str, result: Any, episodes: Sequence[Episode]) -> Tensor:
     try:
         rewards = torch.as_tensor(result, dtype=torch.float64).detach().cpu()
     except (TypeError, ValueError, RuntimeError):
-        raise ValueError(f"The reward function {name} returned {short(result)}; expected a list of numbers.") from None
+        raise RewardError(f"The reward function {name} returned {short(result)}; expected a list of numbers.") from None
     if rewards.shape != (len(episodes),):
-        raise ValueError(
+        raise RewardError(
             f"The reward function {name} returned shape {list(rewards.shape)} for {len(episodes)} completions."
         )
     for reward, episode in zip(rewards.tolist(), episodes, strict=True):
         if not math.isfinite(reward):
-            raise ValueError(f"The reward function {name} returned {reward} for the completion {short(episode.text)}.")
+            raise RewardError(f"The reward function {name} returned {reward} for the completion {short(episode.text)}.")
     return rewards
 
 
