@@ -177,15 +177,35 @@ def test_a_live_language_model_gives_its_backbone(kind):
     torch.testing.assert_close(live(**tiny.padded(ROWS)), by_name(**tiny.padded(ROWS)))
 
 
-@pytest.mark.parametrize("targets", ["all-linear", r"model\.layers\.1\..*_proj", ["lm_head", "q_proj"]])
-def test_a_fine_tuned_adapter_is_a_backbone(targets):
+@pytest.mark.parametrize(
+    "layers",
+    [
+        *({"target_modules": names} for names in ("all-linear", r"model\.layers\.1\..*_proj", ["lm_head", "q_proj"])),
+        {"exclude_modules": r"model\.layers\.0\..*"},
+    ],
+)
+def test_a_fine_tuned_adapter_is_a_backbone(layers):
     base = AutoModelForCausalLM.from_pretrained(tiny.saved(tiny.language_model()))
-    tuned, ids = get_peft_model(base, tiny.lora(task_type="CAUSAL_LM", target_modules=targets)), torch.tensor(ROWS[:1])
+    tuned, ids = get_peft_model(base, tiny.lora(task_type="CAUSAL_LM", **layers)), torch.tensor(ROWS[:1])
     tuned.save_pretrained("tuned")
     started = RewardModel.from_backbone("tuned")
     torch.testing.assert_close(started.pretrained_model(ids)[0], base.model(ids)[0])
     started.save_pretrained("saved")
     torch.testing.assert_close(RewardModel.from_pretrained("saved")(ids), started(ids))
+
+
+@pytest.mark.parametrize("excluded", [None, ["k_proj"], ".*k_proj"])
+@pytest.mark.parametrize("kind", ["llama4_text", "phimoe"])
+def test_an_adapter_on_every_linear_layer_leaves_out_routers(kind, excluded):
+    base, adapter = tiny.saved(tiny.language_model(kind)), tiny.lora(exclude_modules=excluded)
+    trainer = SFTTrainer(base, tiny.arguments(), train_dataset=tiny.completions(), peft_config=adapter)
+    trainer.train()
+    trainer.save_model("tuned")
+    adapted = {name.split(".")[-1] for name, layer in trainer.model.named_modules() if hasattr(layer, "lora_A")}
+    assert adapted & {"q_proj", "k_proj", "router"} == ({"q_proj"} if excluded else {"q_proj", "k_proj"})
+    ids, stock = torch.tensor(ROWS[:1]), AutoModelForCausalLM.from_pretrained("tuned")
+    torch.testing.assert_close(stock(ids).logits, trainer.model.eval()(ids).logits)
+    torch.testing.assert_close(RewardModel.from_backbone("tuned").eval().pretrained_model(ids)[0], stock.model(ids)[0])
 
 
 @pytest.mark.parametrize("adapter", [None, tiny.lora()])

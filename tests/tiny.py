@@ -33,6 +33,7 @@ CONFIGS = {
     "qwen3": _GROUPED,
     "mistral": {**_GROUPED, "sliding_window": 14},  # Longer than the rows that the model is tested with.
     "mixtral": {**_GROUPED, "num_local_experts": 4},
+    "phimoe": {**_GROUPED, "num_local_experts": 4},
     "granite": {**_GROUPED, "logits_scaling": 4.0},
     "gemma2": _GROUPED,
     "gemma3_text": {**_GROUPED, "sliding_window": 14, "final_logit_softcapping": 2.0},

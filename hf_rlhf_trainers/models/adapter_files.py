@@ -171,13 +171,17 @@ def _name_for_backbone(config: Any, backbone: Any, weights: Mapping[str, Tensor]
     def fitted(name: str) -> str:
         return name if name in modules else name.removeprefix(prefix)
 
-    if isinstance(getattr(config, "target_modules", None), str) and config.target_modules != "all-linear":
+    selections = (getattr(config, option, None) for option in ("target_modules", "exclude_modules"))
+    if any(isinstance(selection, str) and selection != "all-linear" for selection in selections):
         # A pattern for whole names cannot be rewritten, but the weights show what it matched.
         paths = (name.split(".") for name in under(ADAPTER_PREFIX, weights))
         adapted = ((".".join(path[:end]), path[end]) for path in paths for end in range(1, len(path)))
-        config.target_modules = {
+        if matched := {
             name for name, child in adapted if name in modules and not hasattr(backbone.get_submodule(name), child)
-        } or config.target_modules
+        }:
+            config.target_modules = matched
+            if isinstance(getattr(config, "exclude_modules", None), str):
+                config.exclude_modules = None
     for option in ("target_modules", "target_parameters", "modules_to_save", "exclude_modules"):
         if isinstance(names := getattr(config, option, None), list | set):
             setattr(config, option, type(names)(map(fitted, names)))

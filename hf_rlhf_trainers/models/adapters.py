@@ -2,6 +2,7 @@
 
 import copy
 import logging
+import re
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack
 from types import ModuleType
@@ -59,6 +60,8 @@ def add_adapter(model: Any, peft_config: Any, task_type: str, new_token_ids: Seq
         # peft knows heads by two names only; a pooler may be as new as the layer above it.
         pooler = ["pooler"] if getattr(model.base_model, "pooler", None) is not None else []
         config.modules_to_save = list(dict.fromkeys([*(config.modules_to_save or ()), *head_names(model), *pooler]))
+    if getattr(config, "target_modules", None) == "all-linear":
+        _leave_out_routers(config, model)
     if new_token_ids:
         _train_tokens(config, model, new_token_ids)
     _disown_outdated_base(model, getattr(config, "modules_to_save", None) or ())
@@ -115,6 +118,18 @@ def _disown_outdated_base(model: Any, saved_modules: Collection[str]) -> None:
             f"The model's weights are no longer those of {source}, so its adapter is saved with a copy of them."
         )
         forget_name(model)
+
+
+def _leave_out_routers(config: Any, model: Any) -> None:
+    """The routers of Llama 4 and Phi-MoE derive from `nn.Linear` but return tuples, on which an adapter fails."""
+    linear = ((name, layer) for name, layer in model.named_modules() if isinstance(layer, nn.Linear))
+    routers = [name for name, layer in linear if type(layer).__name__.endswith("Router")]
+    if not routers or not hasattr(config, "exclude_modules"):
+        return
+    if isinstance(config.exclude_modules, str):
+        config.exclude_modules = "|".join([config.exclude_modules, *map(re.escape, routers)])
+    else:
+        config.exclude_modules = {*(config.exclude_modules or ()), *routers}
 
 
 def _train_tokens(config: Any, model: Any, token_ids: Sequence[int]) -> None:
