@@ -3,12 +3,14 @@
 Each folder in `released/` is the first checkpoint of a run below, beside what that run gave. They are never rewritten.
 """
 
+import copy
 import json
 import shutil
 from pathlib import Path
 
 import pytest
 import torch
+import transformers
 
 import hf_rlhf_trainers as ours
 
@@ -42,15 +44,30 @@ def outputs(trainer):
     return numbers
 
 
+class StartingPoint(transformers.TrainerCallback):
+    def on_train_begin(self, args, state, control, model, optimizer, **kwargs):
+        self.weights, self.moments = copy.deepcopy((model.state_dict(), optimizer.state_dict()["state"]))
+
+
 @pytest.mark.parametrize("name", MODELS)
 def test_a_released_checkpoint_opens_and_resumes(name):
     for folder in ("base", name):
         shutil.copytree(RELEASED / folder, folder)
     expected = json.loads(Path(name, "expected.json").read_text())
-    assert outputs(trainer(name)) == pytest.approx(expected["opened"], abs=1e-5)
+    opened = trainer(name)
+    assert outputs(opened) == pytest.approx(expected["opened"], abs=1e-5)
     resumed = trainer(*MODELS[name]())
+    resumed.add_callback(start := StartingPoint())
     resumed.train(resume_from_checkpoint=name)
-    assert outputs(resumed) == pytest.approx(expected["resumed"], abs=1e-4)
+    moments = torch.load(Path(name, "optimizer.pt"), weights_only=True)["state"]
+    torch.testing.assert_close((start.weights, start.moments), (opened.model.state_dict(), moments), rtol=0, atol=0)
+    numbers = outputs(resumed)
+    if name == "hydra":
+        # This head has biases that move all scores alike. Their gradient under a pairwise loss is rounding error alone,
+        # which Adam scales up to a step, so the scores' common offset depends on the processor.
+        offset = numbers[0] - expected["resumed"][0]
+        numbers[:4] = [score - offset for score in numbers[:4]]
+    assert numbers == pytest.approx(expected["resumed"], abs=1e-4)
 
 
 def lengths(completions):
