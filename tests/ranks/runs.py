@@ -160,7 +160,8 @@ class Run:
             resumed = self.trainer(engine, "resumed")
             resumed.train(resume_from_checkpoint=f"{self.folder}/many/checkpoint-2")
             resumed.save_model()
-            assert tiny.logged(resumed) == tiny.logged(trainer)
+            rounding = rounding_on_resume(engine, trainer.args.world_size)
+            assert tiny.logged(resumed) == pytest.approx(tiny.logged(trainer), rel=rounding, abs=0)
         return result
 
     def check(self, engine, results):
@@ -183,8 +184,7 @@ class Run:
         assert bool(stays_sharded) != any((folder / "many/checkpoint-4").glob("*.safetensors"))
         if not stays_sharded:
             assert_same(self.reopened("many"), best := self.reopened("many/checkpoint-2"))
-            # DDP regroups its buckets after a run's first step, which changes the order of a sum of more than two.
-            rounding = 1e-6 if engine == "ddp" and len(results) > 2 else 0
+            rounding = rounding_on_resume(engine, len(results))
             assert_same(self.reopened("resumed"), last := self.reopened("many/checkpoint-4"), rounding)
             assert tiny.relative_error(last, best) > 1e-3
         if not is_rounded:
@@ -220,6 +220,11 @@ def comparable_logs(trainer):
     if isinstance(trainer, DPOTrainer):  # Its first rewards are all 0, so rounding alone decides who wins.
         del logs[0]["accuracy"]
     return logs
+
+
+def rounding_on_resume(engine, ranks):
+    """DDP regroups its buckets after a run's first step, which changes the order of a sum of more than two."""
+    return 1e-6 if engine == "ddp" and ranks > 2 else 0
 
 
 def assert_same(found, expected, tolerance=0):
