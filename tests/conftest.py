@@ -1,8 +1,10 @@
 import gc
 import logging
 import os
+import random
 import shutil
 import tempfile
+from collections import defaultdict
 
 os.environ["HF_HUB_OFFLINE"] = "1"  # Every model here is built from a config.
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
@@ -13,6 +15,21 @@ import torch
 
 torch.set_num_threads(1)
 pytest.register_assert_rewrite("tests.ranks.runs")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--one-case", action="store_true", help="Run one case of each test, the same one every time.")
+
+
+@pytest.hookimpl(trylast=True)  # After `-m` has chosen.
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--one-case"):
+        tests = defaultdict(list)
+        for item in items:
+            tests[item.nodeid.partition("[")[0]].append(item)
+        chosen = [random.Random(name).choice(cases) for name, cases in tests.items()]
+        config.hook.pytest_deselected(items=[item for item in items if item not in chosen])
+        items[:] = chosen
 
 
 def pytest_unconfigure():

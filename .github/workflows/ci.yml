@@ -17,7 +17,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        command: [.ci/run, make test-install]
+        command: [.ci/run, make test-oldest, make test-install]
     runs-on: ubuntu-latest
     timeout-minutes: 45
     steps:

@@ -107,6 +107,9 @@ MORE_WITHOUT_CRITIC = [
     Run("grpo", settings={"beta": 0.0, "num_iterations": 1}),
     Run("grpo", kind="bloom", fast=False, gives_reference=True),
 ]
+# ZeRO-3 gathers weights for each module and sampled token, which makes sampling with an adapter its slowest run.
+EACH_METHOD = [Run("ppo", "value_head"), Run("ilql", "ilql_heads"), Run("dpo", adapter={}), Run("grpo")]
+REMAINING_FORMS = [run for run in REINFORCEMENT + WITHOUT_CRITIC if run not in EACH_METHOD]
 RINGS = [
     Run("reward", "reward_model", ring=2),
     Run("sft", ring=2, settings={"label_smoothing_factor": 0.1, **CHECKPOINTING}),
@@ -128,9 +131,16 @@ def test_two_ranks_equal_one_process(engine):
     check_runs(engine, [*pairwise(engine), *OWN.get(engine, [])], JOBS.get(engine, []))
 
 
-@pytest.mark.parametrize("engine", ["ddp", "zero3"])
-def test_the_other_methods_on_two_ranks_equal_one_process(engine):
-    check_runs(engine, [*REINFORCEMENT, *WITHOUT_CRITIC])
+@pytest.mark.parametrize(
+    ("engine", "runs"),
+    [
+        pytest.param("ddp", REINFORCEMENT + WITHOUT_CRITIC, id="ddp"),
+        pytest.param("zero3", EACH_METHOD, id="zero3"),
+        pytest.param("zero3", REMAINING_FORMS, id="zero3-remaining", marks=pytest.mark.exhaustive),
+    ],
+)
+def test_the_other_methods_on_two_ranks_equal_one_process(engine, runs):
+    check_runs(engine, runs)
 
 
 @pytest.mark.exhaustive
@@ -149,15 +159,16 @@ def test_ppo_and_ilql_in_every_form_equal_one_process(engine):
     check_runs(engine, [*runs, *MORE_REINFORCEMENT])
 
 
-@pytest.mark.parametrize(("engine", "count"), [("ddp", 2), ("zero3", 4)])
-def test_rings_equal_one_process(engine, count):
-    check_runs(engine, RINGS, ring_jobs.JOBS if engine == "ddp" else [], count)
+@pytest.mark.parametrize("count", [2, pytest.param(4, marks=pytest.mark.exhaustive)])
+def test_rings_of_sharded_weights_equal_one_process(count):
+    check_runs("zero3", RINGS, count=count)
 
 
-def test_a_ring_of_four_equals_one_process():
+@pytest.mark.parametrize("count", [pytest.param(2, marks=pytest.mark.exhaustive), 4])
+def test_rings_of_two_and_of_all_ranks_equal_one_process(count):
     sharding_jobs.prepare()
     streams = partial(sharding_jobs.streams_and_uneven_batches_give_every_row_once, ring_attention_size=2)
-    engines.on_ranks("ddp", [*ring_jobs.JOBS, streams], count=4)
+    check_runs("ddp", RINGS, [*ring_jobs.JOBS, streams], count)
 
 
 def test_ulysses_trains_as_one_process_does_or_is_refused():
