@@ -1,8 +1,11 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-INSTALL := $(BIN)/python -m pip install --quiet
 OLDEST := $(VENV)/oldest
+
+# Little of what is installed is ever imported, so Python compiles on first use, and must be free to keep the result.
+INSTALL := $(BIN)/python -m pip install --quiet --no-compile
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-all test-oldest test-install lint
 
