@@ -4,11 +4,13 @@ A DDP wrapper keeps gloo's threads alive after `destroy_process_group`. One that
 needs the interpreter, and aborts the process if that is shutting down. On a busy machine that fails finished runs.
 """
 
+import gc
 import os
 import runpy
 import sys
 
 if __name__ == "__main__":
+    gc.set_threshold(100_000)  # At the default, the collector keeps rereading all that the imports make.
     is_module = sys.argv[1] == "-m"
     del sys.argv[: 1 + is_module]
     try:

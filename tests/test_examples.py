@@ -12,6 +12,14 @@ from transformers import AutoModelForCausalLM
 from . import launching, tiny
 
 EXAMPLES = launching.ROOT / "examples"
+SCRIPTS = {  # The rows that each predicts, and a metric that it reports.
+    "train_reward": (60, "accuracy"),
+    "train_sft": (40, "rouge-l"),
+    "train_ppo": (60, "reward"),
+    "train_grpo": (60, "reward"),
+    "train_dpo": (60, "accuracy"),
+    "train_ilql": (60, "rouge-l"),
+}
 
 
 @pytest.fixture
@@ -19,28 +27,30 @@ def model():
     return tiny.saved(tiny.language_model(max_position_embeddings=512))
 
 
-@pytest.mark.launch
-@pytest.mark.parametrize(("script", "rows", "metric"), [("train_reward", 60, "accuracy"), ("train_sft", 40, "rouge-l")])
-@pytest.mark.parametrize("launcher", ["python", "accelerate"])
-def test_a_training_script_runs(model, script, rows, metric, launcher):
-    start, adapter = (launching.ranks(), ["--lora_rank", 2]) if launcher == "accelerate" else ([], [])
-    flags = ["--model", model, "--output_dir", "out", "--max_steps", 2, "--use_cpu", *adapter]
-    launching.run(*start, EXAMPLES / f"{script}.py", *flags)
+def flags(model):
+    return ["--model", model, "--output_dir", "out", "--max_steps", "2", "--use_cpu"]
 
+
+def assert_predicted_and_evaluated(script):
+    rows, metric = SCRIPTS[script]
     assert len(Path("out/generated_predictions.jsonl").read_text(encoding="utf-8").splitlines()) == rows
     assert f"eval_{metric}" in json.loads(Path("out/eval_results.json").read_text())
-    assert Path("out", "adapter_model.safetensors" if adapter else "model.safetensors").is_file()
 
 
-@pytest.mark.parametrize(
-    ("script", "metric"),
-    [("train_ppo", "reward"), ("train_grpo", "reward"), ("train_dpo", "accuracy"), ("train_ilql", "rouge-l")],
-)
-def test_another_methods_script_runs(model, script, metric, monkeypatch):
-    monkeypatch.setattr(sys, "argv", [script, "--model", model, "--output_dir", "out", "--max_steps", "2", "--use_cpu"])
+@pytest.mark.parametrize("script", SCRIPTS)
+def test_a_training_script_runs(model, script, monkeypatch):
+    monkeypatch.setattr(sys, "argv", [script, *flags(model)])
     runpy.run_path(str(EXAMPLES / f"{script}.py"), run_name="__main__")
-    assert len(Path("out/generated_predictions.jsonl").read_text(encoding="utf-8").splitlines()) == 60
-    assert f"eval_{metric}" in json.loads(Path("out/eval_results.json").read_text())
+    assert_predicted_and_evaluated(script)
+    assert Path("out/model.safetensors").is_file()
+
+
+@pytest.mark.launch
+@pytest.mark.parametrize("script", ["train_reward", "train_sft"])
+def test_a_training_script_trains_an_adapter_under_accelerate(model, script):
+    launching.run(*launching.ranks(), EXAMPLES / f"{script}.py", *flags(model), "--lora_rank", 2)
+    assert_predicted_and_evaluated(script)
+    assert Path("out/adapter_model.safetensors").is_file()
 
 
 @pytest.mark.launch
