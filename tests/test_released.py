@@ -5,6 +5,7 @@ Each folder in `released/` is the first checkpoint of a run below, beside what t
 
 import copy
 import json
+import pkgutil
 import shutil
 from pathlib import Path
 
@@ -14,10 +15,9 @@ import transformers
 
 import hf_rlhf_trainers as ours
 
-from . import tiny, walks
-
-RELEASED = Path(__file__).parent / "released"
-ROWS = [{"chosen_ids": [3, 4, token], "rejected_ids": [3, 5]} for token in range(6, 14)]
+from . import released_runs, tiny, walks
+from .released_runs import PAIRS as ROWS
+from .released_runs import RELEASED
 
 
 def policy(**options):
@@ -115,3 +115,22 @@ def test_a_released_checkpoint_of_another_method_opens_and_resumes(name):
     assert fingerprint(method_trainer(name, name)) == pytest.approx(expected["opened"], abs=1e-5)
     (resumed := method_trainer(name)).train(resume_from_checkpoint=name)
     assert fingerprint(resumed) == pytest.approx(expected["resumed"], abs=1e-3)
+
+
+@pytest.mark.parametrize("name", released_runs.RUNS)
+def test_a_released_language_model_opens_and_resumes(name):
+    released_runs.copy()
+    opened = released_runs.trainer(name, from_checkpoint=True)
+    assert released_runs.outputs(opened) == released_runs.expected(name, "opened")
+    if not name.startswith(("zero2", "fsdp2")):  # Those resume in `ranks/test_engines.py`.
+        for resumed in (released_runs.trainer(name), opened):
+            resumed.train(resume_from_checkpoint=f"released/{name}")
+            assert released_runs.outputs(resumed) == released_runs.expected(name, "resumed")
+
+
+def test_released_pickled_arguments_still_open():
+    file = RELEASED / "sft/training_args.bin"
+    names = torch.serialization.get_unsafe_globals_in_checkpoint(file)
+    with torch.serialization.safe_globals([(pkgutil.resolve_name(name), name) for name in names]):
+        args = torch.load(file, weights_only=True)
+    assert (type(args), args.learning_rate, args.train_on) == (ours.SFTArguments, 0.1, "answers")

@@ -10,7 +10,7 @@ import transformers
 
 from hf_rlhf_trainers import SFTArguments, SFTTrainer
 
-from .. import launching, tiny
+from .. import launching, released_runs, tiny
 from . import engines, ring_jobs, sharding_jobs
 from .runs import Run, check_runs
 
@@ -73,12 +73,13 @@ OWN = {
 }
 JOBS = {
     "ddp": [sharding_jobs.only_one_rank_has_answers, sharding_jobs.streams_and_uneven_batches_give_every_row_once],
+    "zero2": [released_runs.released_checkpoints_resume],
     "zero3": [
         sharding_jobs.models_load_sharded_outside_a_trainer,
         sharding_jobs.what_deepspeed_cannot_do_is_refused,
         *sharding_jobs.SHARDED,
     ],
-    "fsdp2": sharding_jobs.SHARDED,
+    "fsdp2": [*sharding_jobs.SHARDED, released_runs.released_checkpoints_resume],
 }
 REINFORCEMENT = [
     Run("ppo", "value_head"),
@@ -128,6 +129,7 @@ def test_the_runs_in_ci_cover_every_pair_of_choices():
 @pytest.mark.parametrize("engine", engines.ENGINES)
 def test_two_ranks_equal_one_process(engine):
     sharding_jobs.prepare()
+    released_runs.copy()
     check_runs(engine, [*pairwise(engine), *OWN.get(engine, [])], JOBS.get(engine, []))
 
 
