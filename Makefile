@@ -18,9 +18,9 @@ test: $(VENV)/.development
 test-all: $(VENV)/.development
 	$(BIN)/python -m pytest -q -n 2 --dist worksteal
 
-# The trainers override private Trainer hooks, so they are also tested on the oldest transformers we support.
+# The trainers override private Trainer hooks, so they are also tested on the oldest dependencies that we support.
 test-oldest: $(VENV)/.development $(OLDEST)/.installed
-	PYTHONPATH=$(abspath $(OLDEST)) $(BIN)/python -c "import transformers; assert transformers.__version__ == '5.17.0'"
+	PYTHONPATH=$(abspath $(OLDEST)) $(BIN)/python tests/oldest.py
 	PYTHONPATH=$(abspath $(OLDEST)) $(BIN)/python -m pytest -q -n 2 --dist worksteal -m "not launch" --ignore tests/test_learning.py
 
 test-install: $(VENV)/.development
@@ -42,7 +42,10 @@ $(VENV)/.development: $(VENV)/.library
 	$(INSTALL) --constraint constraints.txt --editable ".[dev]"
 	touch $@
 
+# torch comes with the libraries that its build for this platform needs. The rest use those of the main environment.
 $(OLDEST)/.installed: constraints-oldest.txt $(VENV)/.library
 	rm -rf $(OLDEST)
-	$(INSTALL) --no-deps --target $(OLDEST) --requirement constraints-oldest.txt
+	$(INSTALL) --target $(OLDEST) --constraint constraints-oldest.txt torch
+	grep -v ^torch== constraints-oldest.txt > $(OLDEST)/others.txt
+	$(INSTALL) --target $(OLDEST) --no-deps --upgrade --requirement $(OLDEST)/others.txt
 	touch $@

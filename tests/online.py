@@ -1,4 +1,4 @@
-"""Small runs of PPO, GRPO, ILQL and DPO."""
+"""Small runs of each trainer."""
 
 from hf_rlhf_trainers import (
     AutoModelForCausalLMWithValueHead,
@@ -10,6 +10,9 @@ from hf_rlhf_trainers import (
     ILQLTrainer,
     PPOArguments,
     PPOTrainer,
+    RewardArguments,
+    RewardTrainer,
+    SFTArguments,
     SFTTrainer,
 )
 
@@ -59,6 +62,16 @@ def preferences(count):
     return rows
 
 
+def sft(model="base", options=None, **settings):
+    options = {"train_dataset": tiny.completions(16), "eval_dataset": tiny.completions(5), **(options or {})}
+    return SFTTrainer(model, tiny.arguments(SFTArguments, **{"max_steps": 4, **settings}), **options)
+
+
+def reward(model="base", options=None, **settings):
+    options = {"train_dataset": preferences(16), "eval_dataset": preferences(5), **(options or {})}
+    return RewardTrainer(model, tiny.arguments(RewardArguments, **{"max_steps": 4, **settings}), **options)
+
+
 def ppo(model=None, options=None, **settings):
     options = {"train_dataset": PROMPTS, "eval_dataset": PROMPTS[:5], "reward_funcs": letters, **(options or {})}
     args = tiny.arguments(PPOArguments, **{"max_completion_length": 8, "max_steps": 4, **settings})
@@ -85,6 +98,7 @@ def ilql(model=None, options=None, **settings):
     return ILQLTrainer(base() if model is None else model, args, **options)
 
 
+METHODS = {"sft": sft, "reward": reward, "dpo": dpo, "grpo": grpo, "ppo": ppo, "ilql": ilql}
 FINE_TUNED = [
     "saved_adapter",
     "live_adapter",

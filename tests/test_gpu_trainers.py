@@ -7,22 +7,13 @@ import pytest
 import torch
 from transformers.models.llama import modeling_llama
 
-from hf_rlhf_trainers import RewardArguments, RewardModel, RewardScorer, RewardTrainer, SFTArguments, SFTTrainer
+from hf_rlhf_trainers import RewardModel, RewardScorer
 
 from . import online, tiny
+from .online import reward, sft
 
 ON_GPU = {"use_cpu": False}
 pytestmark = pytest.mark.skipif(torch.cuda.device_count() != 1, reason="needs exactly one visible GPU")
-
-
-def sft(model="base", options=None, **settings):
-    options = {"train_dataset": tiny.completions(16), "eval_dataset": tiny.completions(5), **(options or {})}
-    return SFTTrainer(model, tiny.arguments(SFTArguments, **{"max_steps": 4, **settings}), **options)
-
-
-def reward(model="base", options=None, **settings):
-    options = {"train_dataset": online.preferences(16), "eval_dataset": online.preferences(5), **(options or {})}
-    return RewardTrainer(model, tiny.arguments(RewardArguments, **{"max_steps": 4, **settings}), **options)
 
 
 RUNS = {

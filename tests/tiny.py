@@ -34,6 +34,7 @@ CONFIGS = {
     "mistral": {**_GROUPED, "sliding_window": 14},  # Longer than the rows that the model is tested with.
     "mixtral": {**_GROUPED, "num_local_experts": 4},
     "phimoe": {**_GROUPED, "num_local_experts": 4},
+    "gpt_oss": {**_GROUPED, "num_local_experts": 4, "num_experts_per_tok": 2},
     "granite": {**_GROUPED, "logits_scaling": 4.0},
     "gemma2": _GROUPED,
     "gemma3_text": {**_GROUPED, "sliding_window": 14, "final_logit_softcapping": 2.0},

@@ -4,6 +4,7 @@ A save is written to `_saving/` inside its folder. A manifest, written last, com
 into place. Whoever finds a manifest finishes the moving, and a `_saving/` without one is rubbish.
 """
 
+import errno
 import json
 import os
 import re
@@ -14,6 +15,7 @@ from pathlib import Path
 
 from transformers.utils import ADAPTER_CONFIG_NAME, ADAPTER_SAFE_WEIGHTS_NAME, ADAPTER_WEIGHTS_NAME
 
+from .failures import naming_failed_write
 from .names import EXTRA_WEIGHTS, PICKLED_HEAD_NAME
 
 STAGING_NAME = "_saving"  # `Trainer` uploads nothing that starts with an underscore.
@@ -39,23 +41,38 @@ def replacing(folder: str | os.PathLike[str]) -> Iterator[Path]:
     shutil.rmtree(staging, ignore_errors=True)
     staging.mkdir(parents=True)
     try:
-        yield staging
-        _commit(staging)
+        with naming_failed_write(staging):
+            yield staging
+            _commit(staging)
     except BaseException:
         shutil.rmtree(staging, ignore_errors=True)  # On a full disk, the room is wanted back.
         raise
     finish_interrupted_save(folder)
 
 
-def publish(written: Path, folder: Path) -> None:
-    """Make the finished save `written` appear as `folder`, which may hold an earlier one."""
+def publish(written: Path, folder: Path, rank: int = 0) -> None:
+    """Make the finished save `written` appear as `folder`, which may hold an earlier one.
+
+    One process of each machine calls this, the first before the others. On a shared file system those find it done.
+    """
+    if (claimed := _claim(written, rank)) is None:
+        return
     if folder.exists():
         with replacing(folder) as staging:
             staging.rmdir()
-            written.rename(staging)
+            claimed.rename(staging)
     else:
-        _flush(_files(written))
-        written.rename(folder)
+        with naming_failed_write(claimed):
+            _flush(_files(claimed))
+        claimed.rename(folder)
+    with suppress(OSError):
+        written.parent.rmdir()
+
+
+def discard(folder: Path, rank: int = 0) -> None:
+    """Delete `folder`, unless another machine has already moved it or deleted it."""
+    if (claimed := _claim(folder, rank)) is not None:
+        shutil.rmtree(claimed, ignore_errors=True)
 
 
 def finish_interrupted_save(folder: str | os.PathLike[str]) -> None:
@@ -75,6 +92,22 @@ def finish_interrupted_save(folder: str | os.PathLike[str]) -> None:
         with suppress(FileNotFoundError):
             (staging / name).replace(Path(folder, name))
     shutil.rmtree(staging, ignore_errors=True)
+
+
+def _claim(folder: Path, rank: int) -> Path | None:
+    """Rename a folder for this process, or return None if it is gone.
+
+    A network file system may go on showing a folder that another machine has renamed, and even lead into it under its
+    old name. Only a rename is answered by the server.
+    """
+    claimed = folder.with_name(f"{folder.name}.{rank}")
+    shutil.rmtree(claimed, ignore_errors=True)
+    try:
+        return folder.rename(claimed)
+    except OSError as error:
+        if error.errno in (errno.ENOENT, errno.ESTALE):
+            return None
+        raise
 
 
 def _commit(staging: Path) -> None:

@@ -73,10 +73,10 @@ class SavedFolder:
         subfolder = "/".join(filter(None, (self.hub_options.get("subfolder"), name)))
         return SavedFolder(self.name, **{**self.hub_options, "subfolder": subfolder})
 
-    def elsewhere(self, name: str | os.PathLike[str], revision: str | None = None) -> "SavedFolder":
-        """Another model, reached with the same cache and credentials."""
+    def elsewhere(self, name: str | os.PathLike[str], **place: str | None) -> "SavedFolder":
+        """Another model, at its own `revision` and `subfolder`, reached with the same cache and credentials."""
         options = {key: value for key, value in self.hub_options.items() if key not in ("revision", "subfolder")}
-        return SavedFolder(name, **options, **({"revision": revision} if revision else {}))
+        return SavedFolder(name, **options, **{key: value for key, value in place.items() if value})
 
     @cached_property
     def metadata(self) -> Metadata:

@@ -53,6 +53,7 @@ class Metadata:
         normalization: The config's `normalize_reward`, `mean` and `std`, likewise.
         quantization: The `BitsAndBytesConfig` of an adapter's base.
         base_model: Where the frozen weights are, if only the trainable ones were saved.
+        base_place: The `revision` and `subfolder` of that base, or of an adapter's, on the Hub.
         frozen_digest: A fingerprint of those frozen weights.
         head: The settings of a head in `value_head.safetensors`.
     """
@@ -63,6 +64,7 @@ class Metadata:
     normalization: dict[str, Any] | None = None
     quantization: dict[str, Any] | None = None
     base_model: str | None = None
+    base_place: dict[str, str] | None = None
     frozen_digest: str | None = None
     head: HeadSettings | None = None
 

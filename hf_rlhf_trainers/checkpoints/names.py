@@ -9,6 +9,7 @@ TRAINABLE_NAME = "trainable.safetensors"
 PROMPT_ENCODER_NAME = "prompt_encoder.safetensors"
 BASE_FOLDER = "base"
 CRITIC_FOLDER = "critic"
+FROZEN_TOWERS_NAME = "frozen_towers.json"
 FROZEN_COPY_NAME = "frozen_copy.safetensors"
 GIVEN_REFERENCE_NAME = "ref_model.json"
 REFERENCE_SCORES_NAME = "reference_log_probs.safetensors"
@@ -16,3 +17,11 @@ ROLLOUT_NAME = "rollout.safetensors"
 ROLLOUT_STATE_NAME = "rollout.json"
 
 EXTRA_WEIGHTS = (HEAD_NAME, REFERENCE_NAME, TRAINABLE_NAME, PROMPT_ENCODER_NAME)
+
+PROCESSOR_TEMPLATE_NAMES = ("processor_config.json", "chat_template.json")  # In the order in which they count.
+PROCESSOR_NAMES = (
+    *PROCESSOR_TEMPLATE_NAMES,
+    "preprocessor_config.json",
+    "video_preprocessor_config.json",
+    "audio_tokenizer_config.json",
+)

@@ -3,6 +3,7 @@
 import logging
 import re
 import zipfile
+from collections.abc import Sequence
 from pathlib import Path
 
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINER_STATE_NAME
@@ -10,7 +11,15 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from .folder import SavedFolder
 from .metadata import NewerFormatError
-from .names import ARGUMENTS_NAME, HEAD_NAME, REFERENCE_NAME, TRAINABLE_NAME
+from .names import (
+    ARGUMENTS_NAME,
+    CRITIC_FOLDER,
+    GIVEN_REFERENCE_NAME,
+    HEAD_NAME,
+    REFERENCE_NAME,
+    ROLLOUT_STATE_NAME,
+    TRAINABLE_NAME,
+)
 from .tensor_files import tensor_shapes
 
 logger = logging.getLogger(__name__)
@@ -18,8 +27,8 @@ logger = logging.getLogger(__name__)
 STOCK_SENTINEL = "checkpoint-is-incomplete.txt"  # What `enable_jit_checkpoint` leaves if it runs out of time.
 
 
-def last_whole_checkpoint(output_dir: str | Path, quiet: bool = False) -> str:
-    """The latest checkpoint in `output_dir` that `check_whole` passes."""
+def last_whole_checkpoint(output_dir: str | Path, quiet: bool = False, needs: Sequence[Sequence[str]] = ()) -> str:
+    """The latest checkpoint in `output_dir` that `check_whole` passes, and that has one file of each of `needs`."""
     pattern = re.compile(rf"{PREFIX_CHECKPOINT_DIR}-(\d+)")
     folders = (folder for folder in Path(output_dir).glob("*") if folder.is_dir())
     steps = {int(match[1]): folder for folder in folders if (match := pattern.fullmatch(folder.name))}
@@ -27,6 +36,9 @@ def last_whole_checkpoint(output_dir: str | Path, quiet: bool = False) -> str:
     for step in sorted(steps, reverse=True):
         try:
             check_whole(steps[step])
+            saved = SavedFolder(steps[step])
+            for names in () if saved.json(ARGUMENTS_NAME).get("save_only_model") else needs:
+                saved.required(*names)
         except NewerFormatError:
             raise
         except ValueError as fault:
@@ -49,15 +61,17 @@ def check_whole(folder: str | Path, need_optimizer: bool = True) -> None:
     if sentinel := saved.file(STOCK_SENTINEL):
         raise ValueError(f"{sentinel} says that the checkpoint was not finished.")
     saved.required(TRAINER_STATE_NAME)
-    for file in sorted(Path(folder).iterdir()):
+    for file in sorted([*Path(folder).iterdir(), *Path(folder).glob(f"{CRITIC_FOLDER}/*")]):
         if file.suffix == ".safetensors":
             tensor_shapes(file)
-        elif file.name in (TRAINER_STATE_NAME, ARGUMENTS_NAME):
+        elif file.name in (TRAINER_STATE_NAME, ARGUMENTS_NAME, ROLLOUT_STATE_NAME, GIVEN_REFERENCE_NAME):
             saved.json(file.name)
         elif _is_training_state(file) and not zipfile.is_zipfile(file):
             raise ValueError(f"{file} is truncated or damaged.")
     if _engine_of(folder) is None:
         _check_weights_exist(saved)
+        if Path(folder, CRITIC_FOLDER).is_dir():
+            _check_weights_exist(saved.subfolder(CRITIC_FOLDER))
         if need_optimizer and saved.json(ARGUMENTS_NAME).get("save_only_model") is False:
             saved.required(OPTIMIZER_NAME)
             saved.required(SCHEDULER_NAME)
@@ -66,11 +80,16 @@ def check_whole(folder: str | Path, need_optimizer: bool = True) -> None:
 def check_engine(folder: str | Path, running: str | None) -> None:
     """Raise if the `running` engine, `DeepSpeed`, `FSDP` or None, cannot read the checkpoint's optimizer."""
     wrote = _engine_of(folder)
-    if wrote != running and (wrote is not None or Path(folder, OPTIMIZER_NAME).is_file()):
+    if wrote != running and has_optimizer(folder):
         raise ValueError(
             f"{folder} was saved {f'under {wrote}' if wrote else 'without DeepSpeed or FSDP'}, and its optimizer "
             "can be resumed only so. If it has standard weights, it can be the model of a new run."
         )
+
+
+def has_optimizer(folder: str | Path) -> bool:
+    """Whether the checkpoint holds an optimizer's state, in any form."""
+    return _engine_of(folder) is not None or Path(folder, OPTIMIZER_NAME).is_file()
 
 
 def _engine_of(folder: str | Path) -> str | None:

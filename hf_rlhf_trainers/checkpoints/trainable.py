@@ -7,9 +7,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
+from transformers.utils import CONFIG_NAME
 
 from ..distributed.sharding import load_state, outline
-from .lineage import changed_since_loading
+from .folder import SavedFolder
+from .lineage import changed_since_loading, find_revision, hub_options
 from .names import TRAINABLE_NAME
 from .tensor_files import check_complete, check_shapes, write_tensors
 from .weights import absent_parameters
@@ -21,12 +23,13 @@ class Origin(NamedTuple):
     """The full model under a partly frozen one, and the `names` of the tensors that an earlier run changed in it."""
 
     base: str
+    hub_options: dict[str, Any]
     names: frozenset[str] = frozenset()
 
 
 def origin(model: Any) -> Origin:
     """What a save of the model's trainable parameters builds on. That is never such a save, which may be deleted."""
-    return getattr(model, "trainable_origin", None) or Origin(model.name_or_path)
+    return getattr(model, "trainable_origin", None) or Origin(model.name_or_path, hub_options(model))
 
 
 def saved_names(model: Any) -> list[str]:
@@ -48,7 +51,11 @@ def check_base(model: Any, folder: str | os.PathLike[str]) -> None:
         )
     if Path(folder).resolve() == Path(base).resolve():
         raise ValueError(f"{folder} is the base of this model, which its trainable parameters would replace.")
-    if changed := changed_since_loading(model, base, absent_parameters(model, saved_names(model)), or_resized=True):
+    find_revision(model, frozen := absent_parameters(model, saved_names(model)))
+    source = SavedFolder(base, **origin(model).hub_options)
+    if not model.can_generate() and source.json(CONFIG_NAME).get("model_type") not in (None, model.config.model_type):
+        raise ValueError(f"This backbone is only a part of {base}, and does not open from there. Save all of it.")
+    if changed := changed_since_loading(model, source, frozen, or_resized=True):
         raise ValueError(f"{changed[:3]} are frozen, but no longer what {base} has. Save all of the model.")
 
 

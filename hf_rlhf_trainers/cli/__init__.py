@@ -9,7 +9,9 @@ from contextlib import suppress
 from importlib import import_module
 
 from .. import __version__
+from ..checkpoints.failures import WriteError
 from ..data.errors import DataError, printable
+from ..models.errors import DivergenceError, ScoreError
 from ..rollouts.errors import RewardError
 from .usage import Parser, UsageError
 
@@ -28,7 +30,7 @@ _COMMANDS = {
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Run a command and return its exit status: 0, 1 for bad data, 2 for a bad option or model, or 130 for Ctrl-C."""
+    """Run a command. It returns 0, 1 for bad data or a failed run, 2 for a bad option or model, or 130 for Ctrl-C."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # Users' text may not fit the terminal's encoding.
     name = "hf-rlhf"
@@ -36,9 +38,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         parsed = _parser().parse_args(arguments)
         name, (module, description) = f"{name} {parsed.command}", _COMMANDS[parsed.command]
         return import_module(f".{module}", __name__).run(parsed.command, description, parsed.flags)
-    except (DataError, RewardError, UsageError) as error:
+    except (DataError, DivergenceError, WriteError, RewardError, ScoreError, UsageError) as error:
         print(printable(f"{name}: error: {error}"), file=sys.stderr)
-        return 1 if isinstance(error, DataError) else 2
+        return 2 if isinstance(error, RewardError | ScoreError | UsageError) else 1
     except KeyboardInterrupt as interrupt:
         with suppress(BrokenPipeError):  # The reader of the logs may have had the same Ctrl-C.
             print(printable(f"\n{name}: interrupted. {interrupt}".rstrip()), file=sys.stderr)

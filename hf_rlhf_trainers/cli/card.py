@@ -11,8 +11,10 @@ import yaml
 from .. import __version__
 from ..checkpoints.folder import SavedFolder
 from ..checkpoints.layouts import find_ilql_heads
+from ..checkpoints.names import BASE_FOLDER
 from ..models.anatomy import is_encoder_decoder
 from ..models.export import trained_task
+from ..models.towers import tower_names
 from .settings import Settings
 
 _GENERATED = (b"generated_from_trainer", b"Model Card for Model ID")  # Our tag, and the title of peft's blank card.
@@ -28,7 +30,7 @@ _GENERATING = """\
 {imports}
 
 tokenizer = AutoTokenizer.from_pretrained({name!r}{trust})
-model = {model_class}.from_pretrained({name!r}{trust})
+model = {loading}
 inputs = {inputs}
 tokens = model.generate(**inputs.to(model.device), max_new_tokens=32)
 print(tokenizer.decode(tokens[0], skip_special_tokens=True))
@@ -85,6 +87,8 @@ def _snippet(name: str, saved: SavedFolder, trainer: Any, trusts_code: bool) -> 
         library, model_class = "hf_rlhf_trainers", f"AutoModelFor{kind}WithILQLHeads"
     elif saved.metadata.base_model or saved.metadata.quantization:  # No stock class knows of these.
         library, model_class = "hf_rlhf_trainers", f"AutoModelFor{kind}WithValueHead"
+    elif tower_names(trainer.model):  # The classes below would open the text-only one, where there is one.
+        library, model_class = "transformers", "AutoModelForMultimodalLM"
     elif saved.adapter_config:
         library, model_class = "peft", f"AutoPeftModelFor{kind}"
     else:
@@ -93,11 +97,17 @@ def _snippet(name: str, saved: SavedFolder, trainer: Any, trusts_code: bool) -> 
     imports += ", AutoTokenizer" if library == "transformers" else "\nfrom transformers import AutoTokenizer"
     if model_class.endswith("ValueHead"):
         imports += "\n\n# This class restores the base as it was in training. `hf-rlhf export` makes a plain model."
+    loading = f"{model_class}.from_pretrained({name!r}{trust})"
+    if saved.adapter_config and library == "transformers":
+        place = "".join(f", {key}={value!r}" for key, value in (saved.metadata.base_place or {}).items())
+        base = saved.adapter_config["base_model_name_or_path"] or f"{name}/{BASE_FOLDER}"
+        imports = f"from peft import PeftModel\n{imports}"
+        loading = f"PeftModel.from_pretrained({model_class}.from_pretrained({base!r}{place}{trust}), {name!r})"
     inputs = 'tokenizer("Hello", return_tensors="pt")'
     if is_chat:
         inputs = 'tokenizer.apply_chat_template(\n    [{"role": "user", "content": "Hello"}], '
         inputs += 'add_generation_prompt=True, return_tensors="pt"\n)'
-    return _GENERATING.format(imports=imports, name=name, trust=trust, model_class=model_class, inputs=inputs)
+    return _GENERATING.format(imports=imports, name=name, trust=trust, loading=loading, inputs=inputs)
 
 
 def _code(text: str) -> str:

@@ -78,6 +78,8 @@ class TrainingInputs(ModelInputs):
     lora_alpha: float | None = option(None, "Its alpha. By default 16.")
     lora_dropout: float | None = option(None, "Its dropout. By default 0.")
     target_modules: list[str] | None = option(None, "Its layers' names, or a pattern. By default all linear layers.")
+    target_parameters: list[str] | None = option(None, "Fused weights to adapt too, such as experts.down_proj.")
+    modules_to_save: list[str] | None = option(None, "Layers to train whole beside it, such as embed_tokens lm_head.")
     resume_from_checkpoint: bool | str | None = option(None, "A checkpoint. Without a value, the latest in output_dir.")
 
     @property
@@ -90,7 +92,11 @@ class TrainingInputs(ModelInputs):
         names = [] if self.target_modules in (None, ["all"]) else self.target_modules or []
         is_pattern = len(names) == 1 and not re.fullmatch(r"[\w., ]+", names[0])  # As `all-linear` is to peft.
         targets = names[0] if is_pattern else " ".join(names).replace(",", " ").split()
-        return Tuning(None, self.lora_rank, self.lora_alpha, self.lora_dropout, targets).adapter
+        adapter = Tuning(None, self.lora_rank, self.lora_alpha, self.lora_dropout, targets).adapter
+        more = {name: getattr(self, name) for name in ("target_parameters", "modules_to_save") if getattr(self, name)}
+        if more and adapter is None:
+            raise ValueError(f"--{min(more)} needs a --lora_rank.")
+        return adapter and adapter | {name: " ".join(each).replace(",", " ").split() for name, each in more.items()}
 
 
 @dataclass(kw_only=True)

@@ -17,8 +17,8 @@ CONFIG_NAME = "run_config.yaml"
 _EARLIER_RUN = (METADATA_NAME, "*.safetensors", "pytorch_model*.bin", "adapter_model.bin", "checkpoint-*")
 
 
-def checkpoint_to_resume(command: str, inputs: Any, args: Any) -> str | None:
-    """The checkpoint that was asked for, or None. Raises if the run would overwrite another, or is not its run."""
+def checkpoint_to_resume(command: str, inputs: Any, args: Any) -> str | bool | None:
+    """What `train` is to resume from, or None. Raises if the run would overwrite another, or is not its run."""
     folder, asked, is_first = Path(args.output_dir), inputs.resume_from_checkpoint, args.process_index == 0
     is_used = any(any(folder.glob(pattern)) for pattern in (*_EARLIER_RUN, *[PREDICTIONS_NAME] * args.do_predict))
     if not asked:
@@ -27,12 +27,12 @@ def checkpoint_to_resume(command: str, inputs: Any, args: Any) -> str | None:
                 f"{folder} holds an earlier run. Choose another --output_dir, or --resume_from_checkpoint."
             )
         return None
-    checkpoint = last_whole_checkpoint(folder, quiet=not is_first) if asked is True else asked
+    checkpoint = last_whole_checkpoint(folder, quiet=True) if asked is True else asked
     check_whole(checkpoint, need_optimizer=False)
     _check_same_run(Path(checkpoint), command, inputs.adapter)
     if is_used and Path(checkpoint).resolve().parent != folder.resolve() and is_first:
         logger.warning(printable(f"{folder} holds an earlier run, which the one from {checkpoint} will overwrite."))
-    return checkpoint
+    return asked  # Only the trainer knows which files of its own the latest checkpoint must have.
 
 
 def _check_same_run(checkpoint: Path, command: str, adapter: dict[str, Any] | None) -> None:

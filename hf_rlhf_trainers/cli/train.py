@@ -48,6 +48,8 @@ def run(command: str, description: str, flags: Sequence[str]) -> int:
         _check(inputs, args, trains)
         args.resume_from_checkpoint = checkpoint_to_resume(command, inputs, args)
         args.model_init_kwargs = inputs.loading_options(args.model_init_kwargs) or None
+        if not trains and args.max_length is None:
+            args.max_length = inputs.saved(args.model_init_kwargs).metadata.max_length
         args.dataloader_pin_memory &= args.device.type != "cpu"  # Or torch warns about it.
         trainer = getattr(hf_rlhf_trainers, f"{method}Trainer")(inputs.model, args, **_trainer_options(inputs))
 

@@ -14,6 +14,7 @@ from ..losses.ranking import ABSENT
 from .collators import SFTDataCollator
 from .demonstrations import SOURCE_COLUMN, Source
 from .prefixes import shared_start
+from .rankings import CUT_COLUMN
 from .truncation import split_at_answer
 
 
@@ -52,7 +53,7 @@ def response_batch(batch: Mapping[str, Any], encoder_decoder: bool) -> dict[str,
     """A batch like `PairwiseDataCollator`'s as `input_ids`, `attention_mask`, and `labels` on what is scored."""
     ranks, input_ids, real = batch_ranks(batch), batch["input_ids"], real_tokens(batch)
     if unknown := sorted(
-        batch.keys() - {"input_ids", "attention_mask", "labels", "completion_mask", "ranks", "margin"}
+        batch.keys() - {"input_ids", "attention_mask", "labels", "completion_mask", "ranks", "margin", CUT_COLUMN}
     ):
         raise ValueError(f"The batch holds {', '.join(unknown)}, which the trainer would not read.")
     inputs = {"input_ids": input_ids, "attention_mask": batch["attention_mask"]}

@@ -12,7 +12,7 @@ from ..losses.cross_entropy import IGNORE
 from ..losses.ranking import ABSENT
 from .demonstrations import LABEL_MASKS, SOURCE_COLUMN
 from .errors import DataError
-from .rankings import LABELS_COLUMN, Ranking
+from .rankings import CUT_COLUMN, LABELS_COLUMN, Ranking
 from .values import Row
 
 
@@ -44,6 +44,7 @@ class PairwiseDataCollator(_PaddingCollator):
     rows are every example's first response, then every second one, and so on. Unless all examples are pairs,
     `ranks` [n, K] says how the responses rank (0 is best) and is -100 where an example has fewer than K.
     `margin` [n] is there if an example has one, and `labels` [rows, width] if the examples have `responses_labels`.
+    `cut_tokens` [rows] is there if a trainer cut an example's responses by different amounts.
 
     Args:
         tokenizer: Gives the pad id: its pad token, or else its EOS.
@@ -64,6 +65,9 @@ class PairwiseDataCollator(_PaddingCollator):
             if any(feature.get(LABELS_COLUMN) is None for feature in features):
                 raise DataError(f"Some rows of the batch have `{LABELS_COLUMN}` and some have none.")
             batch["labels"] = self._padded([features[number][LABELS_COLUMN][k] for number, k in order], IGNORE)
+        if any(feature.get(CUT_COLUMN) is not None for feature in features):
+            cuts = [[0] * most if feature.get(CUT_COLUMN) is None else feature[CUT_COLUMN] for feature in features]
+            batch[CUT_COLUMN] = torch.tensor([int(cuts[number][k]) for number, k in order])
         if any(example.ranks != [0, 1] for example in examples):
             batch["ranks"] = torch.tensor([[*each.ranks, *[ABSENT] * (most - len(each.ranks))] for each in examples])
         if any(feature.get("margin") is not None for feature in features):

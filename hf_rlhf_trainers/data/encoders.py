@@ -50,7 +50,13 @@ class Limits:
 
 
 class RowEncoder(ABC):
-    """Turns raw or tokenised rows into what a collator takes. `tokenizer` may be None if no row is raw."""
+    """Turns raw or tokenised rows into what a collator takes. `tokenizer` may be None if no row is raw.
+
+    Attributes:
+        fits_table: Whether `features` covers an encoded row. If not, a row is encoded again whenever it is read.
+    """
+
+    fits_table = True
 
     def __init__(self, tokenizer: Any, limits: Limits) -> None:
         self.tokenizer, self.limits = tokenizer, limits

@@ -5,7 +5,7 @@ from typing import Any
 from .account import Encoded
 from .demonstrations import DemonstrationEncoder
 from .errors import DataError
-from .values import Row, is_blank, read_number
+from .values import Row, is_blank, read_fp32
 
 
 class EpisodeEncoder(DemonstrationEncoder):
@@ -14,7 +14,7 @@ class EpisodeEncoder(DemonstrationEncoder):
     def __call__(self, row: Row) -> Encoded:
         encoded = super().__call__(row)
         if not is_blank(row.get("reward")):
-            return encoded._replace(row={**encoded.row, "reward": read_number(row["reward"], "reward")})
+            return encoded._replace(row={**encoded.row, "reward": read_fp32(row["reward"], "reward")})
         if self.training:
             raise DataError("it has no `reward`. If another column holds it, set `columns`, as in reward=score")
         return encoded._replace(row={**encoded.row, "reward": float("nan")})

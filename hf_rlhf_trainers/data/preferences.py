@@ -43,9 +43,10 @@ class PreferenceEncoder(RankingEncoder):
         fault = self._cutting_fault(whole, before, after)
         if any(set(each[0 if self.encoder_decoder else 1 :]) <= {IGNORE} for each in kept_labels):
             fault = "a response has no token to score"
-        encoded = self._row(row, whole, kept) | {LABELS_COLUMN: kept_labels}
+        cuts = [length - kept_length for length, kept_length in zip(lengths, kept_lengths, strict=True)]
+        encoded = self._row(row, whole, kept, cuts) | {LABELS_COLUMN: kept_labels}
         is_chat = record is not None and record.is_conversation
-        return Encoded(encoded, tuple(lengths), sum(lengths) - sum(kept_lengths), fault, note, is_chat=is_chat)
+        return Encoded(encoded, tuple(lengths), sum(cuts), fault, note, is_chat=is_chat)
 
     def features(self, datasets: Any) -> dict[str, Any]:
         """A ranking's columns, and the labels."""

@@ -142,6 +142,9 @@ class Preparation:
         if has_chat:  # Workers and the cache leave this process's tokenizer without the template that it is to save.
             ensure_template(self.encoder.tokenizer)
         self._close(account, source)
+        if not self.encoder.fits_table:
+            indices = datasets.Dataset.from_dict({"input_ids": kept.nonzero()[0]})  # Until the transform reads them.
+            return indices.with_transform(partial(self._encode_again, source, table, restore))
         unused = [column for column in features if encoded.data.column(column).null_count == len(encoded)]
         encoded = encoded.remove_columns([*_ACCOUNT_COLUMNS, *unused])
         return encoded if kept.all() else encoded.select(kept.nonzero()[0], keep_in_memory=True)
@@ -153,6 +156,14 @@ class Preparation:
         encoded = self._accepted(restore(stored), index)
         account = {column: getattr(encoded, column[1:]) for column in _ACCOUNT_COLUMNS}
         return {column: encoded.row.get(column) for column in columns} | account
+
+    def _encode_again(
+        self, source: RowSource, table: Any, restore: Callable[[Any], Any], batch: dict[str, list[int]]
+    ) -> dict[str, list[Any]]:
+        """The encoded rows at the indices in `batch`, by column."""
+        with _naming_rows(source):
+            rows = [self._accepted(restore(table[index]), index).row for index in batch["input_ids"]]
+        return {column: [row.get(column) for row in rows] for row in rows[:1] for column in row}
 
     def _close(self, account: Account, source: RowSource) -> None:
         if account.rows and not account.usable_rows and not self.keep_every_row:

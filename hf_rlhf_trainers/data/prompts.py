@@ -1,9 +1,9 @@
 """Rows to sample completions for."""
 
-import json
+import copy
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any
 
 from .account import Encoded
 from .encoders import Limits, RowEncoder
@@ -18,7 +18,8 @@ _RESERVED = ("prompts", "completions", "completion_ids")
 _CONTEXT = ("system", "system_prompt", "history")  # Any other column may be meant for the reward functions alone.
 
 
-class Prompt(NamedTuple):
+@dataclass(frozen=True)  # No tuple, so that loaders, which convert what lies in one, leave the columns alone.
+class Prompt:
     """What a completion is sampled for.
 
     Attributes:
@@ -37,6 +38,8 @@ class PromptEncoder(RowEncoder):
 
     `limits.max_length` is the prompt's own.
     """
+
+    fits_table = False
 
     def __init__(self, tokenizer: Any, limits: Limits, encoder_decoder: bool = False) -> None:
         super().__init__(tokenizer, limits)
@@ -64,8 +67,7 @@ class PromptEncoder(RowEncoder):
             kept = keep_start(ids, self.limits.max_length, {self.tokenizer.eos_token_id})
         else:
             kept = keep_end(ids, self.limits.max_length, self._opening_ids)
-        # As JSON, because a table's column has one type and these may have any.
-        encoded = {"input_ids": self.limits.check(kept), "source": json.dumps([content, columns], default=_plain)}
+        encoded = {"input_ids": self.limits.check(kept), "content": content, "columns": columns}
         return Encoded(encoded, (len(ids),), len(ids) - len(kept), note=note, is_chat=not isinstance(content, str))
 
     def read(self, row: Row) -> Record:
@@ -81,14 +83,10 @@ class PromptEncoder(RowEncoder):
         return replace(record, prompt=turns, responses=())
 
     def features(self, datasets: Any) -> dict[str, Any]:
-        """The ids, and the rest as JSON."""
-        return {"input_ids": datasets.List(datasets.Value("int32")), "source": datasets.Value("large_string")}
+        """The ids alone."""
+        return {"input_ids": datasets.List(datasets.Value("int32"))}
 
 
 def collate_prompts(rows: Sequence[Row]) -> dict[str, list[Prompt]]:
     """Encoded rows as a batch. Nothing is padded, since prompts are sampled for in batches of their own."""
-    return {"prompts": [Prompt(list(row["input_ids"]), *json.loads(row["source"])) for row in rows]}
-
-
-def _plain(value: Any) -> Any:
-    return value.tolist() if hasattr(value, "tolist") else str(value)
+    return {"prompts": [Prompt(list(row["input_ids"]), copy.deepcopy(row["content"]), row["columns"]) for row in rows]}

@@ -8,7 +8,7 @@ from .account import Encoded
 from .encoders import RowEncoder, other_columns_hint
 from .errors import DataError
 from .layouts import overlooked_note, read_record
-from .rankings import Ranking, is_tokenized
+from .rankings import CUT_COLUMN, Ranking, is_tokenized
 from .records import Record
 from .truncation import keep_end
 from .values import Row, read_text
@@ -28,8 +28,9 @@ class RankingEncoder(RowEncoder):
         whole, note = (Ranking.from_row(row), "") if record is None else self._tokenize(record, row)
         kept = [keep_end(ids, self.limits.max_length, self._opening_ids) for ids in whole.sequences]
         lengths, fault = tuple(map(len, whole.sequences)), self._cutting_fault(whole, whole.sequences, kept)
-        cut_tokens, is_chat = sum(lengths) - sum(map(len, kept)), record is not None and record.is_conversation
-        return Encoded(self._row(row, whole, kept), lengths, cut_tokens, fault, note, is_chat=is_chat)
+        cuts = [length - len(ids) for length, ids in zip(lengths, kept, strict=True)]
+        is_chat = record is not None and record.is_conversation
+        return Encoded(self._row(row, whole, kept, cuts), lengths, sum(cuts), fault, note, is_chat=is_chat)
 
     def read(self, row: Row) -> Record:
         """A raw row's record, as a ranking if it holds one."""
@@ -39,11 +40,12 @@ class RankingEncoder(RowEncoder):
         """The columns of pairs, of rankings and of single rows."""
         ids = datasets.List(datasets.Value("int32"))
         ranked = {"responses_ids": datasets.List(ids), "scores": ids, "margin": datasets.Value("float64")}
-        return {"chosen_ids": ids, "rejected_ids": ids, "input_ids": ids, **ranked}
+        return {"chosen_ids": ids, "rejected_ids": ids, "input_ids": ids, CUT_COLUMN: ids, **ranked}
 
-    def _row(self, row: Row, whole: Ranking, kept: list[list[int]]) -> dict[str, Any]:
+    def _row(self, row: Row, whole: Ranking, kept: list[list[int]], cuts: list[int]) -> dict[str, Any]:
         is_list = len(kept) > 2 or any(row.get(column) is not None for column in ("responses", "responses_ids"))
         encoded = replace(whole, sequences=[self.limits.check(ids) for ids in kept]).to_row(is_list)
+        encoded |= {CUT_COLUMN: cuts} if len(set(cuts)) > 1 else {}  # Or the longer response would no longer show.
         return encoded | ({"margin": whole.margin} if "margin" in row else {})
 
     @staticmethod

@@ -24,7 +24,8 @@ _MASK_COLUMNS = {
 _ID_COLUMNS = (*(column for pair in _PAIR_COLUMNS for column in pair), "responses_ids", "input_ids")
 _PROMPT_COLUMNS = ("prompt_ids", "prompt_input_ids")
 LABELS_COLUMN = "responses_labels"
-TOKENIZED_COLUMNS = (*_ID_COLUMNS, *_PROMPT_COLUMNS, LABELS_COLUMN, *_MASK_COLUMNS.values())
+CUT_COLUMN = "cut_tokens"
+TOKENIZED_COLUMNS = (*_ID_COLUMNS, *_PROMPT_COLUMNS, LABELS_COLUMN, CUT_COLUMN, *_MASK_COLUMNS.values())
 
 
 @dataclass(frozen=True)

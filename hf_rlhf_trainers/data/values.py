@@ -18,6 +18,8 @@ Row = Mapping[str, Any]
 MAX_ROW_SIZE = 10_000_000
 """The most characters in a row, or token ids in one of its fields: over twice a context of a million tokens."""
 
+LARGEST_FP32 = 3.4028234e38
+
 _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?")
 _MAYBE_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
 
@@ -45,6 +47,13 @@ def read_number(value: Any, column: str) -> float:
         if isinstance(number, Real | Decimal) and math.isfinite(number):
             return float(number)
     raise unexpected(column, value, "a finite number")
+
+
+def read_fp32(value: Any, column: str) -> float:
+    """A number that goes into a loss."""
+    if abs(number := read_number(value, column)) > LARGEST_FP32:
+        raise unexpected(column, value, "a number that is finite in fp32")
+    return number
 
 
 def read_structure(value: Any, column: str, expected: str) -> Any:
@@ -99,7 +108,7 @@ def read_scores(row: Row, responses: int) -> tuple[float, ...] | None:
 
 def read_margin(row: Row) -> float:
     """The row's `margin`, or 0."""
-    return 0.0 if is_blank(row.get("margin")) else read_number(row["margin"], "margin")
+    return 0.0 if is_blank(row.get("margin")) else read_fp32(row["margin"], "margin")
 
 
 def texts_in(value: Any) -> Iterator[str]:

@@ -5,9 +5,12 @@ A pass through a sharded model is a collective call. A process that makes one fe
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import nn
+
+from .sharding import has_shards
 
 
 def most(count: int, device: torch.device) -> int:
@@ -15,6 +18,18 @@ def most(count: int, device: torch.device) -> int:
     largest = torch.tensor(count, device=device)
     torch.distributed.all_reduce(largest, torch.distributed.ReduceOp.MAX)
     return int(largest)
+
+
+def everywhere(holds: Any, model: nn.Module, device: torch.device) -> bool:
+    """Whether a finding about `model` `holds`; for a sharded model, whether it does in every process."""
+    return not most(not holds, device) if has_shards(model) else bool(holds)
+
+
+def from_every_process(value: Any) -> list[Any]:
+    """Each process's `value`, in the order of their ranks."""
+    values = [None] * torch.distributed.get_world_size()
+    torch.distributed.all_gather_object(values, value)
+    return values
 
 
 @contextmanager

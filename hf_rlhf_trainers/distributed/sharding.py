@@ -37,6 +37,13 @@ def outline(model: nn.Module, prefix: str = "") -> dict[str, Tensor]:
     }
 
 
+def local_part(tensor: Any) -> Tensor:
+    """As much of the tensor as this process holds, without a gradient."""
+    if _is_zero3(tensor):
+        return tensor.ds_tensor.detach()
+    return tensor.detach().to_local() if _is_dtensor(tensor) else tensor.detach()
+
+
 def whole(tensor: Tensor) -> Tensor:
     """A copy of all of the tensor, on the CPU."""
     with gathered([tensor]):

@@ -18,8 +18,10 @@ from ..checkpoints.names import PROMPT_ENCODER_NAME
 from ..checkpoints.tensor_files import check_complete, check_shapes, read_tensors, under, write_tensors
 from ..dependencies import require
 from ..distributed.sharding import accepting_whole_tensors, outline, whole_state
-from .adapters import BACKBONE_TASK, add_adapter, import_peft, wrap_in_adapter
+from .adapter_targets import fit_saved_targets
+from .adapters import add_adapter, import_peft, wrap_in_adapter
 from .anatomy import embedding_rows, head_names
+from .towers import renaming_for
 
 _ENCODER = "prompt_encoder."
 
@@ -37,10 +39,10 @@ def load_adapter(base: Any, saved: SavedFolder, task_type: str, trainable: bool,
     """
     peft = require("peft", "Loading an adapter")
     config = peft.PeftConfig.from_pretrained(saved.name, **saved.hub_options)
-    weights, was_classifier = _read(saved, base), config.task_type == "SEQ_CLS"
+    stored, was_classifier = read_tensors(saved.adapter_file), config.task_type == "SEQ_CLS"
+    weights = renamed_for(base, stored)
     config.task_type, config.inference_mode, config.base_model_name_or_path = task_type, False, None
-    if task_type == BACKBONE_TASK:
-        _name_for_backbone(config, base, weights)
+    fit_saved_targets(config, base, under(ADAPTER_PREFIX, weights), is_renamed=weights.keys() != stored.keys())
     if was_classifier and task_type != "SEQ_CLS":
         config.modules_to_save = [name for name in config.modules_to_save or () if name != STOCK_HEAD] or None
         weights = {
@@ -52,7 +54,7 @@ def load_adapter(base: Any, saved: SavedFolder, task_type: str, trainable: bool,
     if task_type == "SEQ_CLS" and not any(f".{head}." in name for head in head_names(base) for name in weights):
         if new_head is not None and (not trainable or was_classifier):
             raise no_head_error(saved)
-        model = add_adapter(base, config, task_type)
+        model = add_adapter(base, config, task_type, adapts_towers=True)
         new = whole_state(model, lambda name, _: not heads.isdisjoint(name.split(".")))
         weights = peft.get_peft_model_state_dict(model, new, save_embedding_layers=False) | weights
     else:
@@ -66,7 +68,7 @@ def load_adapter(base: Any, saved: SavedFolder, task_type: str, trainable: bool,
 
 def restore_adapter(model: Any, saved: SavedFolder) -> None:
     """Load the weights in `saved` into the active adapter of a `PeftModel`."""
-    _set(model, _read(saved, model.get_base_model()), saved)
+    _set(model, read_tensors(saved.adapter_file), saved)
 
 
 def write_adapter(model: Any, state: Mapping[str, Tensor], folder: Path, score: Tensor | None = None) -> None:
@@ -99,7 +101,7 @@ def adapter_weights(model: Any, name: str, state: Mapping[str, Tensor]) -> dict[
 
 def set_adapter_weights(model: Any, name: str, weights: Mapping[str, Tensor], file: Path) -> None:
     """Load all of the adapter called `name`, or raise an error that names `file`."""
-    peft, encoder = import_peft(), under(_ENCODER, weights)
+    peft, encoder, weights = import_peft(), under(_ENCODER, weights), renamed_for(model.get_base_model(), weights)
     weights = {key: each for key, each in weights.items() if not key.startswith(_ENCODER)}
     expected = peft.get_peft_model_state_dict(model, outline(model), name, save_embedding_layers=False)
     if not hasattr(model.peft_config[name], "target_r"):  # AdaLoRA resizes itself to what was saved.
@@ -151,46 +153,15 @@ def _prompt_encoder(model: Any, name: str) -> dict[str, Tensor]:
     return state if any(key.startswith(("mlp_head.", "lstm_head.", "transform.")) for key in state) else {}
 
 
-def _read(saved: SavedFolder, base: Any) -> dict[str, Tensor]:
-    """An adapter's weights. For a bare backbone, a task model's lose their prefix and its head's are left out."""
-    weights = read_tensors(saved.adapter_file)
-    is_bare = not hasattr(base, base.base_model_prefix) and not base.can_generate()
-    if not is_bare or not (inner := under(_task_prefix(base), weights)):
-        return weights
-    return {f"{ADAPTER_PREFIX}{name}": tensor for name, tensor in inner.items()}
+def renamed_for(base: Any, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """An adapter's weights under the names that they have on `base`, whichever class it was made on."""
+    rename, inner = renaming_for(base), under(ADAPTER_PREFIX, weights)
+    others = {name: tensor for name, tensor in weights.items() if not name.startswith(ADAPTER_PREFIX)}
+    return others | {f"{ADAPTER_PREFIX}{rename(name)}": tensor for name, tensor in inner.items()}
 
 
 def _task_prefix(backbone: Any) -> str:
     return f"{ADAPTER_PREFIX}{backbone.base_model_prefix}."
-
-
-def _name_for_backbone(config: Any, backbone: Any, weights: Mapping[str, Tensor]) -> None:
-    """Make the module names in a task model's `config` fit its bare backbone."""
-    prefix, modules = f"{backbone.base_model_prefix}.", {name for name, _ in backbone.named_modules()}
-
-    def fitted(name: str) -> str:
-        return name if name in modules else name.removeprefix(prefix)
-
-    selections = (getattr(config, option, None) for option in ("target_modules", "exclude_modules"))
-    if any(isinstance(selection, str) and selection != "all-linear" for selection in selections):
-        # A pattern for whole names cannot be rewritten, but the weights show what it matched.
-        paths = (name.split(".") for name in under(ADAPTER_PREFIX, weights))
-        adapted = ((".".join(path[:end]), path[end]) for path in paths for end in range(1, len(path)))
-        if matched := {
-            name for name, child in adapted if name in modules and not hasattr(backbone.get_submodule(name), child)
-        }:
-            config.target_modules = matched
-            if isinstance(getattr(config, "exclude_modules", None), str):
-                config.exclude_modules = None
-    for option in ("target_modules", "target_parameters", "modules_to_save", "exclude_modules"):
-        if isinstance(names := getattr(config, option, None), list | set):
-            setattr(config, option, type(names)(map(fitted, names)))
-    for option in ("rank_pattern", "alpha_pattern", "trainable_token_indices"):
-        if isinstance(values := getattr(config, option, None), dict):
-            setattr(config, option, {fitted(name): value for name, value in values.items()})
-    if isinstance(indices := getattr(config, "trainable_token_indices", None), dict):
-        present = (name for name in indices if any(f".{module}".endswith(f".{name}") for module in modules))
-        config.trainable_token_indices = {name: indices[name] for name in present} or None
 
 
 def _match_vocabulary(base: Any, weights: Mapping[str, Any]) -> None:

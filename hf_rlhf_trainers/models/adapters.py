@@ -2,17 +2,17 @@
 
 import copy
 import logging
-import re
-from collections.abc import Collection, Mapping, Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from types import ModuleType
 from typing import Any
 
 from torch import nn
 
-from ..checkpoints.lineage import changed_since_loading, forget_name
+from ..checkpoints.lineage import changed_since_loading, find_revision, forget_name, hub_options, source_of
 from ..dependencies import require
 from ..distributed.sharding import agree_on_new_weights, gathered, has_shards, loading_with
+from .adapter_targets import fit_new_targets, warn_of_frozen_experts
 from .anatomy import head_names, is_encoder_decoder, is_language_model, is_peft_model, without_peft
 from .precision import upcast_adapter
 
@@ -39,10 +39,13 @@ def changes_its_base(config: Any) -> bool:
     return isinstance(start, str) and start.lower().startswith(("pissa", "olora", "corda", "loftq", "lora_ga"))
 
 
-def add_adapter(model: Any, peft_config: Any, task_type: str, new_token_ids: Sequence[int] = ()) -> Any:
+def add_adapter(
+    model: Any, peft_config: Any, task_type: str, new_token_ids: Sequence[int] = (), adapts_towers: bool = False
+) -> Any:
     """Wrap `model` in a new adapter, from a `PeftConfig` or its dict.
 
-    A classifier's head trains with it, and so do the embeddings of `new_token_ids`.
+    A classifier's head trains with it, and so do the embeddings of `new_token_ids`. Vision and audio towers get no
+    adapter, unless it `adapts_towers`.
     """
     peft = import_peft()
     if is_peft_model(model):
@@ -60,17 +63,20 @@ def add_adapter(model: Any, peft_config: Any, task_type: str, new_token_ids: Seq
         # peft knows heads by two names only; a pooler may be as new as the layer above it.
         pooler = ["pooler"] if getattr(model.base_model, "pooler", None) is not None else []
         config.modules_to_save = list(dict.fromkeys([*(config.modules_to_save or ()), *head_names(model), *pooler]))
-    if getattr(config, "target_modules", None) == "all-linear":
-        _leave_out_routers(config, model)
+    targets = copy.copy(getattr(config, "target_modules", None))
+    fit_new_targets(config, model, adapts_towers)
     if new_token_ids:
         _train_tokens(config, model, new_token_ids)
-    _disown_outdated_base(model, getattr(config, "modules_to_save", None) or ())
+    _check_lineage(model, config)
 
-    return wrap_in_adapter(model, config)
+    adapted = wrap_in_adapter(model, config)
+    warn_of_frozen_experts(model, targets)
+    return adapted
 
 
 def wrap_in_adapter(model: Any, config: Any) -> Any:
     """`get_peft_model`, with the adapter's weights in fp32 and the same in every process."""
+    config.revision = hub_options(model).get("revision")
     with ExitStack() as stack:
         if getattr(config, "trainable_token_indices", None) and has_shards(model):  # peft gathers these on CUDA only.
             ends = filter(None, (model.get_input_embeddings(), model.get_output_embeddings()))
@@ -80,6 +86,17 @@ def wrap_in_adapter(model: Any, config: Any) -> Any:
     upcast_adapter(model)
     agree_on_new_weights(model)
     return model
+
+
+@contextmanager
+def keeping_trainable(model: Any) -> Iterator[None]:
+    """peft changes which parameters train whenever it adds or switches an adapter."""
+    trainable = {id(parameter) for parameter in model.parameters() if parameter.requires_grad}
+    try:
+        yield
+    finally:
+        for parameter in model.parameters():
+            parameter.requires_grad_(id(parameter) in trainable)
 
 
 def check_checkpointing(model: Any) -> None:
@@ -110,26 +127,17 @@ def score_layer_name(model: Any) -> str:
     return names[-1]
 
 
-def _disown_outdated_base(model: Any, saved_modules: Collection[str]) -> None:
-    """A model that was trained, or had an adapter merged, still has the name of what it was before."""
-    frozen = {name for name, _ in model.named_parameters() if {*saved_modules}.isdisjoint(name.split("."))}
-    if changed_since_loading(model, source := getattr(model, "name_or_path", ""), frozen):
+def _check_lineage(model: Any, config: Any) -> None:
+    """A model keeps its name when it is trained or has an adapter merged, and the name says nothing of its revision."""
+    saved_modules = set(getattr(config, "modules_to_save", None) or ())
+    frozen = {name for name, _ in model.named_parameters() if saved_modules.isdisjoint(name.split("."))}
+    find_revision(model, frozen, config.revision)
+    if changed_since_loading(model, source_of(model), frozen):
         logger.warning(
-            f"The model's weights are no longer those of {source}, so its adapter is saved with a copy of them."
+            f"The model's weights are no longer those of {model.name_or_path}, so its adapter is saved with a copy of "
+            "them."
         )
         forget_name(model)
-
-
-def _leave_out_routers(config: Any, model: Any) -> None:
-    """The routers of Llama 4 and Phi-MoE derive from `nn.Linear` but return tuples, on which an adapter fails."""
-    linear = ((name, layer) for name, layer in model.named_modules() if isinstance(layer, nn.Linear))
-    routers = [name for name, layer in linear if type(layer).__name__.endswith("Router")]
-    if not routers or not hasattr(config, "exclude_modules"):
-        return
-    if isinstance(config.exclude_modules, str):
-        config.exclude_modules = "|".join([config.exclude_modules, *map(re.escape, routers)])
-    else:
-        config.exclude_modules = {*(config.exclude_modules or ()), *routers}
 
 
 def _train_tokens(config: Any, model: Any, token_ids: Sequence[int]) -> None:

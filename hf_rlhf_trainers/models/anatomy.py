@@ -50,6 +50,18 @@ def is_checkpointing(model: Any) -> bool:
     return next((bool(getattr(model, name)) for name in names if hasattr(model, name)), False)
 
 
+def check_reentrant_checkpointing(model: nn.Module) -> None:
+    """Raise if a layer that is checkpointed so may read another's keys and values, which then get no gradient."""
+    for layer in model.modules():
+        options = getattr(vars(layer).get("_gradient_checkpointing_func"), "keywords", {})
+        is_reentrant = vars(layer).get("gradient_checkpointing") and options.get("use_reentrant") is not False
+        if is_reentrant and any(vars(module).get("is_kv_shared_layer") for module in layer.modules()):
+            raise ValueError(
+                "This model's layers share keys and values, and reentrant checkpointing would lose a part of their "
+                "gradient. Pass use_reentrant=False in gradient_checkpointing_kwargs."
+            )
+
+
 def check_has_decoder(config: Any) -> None:
     """Raise if `config` is an encoder's, although transformers would build a language model from it."""
     has_decoder = config.is_encoder_decoder or getattr(config, "is_decoder", False)

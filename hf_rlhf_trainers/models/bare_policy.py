@@ -39,9 +39,11 @@ class BarePolicy(SavableWrapper):
         """The language model's, without the `companions`."""
         return self.pretrained_model.num_parameters(only_trainable, exclude_embeddings)
 
-    def add_peft_adapter(self, peft_config: Any, new_token_ids: Sequence[int] = ()) -> None:
+    def add_peft_adapter(
+        self, peft_config: Any, new_token_ids: Sequence[int] = (), adapts_towers: bool = False
+    ) -> None:
         """Freeze the language model under a new adapter, which also learns the embeddings of `new_token_ids`."""
-        super().add_peft_adapter(peft_config, new_token_ids)
+        super().add_peft_adapter(peft_config, new_token_ids, adapts_towers)
         self._take_reference(under_new_adapter(self.pretrained_model))
 
     def renew_reference(self) -> None:

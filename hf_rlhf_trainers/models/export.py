@@ -13,18 +13,21 @@ from transformers.utils import CONFIG_NAME
 from ..checkpoints.atomic import replacing
 from ..checkpoints.folder import SavedFolder
 from ..checkpoints.layouts import VALUE_HEAD, find_head, find_ilql_heads
+from ..checkpoints.names import HEAD_NAME
 from ..distributed.sharding import without_weights
 from .anatomy import is_encoder_decoder, is_peft_model, sample_batch, without_head, without_peft
+from .classes import has_classifier
 from .headed.base import HeadedModel
 from .headed.scoring import RewardModel
 from .headed.stock_classifier import has_score_layer
 from .interception import evaluating
-from .loading import load_language_model, load_reward_model, load_tokenizer
+from .loading import load_language_model, load_processor_files, load_reward_model, load_tokenizer
 from .normalization import Normalization
 from .opening import read_config
 from .options import Loading
 from .pad_token import separate_pad_token
 from .precision import HALF
+from .processors import write_processor
 from .saving import describe
 
 TASKS = ("reward", "language")
@@ -59,10 +62,11 @@ def export_model(name: str, output_dir: str | os.PathLike[str], task: str | None
         raise ValueError(f"{output_dir} is not empty. Choose a new folder.")
     options |= {"load_in_4bit": False}
     saved, export = SavedFolder(name), Export()
-    _check_mergeable(saved, Loading.parse(options))
+    _check_mergeable(saved, loading := Loading.parse(options))
     tokenizer = load_tokenizer(name, **options)
     if (task or trained_task(saved)) == "reward":
-        model, expected = _as_classifier(name, options, tokenizer, export)
+        is_stock = has_classifier(read_config(saved, loading))
+        model, expected = (_as_classifier if is_stock else _as_reward_model)(name, options, tokenizer, export)
     else:
         model, expected = _as_language_model(name, options, export)
 
@@ -75,8 +79,9 @@ def export_model(name: str, output_dir: str | os.PathLike[str], task: str | None
     if tokenizer is None:
         export.differences.append(f"{name} has no tokenizer, so none was written.")
     with replacing(output_dir) as staging:
-        model.save_pretrained(staging)
         describe(model, saved.metadata.max_length).save(staging)
+        model.save_pretrained(staging)
+        write_processor(load_processor_files(model, tokenizer, saved), staging)
         if tokenizer is not None:
             tokenizer.save_pretrained(staging)
         model_class, dtype, export.model_class = type(model), model.dtype, type(model).__name__
@@ -165,6 +170,17 @@ def _as_classifier(name: str, options: dict[str, Any], tokenizer: Any, export: E
     return classifier, expected
 
 
+def _as_reward_model(name: str, options: dict[str, Any], tokenizer: Any, export: Export) -> tuple[Any, Tensor]:
+    """A `RewardModel` without an adapter, and what it should give on the sample."""
+    model = RewardModel.from_pretrained(name, **options)
+    expected, model.pretrained_model = _sample_outputs(model), _merged(model.pretrained_model)
+    export.differences.append(
+        f"transformers has no {model.config.model_type} classifier, so the head stays beside the backbone, in "
+        f"{HEAD_NAME}. Score with RewardScorer."
+    )
+    return model, expected
+
+
 def _score_layer(model: RewardModel) -> nn.Linear:
     if not isinstance(model.head, nn.Linear):
         raise ValueError("The head is an MLP, and the stock classifier has a single linear layer.")
@@ -228,7 +244,8 @@ def _sample_outputs(model: Any) -> Tensor:
     input_ids, mask = _sample(model)
     decoder = {"decoder_input_ids": input_ids} if is_encoder_decoder(model) else {}
     with evaluating(model):
-        return model(input_ids=input_ids, attention_mask=mask, **decoder).logits.float()
+        output = model(input_ids=input_ids, attention_mask=mask, **decoder)
+    return output[:, None] if isinstance(model, RewardModel) else output.logits.float()
 
 
 def _relative_error(found: Tensor, expected: Tensor) -> float:

@@ -2,12 +2,22 @@
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
+
+from .anatomy import without_peft
+
+_LOCKS: WeakKeyDictionary[nn.Module, Any] = WeakKeyDictionary()
+
+
+def exclusively(model: Any) -> AbstractContextManager[Any]:
+    """A lock for the model's backbone. A pass puts hooks and settings into it, which another thread would meet."""
+    return _LOCKS.setdefault(without_peft(model).base_model, threading.RLock())
 
 
 @contextmanager
@@ -55,7 +65,8 @@ def final_states(model: nn.Module) -> Iterator[Callable[[], Tensor]]:
 
     with ExitStack() as stack:
         for module in model.modules():
-            if isinstance(module, PreTrainedModel) and module is not model:
+            # Llama 4 holds a whole language model, whose output is logits.
+            if isinstance(module, PreTrainedModel) and module is not model and not module.can_generate():
                 stack.enter_context(module.register_forward_hook(record))
         yield read
 

@@ -1,43 +1,35 @@
 """The model that a trainer or a scorer needs, from a name or a folder of any layout."""
 
+import copy
 import logging
 import os
 from dataclasses import replace
 from typing import Any
 
 import torch
-from transformers import (
-    AutoModel,
-    AutoModelForCausalLM,
-    AutoModelForSeq2SeqLM,
-    AutoModelForSequenceClassification,
-    AutoTokenizer,
-    PreTrainedConfig,
-)
+from transformers import AutoModelForSequenceClassification, AutoTokenizer, PreTrainedConfig
 from transformers.utils import CONFIG_NAME
 
 from ..checkpoints.folder import SavedFolder, is_name
 from ..checkpoints.layouts import VALUE_HEAD, find_head, no_head_error
+from ..checkpoints.lineage import hub_options, source_of
 from ..distributed.sharding import without_weights
 from .adapter_files import load_adapter
 from .adapters import language_task, score_layer_name
-from .anatomy import check_has_decoder, head_names, is_encoder_decoder
+from .anatomy import head_names, is_encoder_decoder, without_peft
+from .classes import backbone_class, has_classifier, language_model_class
 from .headed.base import HeadedModel
 from .headed.policy import AutoModelForCausalLMWithValueHead, AutoModelForSeq2SeqLMWithValueHead
 from .headed.scoring import CriticModel, RewardModel
 from .opening import base_of, build_model, open_model, read_config
 from .options import Loading
+from .processors import ProcessorFiles, holds_template, read_processor, with_processor_template, without_template
+from .towers import tower_names
 
 logger = logging.getLogger(__name__)
 
 Name = str | os.PathLike[str]
 VALUE_HEAD_CLASSES = (AutoModelForCausalLMWithValueHead, AutoModelForSeq2SeqLMWithValueHead)
-
-
-def language_model_class(config: Any) -> Any:
-    """The auto class of the language model that `config` describes."""
-    check_has_decoder(config)
-    return AutoModelForSeq2SeqLM if config.is_encoder_decoder else AutoModelForCausalLM
 
 
 def load_language_model(name: Name, **options: Any) -> Any:
@@ -63,19 +55,30 @@ def build_language_model(config: Any, **options: Any) -> Any:
 def load_reward_model(name: Name, for_training: bool, **options: Any) -> Any:
     """Load a model that gives one score. Only `for_training` may its head be new.
 
-    That is the stock classifier, unless the folder has a head that only a class of ours reads.
+    That is the stock classifier, unless there is none, or the folder has a head that only a class of ours reads.
     """
     loading = Loading.parse(options)
     saved = loading.folder(name)
     if (head := find_head(saved)) is None and saved.adapter_config and "value_head_prefix" in saved.json(CONFIG_NAME):
         raise no_head_error(saved)
-    if head is None or head.is_stock:
+    if (head is None or head.is_stock) and has_classifier(read_config(saved, loading)):
         return _load_classifier(saved, loading, for_training)
+    if head is None:
+        return (RewardModel.from_backbone if for_training else RewardModel.from_pretrained)(name, **options)
     if not for_training and saved.metadata.head is not None and saved.metadata.head.is_new:
         logger.warning(f"The head of {name} was saved as it was drawn, untrained, so its scores are random.")
     elif not for_training and head.name == VALUE_HEAD and saved.metadata.head and not saved.metadata.head.gives_rewards:
         logger.warning(f"{name} is a policy, so its scores are the values that it expects, and no learnt reward.")
     return _load_policy(name, options) if head.name == VALUE_HEAD else RewardModel.from_pretrained(name, **options)
+
+
+def build_reward_model(config: Any, **options: Any) -> Any:
+    """The stock classifier with one output, or else a `RewardModel`, with random weights."""
+    if not has_classifier(config):
+        return RewardModel.from_backbone(config, **options)
+    config = copy.deepcopy(config)
+    config.num_labels = 1
+    return build_model(AutoModelForSequenceClassification, config, **options)
 
 
 def with_heads(classes: tuple[Any, Any], source: Any, **options: Any) -> Any:
@@ -111,7 +114,7 @@ def load_skeleton(name: Name) -> Any:
     """The backbone of a model, or of an adapter's base, with its shapes and without any weights."""
     config = read_config(SavedFolder(name), Loading())
     with without_weights():
-        return AutoModel.from_config(config, trust_remote_code=False)
+        return backbone_class(config).from_config(config, trust_remote_code=False)
 
 
 def load_tokenizer(name: Name, **options: Any) -> Any:
@@ -125,7 +128,7 @@ def load_tokenizer(name: Name, **options: Any) -> Any:
             )
             # Without tokenizer files, transformers may build a tokenizer that has only special tokens.
             if len(tokenizer) > len(tokenizer.added_tokens_decoder):
-                return tokenizer
+                return with_processor_template(tokenizer, saved)
         except (OSError, ValueError, TypeError):
             pass
         try:
@@ -133,6 +136,26 @@ def load_tokenizer(name: Name, **options: Any) -> Any:
         except (OSError, ValueError):
             return None  # Loading the model will say what is wrong.
     return None
+
+
+def load_processor_files(model: Any, tokenizer: Any, saved: SavedFolder | None = None) -> ProcessorFiles:
+    """The processor of a model with towers, from `saved` or else from where the model was read.
+
+    Its chat template is left out if `tokenizer` has been given another than it came with.
+    """
+    if not tower_names(model):
+        return {}
+    for source in filter(None, (saved, source_of(without_peft(model)))):
+        if files := read_processor(source):
+            own = load_tokenizer(source.name, **source.hub_options) if holds_template(files) else None
+            is_replaced = own is not None and tokenizer is not None and own.chat_template != tokenizer.chat_template
+            return without_template(files) if is_replaced else files
+    return {}
+
+
+def own_tokenizer(model: Any) -> Any:
+    """The tokenizer that was saved where a live model was read, or None."""
+    return load_tokenizer(getattr(model, "name_or_path", ""), **hub_options(model))
 
 
 def _load_policy(name: Name, options: dict[str, Any]) -> Any:

@@ -15,16 +15,17 @@ from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME, GENERATION_CONF
 
 from ..checkpoints.folder import SavedFolder
 from ..checkpoints.layouts import backbone_prefix, read_backbone
-from ..checkpoints.lineage import forget_name
+from ..checkpoints.lineage import forget_name, remember_source
 from ..checkpoints.names import BASE_FOLDER, PICKLED_HEAD_NAME, TRAINABLE_NAME
 from ..checkpoints.tensor_files import read_tensors, tensor_shapes
-from ..checkpoints.trainable import Origin, frozen_digest, load_trainable, origin
+from ..checkpoints.trainable import frozen_digest, load_trainable, origin
 from ..checkpoints.weights import absent_parameters
 from ..distributed.sharding import has_shards, loading_with, whole, without_weights
 from .anatomy import head_names, is_language_model, text_config
 from .normalization import Normalization
 from .options import Loading
 from .quantization import is_quantized, quantization_config, saved_quantization_config
+from .towers import drop_towers, has_text_only_class, in_towers
 
 
 @dataclass
@@ -96,7 +97,8 @@ def base_of(saved: SavedFolder, loading: Loading) -> SavedFolder | None:
         if (inside := saved.subfolder(BASE_FOLDER)).file(CONFIG_NAME):
             return inside
         raise ValueError(f"The adapter at {saved} does not name its base model. Pass base_model.")
-    base = saved.elsewhere(name, None if loading.base_model else saved.adapter_config.get("revision"))
+    place = {"revision": saved.adapter_config.get("revision"), **(saved.metadata.base_place or {})}
+    base = saved.elsewhere(name, **{} if loading.base_model else place)
     lost = OSError(f"{saved} builds on {name}, which cannot be found. If it has moved, pass base_model.")
     try:
         is_adapter, is_full = bool(base.adapter_config), base.file(CONFIG_NAME) is not None
@@ -166,7 +168,14 @@ def _open_full(auto_class: Any, saved: SavedFolder, loading: Loading, config: An
         else:
             options |= {"trust_remote_code": loading.trust_remote_code, **saved.hub_options}
             model, report = auto_class.from_pretrained(saved.name, **options)
-    return Opened(model, saved, set(report["missing_keys"]), {name for name, *_ in report["mismatched_keys"]})
+    missing, misshapen = set(report["missing_keys"]), {name for name, *_ in report["mismatched_keys"]}
+    is_in_tower = in_towers(model)
+    towers = {name for name, _ in model.named_parameters() if is_in_tower(name)}
+    if towers and towers <= missing and has_text_only_class(model):  # They were removed, and the config left as it was.
+        missing = {name for name in missing if not is_in_tower(name)}
+        drop_towers(model)
+    remember_source(model, saved)
+    return Opened(model, saved, missing, misshapen)
 
 
 def _open_trainable(auto_class: Any, saved: SavedFolder, base: SavedFolder, loading: Loading) -> Opened:
@@ -191,7 +200,8 @@ def _open_trainable(auto_class: Any, saved: SavedFolder, base: SavedFolder, load
     if is_comparable and frozen_digest(model, model.state_dict(), tensors) != metadata.frozen_digest:
         raise ValueError(f"{file} was trained on other frozen weights than {base} has. Pass the right base_model.")
     restore_normalization(model, saved)
-    model.trainable_origin = Origin(origin(model).base, origin(model).names | tensors.keys())
+    model.trainable_origin = origin(model)._replace(names=origin(model).names.union(tensors))
+    remember_source(model, saved)
     model.name_or_path = model.config.name_or_path = saved.name
     return opened
 

@@ -1,16 +1,21 @@
 """Keeping what is trained in a precision that can be trained."""
 
 import logging
+from itertools import compress
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ..distributed.lockstep import from_every_process
+from ..distributed.sharding import has_shards, local_part
 from .anatomy import head_names, is_peft_model, without_peft
+from .errors import DivergenceError
 
 logger = logging.getLogger(__name__)
 
 HALF = (torch.float16, torch.bfloat16)
+_SAMPLES = 1024
 
 
 def loading_dtype(frozen_base: bool, device: torch.device) -> torch.dtype:
@@ -30,6 +35,40 @@ def leave_fp16(model: Any) -> None:
         model.float()
         if hasattr(getattr(model, "config", None), "dtype"):
             model.config.dtype = torch.float32
+
+
+def share_rounded_away(optimizer: Any) -> float:
+    """The share of the optimizer's weights that are bf16, and so coarse that a step of the learning rate is lost.
+
+    That is about the size of Adam's steps. It is estimated on a sample of this process's weights.
+    """
+    lost, total = 0.0, 0
+    for group in optimizer.param_groups:
+        rate = float(group.get("initial_lr", group.get("lr")) or 0)
+        keeps_rest = any(group[name] is not False for name in group if "kahan" in name or "stochastic" in name)
+        for weight in group["params"] if rate else ():
+            values = local_part(weight).flatten() if weight.requires_grad and not weight.is_meta else torch.empty(0)
+            total += len(values)
+            if values.dtype == torch.bfloat16 and len(values) and not keeps_rest:
+                sample = values[:: len(values) // _SAMPLES + 1].abs()
+                lost += len(values) * float(((sample.float() + rate).to(sample.dtype) == sample).float().mean())
+    return lost / max(total, 1)
+
+
+def check_finite(model: nn.Module, occasion: str) -> None:
+    """Before a save, raise if a weight holds a NaN or an infinity. If the model is sharded, every process must ask."""
+    weights = {name: local_part(weight) for name, weight in model.named_parameters()}
+    is_lost = torch.zeros(len(weights), dtype=torch.int32)
+    for number, weight in enumerate(weights.values()):
+        if weight.is_floating_point() and weight.element_size() > 1 and weight.numel() and not weight.is_meta:
+            is_lost[number] = not torch.stack(torch.aminmax(weight)).isfinite().all()  # Without a copy of its size.
+    if has_shards(model):
+        is_lost = torch.stack(from_every_process(is_lost)).sum(0)
+    if names := list(compress(weights, is_lost.tolist())):
+        raise DivergenceError(
+            f"Nothing was saved {occasion}, because these weights are not finite: {', '.join(names[:3])}. Earlier "
+            "saves are untouched."
+        )
 
 
 def upcast_adapter(model: Any) -> None:

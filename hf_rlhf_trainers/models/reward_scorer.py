@@ -1,6 +1,7 @@
 """Scoring text with a trained reward model."""
 
 import logging
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
 from pathlib import Path
@@ -18,8 +19,9 @@ from ..data.records import Content
 from ..data.sources import RowSource
 from ..metrics.predictions import scores_row
 from .anatomy import context_length
+from .errors import ScoreError
 from .headed.base import HeadedModel
-from .interception import evaluating
+from .interception import evaluating, exclusively
 from .limits import row_limits
 from .loading import load_reward_model, load_tokenizer
 from .normalization import Normalization
@@ -35,6 +37,8 @@ _BATCHES_AT_A_TIME = 4  # Enough for rows to find neighbours, and few enough for
 
 class RewardScorer:
     """Scores texts or conversations, tokenised exactly as `RewardTrainer` tokenises them.
+
+    Several threads may call it; they take turns. A score that is not finite is a `ValueError`.
 
     Args:
         model: A sequence classifier with one output, a `PeftModel` of one, a `RewardModel` or a value-head model.
@@ -68,7 +72,8 @@ class RewardScorer:
         keep_4bit_layout(model)  # So that it scores as it did in training.
         self._runner = scoring_runner(model, tokenizer)
         objection = None if fast_path else "fast_path=False"
-        self.compute_path: ComputePath = self._runner.choose_path(model, model.device, objection)
+        with exclusively(model):
+            self.compute_path: ComputePath = self._runner.choose_path(model, model.device, objection)
         if fast_path and not self.compute_path.fast:
             logger.warning(self.compute_path.notice)
 
@@ -119,13 +124,17 @@ class RewardScorer:
             raise TypeError("Pass a list of texts or of conversations. To score a single one, put it in a list.")
         encoder = RankingEncoder(self.tokenizer, row_limits(self.model, self.tokenizer, self.max_length))
         source = RowSource("The input", [{"text" if isinstance(item, str) else "messages": item} for item in items])
-        return self._scores([row["input_ids"] for row in Preparation(encoder, keep_every_row=True).apply(source)])
+        with exclusively(self.model):  # A fast tokenizer is no safer than the model.
+            scores = self._scores([row["input_ids"] for row in Preparation(encoder, keep_every_row=True).apply(source)])
+        for index, score in enumerate(scores):
+            _check_finite([score], source, index)
+        return scores
 
     def _scores(self, ids: list[list[int]]) -> list[float]:
         # Neighbours share a prefix on the fast path, and a length on the plain one.
         order = sorted(range(len(ids)), key=lambda row: ids[row] if self.compute_path.fast else [len(ids[row])])
         collate, scores = PairwiseDataCollator(self.tokenizer), torch.empty(len(ids))
-        with evaluating(self.model):
+        with exclusively(self.model), evaluating(self.model):
             for start in range(0, len(order), self.batch_size):
                 chosen = order[start : start + self.batch_size]
                 batch = collate([{"input_ids": ids[row]} for row in chosen])
@@ -144,13 +153,25 @@ def score_rows(scorer: RewardScorer, source: RowSource, options: DataOptions) ->
     """
     encoder = ScoringEncoder(scorer.tokenizer, row_limits(scorer.model, scorer.tokenizer, scorer.max_length))
     encoded = Preparation(encoder, options, keep_every_row=True).encode_rows(source)
-    rows = zip(map(Ranking.from_row, encoded), source, strict=True)
+    rows = enumerate(zip(map(Ranking.from_row, encoded), source, strict=True))
     for chunk in _chunks(rows, _BATCHES_AT_A_TIME * scorer.batch_size):
-        scores = iter(scorer._scores([ids for ranking, _ in chunk for ids in ranking.sequences]))
-        yield [
-            (row if is_prediction(row) else {}) | scores_row(list(islice(scores, len(ranking.ranks))), ranking.ranks)
-            for ranking, row in chunk
-        ]
+        scores, results = iter(scorer._scores([ids for _, (ranking, _) in chunk for ids in ranking.sequences])), []
+        try:
+            for index, (ranking, row) in chunk:
+                _check_finite(own := list(islice(scores, len(ranking.ranks))), source, index)
+                results.append((row if is_prediction(row) else {}) | scores_row(own, ranking.ranks))
+        except ScoreError:
+            yield results  # As for a bad row, the output ends just where this one is.
+            raise
+        yield results
+
+
+def _check_finite(scores: list[float], source: RowSource, index: int) -> None:
+    if not all(map(math.isfinite, scores)):
+        raise ScoreError(
+            f"{source.place(index)}: the model's score is not finite. Its weights have diverged, or overflow in this "
+            "dtype."
+        )
 
 
 def _chunks(rows: Iterable[Any], size: int) -> Iterator[list[Any]]:

@@ -17,6 +17,7 @@ from ..checkpoints.trainable import check_base
 from ..distributed.sharding import has_shards
 from .adapters import add_adapter, check_checkpointing, language_task
 from .anatomy import is_peft_model, without_peft
+from .precision import check_finite
 from .quantization import prepare_quantized
 from .saving import describe, restore_model, state_to_save, write_model
 from .wrapper import ModelWrapper
@@ -41,10 +42,12 @@ class SavableWrapper(ModelWrapper, PushToHubMixin):
         self.max_length: int | None = None
         prepare_quantized(self.transformers_model)
 
-    def add_peft_adapter(self, peft_config: Any, new_token_ids: Sequence[int] = ()) -> None:
+    def add_peft_adapter(
+        self, peft_config: Any, new_token_ids: Sequence[int] = (), adapts_towers: bool = False
+    ) -> None:
         """Freeze `pretrained_model` under a new adapter, which also learns the embeddings of `new_token_ids`."""
         task_type = language_task(self.pretrained_model)
-        self.pretrained_model = add_adapter(self.pretrained_model, peft_config, task_type, new_token_ids)
+        self.pretrained_model = add_adapter(self.pretrained_model, peft_config, task_type, new_token_ids, adapts_towers)
         self.train(self.training)
 
     def enable_checkpointing(self) -> None:
@@ -77,6 +80,8 @@ class SavableWrapper(ModelWrapper, PushToHubMixin):
         """
         if not safe_serialization:
             raise ValueError("Weights are saved as safetensors, so safe_serialization cannot be False.")
+        if state_dict is None:
+            check_finite(self, f"in {save_directory}")
         if state_dict is None and has_shards(self):
             is_main_process = is_main_process and torch.distributed.get_rank() == 0
             state_dict = state_to_save(self, keep=is_main_process)

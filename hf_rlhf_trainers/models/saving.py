@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..checkpoints.folder import SavedFolder
 from ..checkpoints.layouts import STOCK_HEAD
+from ..checkpoints.lineage import hub_options
 from ..checkpoints.metadata import Metadata
 from ..checkpoints.names import BASE_FOLDER, TRAINABLE_NAME
 from ..checkpoints.tensor_files import is_shard, read_tensors
@@ -38,6 +39,7 @@ def describe(model: Any, max_length: int | None) -> Metadata:
         pad_token_id=getattr(text_config(base), "pad_token_id", None),
         normalization=None if normalization == Normalization() else asdict(normalization),
         quantization=quantization_settings(base) if is_peft_model(model) else None,
+        base_place=_place(hub_options(base)) if is_peft_model(model) else None,
     )
 
 
@@ -86,7 +88,8 @@ def write_model(
         write_adapter(model, state, folder, score)
         complete_adapter(model, state, folder)
     elif only_trainable:
-        metadata = replace(metadata, base_model=origin(model).base, frozen_digest=write_trainable(model, state, folder))
+        base, digest = origin(model), write_trainable(model, state, folder)
+        metadata = replace(metadata, base_model=base.base, base_place=_place(base.hub_options), frozen_digest=digest)
         _write_generation_config(model, folder)
     else:
         if hollow := [name for name, tensor in state.items() if is_shard(tensor)]:
@@ -114,6 +117,10 @@ def restore_model(model: Any, saved: SavedFolder) -> None:
         restore_trainable(model, read_tensors(file), file)
     elif not is_quantized(model):  # Which cannot have changed.
         restore_weights(model, saved)
+
+
+def _place(options: Mapping[str, Any]) -> dict[str, str] | None:
+    return {name: options[name] for name in ("revision", "subfolder") if name in options} or None
 
 
 def _write_generation_config(model: Any, folder: Path) -> None:

@@ -1,13 +1,23 @@
 """Embeddings for the tokens that a chat template brings, and stopping at its terminator."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import Any
 
+import torch
+from torch import Tensor
+
+from ..checkpoints.lineage import source_of
+from ..distributed.sharding import is_sharded, whole
 from .anatomy import embedding_rows, id_list, is_encoder_decoder, is_language_model, is_peft_model, without_peft
-from .loading import load_tokenizer
+from .loading import own_tokenizer
+from .opening import read_config
+from .options import Loading
 
 logger = logging.getLogger(__name__)
+
+_SAME_ROW = 0.02  # As a share of a typical row's distance from the mean.
 
 
 def embed_new_tokens(model: Any, tokenizer_size: int, tokens: Mapping[str, int]) -> list[int]:
@@ -27,11 +37,33 @@ def embed_new_tokens(model: Any, tokenizer_size: int, tokens: Mapping[str, int])
 
 def foreign_token_ids(model: Any, tokens: Mapping[str, int]) -> list[int]:
     """The ids of those `tokens` that the model's own tokenizer lacks, whose embeddings were therefore never trained."""
-    own = load_tokenizer(model.name_or_path) if tokens else None
+    own = own_tokenizer(model) if tokens else None
     if own is None:
         return []
     vocabulary = own.get_vocab()
     return [id_ for token, id_ in tokens.items() if vocabulary.get(token) != id_]
+
+
+def frozen_untrained_tokens(model: Any, tokenizer: Any) -> list[int]:
+    """The ids of added tokens with an input or output embedding that was never trained, and does not train now.
+
+    If the model is sharded, every process must ask.
+    """
+    if not is_language_model(model):
+        return []
+    base, found = without_peft(model), set()
+    added = {} if tokenizer is None else tokenizer.get_added_vocab()
+    for layer in filter(None, (base.get_input_embeddings(), base.get_output_embeddings())):
+        rows = getattr(layer, "token_adapter", None)  # peft's, for `trainable_token_indices`.
+        if rows is None and any(weight.requires_grad for weight in layer.parameters()):
+            continue
+        weight = next(weight for name, weight in layer.named_parameters() if name.endswith("weight"))
+        weight = whole(weight) if is_sharded(weight) else weight.detach()
+        if weight.is_meta or not weight.is_floating_point():
+            continue
+        ids = {*_placeholder_rows(weight, added.values()), *_new_token_ids(base, added, len(weight))}
+        found |= ids.difference(*(() if rows is None else rows.token_indices.values()))
+    return sorted(found - {getattr(base.get_input_embeddings(), "padding_idx", None)})
 
 
 def stop_at(model: Any, token_ids: list[int]) -> None:
@@ -42,3 +74,23 @@ def stop_at(model: Any, token_ids: list[int]) -> None:
     stops = id_list(config.eos_token_id)
     if new := [token for token in token_ids if token not in stops]:
         config.eos_token_id = [*stops, *new]
+
+
+def _placeholder_rows(weight: Tensor, added_ids: Iterable[int]) -> list[int]:
+    """The ids whose rows are zero or the mean, as new ones start; and those of added tokens whose rows are alike."""
+    mean = weight.mean(0)
+    to_zero, to_mean = (torch.cat([(rows - point).norm(dim=1) for rows in weight.split(4096)]) for point in (0, mean))
+    near = _SAME_ROW * to_mean.float().median()
+    is_placeholder = (to_zero < near) | (to_mean < near)
+    if len(ids := [id_ for id_ in added_ids if id_ < len(weight)]) > 1:
+        rows = weight[ids].float() - mean
+        is_placeholder[ids] |= torch.cdist(rows, rows).fill_diagonal_(torch.inf).amin(1) < near
+    return is_placeholder.nonzero()[:, 0].tolist()
+
+
+def _new_token_ids(model: Any, added: Mapping[str, int], rows: int) -> list[int]:
+    """The ids that the model has got since it was read, whether its embeddings grew for them or had spare rows."""
+    source, saved_rows = source_of(model), rows
+    with suppress(OSError, ValueError):  # A live model's name may lead nowhere.
+        saved_rows = rows if source is None else read_config(source, Loading()).get_text_config().vocab_size
+    return [*range(saved_rows, rows), *foreign_token_ids(model, added)]

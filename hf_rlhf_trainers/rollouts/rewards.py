@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ..data.errors import short
+from ..data.values import LARGEST_FP32
 from ..distributed.sharding import loading_whole
 from ..models.reward_scorer import RewardScorer
 from .errors import RewardError
@@ -50,9 +51,10 @@ class Rewards:
         if not episodes:
             return torch.empty(0, len(self.names), dtype=torch.float64)
         sources = zip(self.names, self._functions, strict=True)
-        return torch.stack(
-            [_checked(name, _called(name, function, episodes), episodes) for name, function in sources], 1
-        )
+        parts = [_checked(name, _called(name, function, episodes), episodes) for name, function in sources]
+        rewards = torch.stack(parts, 1)
+        _checked("that reward_weights make of them all", rewards @ self.weights, episodes)
+        return rewards
 
 
 def _called(name: str, function: Callable[..., Any], episodes: Sequence[Episode]) -> Any:
@@ -68,26 +70,31 @@ def _called(name: str, function: Callable[..., Any], episodes: Sequence[Episode]
         column: [episode.prompt.columns.get(column) for episode in episodes] for column in present
     }
     offered["completion_ids"] = [list(episode.ids) for episode in episodes]
-    # By name where it can be, since functions written for TRL often take `completions` alone.
-    by_position, offered = (
-        ((), texts | offered) if "completions" in signature.parameters else (tuple(texts.values()), offered)
-    )
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values())
-    by_name = {
-        key: each for key, each in offered.items() if key not in bound and (takes_any or key in signature.parameters)
-    }
-    try:
-        signature.bind(*by_position, **by_name)
-    except TypeError as error:
-        raise RewardError(
-            f"The reward function {name} cannot be called: {error}. The rows' other columns are {short(list(present))}."
-        ) from None
-    return function(*by_position, **by_name)
+
+    def wanted(values: dict[str, Any]) -> dict[str, Any]:
+        return {key: values[key] for key in values if key not in bound and (takes_any or key in signature.parameters)}
+
+    # The first two parameters may have any names, but functions written for TRL take only what they need, by name.
+    calls = [(tuple(texts.values()), wanted(offered)), ((), wanted(texts | offered))]
+    named, errors = signature.parameters.get("completions"), []
+    for by_position, by_name in calls if named is None or named.kind is named.POSITIONAL_ONLY else calls[1:]:
+        try:
+            signature.bind(*by_position, **by_name)
+        except TypeError as error:
+            errors.append(error)
+        else:
+            return function(*by_position, **by_name)
+    cause = next((error for error in errors if "missing" in str(error)), errors[0])
+    raise RewardError(
+        f"The reward function {name} cannot be called: {cause}. The rows' other columns are {short(list(present))}."
+    )
 
 
 def _checked(name: str, result: Any, episodes: Sequence[Episode]) -> Tensor:
     try:
-        rewards = torch.as_tensor(result, dtype=torch.float64).detach().cpu()
+        on_host = result.detach().cpu() if isinstance(result, Tensor) else result  # Not every device has fp64.
+        rewards = torch.as_tensor(on_host, dtype=torch.float64, device="cpu")
     except (TypeError, ValueError, RuntimeError):
         raise RewardError(f"The reward function {name} returned {short(result)}; expected a list of numbers.") from None
     if rewards.shape != (len(episodes),):
@@ -95,8 +102,11 @@ def _checked(name: str, result: Any, episodes: Sequence[Episode]) -> Tensor:
             f"The reward function {name} returned shape {list(rewards.shape)} for {len(episodes)} completions."
         )
     for reward, episode in zip(rewards.tolist(), episodes, strict=True):
-        if not math.isfinite(reward):
-            raise RewardError(f"The reward function {name} returned {reward} for the completion {short(episode.text)}.")
+        if not abs(reward) <= LARGEST_FP32:
+            raise RewardError(
+                f"The reward function {name} returned {reward} for the completion {short(episode.text)}; expected a "
+                "number that is finite in fp32."
+            )
     return rewards
 
 

@@ -1,7 +1,7 @@
 """Completions drawn from exactly the policy's distribution, each with random numbers of its own."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -58,6 +58,7 @@ def sample(
     temperature: float,
     device: torch.device,
     fast_path: bool = False,
+    keep_states: bool = False,
 ) -> tuple[list[Episode], Actions]:
     """Draw one completion for each prompt. Its seed decides it, and not the batch or the process that it is in.
 
@@ -65,7 +66,7 @@ def sample(
     another policy than the one whose log-probabilities are trained.
 
     Returns:
-        The episodes, and their `Actions` as generation saw them.
+        The episodes, and their `Actions` as generation saw them. Unless `keep_states`, their states have width 0.
     """
     stops = list({*id_list(model.generation_config.eos_token_id), *stop_token_ids(tokenizer)})
     uniforms = torch.from_numpy(np.stack([np.random.default_rng(seed).random(max_new_tokens) for seed in seeds]))
@@ -76,7 +77,8 @@ def sample(
         draws.append((rows, _Draw(uniforms[rows].float().to(device), temperature, read_states)))
         return {"logits_processor": LogitsProcessorList([draws[-1][1]])}
 
-    with _plain_generation_config(model), final_states(without_peft(model)) as read_states:
+    reading = final_states(without_peft(model)) if keep_states else nullcontext()
+    with _plain_generation_config(model), reading as read_states:
         cache = prompt_cache_for(model, {}) if fast_path else None
         completions = complete(
             model, [each.ids for each in prompts], device, stops, drawing, cache, max_new_tokens=max_new_tokens
@@ -97,7 +99,7 @@ def sample(
 class _Draw(LogitsProcessor):
     """Picks each row's token by inverting its distribution at `uniforms` [rows, steps], for greedy decoding to take."""
 
-    def __init__(self, uniforms: Tensor, temperature: float, read_states: Callable[[], Tensor]) -> None:
+    def __init__(self, uniforms: Tensor, temperature: float, read_states: Callable[[], Tensor] | None) -> None:
         self._uniforms, self._temperature, self._read_states = uniforms, temperature, read_states
         self._steps: list[tuple[Tensor, ...]] = []
 
@@ -110,10 +112,12 @@ class _Draw(LogitsProcessor):
         log_probs = (scores / self._temperature).log_softmax(-1)
         probabilities = log_probs.exp()
         cumulative = probabilities.cumsum(-1)
-        tokens = torch.searchsorted(cumulative, uniforms * cumulative[:, -1:], right=True).clamp(
-            max=scores.shape[1] - 1
-        )
-        entropy, states = -probabilities.mul_(log_probs).nansum(-1), self._read_states()[:, -1].clone()
+        tokens = torch.searchsorted(cumulative, uniforms * cumulative[:, -1:], right=True)
+        tokens = tokens.clamp(max=scores.shape[1] - 1)
+        # Rounding, of a uniform up to 1 or in the sum, can land on a token that the model rules out.
+        tokens = torch.where(probabilities.gather(1, tokens) > 0, tokens, scores.argmax(-1, keepdim=True))
+        entropy = -probabilities.mul_(log_probs).nansum(-1)
+        states = scores.new_empty(len(scores), 0) if self._read_states is None else self._read_states()[:, -1].clone()
         self._steps.append((tokens[:, 0], log_probs.gather(1, tokens)[:, 0], entropy, states))
         return cumulative.fill_(-torch.inf).scatter_(1, tokens, 0.0)
 

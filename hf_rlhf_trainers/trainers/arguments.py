@@ -1,5 +1,6 @@
 """The trainers' arguments. Each class only adds fields, and a trainer works without it."""
 
+import inspect
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -219,3 +220,9 @@ class ILQLArguments(SFTArguments):
     awac_beta: float = option(0.0, "How far that loss favours actions with an advantage.")
     target_update_rate: float = option(0.005, "The share of the way that the targets move after each step.")
     beta: float | None = option(None, "How far generation follows the advantages. By default the model's.")
+
+
+def own_options(args: Any) -> dict[str, Any]:
+    """The defaults of the fields that `args` has from the classes here, by name."""
+    classes = [each for each in reversed(type(args).__mro__) if each.__module__ == __name__]
+    return {name: getattr(each, name) for each in classes for name in inspect.get_annotations(each)}

@@ -17,6 +17,7 @@ from ..models.anatomy import is_encoder_decoder
 from .arguments import DPO_LOSSES, DPOArguments
 from .base import BaseTrainer
 from .base.datasets import Split
+from .base.frozen_tokens import FrozenTokensMixin
 from .base.precomputed import PrecomputedMixin
 from .base.predictions import Rows
 from .base.ranking import RankingMixin, recorded
@@ -43,7 +44,7 @@ class DPOOutputs(dict[str, Tensor]):
         return self[name]
 
 
-class DPOTrainer(TermsMixin, PrecomputedMixin, RankingMixin, BaseTrainer):
+class DPOTrainer(FrozenTokensMixin, TermsMixin, PrecomputedMixin, RankingMixin, BaseTrainer):
     """A `Trainer` that teaches a language model to make better responses likelier than worse ones.
 
     It takes the stock arguments in the stock order, and the data of `RewardTrainer`. These differ:
@@ -196,7 +197,10 @@ class DPOTrainer(TermsMixin, PrecomputedMixin, RankingMixin, BaseTrainer):
         return (response_batch(inputs, is_encoder_decoder(self.model))["labels"] != IGNORE).sum(1)
 
     def _row_measures(self, outputs: Mapping[str, Tensor], inputs: Mapping[str, Any]) -> dict[str, Tensor]:
-        return super()._row_measures(outputs, inputs) | {"log_probs": outputs["log_probs"]}
+        return super()._row_measures(outputs, inputs) | {
+            "log_probs": outputs["log_probs"],
+            "lengths": self._lengths(inputs),
+        }
 
     def _summarize(self, rows: Rows) -> dict[str, float | None]:
         terms = _likelihoods(*(recorded(rows, name) for name in ("log_probs", "lengths", "ranks")))

@@ -162,7 +162,8 @@ def _check_options(args: Any, compute_loss_func: Any) -> None:
         raise ValueError(f"A group needs completions to compare, so num_generations={args.num_generations} is too few.")
     if args.auto_find_batch_size:
         raise ValueError("GRPOTrainer takes no auto_find_batch_size, which would leave a rollout with parts of groups.")
-    episodes = args.train_batch_size * args.gradient_accumulation_steps * args.world_size * args.num_mini_batches
+    episodes = args.per_device_train_batch_size * args.gradient_accumulation_steps * args.world_size
+    episodes *= args.num_mini_batches
     if episodes % args.num_generations:
         raise ValueError(
             f"A rollout has {episodes} completions (batch size x accumulation x processes x num_mini_batches), which "

@@ -1,6 +1,6 @@
 """Implicit language Q-learning: reinforcement learning from rewarded examples, without sampling."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import wraps
 from typing import Any
 
@@ -23,7 +23,7 @@ from .arguments import ILQLArguments
 from .base.predictions import Rows
 from .base.terms import TermsMixin
 from .sft import SFTTrainer
-from .validation import check_ranges, refuse_options
+from .validation import check_ranges, refuse_data_parallel, refuse_options
 
 
 class ILQLTrainer(SFTTrainer, TermsMixin):
@@ -39,15 +39,17 @@ class ILQLTrainer(SFTTrainer, TermsMixin):
 
     _arguments_class = ILQLArguments
     _encoder_class = EpisodeEncoder
+    _model_reads_whole_batch = False
     _head_classes = (AutoModelForCausalLMWithILQLHeads, AutoModelForSeq2SeqLMWithILQLHeads)
 
     @wraps(SFTTrainer.__init__)  # type: ignore[misc]
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
+        refuse_data_parallel(self)
         if self.compute_metrics is not None and not self.args.predict_with_generate:
             raise ValueError("ILQLTrainer gives compute_metrics generated tokens, so set predict_with_generate=True.")
         self.model_accepts_loss_kwargs = False
-        self.add_callback(_KeepHeads)
+        self.add_callback(_KeepHeads(lambda: bool(self._skipped.in_a_row)))
 
     def _check_options(self, args: Any, compute_loss_func: Any, neftune_noise_alpha: float | None) -> None:
         super()._check_options(args, compute_loss_func, neftune_noise_alpha)
@@ -149,8 +151,12 @@ class ILQLTrainer(SFTTrainer, TermsMixin):
 
 
 class _KeepHeads(TrainerCallback):
+    def __init__(self, step_was_skipped: Callable[[], bool]) -> None:
+        self._step_was_skipped = step_was_skipped
+
     def on_optimizer_step(self, args: Any, state: Any, control: Any, model: Any = None, **_: Any) -> None:
-        model.head.move_targets(args.target_update_rate, seed=state.global_step)
+        if not self._step_was_skipped():
+            model.head.move_targets(args.target_update_rate, seed=state.global_step)
 
     def on_train_begin(self, args: Any, state: Any, control: Any, model: Any = None, **_: Any) -> None:
         _set_beta(model, args)  # A checkpoint that was just loaded has its own.

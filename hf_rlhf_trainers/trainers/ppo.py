@@ -1,5 +1,6 @@
 """Proximal policy optimisation."""
 
+import math
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import asdict
@@ -149,8 +150,7 @@ class PPOTrainer(OnlineMixin, CriticMixin, BaseTrainer):
             "kl_coef": self.kl_coef,
             "explained_variance": explained_variance(values[mask], returns[mask]).item(),
         }
-        if args.kl_target is not None:
-            kl = fmean(map(episode_kl, rows))
+        if args.kl_target is not None and math.isfinite(kl := fmean(map(episode_kl, rows))):
             self.kl_coef = adapted_kl_coefficient(self.kl_coef, kl, args.kl_target, len(rows), args.kl_horizon)
         signals = {"log_probs": log_probs, "values": values, "returns": returns}
         return signals | {"advantages": whitened(advantages, mask)}, metrics
@@ -168,6 +168,10 @@ class PPOTrainer(OnlineMixin, CriticMixin, BaseTrainer):
     @property
     def _rollout_use(self) -> tuple[int, int]:
         return self.args.num_mini_batches, self.args.num_ppo_epochs
+
+    @property
+    def _reads_sampled_states(self) -> bool:
+        return self._critic is None
 
     def _online_state(self) -> dict[str, Any]:
         return super()._online_state() | {"kl_coef": self.kl_coef, "reward_moments": asdict(self.reward_moments)}

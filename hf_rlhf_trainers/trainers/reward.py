@@ -1,27 +1,31 @@
 """Reward modelling from preferences."""
 
-import copy
 import os
 from collections.abc import Callable, Mapping, Sized
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoModelForSequenceClassification, PreTrainedConfig, TrainerCallback, TrainingArguments
+from transformers import PreTrainedConfig, PreTrainedModel, TrainerCallback, TrainingArguments
 from transformers.modeling_outputs import SequenceClassifierOutput
 
 from ..data.batches import batch_ranks, by_example
+from ..data.encoders import Limits
 from ..data.ranked import RankingEncoder, TrainingRankingEncoder
 from ..losses.ranking import ABSENT, bradley_terry_loss, comparisons
 from ..models.adapters import check_head_is_saved
 from ..models.anatomy import is_language_model, text_config, without_peft
 from ..models.balancing import balancing_coefficient, balancing_losses
+from ..models.classes import has_classifier
 from ..models.headed.base import HeadedModel
-from ..models.loading import load_reward_model
+from ..models.headed.scoring import RewardModel
+from ..models.limits import row_limits
+from ..models.loading import build_reward_model, load_reward_model
 from ..models.normalization import Normalization
-from ..models.opening import build_model
+from ..models.options import Loading
 from ..models.runners.rows import RowRunner
 from ..models.runners.scoring import scoring_runner
+from ..models.towers import tower_names
 from .arguments import RewardArguments
 from .base import BaseTrainer
 from .base.datasets import Split
@@ -36,7 +40,7 @@ class RewardTrainer(RankingMixin, BaseTrainer):
 
     Args:
         model: An `AutoModelForSequenceClassification` with `num_labels=1`, a `PeftModel` of one, a `RewardModel`, a
-            model with a value head, a name or a config.
+            model with a value head, a name or a config; or a language model that has towers or no such class.
         args: `TrainingArguments` or `RewardArguments`.
         data_collator: Must return what `PairwiseDataCollator`, the default, returns.
         train_dataset: Rows of `chosen` + `rejected` or of ranked `responses`, as text, messages or token ids. Any
@@ -49,6 +53,7 @@ class RewardTrainer(RankingMixin, BaseTrainer):
     """
 
     _arguments_class = RewardArguments
+    _trained_max_length: int | None = None
 
     def __init__(
         self,
@@ -166,20 +171,26 @@ class RewardTrainer(RankingMixin, BaseTrainer):
         return scoring_runner(self.model, self._tokenizer)
 
     def _load_model(self, name: str, **options: Any) -> Any:
+        if self._training_source is None:  # It is only evaluated, and must score as `RewardScorer` does.
+            self._trained_max_length = Loading.parse(options).folder(name).metadata.max_length
         return load_reward_model(name, for_training=True, **options)
 
     def _build_model(self, config: Any, dtype: torch.dtype) -> Any:
-        config = copy.deepcopy(config)
-        config.num_labels = 1
-        return build_model(AutoModelForSequenceClassification, config, dtype=dtype)
+        return build_reward_model(config, dtype=dtype)
 
     def _unused_weights(self) -> list[Any]:
         return self.model.weights_beside_head() if isinstance(self.model, HeadedModel) and self._uses_our_loss else []
+
+    def _trains_on_text_alone(self, model: Any) -> bool:
+        return self._uses_our_collator or not tower_names(model) or self._rows_hold_only_text(model)
 
     def _peft_task(self, model: Any) -> str:
         return "SEQ_CLS"
 
     def _wrapped(self, model: Any) -> Any:
+        is_language = isinstance(model, PreTrainedModel) and model.can_generate()
+        if is_language and (tower_names(model) or not has_classifier(model.config)):
+            model = RewardModel.from_backbone(model)
         if isinstance(model, HeadedModel):
             model.check_gives_values()
             model.gives_rewards = True
@@ -201,6 +212,11 @@ class RewardTrainer(RankingMixin, BaseTrainer):
             f"with a value head; {problem}."
         )
 
+    def _limits(self) -> Limits:
+        if self.args.max_length is None and self._trained_max_length is not None:
+            return row_limits(self.model, self._tokenizer, self._trained_max_length)
+        return super()._limits()
+
     def _encoder(self, split: Split, is_file: bool) -> RankingEncoder:
         return (TrainingRankingEncoder if split == "train" else RankingEncoder)(self._tokenizer, self._limits())
 
@@ -214,7 +230,7 @@ def scored_responses(trainer: RewardTrainer, most: int = 256) -> tuple[str, Tens
         title, rows = "training rows", trainer._rows_of(trainer._sample_dataloader(most), "Scoring")
     else:
         title, rows = "evaluation rows", trainer._rows
-    return (title, recorded(rows, "scores"), recorded(rows, "ranks"), recorded(rows, "lengths")) if rows else None
+    return (title, recorded(rows, "scores"), recorded(rows, "ranks"), recorded(rows, "whole_lengths")) if rows else None
 
 
 def _check_options(args: Any, compute_loss_func: Any) -> None:

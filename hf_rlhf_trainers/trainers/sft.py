@@ -23,17 +23,19 @@ from ..models.anatomy import is_encoder_decoder, is_language_model
 from ..models.headed.language import HeadedLanguageModel
 from ..models.headed.policy import PolicyWithValueHead
 from ..models.headed.scoring import ScoringModel
+from ..models.towers import tower_names
 from .arguments import SFTArguments
 from .base import BaseTrainer
 from .base.columns import RowColumnsMixin
 from .base.datasets import Split
+from .base.frozen_tokens import FrozenTokensMixin
 from .base.generation import PredictWithGenerateMixin
 from .base.language_loss import LanguageLossMixin
 from .base.predictions import Predictions, Rows
 from .validation import complete_arguments
 
 
-class SFTTrainer(LanguageLossMixin, BaseTrainer, RowColumnsMixin, PredictWithGenerateMixin):
+class SFTTrainer(FrozenTokensMixin, LanguageLossMixin, BaseTrainer, RowColumnsMixin, PredictWithGenerateMixin):
     """A `Seq2SeqTrainer` that can replace it, or `Trainer`, in any language-model script.
 
     It takes the stock arguments in the stock order. Beyond them:
@@ -51,6 +53,7 @@ class SFTTrainer(LanguageLossMixin, BaseTrainer, RowColumnsMixin, PredictWithGen
     _arguments_class: type[Any] = SFTArguments
     _collator_class = SFTDataCollator
     _encoder_class = DemonstrationEncoder
+    _model_reads_whole_batch = True
 
     def __init__(
         self,
@@ -193,6 +196,9 @@ class SFTTrainer(LanguageLossMixin, BaseTrainer, RowColumnsMixin, PredictWithGen
     def _check_model(self, model: Any) -> None:
         if isinstance(model, ScoringModel):
             raise ValueError(f"SFTTrainer trains language models, and a {type(model).__name__} gives no logits.")
+
+    def _trains_on_text_alone(self, model: Any) -> bool:
+        return not tower_names(model) or self._rows_hold_only_text(model)
 
     def _unused_weights(self) -> list[Any]:
         uses_values = self.compute_loss_func is not None or type(self).compute_loss is not SFTTrainer.compute_loss

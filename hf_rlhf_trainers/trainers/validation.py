@@ -9,7 +9,7 @@ from typing import Any
 from transformers import TrainingArguments
 
 from ..data.options import check_max_length
-from .arguments import SharedOptions
+from .arguments import SharedOptions, own_options
 from .trl_configs import implied_by_trl_config, unread_trl_options
 
 logger = logging.getLogger(__name__)
@@ -44,10 +44,17 @@ def refuse_options(
         "label smoothing": args.label_smoothing_factor,
         "ring attention": args.ring_attention_size > 1,
         "parallelism_config that splits the model or its rows": parallelism and parallelism.non_data_parallel_size > 1,
-        "DataParallel; use `accelerate launch`, or show it one GPU": args.n_gpu > 1,
     }
     if used := [name for name, is_used in options.items() if is_used and name not in allowed]:
         raise ValueError(f"{trainer} takes no {used[0]}.")
+
+
+def refuse_data_parallel(trainer: Any) -> None:
+    """Call it after `Trainer.__init__`, which counts the GPUs under a device map as one."""
+    if trainer.args.n_gpu > 1:
+        raise ValueError(
+            f"{type(trainer).__name__} takes no DataParallel; use `accelerate launch`, or show it one GPU."
+        )
 
 
 def complete_arguments(args: Any, arguments_class: type, strict: bool = False) -> Any:
@@ -59,6 +66,13 @@ def complete_arguments(args: Any, arguments_class: type, strict: bool = False) -
         return arguments_class(output_dir="tmp_trainer")
     if not isinstance(args, TrainingArguments):
         raise TypeError(f"args must be TrainingArguments or {arguments_class.__name__}, not {type(args).__name__}.")
+    read = {each.name for each in fields(arguments_class)}
+    for name, default in own_options(args).items():
+        if name not in read and getattr(args, name) != default:
+            raise ValueError(
+                f"{name} is set in {type(args).__name__}, and would have no effect in this trainer. Use "
+                f"{arguments_class.__name__}, which has the options that do."
+            )
     args = _with_defaults(args, arguments_class)
     if unread := unread_trl_options(args, arguments_class):
         message = f"TRL's {unread} would have no effect. Use {arguments_class.__name__}, which has the options that do."

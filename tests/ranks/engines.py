@@ -28,7 +28,7 @@ def arguments(engine, arguments_class, engine_options=None, **settings):
     """Arguments for one of `ENGINES`, or for one process if that is None. They come before the model is loaded."""
     if "ACCELERATE_USE_DEEPSPEED" in LAUNCHED_WITH or "ACCELERATE_USE_FSDP" in LAUNCHED_WITH:
         pass  # A config file has set the engine up.
-    elif engine in ("zero1", "zero2", "zero3"):
+    elif engine in ("zero0", "zero1", "zero2", "zero3"):
         settings["deepspeed"] = deepspeed_config(int(engine[-1]), **engine_options or {})
     elif engine == "fsdp2":
         settings |= {"fsdp": True, "fsdp_config": {"version": 2, **(engine_options or {})}}

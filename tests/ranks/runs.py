@@ -170,8 +170,9 @@ class Run:
         logs = [pytest.approx(entry, rel=1e-4, abs=1e-4) for entry in expected["logs"]]
         # A tiny model amplifies bf16's rounding, so that only the first loss can be compared.
         is_rounded = self.settings.get("bf16", False)
-        first = pytest.approx(expected["logs"][0]["loss"], rel=0.02, abs=1e-3)  # PPO's terms nearly cancel.
-        assert results[0]["logs"][0]["loss"] == first
+        first = results[0]["logs"][0]
+        assert first["loss"] == pytest.approx(expected["logs"][0]["loss"], rel=5e-3, abs=1e-5)
+        assert first.get("ratio", 1) == pytest.approx(1, abs=1e-6)
         expected = {"ranks": len(results), "fast": self.fast, "sharded": engines.SHARDED_PARTS[engine]}
         assert list(results) == [expected | {"logs": results[0]["logs"] if is_rounded else logs}] * len(results)
 

@@ -11,7 +11,7 @@ import transformers
 from hf_rlhf_trainers import SFTArguments, SFTTrainer
 
 from .. import launching, released_runs, tiny
-from . import engines, ring_jobs, sharding_jobs
+from . import engines, fault_jobs, ring_jobs, sharding_jobs
 from .runs import Run, check_runs
 
 pytestmark = [
@@ -129,8 +129,9 @@ def test_the_runs_in_ci_cover_every_pair_of_choices():
 @pytest.mark.parametrize("engine", engines.ENGINES)
 def test_two_ranks_equal_one_process(engine):
     sharding_jobs.prepare()
+    fault_jobs.prepare()
     released_runs.copy()
-    check_runs(engine, [*pairwise(engine), *OWN.get(engine, [])], JOBS.get(engine, []))
+    check_runs(engine, [*pairwise(engine), *OWN.get(engine, [])], [*JOBS.get(engine, []), *fault_jobs.JOBS[engine]])
 
 
 @pytest.mark.parametrize(
@@ -159,6 +160,13 @@ def test_ppo_and_ilql_in_every_form_equal_one_process(engine):
     seq2seq = [Run("ppo", "critic", kind="t5", fast=False), Run("ilql", "ilql_heads", kind="t5", fast=False)]
     runs = [*(REINFORCEMENT if engine == "fsdp2" else []), *(seq2seq if engine != "fsdp2" else [])]
     check_runs(engine, [*runs, *MORE_REINFORCEMENT])
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("engine", ["ddp", "zero2", "zero3", "fsdp2"])
+def test_towers_stay_frozen_in_every_method(engine):
+    fault_jobs.prepare()
+    assert engines.on_ranks(engine, [fault_jobs.so_they_do_in_every_method]) == [(None, None)]
 
 
 @pytest.mark.parametrize("count", [2, pytest.param(4, marks=pytest.mark.exhaustive)])

@@ -9,20 +9,31 @@ from ...checkpoints.folder import SavedFolder
 from ...distributed.sharding import has_shards, without_weights
 from ..adapter_files import load_adapter
 from ..adapters import BACKBONE_TASK
-from ..anatomy import is_peft_model, without_head, without_peft
-from ..opening import build_model, open_model
+from ..anatomy import head_names, is_encoder_decoder, is_peft_model, without_head, without_peft
+from ..classes import backbone_class
+from ..opening import build_model, open_model, read_config
 from ..options import Loading
 from ..quantization import is_quantized, prepare_quantized
+from ..towers import decoder_name
+
+_LOADING_NOTES = ["hub_options", "hf_device_map", "hf_quantizer", "is_quantized", "quantization_method"]
+_LOADING_NOTES += ["is_loaded_in_4bit", "is_loaded_in_8bit"]
 
 
 def open_backbone(saved: SavedFolder, loading: Loading) -> Any:
     """The saved model without its task's head, under its adapter if it has one."""
-    opened = open_model(AutoModel, saved, loading)
-    opened.check()
+    opened = open_model(backbone_class(read_config(saved, loading)), saved, loading)
+    opened.check(may_be_new=head_names(opened.model))
+    backbone = live_backbone(opened.model)
     if not saved.adapter_config:
-        return opened.model
-    prepare_quantized(opened.model)
-    return load_adapter(opened.model, saved, BACKBONE_TASK, trainable=True).eval()
+        return backbone
+    prepare_quantized(backbone)
+    return load_adapter(backbone, saved, BACKBONE_TASK, trainable=True).eval()
+
+
+def build_backbone(config: Any, **options: Any) -> Any:
+    """The same with random weights."""
+    return live_backbone(build_model(backbone_class(config), config, **options))
 
 
 def live_backbone(model: Any) -> Any:
@@ -36,16 +47,17 @@ def live_backbone(model: Any) -> Any:
     if is_peft_model(model):
         raise ValueError("This adapter wraps a model with a head of its own. Save it, and pass its folder.")
     if inner.base_model is not inner:
-        return inner.base_model
+        return _as_loaded(inner.base_model, inner)
+    if not is_encoder_decoder(inner):  # Llama 4 has no bare class with its tower.
+        return _as_loaded(inner.get_submodule(decoder_name(inner)), inner)
     with without_weights():
         backbone = build_model(AutoModel, inner.config)
     if own := [child for child in inner.children() if type(child) is type(backbone)]:
-        return own[0]
+        return _as_loaded(own[0], inner)
     # T5 and its like have their encoder and decoder directly, so the bare class is built around the same weights.
     for name, _ in list(backbone.named_children()):
         setattr(backbone, name, getattr(inner, name))
-    backbone.name_or_path = backbone.config.name_or_path = inner.name_or_path
-    return backbone.train(inner.training)
+    return _as_loaded(backbone, inner).train(inner.training)
 
 
 def copy_of_backbone(model: Any) -> Any:
@@ -55,6 +67,13 @@ def copy_of_backbone(model: Any) -> Any:
     backbone = copy.deepcopy(live_backbone(model))
     if not any(parameter.requires_grad for parameter in backbone.parameters()):
         _unfreeze(backbone)
+    return backbone
+
+
+def _as_loaded(backbone: Any, model: Any) -> Any:
+    """transformers notes only on the outer model where it was read, and how it was quantised and placed."""
+    backbone.name_or_path = backbone.config.name_or_path = model.name_or_path
+    vars(backbone).update({name: vars(model)[name] for name in _LOADING_NOTES if name in vars(model)})
     return backbone
 
 

@@ -7,13 +7,14 @@ from functools import cache
 from typing import Any, Self
 
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, PreTrainedConfig
+from transformers import PreTrainedConfig
 
 from ...checkpoints.folder import SavedFolder
 from ..adapter_files import load_adapter
 from ..adapters import language_task
 from ..anatomy import check_has_decoder, is_encoder_decoder, is_language_model, virtual_tokens
 from ..bare_policy import unwrapped
+from ..classes import language_model_class
 from ..interception import in_eval_mode
 from ..opening import build_model, open_model, read_config
 from ..options import Loading
@@ -49,7 +50,7 @@ class HeadedLanguageModel(HeadedModel):
         building = {
             name: options.pop(name) for name in ("dtype", "attn_implementation", "trust_remote_code") if name in options
         }
-        return cls.from_pretrained(build_model(cls._auto_class(), config, **building), **options)
+        return cls.from_pretrained(build_model(language_model_class(config), config, **building), **options)
 
     @classmethod
     @abstractmethod
@@ -72,10 +73,6 @@ class HeadedLanguageModel(HeadedModel):
             return self.pretrained_model.generate(**options)
 
     @classmethod
-    def _auto_class(cls) -> Any:
-        return AutoModelForSeq2SeqLM if cls._is_encoder_decoder else AutoModelForCausalLM
-
-    @classmethod
     def _check_kind(cls, config: Any) -> None:
         if bool(config.is_encoder_decoder) != cls._is_encoder_decoder:
             own, other = ("Seq2Seq", "Causal") if cls._is_encoder_decoder else ("Causal", "Seq2Seq")
@@ -85,8 +82,8 @@ class HeadedLanguageModel(HeadedModel):
     @classmethod
     def _open_language_model(cls, saved: SavedFolder, loading: Loading) -> tuple[Any, Mapping[str, Tensor]]:
         """The model with its adapter, and `Opened.overwritten`."""
-        cls._check_kind(read_config(saved, loading))
-        opened = open_model(cls._auto_class(), saved, loading)
+        cls._check_kind(config := read_config(saved, loading))
+        opened = open_model(language_model_class(config), saved, loading)
         opened.check()
         if not saved.adapter_config:
             return opened.model, opened.overwritten

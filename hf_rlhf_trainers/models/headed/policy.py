@@ -168,11 +168,13 @@ class PolicyWithValueHead(HeadedLanguageModel):
             self.pretrained_model.disable_input_require_grads()  # Checkpointing would have the trunk keep its graph.
         return self
 
-    def add_peft_adapter(self, peft_config: Any, new_token_ids: Sequence[int] = ()) -> None:
+    def add_peft_adapter(
+        self, peft_config: Any, new_token_ids: Sequence[int] = (), adapts_towers: bool = False
+    ) -> None:
         """Freeze the language model under a new adapter, which also learns the embeddings of `new_token_ids`."""
         if isinstance(self.reference, Hydra):
             raise ValueError("A model trains either its top layers (num_layers_unfrozen) or an adapter, not both.")
-        super().add_peft_adapter(peft_config, new_token_ids)
+        super().add_peft_adapter(peft_config, new_token_ids, adapts_towers)
         self.reference, self._may_have_trained = under_new_adapter(self.pretrained_model), False
         self.train(self.training)
 

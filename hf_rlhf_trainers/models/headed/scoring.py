@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoModel, PreTrainedConfig
+from transformers import PreTrainedConfig
 
 from ...checkpoints.folder import is_name
 from ...checkpoints.layouts import STOCK_HEAD, VALUE_HEAD, find_head, no_head_error
@@ -16,13 +16,12 @@ from ...distributed.sharding import has_shards, whole_state
 from ...packing.padding import at_last_token, in_place_of, padding_last
 from ..anatomy import final_width, head_names, is_encoder_decoder
 from ..balancing import balancing_losses, has_experts
-from ..interception import recording
+from ..interception import exclusively, recording
 from ..normalization import Normalization
-from ..opening import build_model
 from ..options import Loading, Tuning
 from ..runners.base import ComputePath
 from ..runners.values import ValueRunner, valued_tokens
-from .backbones import copy_of_backbone, live_backbone, open_backbone
+from .backbones import build_backbone, copy_of_backbone, live_backbone, open_backbone
 from .base import HeadedModel, refuse_loading_options
 from .heads import Fp32Linear, new_layers, stored_layers
 from .packed_rows import unpack_rows
@@ -69,7 +68,7 @@ class ScoringModel(HeadedModel):
         else:
             refuse_loading_options(backbone, options)
             if isinstance(backbone, PreTrainedConfig):
-                backbone = build_model(AutoModel, backbone, **options)
+                backbone = build_backbone(backbone, **options)
             else:  # The new head's settings go into the config, where an old head has its own.
                 is_taken = isinstance(backbone, HeadedModel) or hasattr(
                     getattr(backbone, "config", None), "normalize_reward"
@@ -136,9 +135,11 @@ class ScoringModel(HeadedModel):
                 logger.warning(path.notice)
         return self._paths[self.fast_path]
 
-    def add_peft_adapter(self, peft_config: Any, new_token_ids: Sequence[int] = ()) -> None:
+    def add_peft_adapter(
+        self, peft_config: Any, new_token_ids: Sequence[int] = (), adapts_towers: bool = False
+    ) -> None:
         """Freeze the backbone under a new adapter, which also learns the embeddings of `new_token_ids`."""
-        super().add_peft_adapter(peft_config, new_token_ids)
+        super().add_peft_adapter(peft_config, new_token_ids, adapts_towers)
         self._paths = {}
 
     @property
@@ -233,9 +234,10 @@ class RewardModel(ScoringModel):
         """
         if values_only:
             return self._values_as_given(input_ids, attention_mask=attention_mask, **inputs)
-        values, real, output = self._token_values(
-            input_ids, attention_mask, packed_seq_lens, ring_group, return_output, inputs
-        )
+        with exclusively(self):
+            values, real, output = self._token_values(
+                input_ids, attention_mask, packed_seq_lens, ring_group, return_output, inputs
+            )
         rewards = at_last_token(values, real)
         rewards = rewards if self.training else Normalization.of(self.config)(rewards)
         return (rewards, output) if return_output else rewards
@@ -283,9 +285,10 @@ class CriticModel(ScoringModel):
             raise ValueError(
                 "An encoder-decoder critic takes the prompt as input_ids and actions as decoder_input_ids."
             )
-        values, real, output = self._token_values(
-            input_ids, attention_mask, packed_seq_lens, ring_group, return_output, inputs
-        )
+        with exclusively(self):
+            values, real, output = self._token_values(
+                input_ids, attention_mask, packed_seq_lens, ring_group, return_output, inputs
+            )
         values = _before_actions(Normalization.of(self.config)(values), real, num_actions)
         return (values, output) if return_output else values
 

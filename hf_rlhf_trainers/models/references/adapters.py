@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ...checkpoints.tensor_files import under
 from ..adapter_files import adapter_weights, set_adapter_weights
-from ..adapters import changes_its_base
+from ..adapters import changes_its_base, keeping_trainable
 from ..anatomy import is_peft_model
 from ..interception import standing_in
 from ..precision import upcast_adapter
@@ -89,7 +89,7 @@ class AdapterCopy(Reference):
         self.adapter_name = _COPY_NAME
         while self.adapter_name in policy.peft_config:
             self.adapter_name += "_"
-        with _keeping_trainable(policy), torch.random.fork_rng(devices=[]):
+        with keeping_trainable(policy), torch.random.fork_rng(devices=[]):
             policy.add_adapter(self.adapter_name, config)
             upcast_adapter(policy)
             policy.set_adapter(active)
@@ -158,16 +158,5 @@ def _trains_biases(config: Any) -> bool:
 def _only_adapter_trains(policy: Any) -> Iterator[None]:
     own = {id(each) for name, each in policy.named_parameters() if policy.active_adapter in name.split(".")}
     check_frozen(policy, own)
-    with _keeping_trainable(policy):
+    with keeping_trainable(policy):
         yield
-
-
-@contextmanager
-def _keeping_trainable(policy: Any) -> Iterator[None]:
-    """peft changes which parameters train whenever it adds or switches an adapter."""
-    trainable = {id(parameter) for parameter in policy.parameters() if parameter.requires_grad}
-    try:
-        yield
-    finally:
-        for parameter in policy.parameters():
-            parameter.requires_grad_(id(parameter) in trainable)

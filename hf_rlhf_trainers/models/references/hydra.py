@@ -5,7 +5,7 @@ in which the copies stand in for the top layers and the trunk's layers hand back
 """
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -16,9 +16,11 @@ from transformers import PreTrainedConfig
 from transformers.integrations import is_fsdp_enabled
 
 from ...checkpoints.tensor_files import check_complete, under
+from ...distributed.lockstep import everywhere
 from ...distributed.sharding import copy_of, load_state, outline, whole_state
 from ..anatomy import is_encoder_decoder, sample_batch, text_config
 from ..interception import evaluating, recording, standing_in
+from ..towers import in_towers
 from .adapters import Reference, check_frozen
 
 logger = logging.getLogger(__name__)
@@ -63,6 +65,10 @@ class Hydra(Reference):
     def top_layers(self, policy: Any) -> nn.Module:
         """The layers that train."""
         return policy.get_submodule(self.layers_name)[self.depth :]
+
+    def rename(self, new_name: Callable[[str], str]) -> None:
+        """Follow a policy whose modules have moved."""
+        self.layers_name, self.names = new_name(self.layers_name), list(map(new_name, self.names))
 
     def sharing(self, policy: Any) -> AbstractContextManager[Any]:
         """Record the trunk's output, unless a test of this very model shows that its top layers need more than that."""
@@ -165,7 +171,7 @@ class Hydra(Reference):
                     replayed = policy(**inputs).logits
             except (LookupError, TypeError, AttributeError):  # Such as keys and values that a lower layer leaves.
                 return False
-        return torch.allclose(replayed, expected, rtol=1e-3, atol=1e-3)
+        return everywhere(torch.allclose(replayed, expected, rtol=1e-3, atol=1e-3), policy, input_ids.device)
 
 
 def trlx_layer_count(frozen_head: Mapping[str, Tensor]) -> int:
@@ -174,11 +180,11 @@ def trlx_layer_count(frozen_head: Mapping[str, Tensor]) -> int:
 
 
 def _decoder_layers(policy: Any) -> tuple[str, nn.ModuleList]:
-    """The decoder's list of layers, and its name: the outermost list, by weight, that is outside the encoder."""
+    """The decoder's list of layers, and its name: the outermost list, by weight, outside any encoder or tower."""
     encoder = set(policy.get_encoder().modules()) if is_encoder_decoder(policy) else set()
-    lists = {
-        name: each for name, each in policy.named_modules() if isinstance(each, nn.ModuleList) and each not in encoder
-    }
+    is_in_tower = in_towers(policy)
+    modules = ((name, each) for name, each in policy.named_modules() if each not in encoder and not is_in_tower(name))
+    lists = {name: each for name, each in modules if isinstance(each, nn.ModuleList)}
     depths = {
         getattr(text_config(policy), name, None)
         for name in ("num_hidden_layers", "num_decoder_layers", "decoder_layers")

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ...distributed.lockstep import everywhere, from_every_process
 from ...distributed.sharding import has_shards
 from ...packing.attention import selected_backend
 from ...packing.interface import CausalMask, NotPackableError, model_inputs, packed_attention, repeat_in_backward
@@ -52,7 +53,7 @@ class Runner(ABC):
     Methods take `wrapped`, the model inside whatever DDP, DeepSpeed or FSDP put around it, and call only that.
 
     Attributes:
-        path: What `choose_path` found. It tests the model in this process alone, so the next two are set after it.
+        path: What `choose_path` found. It tests the model without a ring, so the next two are set after it.
         ring: The process group that shares each batch, or None.
         in_lockstep: Whether other processes run the model too, and so must make as many passes as this one.
     """
@@ -67,12 +68,18 @@ class Runner(ABC):
 
     def choose_path(self, wrapped: Forward, device: torch.device, objection: str | None = None) -> ComputePath:
         """Test the model with a few forward passes of a few dozen tokens, unless the caller has an `objection`."""
+        self._device = device
         selected_backend()  # In the test, a mistyped name would pass for a fault of the model.
         reason = objection or self._evident_objection()
         if reason is None:
             with evaluating(self.model):
                 reason = self._tested_objection(wrapped, device)
         self.path = ComputePath(reason is None, reason or "")
+        return self.path
+
+    def agree_on_path(self) -> ComputePath:
+        """Take the most careful path that any process has found, since devices round differently. All must call it."""
+        self.path = max(from_every_process(self.path), key=lambda path: (path.row_by_row, not path.fast))
         return self.path
 
     @contextmanager
@@ -92,6 +99,10 @@ class Runner(ABC):
     @abstractmethod
     def _check_head(self, wrapped: Forward, input_ids: Tensor, attention_mask: Tensor) -> None:
         """Run the padded batch, then the packed one; raise `NotPackableError` if the head is used in another way."""
+
+    def _holds(self, finding: Any) -> bool:
+        """A sharded model's test makes collective calls, so all processes must take the same turns in it."""
+        return everywhere(finding, self.model, self._device)
 
     def _layout(self, input_ids: Tensor, attention_mask: Tensor, share_prefixes: bool = True) -> Layout:
         self._has_packed = True
@@ -167,7 +178,7 @@ class Runner(ABC):
         states = self._packed_states(
             wrapped, layout, lambda embedded: embedded.masked_fill(poisoned[..., None].to(embedded.device), torch.nan)
         )
-        if not torch.equal(states.isnan().any(-1).cpu(), poisoned.cpu()):
+        if not self._holds(torch.equal(states.isnan().any(-1).cpu(), poisoned.cpu())):
             raise NotPackableError("it mixes tokens outside attention")
 
     def _check_states(self, wrapped: Forward, layout: Layout, real: Tensor, padded: Tensor, packed: Tensor) -> None:
@@ -176,15 +187,16 @@ class Runner(ABC):
         index, expected = layout.token_index.to(padded.device)[real], padded[real].float()
         spread, tolerance = (expected - expected.mean(0)).norm(), self._tolerance()
         error = (packed[0, index] - expected).norm() / spread
-        if error > tolerance == _HALF_TOLERANCE:
+        if tolerance == _HALF_TOLERANCE and not self._holds(error <= tolerance):
             # Some models, pythia among them, amplify rounding this much. One rounding step in the input shows it.
             nudged = self._packed_states(wrapped, layout, lambda embedded: embedded * (1 + 2**-7))
-            tolerance = min(3 * float((nudged - packed)[0, index].float().norm() / spread), _LARGEST_TOLERANCE)
-        if not error <= tolerance:
+            amplified = 3 * float((nudged - packed)[0, index].float().norm() / spread)
+            tolerance = min(max(amplified, tolerance), _LARGEST_TOLERANCE)
+        if not self._holds(error <= tolerance):
             raise NotPackableError(f"its packed states differ from the padded ones by {error:.1%}")
 
         layout.position_ids = torch.zeros_like(layout.position_ids)
-        if torch.equal(packed, self._packed_states(wrapped, layout)):
+        if not self._holds(not torch.equal(packed, self._packed_states(wrapped, layout))):
             raise NotPackableError("it ignores position_ids")
 
     def _packed_states(

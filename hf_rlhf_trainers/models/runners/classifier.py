@@ -45,6 +45,6 @@ class ClassifierRunner(RowRunner):
         with self.head.register_forward_hook(lambda _head, _inputs, output: head_outputs.append(output)):
             scores = self._padded(wrapped, input_ids, real, {})
         token_scores = head_outputs[0][..., 0].float().to(scores.device)
-        if token_scores.shape != real.shape or not torch.equal(scores, at_last_token(token_scores, real)):
+        if not self._holds(token_scores.shape == real.shape and torch.equal(scores, at_last_token(token_scores, real))):
             raise NotPackableError("its score is not its head's output at the last token")
         self._packed(wrapped, input_ids, real)

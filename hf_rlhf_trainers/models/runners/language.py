@@ -134,17 +134,18 @@ class LanguageRunner(Runner):
             )
         logits, expected = output.logits.float(), self._finish_logits(planted[0]).float().to(output.logits.device)
         rounding = 4 * torch.finfo(planted[0].dtype).eps
-        if logits.shape != expected.shape or not torch.allclose(logits, expected, rtol=rounding, atol=1e-4):
+        is_same = logits.shape == expected.shape and torch.allclose(logits, expected, rtol=rounding, atol=1e-4)
+        if not self._holds(is_same):
             raise NotPackableError("it changes its logits after the vocabulary projection")
 
         targets = pad(labels[:, 1:], (0, 1), value=IGNORE)
         balancing = self._balancing(output, logits.device)
         plain_loss = row_negative_log_likelihood(logits, targets).sum() / (targets != IGNORE).sum() + balancing
-        if not torch.isclose(output.loss.float(), plain_loss, rtol=1e-5):
+        if not self._holds(torch.isclose(output.loss.float(), plain_loss, rtol=1e-5)):
             raise NotPackableError("its loss is not the next-token cross-entropy")
 
         packed = self.loss(wrapped, input_ids, attention_mask, labels)
-        if not torch.isclose(packed.balancing.float(), balancing.float(), rtol=self._tolerance()):
+        if not self._holds(torch.isclose(packed.balancing.float(), balancing.float(), rtol=self._tolerance())):
             raise NotPackableError("its load-balancing loss does not weigh tokens by the attention mask")
 
 

@@ -101,4 +101,4 @@ class RowRunner(Runner):
             together, alone = (run(wrapped, input_ids, real, {}) for run in (self._padded, self._row_by_row))
         # A new head gives all rows much the same score, and rounding follows the size of that score.
         scale = max((alone - alone.mean()).norm(), alone.norm() / 5)
-        return bool((together - alone).norm() <= self._tolerance() * scale)
+        return self._holds((together - alone).norm() <= self._tolerance() * scale)

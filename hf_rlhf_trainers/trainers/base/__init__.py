@@ -1,11 +1,15 @@
 """What the trainers share, as mixins of one concern each. Only this folder touches private `Trainer` hooks."""
 
 from .chat_template import ChatTemplateMixin
+from .divergence import DivergenceMixin
 from .engines import EnginesMixin
 from .predictions import PredictionsMixin
 from .ring import RingMixin
-from .unused import UnusedWeightsMixin
+from .streams import StreamsMixin
+from .towers import TowersMixin
 
 
-class BaseTrainer(PredictionsMixin, RingMixin, UnusedWeightsMixin, ChatTemplateMixin, EnginesMixin):
+class BaseTrainer(
+    PredictionsMixin, DivergenceMixin, StreamsMixin, RingMixin, TowersMixin, ChatTemplateMixin, EnginesMixin
+):
     """The mixins that every trainer has. Their constructors take keywords only."""

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from transformers import ProcessorMixin
+
 from ...data.chat import template_stop_ids
 from ...data.preparation import EncodedStream
 from ...data.templates import adopt_template, template_tokens
@@ -33,6 +35,8 @@ class ChatTemplateMixin(LoadersMixin, ModelSetupMixin):
         size = len(tokenizer)
         if template_path is not None:
             adopt_template(tokenizer, template_path)
+            if isinstance(self.processing_class, ProcessorMixin):  # It would save its own over the tokenizer's.
+                self.processing_class.chat_template = tokenizer.chat_template
         if is_peft_model(model) and len(tokenizer) > size:
             raise ValueError(
                 f"{template_path} brings new tokens, which the model's adapter could not learn. Pass the model "

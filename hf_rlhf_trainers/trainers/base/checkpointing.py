@@ -1,7 +1,6 @@
 """A checkpoint's folder appears whole or not at all."""
 
 import shutil
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +8,16 @@ from transformers import Trainer
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, rotate_checkpoints
 
-from ...checkpoints.atomic import publish
-from ...checkpoints.names import ARGUMENTS_NAME, BASE_FOLDER, CRITIC_FOLDER, EXTRA_WEIGHTS, METADATA_NAME
+from ...checkpoints.atomic import discard, publish
+from ...checkpoints.failures import naming_failed_write
+from ...checkpoints.names import (
+    ARGUMENTS_NAME,
+    BASE_FOLDER,
+    CRITIC_FOLDER,
+    EXTRA_WEIGHTS,
+    METADATA_NAME,
+    PROCESSOR_NAMES,
+)
 from ...checkpoints.resuming import STOCK_SENTINEL, check_engine, check_whole, last_whole_checkpoint
 
 _STAGING_NAME = "_unfinished"
@@ -24,7 +31,9 @@ class CheckpointingMixin(Trainer):
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> Any:
         """Train as the stock class does. `resume_from_checkpoint=True` passes over incomplete checkpoints."""
         if resume_from_checkpoint is True:
-            resume_from_checkpoint = last_whole_checkpoint(self.args.output_dir, not self.is_world_process_zero())
+            resume_from_checkpoint = last_whole_checkpoint(
+                self.args.output_dir, not self.is_world_process_zero(), self._checkpoint_needs()
+            )
         elif resume_from_checkpoint:
             check_whole(resume_from_checkpoint, need_optimizer=False)
         if resume_from_checkpoint:
@@ -32,7 +41,15 @@ class CheckpointingMixin(Trainer):
                 resume_from_checkpoint,
                 "DeepSpeed" if self.is_deepspeed_enabled else "FSDP" if self.is_fsdp_enabled else None,
             )
+        self._before_training(resume_from_checkpoint or None)
         return super().train(resume_from_checkpoint, *args, **kwargs)
+
+    def _before_training(self, checkpoint: str | None) -> None:
+        """Called once it is known which checkpoint is resumed, and before anything is read from it."""
+
+    def _checkpoint_needs(self) -> list[tuple[str, ...]]:
+        """The files that `_save_checkpoint_extras` writes, each with those that may stand in for it."""
+        return []
 
     def _get_output_dir(self, trial: Any) -> str:
         return super()._get_output_dir(trial) if self._staging is None else str(self._staging)
@@ -44,13 +61,14 @@ class CheckpointingMixin(Trainer):
             super()._save_checkpoint(model, trial)
             return
         staging, best = run_dir / _STAGING_NAME, self.state.best_model_checkpoint
-        self._on_each_machine(lambda: shutil.rmtree(staging, ignore_errors=True))  # What a killed run left.
+        self._on_each_machine(lambda: discard(staging, self.args.process_index))  # What a killed run left.
         try:
             self._staging = staging
-            super()._save_checkpoint(model, trial)
-            self._name_best_checkpoint(run_dir, staging / name)
+            with naming_failed_write(staging):
+                super()._save_checkpoint(model, trial)
+                self._name_best_checkpoint(run_dir, staging / name)
             self.accelerator.wait_for_everyone()
-            self._on_each_machine(lambda: _publish_if_written(staging / name, run_dir / name))
+            self._on_each_machine(lambda: publish(staging / name, run_dir / name, self.args.process_index))
         except BaseException:
             self.state.best_model_checkpoint = best
             if self.args.world_size == 1:
@@ -61,9 +79,14 @@ class CheckpointingMixin(Trainer):
 
         if self.args.push_to_hub:
             self._push_from_checkpoint(str(run_dir / name))
-        if self.args.should_save:
+        if self.args.should_save and self._may_replace_checkpoints:
             best = self.state.best_model_checkpoint
             rotate_checkpoints(str(run_dir), self.args.save_total_limit, best_model_checkpoint=best, use_mtime=True)
+
+    @property
+    def _may_replace_checkpoints(self) -> bool:
+        """Whether the checkpoint that was just saved is good enough for older ones to be deleted."""
+        return True
 
     def _save_rng_state(self, output_dir: str) -> None:
         super()._save_rng_state(output_dir)
@@ -97,17 +120,10 @@ class CheckpointingMixin(Trainer):
         is_busy = not self.args.hub_always_push and self.push_in_progress and not self.push_in_progress.is_done()
         if self.is_world_process_zero() and self.args.hub_strategy != "end" and not is_busy:
             # `Trainer` uploads `output_dir`, after copying into it the files that it knows.
-            for name in (*EXTRA_WEIGHTS, METADATA_NAME, ARGUMENTS_NAME):
+            for name in (*EXTRA_WEIGHTS, *PROCESSOR_NAMES, METADATA_NAME, ARGUMENTS_NAME):
                 if (file := Path(checkpoint_folder, name)).is_file():
                     shutil.copy(file, self.args.output_dir)
             for name in (BASE_FOLDER, CRITIC_FOLDER):
                 if (inner := Path(checkpoint_folder, name)).is_dir():
                     shutil.copytree(inner, Path(self.args.output_dir, name), dirs_exist_ok=True)
             super()._push_from_checkpoint(checkpoint_folder)
-
-
-def _publish_if_written(written: Path, folder: Path) -> None:
-    if written.is_dir():
-        publish(written, folder)
-    with suppress(OSError):
-        written.parent.rmdir()

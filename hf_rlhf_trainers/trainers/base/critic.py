@@ -70,6 +70,10 @@ class CriticMixin(ReferenceMixin):
             self._critic.enable_checkpointing()
         return super()._prepare_for_training(*args, **kwargs)
 
+    def _checkpoint_needs(self) -> list[tuple[str, ...]]:
+        is_needed = self._critic is not None and not self._checkpoints_stay_sharded
+        return super()._checkpoint_needs() + [(f"{CRITIC_FOLDER}/{METADATA_NAME}",)] * is_needed
+
     def _whole_state(self) -> dict[str, Any]:
         critic = {} if self._critic is None else state_to_save(self._critic, keep=self.args.should_save)
         return super()._whole_state() | {f"companions.critic.{name}": tensor for name, tensor in critic.items()}

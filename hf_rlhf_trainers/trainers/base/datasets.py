@@ -2,7 +2,7 @@
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sized
+from collections.abc import Iterator, Mapping, Sized
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import fields
 from typing import Any, Literal
@@ -11,16 +11,20 @@ from weakref import WeakValueDictionary
 from transformers import PreTrainedTokenizerBase, Trainer
 
 from ...data.columns import ColumnMapping
+from ...data.demonstrations import LABEL_MASKS
 from ...data.encoders import Limits, RowEncoder
 from ...data.errors import DataError
 from ...data.files.reading import FileRows
 from ...data.layouts import is_raw
 from ...data.options import DataOptions
 from ...data.preparation import Preparation
-from ...data.rankings import is_tokenized
+from ...data.rankings import TOKENIZED_COLUMNS, is_tokenized
 from ...data.sources import UNREAD, RowSource, open_source
+from ...models.anatomy import forward_parameters
 from ...models.limits import row_limits
-from ...models.loading import load_tokenizer
+from ...models.loading import own_tokenizer
+from ...models.towers import TEXT_INPUTS
+from ..arguments import own_options
 
 Split = Literal["train", "eval", "test"]
 
@@ -43,6 +47,7 @@ class DatasetMixin(Trainer, ABC):
         train = self._open(train_dataset, "train_dataset")
         evaluation = self._open_sets(eval_dataset, "eval_dataset")
         self._may_tokenize_training_rows = train is not None and self._may_tokenize(train)
+        self._training_source = train
         super().__init__(
             data_collator=data_collator, train_dataset=_rows(train), eval_dataset=_rows(evaluation), **arguments
         )
@@ -76,12 +81,12 @@ class DatasetMixin(Trainer, ABC):
     def _tokenizer_for(self, model: Any) -> Any:
         """The tokenizer that was given, or else the one saved with `model`, or None."""
         if self._tokenizer is None:
-            self._loaded_tokenizer = load_tokenizer(getattr(model, "name_or_path", ""))
+            self._loaded_tokenizer = own_tokenizer(model)
         return self._tokenizer
 
     def _own_option(self, name: str) -> Any:
         """One of our arguments, or None: a field of that name in a script's own class is that script's business."""
-        return getattr(self.args, name, None) if isinstance(self.args, self._arguments_class) else None
+        return getattr(self.args, name) if name in own_options(self.args) else None
 
     def _read_data_options(self) -> DataOptions:
         given = {field.name: self._own_option(field.name) for field in fields(DataOptions)}
@@ -126,6 +131,14 @@ class DatasetMixin(Trainer, ABC):
         if row is UNREAD and source.is_stream:
             return self._uses_our_collator
         return not self._collator_reads_text() and not is_tokenized(row) and (self._uses_our_collator or is_raw(row))
+
+    def _rows_hold_only_text(self, model: Any) -> bool:
+        """Whether the training rows show that no batch will hold an image or a sound for `model`."""
+        row = UNREAD if self._training_source is None else self._first_row(self._training_source)
+        if not isinstance(row, Mapping):
+            return self._may_tokenize_training_rows
+        others = row.keys() - {*TEXT_INPUTS, *TOKENIZED_COLUMNS, *LABEL_MASKS}
+        return not others if self._collator_reads_text() else others.isdisjoint(forward_parameters(model))
 
     def _encode(self, source: Any, split: Split) -> Any:
         if isinstance(source, dict):

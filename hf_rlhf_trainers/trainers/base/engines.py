@@ -6,13 +6,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from accelerate.utils import save_fsdp_optimizer
+from accelerate.utils import save_fsdp_optimizer, send_to_device
 from torch import nn
 from transformers.trainer import SCHEDULER_NAME
 
 from ...checkpoints.folder import SavedFolder
-from ...models.anatomy import is_peft_model, virtual_tokens
+from ...models.anatomy import forward_parameters, is_peft_model, virtual_tokens
 from ...models.opening import restore_normalization
+from ...models.precision import HALF
 from ...models.savable import SavableWrapper
 from ...models.saving import state_to_save
 from .checkpointing import CheckpointingMixin
@@ -23,8 +24,16 @@ from .saving import SavingMixin
 class EnginesMixin(ParallelismMixin, CheckpointingMixin, SavingMixin):
     """Gathers what a save needs. An adapter comes back from the standard files, and a full model from the engine's."""
 
+    _model_reads_whole_batch = False
+
     def __init__(self, **arguments: Any) -> None:
         super().__init__(**arguments)
+        policy = self.accelerator.state.fsdp_plugin.mixed_precision_policy if self.is_fsdp_enabled else None
+        if (dtype := getattr(policy, "output_dtype", None)) in HALF:
+            raise ValueError(
+                f"FSDP's output_dtype is {dtype}, which would round losses, scores and log-probabilities. Leave it out "
+                "of the mixed precision policy, and use accelerate 1.16 or newer."
+            )
         if isinstance(self.model, SavableWrapper) and self._has_engine and not self._gathers_itself:
             raise ValueError(f"A {type(self.model).__name__} needs FSDP version 2, or DeepSpeed without AutoTP.")
         if self._shards_weights and virtual_tokens(self.model):
@@ -50,6 +59,14 @@ class EnginesMixin(ParallelismMixin, CheckpointingMixin, SavingMixin):
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
         return None
+
+    def _prepare_inputs(self, inputs: dict[str, Any]) -> dict[str, Any]:
+        """`Trainer` casts every float to DeepSpeed's dtype, also those that only the loss reads, such as advantages."""
+        prepared = super()._prepare_inputs(inputs)
+        if self.is_deepspeed_enabled and not self._model_reads_whole_batch:
+            for name in inputs.keys() - forward_parameters(self.model):
+                prepared[name] = send_to_device(inputs[name], self.args.device)
+        return prepared
 
     def _whole_state(self) -> dict[str, Any]:
         return state_to_save(self.model, keep=self.args.should_save)

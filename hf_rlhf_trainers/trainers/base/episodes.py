@@ -12,6 +12,7 @@ from accelerate.utils import gather_object
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
+from ...checkpoints.failures import naming_failed_write
 from ...data.prompts import Prompt, PromptEncoder, collate_prompts
 from ...losses.cross_entropy import IGNORE
 from ...metrics.predictions import append_lines
@@ -83,6 +84,11 @@ class EpisodesMixin(PredictionsMixin, ReferenceMixin, ABC):
         """Whether the sampler's log-probabilities are compared with those of another pass."""
         return True
 
+    @property
+    def _reads_sampled_states(self) -> bool:
+        """Whether `_other_measures` needs the final states in which the actions were chosen."""
+        return False
+
     def _other_measures(self, batch: Mapping[str, Tensor], actions: Actions) -> dict[str, Tensor]:
         """What else is recorded for each action, [n] each."""
         return {}
@@ -103,7 +109,8 @@ class EpisodesMixin(PredictionsMixin, ReferenceMixin, ABC):
         rows = [row for _, row in sorted(gather_object(numbered), key=lambda pair: pair[0])]
         if self.is_world_process_zero() and (shown := rows[: self.args.num_logged_completions]):
             lines = [{"step": self.state.global_step, **self._public_row(row)} for row in shown]
-            append_lines(lines, Path(self.args.output_dir, COMPLETIONS_NAME))
+            with naming_failed_write(file := Path(self.args.output_dir, COMPLETIONS_NAME)):
+                append_lines(lines, file)
         return rows
 
     def _sampled(self, model: nn.Module, prompts: Sequence[Prompt], seeds: Sequence[Sequence[int]]) -> Rows:
@@ -111,7 +118,9 @@ class EpisodesMixin(PredictionsMixin, ReferenceMixin, ABC):
         with torch.no_grad(), in_eval_mode(self.model), self.compute_loss_context_manager():
             fast, settings = self._path(model).fast, (args.max_completion_length, args.temperature, args.device)
             with self.accelerator.autocast():  # Which accelerate puts around the model's `forward` only.
-                episodes, actions = sample(self.model, self._tokenizer, prompts, seeds, *settings, fast_path=fast)
+                episodes, actions = sample(
+                    self.model, self._tokenizer, prompts, seeds, *settings, fast, self._reads_sampled_states
+                )
             batch = self._prepare_inputs(episode_batch(episodes, is_encoder_decoder(self.model)))
             tensors = model(within=lambda: self._measures(batch, fast, actions))
         measures = {name: values.float().tolist() for name, values in tensors.items()}

@@ -27,7 +27,7 @@ class FastPathMixin(NoticesMixin, ParallelismMixin, ABC):
         """The path that the latest batch took, or before any batch the path that the model will take."""
         if self._runner.path is None and self._has_engine and not self.is_in_train:
             raise RuntimeError("Under DeepSpeed or FSDP the path is known once training or evaluation has started.")
-        return self._latest_path or self._runner.path or self._path(self.model_wrapped)
+        return self._latest_path or self._runner.path or self._path(self.model_wrapped, alone=not self._has_engine)
 
     def call_model_init(self, trial: Any = None) -> Any:
         """Let go of the previous model before the next one is built."""
@@ -44,19 +44,25 @@ class FastPathMixin(NoticesMixin, ParallelismMixin, ABC):
             self._current_runner, self._latest_path = self._make_runner(), None
         return self._current_runner
 
-    def _model_path(self, wrapped: nn.Module) -> ComputePath:
-        """The path for a batch that has nothing unusual. The first call tests the model."""
+    def _model_path(self, wrapped: nn.Module, alone: bool = False) -> ComputePath:
+        """The path for a batch that has nothing unusual. The first call tests the model.
+
+        Unless this process asks `alone`, the first call also makes all processes agree.
+        """
         runner = self._runner
         if runner.path is None:
             # Only a sharded model needs its wrapper; without it the test involves no other process.
             tested, device = (wrapped, self.args.device) if self._has_engine else (self.model, self._model_device)
             runner.choose_path(tested, device, self._objection())
-            runner.ring, runner.in_lockstep = self._ring_group, self.args.world_size > 1
+            runner.ring = self._ring_group
+        if self.args.world_size > 1 and not runner.in_lockstep and not alone:
+            runner.agree_on_path()
+            runner.in_lockstep = True
         return runner.path
 
-    def _path(self, wrapped: nn.Module, batch_objection: str | None = None) -> ComputePath:
+    def _path(self, wrapped: nn.Module, batch_objection: str | None = None, alone: bool = False) -> ComputePath:
         """The path for one batch."""
-        path = self._model_path(wrapped)
+        path = self._model_path(wrapped, alone)
         # The paths may call a sharded model's modules a different number of times.
         if path.fast and has_shards(self.model) and most(bool(batch_objection), self.args.device):
             batch_objection = batch_objection or "another process's batch needs them"

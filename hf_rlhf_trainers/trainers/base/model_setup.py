@@ -10,14 +10,17 @@ from transformers import PreTrainedConfig, Trainer, set_seed
 
 from ...checkpoints.folder import is_name
 from ...models.adapters import add_adapter, check_checkpointing
-from ...models.anatomy import is_encoder_decoder, is_peft_model
+from ...models.anatomy import check_reentrant_checkpointing, is_encoder_decoder, is_peft_model
 from ...models.bare_policy import unwrapped
 from ...models.loading import build_language_model, load_language_model, load_tokenizer, with_heads
 from ...models.options import Loading
-from ...models.precision import leave_fp16, loading_dtype
+from ...models.precision import leave_fp16, loading_dtype, share_rounded_away
+from ...models.processors import share_template
 from ...models.quantization import keep_4bit_layout
 from ...models.savable import SavableWrapper
 from ..arguments import SharedOptions
+
+_NOTABLE_SHARE = 0.1  # Norms, whose weights are near 1, are lost at any rate.
 
 
 class ModelSetupMixin(Trainer, ABC):
@@ -37,6 +40,7 @@ class ModelSetupMixin(Trainer, ABC):
             processing_class = load_tokenizer(model, **self._loading_options)
         elif processing_class is None and isinstance(model, PreTrainedConfig):
             processing_class = load_tokenizer(model.name_or_path)
+        share_template(processing_class)
         self.processing_class = processing_class
         if model is not None:
             set_seed(args.seed)  # A new head or adapter is drawn here, before `Trainer` seeds.
@@ -70,6 +74,10 @@ class ModelSetupMixin(Trainer, ABC):
     def _check_model(self, model: Any) -> None:
         """Raise if this trainer cannot train `model`."""
 
+    def _trains_on_text_alone(self, model: Any) -> bool:
+        """Whether no batch can hold an image or a sound for `model`."""
+        return True
+
     @abstractmethod
     def _fit_vocabulary(self, model: Any) -> list[int]:
         """Make room in `model` for new tokens, and return the ids that a new adapter has to learn."""
@@ -78,7 +86,14 @@ class ModelSetupMixin(Trainer, ABC):
         if not any(parameter.requires_grad for parameter in self.model.parameters()):
             advice = " Load its adapter with is_trainable=True, or pass its folder." * is_peft_model(self.model)
             raise ValueError(f"The model has no trainable parameter.{advice}")
-        return super()._prepare_for_training(max_steps, train_dataloader, resume_from_checkpoint)
+        prepared = super()._prepare_for_training(max_steps, train_dataloader, resume_from_checkpoint)
+        check_reentrant_checkpointing(self.model)
+        if not self.is_deepspeed_enabled and (share := share_rounded_away(self.optimizer)) > _NOTABLE_SHARE:
+            self._say_once(
+                f"The weights are bf16, and at this learning rate the updates of about {share:.0%} of them will round "
+                "away. Load the model with dtype=torch.float32 and set bf16=True, or train an adapter."
+            )
+        return prepared
 
     def _ready(self, model: Any) -> Any:
         if is_name(model):
@@ -90,11 +105,11 @@ class ModelSetupMixin(Trainer, ABC):
         model = self._wrapped(unwrapped(model))
         self._check_model(model)
         keep_4bit_layout(model)
-        new_token_ids = self._fit_vocabulary(model)
+        new_token_ids, adapts_towers = self._fit_vocabulary(model), not self._trains_on_text_alone(model)
         if self._peft_config is not None and isinstance(model, SavableWrapper):
-            model.add_peft_adapter(self._peft_config, new_token_ids)
+            model.add_peft_adapter(self._peft_config, new_token_ids, adapts_towers)
         elif self._peft_config is not None:
-            model = add_adapter(model, self._peft_config, self._peft_task(model), new_token_ids)
+            model = add_adapter(model, self._peft_config, self._peft_task(model), new_token_ids, adapts_towers)
         if getattr(self.args, "activation_checkpointing", None) or self.args.gradient_checkpointing:
             check_checkpointing(model)
         if self.args.deepspeed_plugin is None:  # DeepSpeed keeps fp32 copies of its own.

@@ -148,6 +148,15 @@ class OnlineMixin(TermsMixin, EpisodesMixin, ExampleColumnsMixin, ABC):
             self._unloaded_random_state = None
             super()._load_rng_state(checkpoint)
 
+    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+        if self._buffer is None or all(tensor.isfinite().all() for tensor in self._buffer.tensors.values()):
+            super()._save_checkpoint(model, trial)
+        else:
+            self._say_once(f"Step {self.state.global_step} gets no checkpoint, because its rollout is not finite.")
+
+    def _checkpoint_needs(self) -> list[tuple[str, ...]]:
+        return [*super()._checkpoint_needs(), (ROLLOUT_NAME,), (ROLLOUT_STATE_NAME,)]
+
     def _save_checkpoint_extras(self, folder: Path) -> None:
         super()._save_checkpoint_extras(folder)
         if self._buffer is not None and self.args.should_save:

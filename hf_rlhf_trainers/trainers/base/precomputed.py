@@ -120,6 +120,9 @@ class PrecomputedMixin(ReferenceMixin):
                     found |= zip(row_digests(batch, is_encoder_decoder(self.model)), log_probs, strict=True)
         self._known.update(gather_object(list(found.items())))
 
+    def _checkpoint_needs(self) -> list[tuple[str, ...]]:
+        return super()._checkpoint_needs() + [(REFERENCE_SCORES_NAME,)] * bool(self.args.precompute_ref_log_probs)
+
     def _save_checkpoint_extras(self, folder: Path) -> None:
         super()._save_checkpoint_extras(folder)
         if self.args.precompute_ref_log_probs and self.args.should_save:

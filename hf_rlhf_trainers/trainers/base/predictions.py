@@ -8,6 +8,7 @@ from typing import Any
 from transformers import Trainer
 from transformers.trainer_utils import PredictionOutput
 
+from ...checkpoints.failures import naming_failed_write
 from ...metrics.predictions import PREDICTIONS_NAME, write_predictions
 
 Rows = list[dict[str, Any]]
@@ -64,7 +65,8 @@ class PredictionsMixin(Trainer, ABC):
             raise TypeError(f"save_predictions takes the result of predict(), not {type(predictions).__name__}.")
         file = Path(self.args.output_dir, PREDICTIONS_NAME) if path is None else Path(path)
         if self.is_world_process_zero():
-            write_predictions(predictions.rows, file)
+            with naming_failed_write(file):
+                write_predictions(predictions.rows, file)
         return file
 
     def _rows_of(self, dataloader: Any, description: str) -> Rows:

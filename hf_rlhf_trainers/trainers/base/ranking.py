@@ -12,6 +12,7 @@ from ...data.batches import batch_ranks, by_example
 from ...data.collators import PairwiseDataCollator
 from ...data.layouts import is_raw
 from ...data.ranked import RankingEncoder
+from ...data.rankings import CUT_COLUMN
 from ...losses.ranking import ABSENT, comparisons
 from ...metrics.predictions import scores_row
 from ...metrics.ranking import RankingTally
@@ -69,7 +70,7 @@ class RankingMixin(PredictionsMixin, AccumulationMixin, ExampleColumnsMixin, ABC
         """The batch's share of the step's loss. In training, its scores also count in the next log."""
         ranks, count = batch_ranks(inputs), self._count_items(inputs)
         if self.model.training:
-            scores, lengths = outputs["logits"][:, 0], self._lengths(inputs)
+            scores, lengths = outputs["logits"][:, 0], self._whole_lengths(inputs)
             self._train_tally.add(by_example(scores, ranks), ranks, by_example(lengths, ranks))
         if self.compute_loss_func is None:
             return self._share_of_step(self._comparison_losses(outputs, inputs).sum(), count, num_items_in_batch)
@@ -79,10 +80,14 @@ class RankingMixin(PredictionsMixin, AccumulationMixin, ExampleColumnsMixin, ABC
 
     def _row_measures(self, outputs: Mapping[str, Tensor], inputs: Mapping[str, Any]) -> dict[str, Tensor]:
         """What evaluation records for each response, [rows] each."""
-        return {"scores": outputs["logits"][:, 0], "lengths": self._lengths(inputs)}
+        return {"scores": outputs["logits"][:, 0], "whole_lengths": self._whole_lengths(inputs)}
+
+    def _whole_lengths(self, inputs: Mapping[str, Any]) -> Tensor:
+        """[rows] by which one response counts as longer than another, before any cut."""
+        return self._lengths(inputs) + inputs.get(CUT_COLUMN, 0)
 
     def _lengths(self, inputs: Mapping[str, Any]) -> Tensor:
-        """[rows] by which one response counts as longer than another."""
+        """[rows] the tokens that are scored."""
         return (inputs["attention_mask"] != 0).sum(1)
 
     def _example_losses(self, outputs: Mapping[str, Tensor], inputs: Mapping[str, Any]) -> Tensor:
@@ -97,7 +102,7 @@ class RankingMixin(PredictionsMixin, AccumulationMixin, ExampleColumnsMixin, ABC
 
     def _summarize(self, rows: Rows) -> dict[str, float | None]:
         ranks, tally = recorded(rows, "ranks"), RankingTally()
-        tally.add(recorded(rows, "scores"), ranks, recorded(rows, "lengths"))
+        tally.add(recorded(rows, "scores"), ranks, recorded(rows, "whole_lengths"))
         # Each row holds its own mean or its batch's, so weighting by comparisons makes the batch size irrelevant.
         losses = torch.tensor([row["loss"] for row in rows])[comparisons(ranks).example]
         return {"loss": losses.mean().item() if len(losses) else None, **tally.read()}

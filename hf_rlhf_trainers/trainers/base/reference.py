@@ -22,6 +22,7 @@ from ...models.headed.policy import PolicyWithValueHead
 from ...models.interception import in_eval_mode
 from ...models.loading import load_language_model
 from ...models.runners.actions import ActionRunner, Actions
+from ..validation import refuse_data_parallel
 from .engines import EnginesMixin
 from .fast_path import FastPathMixin
 from .model_setup import ModelSetupMixin
@@ -43,6 +44,8 @@ class ReferenceMixin(FastPathMixin, UnusedWeightsMixin, EnginesMixin, ModelSetup
         self._ref_model_name = str(ref_model) if is_name(ref_model) else getattr(ref_model, "name_or_path", "")
         self._reference_runner: ActionRunner | None = None
         super().__init__(**arguments)
+        refuse_data_parallel(self)
+        self._place_companions(self.model)
         self.model_accepts_loss_kwargs = False
         if balancing_coefficient(self.model, None):
             self._say_once(f"{type(self).__name__} adds no load-balancing loss, although the config asks for one.")
@@ -111,6 +114,12 @@ class ReferenceMixin(FastPathMixin, UnusedWeightsMixin, EnginesMixin, ModelSetup
         if self._needs_reference:
             self._add_reference(model, renew=True)
 
+    def _place_companions(self, model: Any) -> None:
+        """`Trainer` moves no part of a model that has a device map."""
+        for companion in model.companions.values() if self.is_model_parallel else ():
+            if getattr(companion, "hf_device_map", None) is None:
+                companion.to(self.args.device)
+
     def _add_reference(self, model: Any, renew: bool) -> None:
         """With `renew`, the model's own reference becomes the model as it is now."""
         if renew and self._ref_model is None and self._peft_config is None:
@@ -125,7 +134,9 @@ class ReferenceMixin(FastPathMixin, UnusedWeightsMixin, EnginesMixin, ModelSetup
 
     def _given_reference(self, model: Any) -> Any:
         given = self._ref_model
-        reference = without_head(load_language_model(given, dtype=model.dtype) if is_name(given) else given)
+        placing = {name: value for name, value in self._loading_options.items() if name in ("device_map", "max_memory")}
+        loaded = load_language_model(given, dtype=model.dtype, **placing) if is_name(given) else given
+        reference = without_head(loaded)
         if shares_weights(reference, model):
             raise ValueError("ref_model shares weights with the model, and would move with it. Leave it out.")
         if any(fact(reference) != fact(model) for fact in (vocabulary_size, is_encoder_decoder)):
@@ -135,6 +146,7 @@ class ReferenceMixin(FastPathMixin, UnusedWeightsMixin, EnginesMixin, ModelSetup
         return reference
 
     def _prepare_for_training(self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: str | None) -> Any:
+        self._place_companions(self.model)  # `model_init` makes new ones.
         trains = any(parameter.requires_grad for parameter in self.model.pretrained_model.parameters())
         if isinstance(self.model, HeadedModel) and is_peft_model(self.model) and not trains:
             self._say_once("The adapter is frozen, so the policy will not change. Load it with is_trainable=True.")
@@ -148,6 +160,11 @@ class ReferenceMixin(FastPathMixin, UnusedWeightsMixin, EnginesMixin, ModelSetup
             elif self._ref_model is None:
                 self._say_once(f"{saved} holds only the model, so the reference is the model that the trainer got.")
         return super()._prepare_for_training(max_steps, train_dataloader, resume_from_checkpoint)
+
+    def _checkpoint_needs(self) -> list[tuple[str, ...]]:
+        # That of a run with a `ref_model` is whole too, and resuming it says what is wrong.
+        is_needed = self._keeps_frozen_copy or self._keeps_adapter_reference
+        return super()._checkpoint_needs() + [(FROZEN_COPY_NAME, GIVEN_REFERENCE_NAME)] * is_needed
 
     def _save_checkpoint_extras(self, folder: Path) -> None:
         super()._save_checkpoint_extras(folder)

@@ -6,16 +6,19 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import PreTrainedModel
+from transformers import PreTrainedModel, ProcessorMixin
 from transformers.trainer import TRAINING_ARGS_NAME
 
 from ...checkpoints.atomic import replacing
-from ...checkpoints.folder import SavedFolder
+from ...checkpoints.folder import SavedFolder, is_name
 from ...checkpoints.names import ARGUMENTS_NAME
 from ...checkpoints.trainable import check_base
 from ...models.anatomy import is_peft_model, without_head
 from ...models.headed.base import HeadedModel
+from ...models.loading import load_processor_files
 from ...models.opening import restore_normalization
+from ...models.options import Loading
+from ...models.processors import write_processor
 from ...models.savable import SavableWrapper
 from ...models.saving import complete_adapter, describe, restore_model, write_model
 from .loaders import LoadersMixin
@@ -27,7 +30,12 @@ class SavingMixin(LoadersMixin):
     """Saves heads and JSON settings beside the stock files, and restores the weights that stock loading skips."""
 
     def __init__(self, **arguments: Any) -> None:
+        source = arguments["model"]
         super().__init__(**arguments)
+        # Now, because the folder that has them may be a checkpoint that is deleted later.
+        saved = Loading.parse(self._loading_options).folder(source) if is_name(source) else None
+        is_live = isinstance(self.processing_class, ProcessorMixin)
+        self._processor_files = {} if is_live else load_processor_files(self.model, self._tokenizer, saved)
         if self._saves_only_trainable:  # Now, and not at the first checkpoint.
             check_base(without_head(self.model), self.args.output_dir)
 
@@ -41,6 +49,7 @@ class SavingMixin(LoadersMixin):
             if is_peft_model(self.model) and (folder / _MODEL_CARD_NAME).is_file():  # peft adds to the one it finds.
                 shutil.copy(folder / _MODEL_CARD_NAME, staging)
             self._write(staging, state_dict)
+            write_processor(self._processor_files, staging)
             arguments = json.dumps(self._saved_arguments(), indent=2, default=str)
             (staging / ARGUMENTS_NAME).write_text(arguments + "\n", encoding="utf-8")
         return None

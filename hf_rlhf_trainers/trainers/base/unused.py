@@ -50,8 +50,12 @@ class UnusedWeightsMixin(Trainer):
         """Those of `self.model`."""
         return []
 
+    def _idle_weights(self) -> list[Any]:
+        """All that is frozen for this run."""
+        return self._unused_weights()
+
     def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
-        unused = {id(weight) for weight in self._unused_weights() if weight.requires_grad}
+        unused = {id(weight) for weight in self._idle_weights() if weight.requires_grad}
         for name, weight in self.model.state_dict(keep_vars=True).items() if unused else ():
             if id(weight) in unused:
                 self._idle_names |= {name}

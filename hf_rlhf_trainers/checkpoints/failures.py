@@ -1,0 +1,34 @@
+"""Saying which file could not be written. It imports nothing heavy, so that the command can catch the error."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from traceback import walk_tb
+
+
+class WriteError(OSError):
+    """A file could not be written, as on a full disk."""
+
+
+@contextmanager
+def naming_failed_write(place: Path) -> Iterator[None]:
+    """Turn a failure to write `place`, a file or a folder, into a `WriteError` with the file's name.
+
+    Python, torch, safetensors and tokenizers all leave that out, so it is read from the call that failed.
+    """
+    try:
+        yield
+    except WriteError:
+        raise
+    except Exception as error:
+        frames = [frame for frame, _ in walk_tb(error.__traceback__)]
+        in_torch = isinstance(error, RuntimeError) and frames[-1].f_globals["__name__"] == "torch.serialization"
+        if not (isinstance(error, OSError) or in_torch or "os error" in str(error)):  # The last is Rust's wording.
+            raise
+        values = [*(value for frame in frames for value in frame.f_locals.values()), getattr(error, "filename", None)]
+        paths = (os.fspath(value) for value in values if isinstance(value, str | os.PathLike))
+        files = [path for path in paths if path.startswith(f"{place}{os.sep}") and not Path(path).is_dir()]
+        failure = WriteError(f"{files[-1] if files else place} could not be written: {error}")
+        failure.errno = getattr(error, "errno", None)
+        raise failure from error

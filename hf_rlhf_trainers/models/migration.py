@@ -1,0 +1,67 @@
+"""Shaping a model as the run had it whose checkpoint is resumed, since an optimizer's state fits no other shape.
+
+Such a run may have trained the text-only class of a multimodal model, or have had an adapter on its towers.
+"""
+
+import copy
+import logging
+from typing import Any
+
+from transformers import PreTrainedModel
+from transformers.utils import CONFIG_NAME
+
+from ..checkpoints.folder import SavedFolder
+from ..checkpoints.layouts import ADAPTER_PREFIX
+from ..checkpoints.tensor_files import tensor_shapes
+from .adapter_targets import adapted_modules
+from .adapters import import_peft, keeping_trainable
+from .anatomy import is_peft_model, text_config, without_head, without_peft
+from .precision import upcast_adapter
+from .references.hydra import Hydra
+from .towers import drop_towers, has_text_only_class, in_towers, renaming_for
+
+logger = logging.getLogger(__name__)
+
+
+def match_checkpoint(model: Any, saved: SavedFolder, by_name: bool) -> None:
+    """Change `model` in place. `by_name` says that the optimizer's state knows an adapter's weights by their names."""
+    base = without_peft(model)
+    if is_peft_model(model) and saved.adapter_config:
+        names = [name.removeprefix(ADAPTER_PREFIX) for name in tensor_shapes(saved.adapter_file)]
+        is_text_only = by_name and list(map(renaming_for(base), names)) != names
+        _adapt_towers(without_head(model), list(filter(in_towers(base), names)), saved)
+    else:
+        is_text_only = saved.json(CONFIG_NAME).get("model_type") == text_config(base).model_type
+    if is_text_only and has_text_only_class(base):
+        logger.warning(f"{saved} is of the text-only class of {type(base).__name__}, so the run goes on in that class.")
+        for each in [module for module in model.modules() if isinstance(module, PreTrainedModel)]:
+            if has_text_only_class(each):  # The policy, and any frozen copy of it.
+                drop_towers(each)
+        for hydra in (module for module in model.modules() if isinstance(module, Hydra)):
+            hydra.rename(renaming_for(base))
+
+
+def _adapt_towers(model: Any, tensor_names: list[str], saved: SavedFolder) -> None:
+    """Give a `PeftModel`'s active adapter the layers that these tensors of its towers belong to."""
+    base, name, own = model.get_base_model(), model.active_adapter, model.active_peft_config
+    modules = adapted_modules(base, tensor_names)
+    if not modules or any(
+        name in weight.split(".") for each in modules for weight in base.get_submodule(each).state_dict()
+    ):
+        return
+    config = copy.copy(own)
+    config.target_modules, config.exclude_modules = modules, None
+    vars(config).update(
+        dict.fromkeys({"modules_to_save", "target_parameters", "trainable_token_indices"} & {*vars(own)})
+    )
+    known = set(map(id, model.parameters()))
+    with keeping_trainable(model):
+        import_peft().inject_adapter_in_model(config, base, name)
+    for weight in model.parameters():
+        weight.requires_grad |= id(weight) not in known
+    upcast_adapter(model)
+    own.target_modules, own.exclude_modules = (
+        saved.adapter_config.get(key) for key in ("target_modules", "exclude_modules")
+    )
+    base.peft_config = model.peft_config
+    model.peft_config[name] = own
