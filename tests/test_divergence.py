@@ -64,6 +64,12 @@ def test_a_command_that_diverges_fails_and_leaves_finite_weights(command, capsys
         assert all(each.isfinite().all() for each in commands.saved_weights(folder).values())
 
 
+def test_a_command_whose_last_step_is_skipped_saves_and_fails(capsys):
+    assert commands.train("reward", "--learning_rate", "1e30") == 1
+    assert "step 2, was not finite" in capsys.readouterr().err
+    assert Path("out/model.safetensors").exists()
+
+
 @pytest.mark.parametrize("method", online.METHODS)
 @pytest.mark.parametrize("value", [math.nan, -math.inf])
 def test_weights_that_are_not_finite_are_never_saved(method, value):

@@ -111,8 +111,7 @@ def test_any_causal_model_becomes_a_reward_model_that_reopens_resumes_and_export
     def trainer():
         live = stock() if kind in KINDS else transformers.AutoModelForCausalLM.from_pretrained("base")
         args = tiny.arguments(RewardArguments, save_strategy="steps", save_steps=1, **DECAYING)
-        targets = ["in_proj"] if kind == "mamba" else "all-linear"
-        options = {"train_dataset": tiny.pairs(), "peft_config": adapter and {"r": 2, "target_modules": targets}}
+        options = {"train_dataset": tiny.pairs(), "peft_config": adapter and {"r": 2, "target_modules": "all-linear"}}
         return RewardTrainer("base" if given == "name" else live, args, **options)
 
     tiny.saved(published.model(kind) if kind in KINDS else tiny.language_model(kind))
@@ -177,7 +176,7 @@ def test_a_critic_and_a_reward_model_of_a_published_class_serve_ppo():
 TARGETS = {
     "names": {"target_modules": ["q_proj", "up_proj"]},
     "all": {"target_modules": "all-linear", "exclude_modules": ["router"]},
-    "pattern": {"target_modules": r".*layers\.1\.self_attn\.q_proj", "modules_to_save": ["lm_head"]},
+    "pattern": {"target_modules": r".*layers\.1\.self_attn\.q_proj", "modules_to_save": ["lm_head", "norm"]},
 }
 
 
@@ -203,6 +202,49 @@ def test_an_adapter_of_either_class_goes_on_training_and_exports_in_the_publishe
 def test_targets_that_were_written_for_the_text_only_class_still_select_their_layers(targets):
     trainer = sft(base("qwen3_5"), {"peft_config": {"target_modules": targets}})
     assert trainer.model.targeted_module_names == ["model.language_model.layers.1.self_attn.q_proj"]
+
+
+def test_modules_to_save_leave_out_a_towers_layers_of_the_same_name():
+    trainer = sft(base("qwen3_5"), {"peft_config": {"target_modules": ["q_proj"], "modules_to_save": ["norm"]}})
+    copies = [name for name, _ in trainer.model.named_parameters() if "modules_to_save" in name]
+    assert (len(copies), any(map(is_in_tower, copies))) == (2, False)
+
+
+def test_an_adapter_that_was_on_a_tower_too_resumes_with_its_optimizer():
+    def trainer(model, **options):
+        return sft(model, options, save_strategy="steps", save_steps=1, **DECAYING)
+
+    adapter = {"r": 2, "target_modules": ["q_proj"], "modules_to_save": ["norm", "post_layernorm"]}
+    model = peft.get_peft_model(stock(base("gemma3")), peft.LoraConfig(task_type="CAUSAL_LM", **adapter))
+    whole = trainer(model)
+    stock_run = transformers.Trainer(model, whole.args, whole.data_collator, whole.train_dataset)
+    stock_run.train()
+    (resumed := trainer("base", peft_config=adapter)).train("out/checkpoint-1")
+    torch.testing.assert_close(tiny.weights(resumed.model), tiny.weights(model), rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("kind", "method"), [("qwen3_5", "sft"), ("gemma4", "sft"), ("llama4", "dpo"), ("gemma4", "reward")]
+)
+def test_an_adapter_keeps_embeddings_that_grew_for_a_template(kind, method):
+    Path("new.jinja").write_text(tiny.CHATML.replace("<|end|>", "<|stop|>"))
+    sizes = dict.fromkeys(
+        ["vocab_size", *["vocab_size_per_layer_input"] * (kind == "gemma4")], size := len(tiny.tokenizer())
+    )
+    tiny.saved(published.model(kind, **sizes))
+    options = {"peft_config": {"r": 2, "target_modules": ["q_proj"]}}
+    (trainer := online.METHODS[method]("base", options, chat_template_path="new.jinja", **DECAYING)).train()
+    trainer.save_model()
+    reopened, ids = online.METHODS[method]("out").model.eval(), torch.tensor([[5, size, 7]])
+    found, expected = (model(input_ids=ids) for model in (reopened, trainer.model.eval()))
+    torch.testing.assert_close(getattr(found, "logits", found), getattr(expected, "logits", expected))
+
+
+def test_a_learnt_prompt_trains_on_llama4():
+    trainer = sft(base("llama4"), {"peft_config": peft.PromptTuningConfig(num_virtual_tokens=3)}, **DECAYING)
+    trainer.train()
+    trainer.save_model()
+    torch.testing.assert_close(logits(sft("out").model), logits(trainer.model))
 
 
 def test_a_folder_whose_tower_was_removed_opens_as_text_only():

@@ -126,6 +126,16 @@ def test_a_failed_write_of_predictions_names_its_file():
     assert caught.value.errno == errno.EFBIG
 
 
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
+@pytest.mark.parametrize("name", ["trainer_state.json", "train_results.json", "README.md"])
+def test_a_commands_failed_write_gets_one_line_with_its_file(name, capsys, monkeypatch):
+    monkeypatch.setattr("hf_rlhf_trainers.cli.train.can_plot", lambda quiet: False)
+    Path("out").mkdir()
+    Path("out", name).symlink_to("/dev/full")
+    assert commands.train("sft") == 1
+    assert f"out/{name} could not be written" in capsys.readouterr().err.splitlines()[-1]
+
+
 def written_checkpoint():
     (written := Path("_unfinished/checkpoint-1")).mkdir(parents=True)
     (written / "model.safetensors").write_text("weights")

@@ -12,7 +12,7 @@ from datasets import Dataset
 from hf_rlhf_trainers.rollouts import sampling
 from hf_rlhf_trainers.trainers.base import episodes
 
-from . import online
+from . import online, tiny
 
 ROWS = [{**row, "answer": len(row["prompt"])} for row in online.PROMPTS[:4]]
 
@@ -69,6 +69,16 @@ def test_a_tables_own_types_arrive_and_stay_beside_their_prompts_when_rows_are_d
     online.ppo(online.base(), options, max_length=16, max_length_strategy="drop", num_ppo_epochs=1).train()
     seen = {each for call in calls for each in zip(call["prompts"], call["day"], call["raw"], strict=True)}
     assert set() < seen < {tuple(row.values()) for row in rows}
+
+
+def test_a_function_that_changes_its_columns_changes_neither_the_dataset_nor_another_completions():
+    rows = [{**row, "tests": [{"cases": [1, 2, 3]}]} for row in ROWS]
+
+    def last_case(tests, **_):
+        return [each[0]["cases"].pop() for each in tests]
+
+    (trainer := online.grpo(online.base(), {"reward_funcs": last_case, "train_dataset": rows})).train()
+    assert (tiny.logged(trainer, "reward"), rows[0]["tests"]) == ([3] * 4, [{"cases": [1, 2, 3]}])
 
 
 def test_a_reward_tensor_leaves_its_device_before_it_is_widened():

@@ -7,7 +7,7 @@ import huggingface_hub
 import pytest
 import torch
 import transformers
-from peft import AutoPeftModelForCausalLM
+from peft import AutoPeftModelForCausalLM, get_peft_model
 
 import hf_rlhf_trainers as ours
 
@@ -114,6 +114,18 @@ def test_fused_experts_are_adapted_or_the_remedy_is_said_and_works(kind, targets
     torch.testing.assert_close(online.sft("out").model.eval()(IDS).logits, trainer.model.eval()(IDS).logits)
 
 
+@pytest.mark.parametrize("given", ["live", "saved"])
+def test_frozen_experts_are_said_for_an_adapter_that_the_trainer_did_not_add(given, notices):
+    model = get_peft_model(transformers.AutoModelForCausalLM.from_pretrained(online.base("gpt_oss")), tiny.lora())
+    online.sft(model if given == "live" else tiny.saved(model, "adapter"))
+    assert len(about("experts frozen", notices)) == 1
+
+
+def test_an_adapter_on_chosen_layers_raises_no_alarm_about_experts(notices):
+    online.sft(online.base("gpt_oss"), {"peft_config": {"target_modules": ["q_proj"]}})
+    assert notices() == []
+
+
 def test_the_command_has_both_remedies():
     flags = [
         "--lora_rank",
@@ -157,9 +169,10 @@ def test_shared_options_on_a_sibling_class_are_honoured(trainer_class, sibling, 
         (ours.SFTTrainer, ours.ILQLArguments, {"tau": 0.9}),
     ],
 )
-def test_a_siblings_own_option_is_refused(trainer_class, sibling, option):
-    with pytest.raises(ValueError, match=f"{min(option)} is set in {sibling.__name__}"):
-        trainer_class(online.base(), tiny.arguments(sibling, **option))
+def test_a_siblings_own_option_is_said_to_have_no_effect(trainer_class, sibling, option, notices):
+    rewards = {"reward_funcs": online.letters} if trainer_class is ours.GRPOTrainer else {}
+    trainer_class(online.base(), tiny.arguments(sibling, per_device_train_batch_size=8, **option), **rewards)
+    assert len(about(f"{min(option)} is set in {sibling.__name__}, and has no effect", notices)) == 1
 
 
 @pytest.fixture

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from huggingface_hub import CacheNotFound, scan_cache_dir
 from transformers import PreTrainedModel
+from transformers.utils import CONFIG_NAME
 
 from ..distributed.sharding import is_sharded
 from .folder import SavedFolder
@@ -28,6 +29,14 @@ def hub_options(model: Any) -> dict[str, Any]:
 def source_of(model: Any) -> SavedFolder | None:
     """Where the model was read, or None if it was built from a config."""
     return SavedFolder(name, **hub_options(model)) if (name := getattr(model, "name_or_path", "")) else None
+
+
+def vocabulary_as_loaded(model: Any) -> int | None:
+    """The vocabulary size where the model was read, or None if that is not known."""
+    with suppress(OSError, ValueError, AttributeError):  # A live model's name may lead nowhere.
+        if (source := source_of(model)) is not None and source.file(CONFIG_NAME):
+            return type(model.config).from_pretrained(source.name, **source.hub_options).get_text_config().vocab_size
+    return None
 
 
 def forget_name(model: Any) -> None:

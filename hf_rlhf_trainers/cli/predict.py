@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from ..checkpoints.failures import naming_failed_write
 from ..checkpoints.layouts import find_ilql_heads
 from ..data.errors import printable
 from ..data.sources import check_source_name
@@ -48,7 +49,8 @@ def run(command: str, description: str, flags: Sequence[str]) -> int:
     predictions = trainer.predict(inputs.data, metric_key_prefix="predict", **generation)
     file = trainer.save_predictions(predictions)
     trainer.log_metrics("predict", predictions.metrics)
-    trainer.save_metrics("predict", predictions.metrics)
+    with naming_failed_write(Path(args.output_dir)):
+        trainer.save_metrics("predict", predictions.metrics)
     if trainer.is_world_process_zero():
         settings.save(Path(args.output_dir, CONFIG_NAME))
         print(printable(f"Wrote {len(predictions.rows)} predictions to {file}."))

@@ -10,6 +10,7 @@ from typing import Any
 from transformers import Seq2SeqTrainingArguments
 
 from .. import __version__
+from ..checkpoints.failures import naming_failed_write
 from ..dependencies import require
 from ..trainers.arguments import SharedOptions
 from .config_file import read_config, write_config
@@ -75,7 +76,8 @@ class Settings:
         """Write every option's value, as a file that the command takes."""
         left_out = {*self.given, *_NOT_WRITTEN, "do_train"}  # Its default is false, which would mean not to train.
         rest = {name: each.default for name, each in self.options.items() if name not in left_out}
-        write_config(path, {f"hf-rlhf {self.command}, version {__version__}": self.shareable, "Defaults": rest})
+        with naming_failed_write(path):
+            write_config(path, {f"hf-rlhf {self.command}, version {__version__}": self.shareable, "Defaults": rest})
 
 
 def _from_file(path: str, options: Mapping[str, Option]) -> dict[str, Any]:

@@ -11,10 +11,12 @@ from transformers import ProgressCallback, TrainerCallback
 
 import hf_rlhf_trainers
 
+from ..checkpoints.failures import naming_failed_write
 from ..checkpoints.folder import SavedFolder
 from ..data.errors import printable
 from ..data.sources import check_source_name
 from ..models.options import Loading
+from ..trainers.base.divergence import check_ended_well
 from .card import card_path, write_card
 from .functions import reward_source
 from .inputs import CriticInputs, OnlineInputs, PolicyInputs, TrainingInputs
@@ -57,7 +59,9 @@ def run(command: str, description: str, flags: Sequence[str]) -> int:
         card, plots = card_path(Path(args.output_dir)), can_plot(quiet=not trainer.is_world_process_zero())
         metrics = _train(trainer, settings)
         trainer.save_model()
-        trainer.save_state()
+        with naming_failed_write(Path(args.output_dir)):
+            trainer.save_state()
+        check_ended_well(trainer)
         try:
             _finish(trainer, settings, metrics, card, plots)
         except KeyboardInterrupt:
@@ -112,10 +116,12 @@ def _finish(trainer: Any, settings: Settings, metrics: dict[str, float], card: P
     args, eval_data = trainer.args, settings.given.get("eval_data")
     if eval_data:
         metrics = metrics | _report(trainer, "eval", trainer.evaluate())
-    pictures = draw_plots(trainer) if plots else []
+    with naming_failed_write(Path(args.output_dir)):
+        pictures = draw_plots(trainer) if plots else []
     _predict(trainer, eval_data)
     if args.should_save:
-        write_card(card, settings, trainer, metrics, pictures)
+        with naming_failed_write(card):
+            write_card(card, settings, trainer, metrics, pictures)
         print(printable(f"The model is in {args.output_dir}. {card} says how to load it."))
     if args.push_to_hub:
         trainer.create_model_card = lambda **_: None  # It would replace the one above.
@@ -169,5 +175,6 @@ def _trainer_options(inputs: Any) -> dict[str, Any]:
 
 def _report(trainer: Any, split: str, metrics: dict[str, float]) -> dict[str, float]:
     trainer.log_metrics(split, metrics)
-    trainer.save_metrics(split, metrics)
+    with naming_failed_write(Path(trainer.args.output_dir)):
+        trainer.save_metrics(split, metrics)
     return metrics

@@ -14,14 +14,15 @@ from transformers.utils import ADAPTER_SAFE_WEIGHTS_NAME
 
 from ..checkpoints.folder import SavedFolder
 from ..checkpoints.layouts import ADAPTER_PREFIX, STOCK_HEAD, no_head_error
+from ..checkpoints.lineage import vocabulary_as_loaded
 from ..checkpoints.names import PROMPT_ENCODER_NAME
 from ..checkpoints.tensor_files import check_complete, check_shapes, read_tensors, under, write_tensors
 from ..dependencies import require
 from ..distributed.sharding import accepting_whole_tensors, outline, whole_state
 from .adapter_targets import fit_saved_targets
 from .adapters import add_adapter, import_peft, wrap_in_adapter
-from .anatomy import embedding_rows, head_names
-from .towers import renaming_for
+from .anatomy import embedding_rows, head_names, token_tables
+from .towers import renaming_for, tower_names
 
 _ENCODER = "prompt_encoder."
 
@@ -55,7 +56,7 @@ def load_adapter(base: Any, saved: SavedFolder, task_type: str, trainable: bool,
         if new_head is not None and (not trainable or was_classifier):
             raise no_head_error(saved)
         model = add_adapter(base, config, task_type, adapts_towers=True)
-        new = whole_state(model, lambda name, _: not heads.isdisjoint(name.split(".")))
+        new = whole_state(model, lambda name, each: each.requires_grad or not heads.isdisjoint(name.split(".")))
         weights = peft.get_peft_model_state_dict(model, new, save_embedding_layers=False) | weights
     else:
         model = wrap_in_adapter(base, config)
@@ -74,7 +75,11 @@ def restore_adapter(model: Any, saved: SavedFolder) -> None:
 def write_adapter(model: Any, state: Mapping[str, Tensor], folder: Path, score: Tensor | None = None) -> None:
     """Write a `PeftModel`'s active adapter; given the weight [1, H] of a `score`, as the stock classifier's."""
     name, base = model.active_adapter, model.get_base_model()
-    weights = import_peft().get_peft_model_state_dict(model, dict(state), name)
+    tables = resized_tables(model)
+    weights = import_peft().get_peft_model_state_dict(
+        model, dict(state), name, save_embedding_layers=bool(tables) or "auto"
+    )
+    weights |= {key: state[key] for table in tables for key in [f"{table}.weight"] if key in state}
     config = copy.deepcopy(model.peft_config[name])
     config.inference_mode, config.base_model_name_or_path = True, base.name_or_path or None
     if score is not None and not config.is_prompt_learning:
@@ -85,6 +90,15 @@ def write_adapter(model: Any, state: Mapping[str, Tensor], folder: Path, score: 
             config.target_modules = list(model.targeted_module_names)
     write_tensors(folder / ADAPTER_SAFE_WEIGHTS_NAME, weights)
     config.save_pretrained(str(folder))
+
+
+def resized_tables(model: Any) -> list[str]:
+    """The names of a `PeftModel`'s token tables if they were resized, which peft misses in a model with towers."""
+    base = model.get_base_model()
+    if not tower_names(base) or vocabulary_as_loaded(base) in (None, embedding_rows(base)):
+        return []
+    tables = token_tables(base)
+    return [name for name, module in model.named_modules() if module in tables]
 
 
 def write_prompt_encoder(model: Any, state: Mapping[str, Tensor], folder: Path) -> None:

@@ -1,15 +1,15 @@
 """Which of a model's modules an adapter's config selects."""
 
-import logging
 import re
 from collections.abc import Collection, Iterable
 from typing import Any
 
 from torch import nn
 
+from .anatomy import head_names, is_peft_model, without_peft
 from .towers import decoder_name, in_towers, renaming_for, tower_names
 
-logger = logging.getLogger(__name__)
+_MAMBA_TYPES = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")  # peft's own list, which is private.
 
 
 def fit_new_targets(config: Any, model: Any, adapts_towers: bool) -> None:
@@ -21,11 +21,10 @@ def fit_new_targets(config: Any, model: Any, adapts_towers: bool) -> None:
             decoder, rename = model.get_submodule(decoder_name(model)), renaming_for(model)
             names = [*(name for name, _ in decoder.named_modules(prefix="model")), "lm_head"]
             config.target_modules = {rename(name) for name in names if re.fullmatch(targets, name)} or targets
-    if targets == "all-linear":  # Llama 4's and Phi-MoE's routers are linear layers that return tuples.
-        linear = ((name, layer) for name, layer in model.named_modules() if isinstance(layer, nn.Linear))
-        _exclude(config, model, [name for name, layer in linear if type(layer).__name__.endswith("Router")])
+    if targets == "all-linear":
+        _exclude(config, model, _unadaptable_layers(model))
     if not adapts_towers:
-        _exclude(config, model, tower_names(model))
+        _leave_out_towers(config, model, tower_names(model))
 
 
 def fit_saved_targets(config: Any, model: Any, tensor_names: Collection[str], is_renamed: bool) -> None:
@@ -46,7 +45,7 @@ def fit_saved_targets(config: Any, model: Any, tensor_names: Collection[str], is
                 config.exclude_modules = None
         _rename_selections(config, model)
     bare = [tower for tower in tower_names(model) if not any(name.startswith(f"{tower}.") for name in tensor_names)]
-    _exclude(config, model, bare)
+    _leave_out_towers(config, model, bare)
 
 
 def adapted_modules(model: Any, tensor_names: Iterable[str]) -> set[str]:
@@ -57,29 +56,49 @@ def adapted_modules(model: Any, tensor_names: Iterable[str]) -> set[str]:
     return {name for name in adapted if not _fused_weights(modules[name])}
 
 
-def warn_of_frozen_experts(model: Any, targets: Any) -> None:
-    """Say if `targets` name fused experts, or every linear layer, and peft has left the experts of `model` out."""
-    is_in_tower = in_towers(model)
-    frozen = {
-        f"{name.rpartition('.')[2]}.{weight}"
-        for name, module in model.named_modules()
-        if name.endswith("experts") and not is_in_tower(name)
-        for weight in _fused_weights(module)
-        if targets == "all-linear" or (isinstance(targets, list | set) and weight in targets)
+def frozen_experts(model: Any) -> list[str]:
+    """The `target_parameters` of fused experts that an adapter leaves out, though it names them or every layer."""
+    if not is_peft_model(model) or not (targets := getattr(model.active_peft_config, "target_modules", None)):
+        return []
+    base, is_in_tower = without_peft(model), in_towers(model)
+    left_out = {*_unadaptable_layers(base), *head_names(base)}
+    modules = {
+        name: module
+        for name, module in base.named_modules()
+        if not is_in_tower(name) and name not in left_out and module is not base.get_output_embeddings()
+        if {"base_layer", "original_module", model.active_adapter}.isdisjoint(name.split("."))
     }
-    if frozen:
-        logger.warning(
-            "The adapter leaves the model's experts frozen, because they are fused weights and no linear layers. To "
-            f"adapt them too, set target_parameters to {sorted(frozen)}."
-        )
+    adapts_all = not any(isinstance(module, nn.Linear) for module in modules.values())
+    experts = {name: module for name, module in modules.items() if "Experts" in type(module).__name__}
+    fused = ((name.rpartition(".")[2], weight) for name, module in experts.items() for weight in _fused_weights(module))
+    return sorted({f"{name}.{weight}" for name, weight in fused if adapts_all or weight in targets})
 
 
 def _fused_weights(module: nn.Module) -> list[str]:
     """The names of the module's own stacks of matrices, one for each expert."""
-    shapes = {
-        name: getattr(weight, "ds_shape", weight.shape) for name, weight in module.named_parameters(recurse=False)
-    }
-    return [name for name, shape in shapes.items() if len(shape) == 3 and name != "weight"]
+    weights = () if isinstance(module, nn.Conv1d) else module.named_parameters(recurse=False)
+    return [name for name, weight in weights if len(getattr(weight, "ds_shape", weight.shape)) == 3]
+
+
+def _unadaptable_layers(model: Any) -> list[str]:
+    """Llama 4's and Phi-MoE's routers return tuples, and Mamba's kernels never call `out_proj`."""
+    is_mamba = model.config.model_type in _MAMBA_TYPES
+    linear = ((name, layer) for name, layer in model.named_modules() if isinstance(layer, nn.Linear))
+    return [
+        name
+        for name, layer in linear
+        if type(layer).__name__.endswith("Router") or (is_mamba and name.endswith(".out_proj"))
+    ]
+
+
+def _leave_out_towers(config: Any, model: Any, towers: list[str]) -> None:
+    _exclude(config, model, towers)
+    prefixes, saved = tuple(f"{tower}." for tower in towers), []
+    for suffix in getattr(config, "modules_to_save", None) or ():  # `exclude_modules` does not apply to these.
+        matches = [name for name, _ in model.named_modules() if f".{name}".endswith(f".{suffix}")]
+        outside = [name for name in matches if not f"{name}.".startswith(prefixes)]
+        saved += [suffix] if outside == matches else outside
+        config.modules_to_save = saved
 
 
 def _is_pattern(selection: Any) -> bool:

@@ -12,7 +12,7 @@ from torch import nn
 from ..checkpoints.lineage import changed_since_loading, find_revision, forget_name, hub_options, source_of
 from ..dependencies import require
 from ..distributed.sharding import agree_on_new_weights, gathered, has_shards, loading_with
-from .adapter_targets import fit_new_targets, warn_of_frozen_experts
+from .adapter_targets import fit_new_targets
 from .anatomy import head_names, is_encoder_decoder, is_language_model, is_peft_model, without_peft
 from .precision import upcast_adapter
 
@@ -63,15 +63,12 @@ def add_adapter(
         # peft knows heads by two names only; a pooler may be as new as the layer above it.
         pooler = ["pooler"] if getattr(model.base_model, "pooler", None) is not None else []
         config.modules_to_save = list(dict.fromkeys([*(config.modules_to_save or ()), *head_names(model), *pooler]))
-    targets = copy.copy(getattr(config, "target_modules", None))
     fit_new_targets(config, model, adapts_towers)
     if new_token_ids:
         _train_tokens(config, model, new_token_ids)
     _check_lineage(model, config)
 
-    adapted = wrap_in_adapter(model, config)
-    warn_of_frozen_experts(model, targets)
-    return adapted
+    return wrap_in_adapter(model, config)
 
 
 def wrap_in_adapter(model: Any, config: Any) -> Any:
@@ -83,6 +80,8 @@ def wrap_in_adapter(model: Any, config: Any) -> Any:
             stack.enter_context(gathered(weight for end in ends for weight in end.parameters()))
             stack.enter_context(loading_with(None))
         model = import_peft().get_peft_model(model, config)
+    if config.is_prompt_learning and model.word_embeddings is None:  # peft looked for them in Llama 4's tower.
+        model.word_embeddings = model.get_base_model().get_input_embeddings()
     upcast_adapter(model)
     agree_on_new_weights(model)
     return model

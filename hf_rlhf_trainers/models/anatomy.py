@@ -86,6 +86,14 @@ def embedding_rows(model: Any) -> int | None:
         return config.vocab_size
 
 
+def token_tables(model: Any) -> list[nn.Module]:
+    """The layers that have a row for each token. Gemma 4 has such a table for its layers too."""
+    rows, ends = embedding_rows(model), (model.get_input_embeddings(), model.get_output_embeddings())
+    others = (each for each in model.modules() if isinstance(each, nn.Embedding) and each.num_embeddings == rows)
+    inside_ends = {module for end in ends if end is not None for module in end.modules()}
+    return [*(end for end in ends if end is not None), *(each for each in others if each not in inside_ends)]
+
+
 def vocabulary_size(model: Any) -> int:
     """How many logits the model gives, or for a backbone how many tokens it embeds."""
     return getattr(without_peft(model).get_output_embeddings(), "out_features", None) or embedding_rows(model) or 0

@@ -22,6 +22,8 @@ from .towers import drop_towers, has_text_only_class, in_towers, renaming_for
 
 logger = logging.getLogger(__name__)
 
+_SELECTIONS = ("target_modules", "exclude_modules", "modules_to_save")
+
 
 def match_checkpoint(model: Any, saved: SavedFolder, by_name: bool) -> None:
     """Change `model` in place. `by_name` says that the optimizer's state knows an adapter's weights by their names."""
@@ -44,24 +46,24 @@ def match_checkpoint(model: Any, saved: SavedFolder, by_name: bool) -> None:
 def _adapt_towers(model: Any, tensor_names: list[str], saved: SavedFolder) -> None:
     """Give a `PeftModel`'s active adapter the layers that these tensors of its towers belong to."""
     base, name, own = model.get_base_model(), model.active_adapter, model.active_peft_config
-    modules = adapted_modules(base, tensor_names)
-    if not modules or any(
-        name in weight.split(".") for each in modules for weight in base.get_submodule(each).state_dict()
-    ):
+    is_in_tower = in_towers(base)
+    if not tensor_names or any(is_in_tower(each) and name in each.split(".") for each in base.state_dict()):
         return
-    config = copy.copy(own)
-    config.target_modules, config.exclude_modules = modules, None
+    suffixes = tuple(f".{each}" for each in saved.adapter_config.get("modules_to_save") or ())
+    copied = [each for each, _ in base.named_modules() if is_in_tower(each) and f".{each}".endswith(suffixes)]
+    known, config = set(map(id, model.parameters())), copy.copy(own)
+    config.target_modules, config.exclude_modules = adapted_modules(base, tensor_names), None
     vars(config).update(
         dict.fromkeys({"modules_to_save", "target_parameters", "trainable_token_indices"} & {*vars(own)})
     )
-    known = set(map(id, model.parameters()))
     with keeping_trainable(model):
-        import_peft().inject_adapter_in_model(config, base, name)
+        if config.target_modules:
+            import_peft().inject_adapter_in_model(config, base, name)
+        for each in copied:
+            base.set_submodule(each, import_peft().utils.ModulesToSaveWrapper(base.get_submodule(each), name))
     for weight in model.parameters():
         weight.requires_grad |= id(weight) not in known
     upcast_adapter(model)
-    own.target_modules, own.exclude_modules = (
-        saved.adapter_config.get(key) for key in ("target_modules", "exclude_modules")
-    )
+    vars(own).update({key: saved.adapter_config.get(key) for key in _SELECTIONS})
     base.peft_config = model.peft_config
     model.peft_config[name] = own

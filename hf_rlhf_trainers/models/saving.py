@@ -20,7 +20,7 @@ from ..checkpoints.weights import absent_parameters, restore_weights
 from ..distributed.sharding import whole_state, without_weights
 from .adapter_files import base_weights, restore_adapter, write_adapter, write_prompt_encoder
 from .adapters import changes_its_base
-from .anatomy import is_language_model, is_peft_model, text_config, without_peft
+from .anatomy import is_language_model, is_peft_model, text_config, token_tables, without_peft
 from .normalization import Normalization
 from .quantization import is_quantized, quantization_settings
 
@@ -51,7 +51,7 @@ def state_to_save(model: Any, keep: bool = True) -> dict[str, Tensor]:
     always: tuple[str, ...] = ()
     if is_adapter:
         heads = [model.head] if hasattr(model, "head_name") else []
-        ends = [base.get_input_embeddings(), base.get_output_embeddings(), *heads]
+        ends = [*token_tables(base), *heads]
         always = tuple(f"{name}." for name, module in model.named_modules() if module in ends)
 
     def is_needed(name: str, tensor: Tensor) -> bool:

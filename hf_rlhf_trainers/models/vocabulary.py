@@ -2,18 +2,15 @@
 
 import logging
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..checkpoints.lineage import source_of
+from ..checkpoints.lineage import vocabulary_as_loaded
 from ..distributed.sharding import is_sharded, whole
 from .anatomy import embedding_rows, id_list, is_encoder_decoder, is_language_model, is_peft_model, without_peft
 from .loading import own_tokenizer
-from .opening import read_config
-from .options import Loading
 
 logger = logging.getLogger(__name__)
 
@@ -90,7 +87,4 @@ def _placeholder_rows(weight: Tensor, added_ids: Iterable[int]) -> list[int]:
 
 def _new_token_ids(model: Any, added: Mapping[str, int], rows: int) -> list[int]:
     """The ids that the model has got since it was read, whether its embeddings grew for them or had spare rows."""
-    source, saved_rows = source_of(model), rows
-    with suppress(OSError, ValueError):  # A live model's name may lead nowhere.
-        saved_rows = rows if source is None else read_config(source, Loading()).get_text_config().vocab_size
-    return [*range(saved_rows, rows), *foreign_token_ids(model, added)]
+    return [*range(vocabulary_as_loaded(model) or rows, rows), *foreign_token_ids(model, added)]

@@ -67,7 +67,7 @@ def _called(name: str, function: Callable[..., Any], episodes: Sequence[Episode]
         "completions": [each.completion for each in episodes],
     }
     offered: dict[str, Any] = {
-        column: [episode.prompt.columns.get(column) for episode in episodes] for column in present
+        column: [_own_copy(episode.prompt.columns.get(column)) for episode in episodes] for column in present
     }
     offered["completion_ids"] = [list(episode.ids) for episode in episodes]
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values())
@@ -89,6 +89,13 @@ def _called(name: str, function: Callable[..., Any], episodes: Sequence[Episode]
     raise RewardError(
         f"The reward function {name} cannot be called: {cause}. The rows' other columns are {short(list(present))}."
     )
+
+
+def _own_copy(value: Any) -> Any:
+    """Lists, dicts and sets that a function may change without changing the dataset. Other objects are not copied."""
+    if type(value) is dict:
+        return {key: _own_copy(entry) for key, entry in value.items()}
+    return type(value)(map(_own_copy, value)) if type(value) in (list, set) else value
 
 
 def _checked(name: str, result: Any, episodes: Sequence[Episode]) -> Tensor:

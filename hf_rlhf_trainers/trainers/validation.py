@@ -67,12 +67,14 @@ def complete_arguments(args: Any, arguments_class: type, strict: bool = False) -
     if not isinstance(args, TrainingArguments):
         raise TypeError(f"args must be TrainingArguments or {arguments_class.__name__}, not {type(args).__name__}.")
     read = {each.name for each in fields(arguments_class)}
-    for name, default in own_options(args).items():
-        if name not in read and getattr(args, name) != default:
-            raise ValueError(
-                f"{name} is set in {type(args).__name__}, and would have no effect in this trainer. Use "
-                f"{arguments_class.__name__}, which has the options that do."
-            )
+    others = [
+        name for name, default in own_options(args).items() if name not in read and getattr(args, name) != default
+    ]
+    if others and args.process_index == 0:  # No error, since a script may pass one object to several trainers.
+        logger.warning(
+            f"{', '.join(others)} is set in {type(args).__name__}, and has no effect in this trainer. "
+            f"{arguments_class.__name__} has the options that do."
+        )
     args = _with_defaults(args, arguments_class)
     if unread := unread_trl_options(args, arguments_class):
         message = f"TRL's {unread} would have no effect. Use {arguments_class.__name__}, which has the options that do."

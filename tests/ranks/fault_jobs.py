@@ -72,6 +72,13 @@ def ranks_agree_on_the_models_test(engine):
     assert losses[1::2] == [pytest.approx(each, rel=1e-4) for each in losses[::2]]
 
 
+def one_rank_may_compute_a_loss_alone(engine):
+    trainer = build(engine, "SFT", max_steps=1)
+    if distributed.get_rank() == 0:
+        assert trainer.compute_loss(trainer.model, trainer.data_collator(tiny.tokenized(2))) > 0
+    assert trainer.train().training_loss > 0
+
+
 def towers_stay_as_they_are_and_the_run_resumes(engine, cells=(("gemma4", "SFT"), ("qwen3_5", "Reward"))):
     for kind, method in cells:
         settings = {"gradient_checkpointing": True, "weight_decay": 0.5, "learning_rate": 1e-2, "max_steps": 2}
@@ -122,7 +129,7 @@ def fsdp_leaves_outputs_in_fp32_or_is_refused(engine):
 _EVERYWHERE = [one_ranks_bad_step_is_applied_on_none, towers_stay_as_they_are_and_the_run_resumes]
 _SHARDED = [*_EVERYWHERE, one_ranks_bad_shard_is_saved_by_none, ranks_agree_on_the_models_test]
 JOBS = {
-    "ddp": [*_EVERYWHERE, ranks_agree_on_the_models_test],
+    "ddp": [*_EVERYWHERE, one_rank_may_compute_a_loss_alone, ranks_agree_on_the_models_test],
     "zero1": [the_same_in_bf16, the_same_without_zero],
     "zero2": [*_EVERYWHERE, numbers_for_the_loss_are_not_rounded_to_bf16],
     "zero3": [*_SHARDED, the_same_in_bf16],

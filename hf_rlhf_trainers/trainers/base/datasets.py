@@ -86,7 +86,8 @@ class DatasetMixin(Trainer, ABC):
 
     def _own_option(self, name: str) -> Any:
         """One of our arguments, or None: a field of that name in a script's own class is that script's business."""
-        return getattr(self.args, name) if name in own_options(self.args) else None
+        is_read = name in own_options(self.args) and name in self._arguments_class.__dataclass_fields__
+        return getattr(self.args, name) if is_read else None
 
     def _read_data_options(self) -> DataOptions:
         given = {field.name: self._own_option(field.name) for field in fields(DataOptions)}

@@ -116,6 +116,15 @@ class DivergenceMixin(Trainer):
         return not self._skipped.in_a_row
 
 
+def check_ended_well(trainer: DivergenceMixin) -> None:
+    """Raise if the latest run ended in a skipped step, so that nothing shows that its weights are usable."""
+    if trainer._skipped.in_a_row:
+        raise DivergenceError(
+            f"The loss or the gradient of the last step, step {trainer.state.global_step}, was not finite. The model "
+            f"is in {trainer.args.output_dir}, but it may have diverged."
+        )
+
+
 @contextmanager
 def _loss_reaching_gradients(accelerator: Any) -> Iterator[None]:
     """DeepSpeed steps inside `backward` and looks at gradients alone, so a loss that is not finite must spoil them."""

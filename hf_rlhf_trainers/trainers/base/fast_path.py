@@ -16,6 +16,7 @@ class FastPathMixin(NoticesMixin, ParallelismMixin, ABC):
     """Holds the model's `Runner`, and says once why batches are not packed."""
 
     _ring_group: Any = None
+    _is_evaluating = False
 
     def __init__(self, **arguments: Any) -> None:
         self._current_runner: Runner | None = None
@@ -34,6 +35,14 @@ class FastPathMixin(NoticesMixin, ParallelismMixin, ABC):
         self._current_runner = None
         return super().call_model_init(trial)
 
+    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
+        """Run the stock loop."""
+        self._is_evaluating = True
+        try:
+            return super().evaluation_loop(*args, **kwargs)
+        finally:
+            self._is_evaluating = False
+
     @abstractmethod
     def _make_runner(self) -> Runner:
         """The runner for `self.model`."""
@@ -47,7 +56,7 @@ class FastPathMixin(NoticesMixin, ParallelismMixin, ABC):
     def _model_path(self, wrapped: nn.Module, alone: bool = False) -> ComputePath:
         """The path for a batch that has nothing unusual. The first call tests the model.
 
-        Unless this process asks `alone`, the first call also makes all processes agree.
+        Unless this process asks `alone`, the first call in a loop also makes all processes agree.
         """
         runner = self._runner
         if runner.path is None:
@@ -55,7 +64,9 @@ class FastPathMixin(NoticesMixin, ParallelismMixin, ABC):
             tested, device = (wrapped, self.args.device) if self._has_engine else (self.model, self._model_device)
             runner.choose_path(tested, device, self._objection())
             runner.ring = self._ring_group
-        if self.args.world_size > 1 and not runner.in_lockstep and not alone:
+        # Outside the loops a script may compute a loss in one process.
+        is_shared = self.is_in_train or self._is_evaluating or self._has_engine or self._ring_group is not None
+        if self.args.world_size > 1 and not runner.in_lockstep and is_shared and not alone:
             runner.agree_on_path()
             runner.in_lockstep = True
         return runner.path

@@ -1,6 +1,7 @@
 """From what the user passed as `model` to a model that is ready to train."""
 
 import json
+import logging
 import os
 from abc import ABC, abstractmethod
 from typing import Any
@@ -9,6 +10,7 @@ import torch
 from transformers import PreTrainedConfig, Trainer, set_seed
 
 from ...checkpoints.folder import is_name
+from ...models.adapter_targets import frozen_experts
 from ...models.adapters import add_adapter, check_checkpointing
 from ...models.anatomy import check_reentrant_checkpointing, is_encoder_decoder, is_peft_model
 from ...models.bare_policy import unwrapped
@@ -19,6 +21,8 @@ from ...models.processors import share_template
 from ...models.quantization import keep_4bit_layout
 from ...models.savable import SavableWrapper
 from ..arguments import SharedOptions
+
+logger = logging.getLogger(__name__)
 
 _NOTABLE_SHARE = 0.1  # Norms, whose weights are near 1, are lost at any rate.
 
@@ -110,6 +114,11 @@ class ModelSetupMixin(Trainer, ABC):
             model.add_peft_adapter(self._peft_config, new_token_ids, adapts_towers)
         elif self._peft_config is not None:
             model = add_adapter(model, self._peft_config, self._peft_task(model), new_token_ids, adapts_towers)
+        if self.args.process_index == 0 and (experts := frozen_experts(model)):
+            logger.warning(
+                "The adapter leaves the model's experts frozen, because they are fused weights and no linear layers. "
+                f"To adapt them too, set target_parameters to {experts}."
+            )
         if getattr(self.args, "activation_checkpointing", None) or self.args.gradient_checkpointing:
             check_checkpointing(model)
         if self.args.deepspeed_plugin is None:  # DeepSpeed keeps fp32 copies of its own.

@@ -13,6 +13,7 @@ from ...checkpoints.atomic import replacing
 from ...checkpoints.folder import SavedFolder, is_name
 from ...checkpoints.names import ARGUMENTS_NAME
 from ...checkpoints.trainable import check_base
+from ...models.adapter_files import resized_tables, write_adapter
 from ...models.anatomy import is_peft_model, without_head
 from ...models.headed.base import HeadedModel
 from ...models.loading import load_processor_files
@@ -60,6 +61,8 @@ class SavingMixin(LoadersMixin):
         if state and not isinstance(model, SavableWrapper) and not self._saves_only_trainable:
             super()._save(str(folder), None if state_dict is None else dict(state_dict))
             if is_peft_model(model):
+                if resized_tables(model):
+                    write_adapter(model, state, folder)
                 complete_adapter(model, state, folder)
             describe(model, max_length).save(folder)
             return
