@@ -1,5 +1,6 @@
 """Text training of models that are published with a vision tower."""
 
+import itertools
 import json
 import re
 from pathlib import Path
@@ -46,19 +47,22 @@ def tower(model):
     return {name: weight for name, weight in tiny.weights(model).items() if is_in_tower(name)}
 
 
+def cells(*choices, one_in):
+    """Every combination for `make test-all`. `make test` runs `one_in` so many, in which each choice appears."""
+    combinations = (zip(*each, strict=True) for each in itertools.product(*map(enumerate, choices)))
+    return [
+        pytest.param(*values, marks=pytest.mark.exhaustive if sum(numbers) % one_in else ())
+        for numbers, values in combinations
+    ]
+
+
 METHODS = {name: build for name, build in online.METHODS.items() if name != "reward"}
-FORMS = [("name", None), ("live", "lora"), ("name", "lora"), ("live", None)]
-# Each architecture meets each method, and each of the two meets each form. `make test-all` has every cell.
-CELLS = [
-    pytest.param(kind, method, *form, marks=() if (row + column) % 4 == number else pytest.mark.exhaustive)
-    for row, kind in enumerate(KINDS)
-    for column, method in enumerate(METHODS)
-    for number, form in enumerate(FORMS)
-]
+FORMS = ["name full", "live lora", "name lora", "live full"]
 
 
-@pytest.mark.parametrize(("kind", "method", "given", "adapter"), CELLS)
-def test_a_save_opens_in_the_published_class_with_its_tower_unchanged(kind, method, given, adapter):
+@pytest.mark.parametrize(("kind", "method", "form"), cells(KINDS, METHODS, FORMS, one_in=4))
+def test_a_save_opens_in_the_published_class_with_its_tower_unchanged(kind, method, form):
+    adapter = "lora" in form or None
     folder, options = base(kind), {"peft_config": adapter and {"r": 2, "target_modules": "all-linear"}}
     trainer = METHODS[method](folder if given == "name" else stock(), options, **DECAYING)
     trainer.train()
@@ -99,20 +103,17 @@ def test_predictions_equal_the_stock_classs(kind):
 
 
 WITHOUT_CLASSIFIER = ["lfm2", "mamba", "recurrent_gemma"]
-REWARD_CELLS = [
-    pytest.param(kind, *form, marks=() if (row + number) % 2 else pytest.mark.exhaustive)
-    for row, kind in enumerate(KINDS + WITHOUT_CLASSIFIER)
-    for number, form in enumerate([("name", None), ("name", "lora"), ("live", "lora"), ("live", None)])
-]
 
 
-@pytest.mark.parametrize(("kind", "given", "adapter"), REWARD_CELLS)
-def test_any_causal_model_becomes_a_reward_model_that_reopens_resumes_and_exports(kind, given, adapter):
+@pytest.mark.parametrize(("kind", "form"), cells(KINDS + WITHOUT_CLASSIFIER, FORMS, one_in=4))
+def test_any_causal_model_becomes_a_reward_model_that_reopens_resumes_and_exports(kind, form):
+    adapter = "lora" in form or None
+
     def trainer():
         live = stock() if kind in KINDS else transformers.AutoModelForCausalLM.from_pretrained("base")
         args = tiny.arguments(RewardArguments, save_strategy="steps", save_steps=1, **DECAYING)
         options = {"train_dataset": tiny.pairs(), "peft_config": adapter and {"r": 2, "target_modules": "all-linear"}}
-        return RewardTrainer("base" if given == "name" else live, args, **options)
+        return RewardTrainer("base" if "name" in form else live, args, **options)
 
     tiny.saved(published.model(kind) if kind in KINDS else tiny.language_model(kind))
     (whole := trainer()).train()
@@ -180,9 +181,10 @@ TARGETS = {
 }
 
 
-@pytest.mark.parametrize("kind", ["qwen3_5", "qwen3_5_moe", "llama4"])
-@pytest.mark.parametrize("made_on", ["published", "text-only"])
-@pytest.mark.parametrize("targets", TARGETS)
+@pytest.mark.parametrize(
+    ("kind", "made_on", "targets"),
+    cells(["qwen3_5", "qwen3_5_moe", "llama4"], ["published", "text-only"], TARGETS, one_in=3),
+)
 def test_an_adapter_of_either_class_goes_on_training_and_exports_in_the_published_one(kind, made_on, targets):
     folder = base(kind)
     model = stock() if made_on == "published" else transformers.AutoModelForCausalLM.from_pretrained(folder)
@@ -333,8 +335,7 @@ def test_a_live_processors_template_is_used_and_saved():
     assert transformers.AutoProcessor.from_pretrained("out").chat_template == tiny.CHATML
 
 
-@pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("flags", [[], ["--lora_rank", "2"]], ids=["full", "lora"])
+@pytest.mark.parametrize(("kind", "flags"), cells(KINDS, [["--lora_rank", "2"], []], one_in=2))
 def test_the_commands_check_train_predict_and_export(kind, flags, monkeypatch):
     monkeypatch.setattr("hf_rlhf_trainers.cli.train.can_plot", lambda quiet: False)
     data = commands.jsonl(CHAT)
