@@ -64,7 +64,7 @@ FORMS = ["name full", "live lora", "name lora", "live full"]
 def test_a_save_opens_in_the_published_class_with_its_tower_unchanged(kind, method, form):
     adapter = "lora" in form or None
     folder, options = base(kind), {"peft_config": adapter and {"r": 2, "target_modules": "all-linear"}}
-    trainer = METHODS[method](folder if given == "name" else stock(), options, **DECAYING)
+    trainer = METHODS[method](folder if "name" in form else stock(), options, **DECAYING)
     trainer.train()
     trainer.save_model()
     assert not any("lora" in name for name in tower(trainer.model))

@@ -1,4 +1,4 @@
-"""Embeddings for the tokens that a chat template brings, and stopping at its terminator."""
+"""Added tokens: embeddings for those of a chat template, which ones are untrained, and stopping at a terminator."""
 
 import logging
 from collections.abc import Iterable, Mapping
