@@ -46,13 +46,16 @@ def match_checkpoint(model: Any, saved: SavedFolder, by_name: bool) -> None:
 def _adapt_towers(model: Any, tensor_names: list[str], saved: SavedFolder) -> None:
     """Give a `PeftModel`'s active adapter the layers that these tensors of its towers belong to."""
     base, name, own = model.get_base_model(), model.active_adapter, model.active_peft_config
-    is_in_tower = in_towers(base)
-    if not tensor_names or any(is_in_tower(each) and name in each.split(".") for each in base.state_dict()):
-        return
-    suffixes = tuple(f".{each}" for each in saved.adapter_config.get("modules_to_save") or ())
-    copied = [each for each, _ in base.named_modules() if is_in_tower(each) and f".{each}".endswith(suffixes)]
+    adapted = (each.split(".") for each in base.state_dict() if name in each.split("."))
+    present = tuple({".".join(path[: path.index(name) - 1]) + "." for path in adapted})
+    tensor_names = [each for each in tensor_names if not each.startswith(present)]
+    suffixes = tuple(saved.adapter_config.get("modules_to_save") or ())
+    stored = (each for each, _ in base.named_modules() if any(tensor.startswith(f"{each}.") for tensor in tensor_names))
+    copied = [each for each in stored if each.endswith(suffixes)]
     known, config = set(map(id, model.parameters())), copy.copy(own)
     config.target_modules, config.exclude_modules = adapted_modules(base, tensor_names), None
+    if not copied and not config.target_modules:
+        return
     vars(config).update(
         dict.fromkeys({"modules_to_save", "target_parameters", "trainable_token_indices"} & {*vars(own)})
     )
