@@ -17,17 +17,6 @@ from . import commands, online, tiny
 EVERY_STEP = {"save_strategy": "steps", "save_steps": 1}
 
 
-class SizedStream(torch.utils.data.IterableDataset):
-    def __init__(self, rows):
-        self.rows = rows
-
-    def __iter__(self):
-        return iter(self.rows)
-
-    def __len__(self):
-        return len(self.rows)
-
-
 def shuffled(rows):
     return Dataset.from_list(rows).to_iterable_dataset().shuffle(seed=0, buffer_size=4)
 
@@ -37,9 +26,9 @@ def shuffled(rows):
     [
         ("sft", shuffled, {}),
         ("sft", shuffled, {"gradient_accumulation_steps": 2, "neftune_noise_alpha": 5.0}),
-        ("sft", SizedStream, {"max_length": 17, "max_length_strategy": "drop"}),  # Shorter than its length says.
+        ("sft", tiny.SizedStream, {"max_length": 17, "max_length_strategy": "drop"}),  # Shorter than its length says.
         ("reward", shuffled, {}),
-        ("dpo", SizedStream, {}),
+        ("dpo", tiny.SizedStream, {}),
         ("ilql", shuffled, {}),
         ("ppo", shuffled, {"num_ppo_epochs": 1}),
     ],

@@ -86,17 +86,6 @@ def tokenizing_collator(_model):
     return {"train_dataset": rows, "eval_dataset": rows, "data_collator": collate}
 
 
-class SizedStream(torch.utils.data.IterableDataset):
-    def __init__(self, rows):
-        self.rows = rows
-
-    def __iter__(self):
-        return iter(self.rows)
-
-    def __len__(self):
-        return len(self.rows)
-
-
 class RandomWindows(torch.utils.data.Dataset):
     def __len__(self):
         return 8
@@ -136,7 +125,7 @@ SCRIPTS = {
         False,
         {},
         lambda model: (
-            labelled_padding(model) | {"train_dataset": SizedStream(labelled_padding(model)["train_dataset"])}
+            labelled_padding(model) | {"train_dataset": tiny.SizedStream(labelled_padding(model)["train_dataset"])}
         ),
     ),
     "flattening": (

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Iterable, Mapping
+from functools import cache
 from typing import Any
 
 import torch
@@ -50,6 +51,7 @@ def frozen_untrained_tokens(model: Any, tokenizer: Any) -> list[int]:
         return []
     base, found = without_peft(model), set()
     added = {} if tokenizer is None else tokenizer.get_added_vocab()
+    new_ids = cache(lambda size: _new_token_ids(base, added, size))  # It loads a tokenizer, so once for both layers.
     for layer in filter(None, (base.get_input_embeddings(), base.get_output_embeddings())):
         rows = getattr(layer, "token_adapter", None)  # peft's, for `trainable_token_indices`.
         if rows is None and any(weight.requires_grad for weight in layer.parameters()):
@@ -58,7 +60,7 @@ def frozen_untrained_tokens(model: Any, tokenizer: Any) -> list[int]:
         weight = whole(weight) if is_sharded(weight) else weight.detach()
         if weight.is_meta or not weight.is_floating_point():
             continue
-        ids = {*_placeholder_rows(weight, added.values()), *_new_token_ids(base, added, len(weight))}
+        ids = {*_placeholder_rows(weight, added.values()), *new_ids(len(weight))}
         found |= ids.difference(*(() if rows is None else rows.token_indices.values()))
     return sorted(found - {getattr(base.get_input_embeddings(), "padding_idx", None)})
 
