@@ -21,7 +21,7 @@ test-all: $(VENV)/.development
 # The trainers override private Trainer hooks, so they are also tested on the oldest dependencies that we support.
 test-oldest: $(VENV)/.development $(OLDEST)/.installed
 	PYTHONPATH=$(abspath $(OLDEST)) $(BIN)/python tests/oldest.py
-	PYTHONPATH=$(abspath $(OLDEST)) $(BIN)/python -m pytest -q -n 2 --dist worksteal -m "not launch and not exhaustive" --ignore tests/test_learning.py
+	PYTHONPATH=$(abspath $(OLDEST)) $(BIN)/python -m pytest -q -n 2 --dist worksteal -m "not launch and not exhaustive" --ignore tests/trainers/test_learning.py
 
 test-install: $(VENV)/.development
 	tests/install.sh $(abspath $(BIN))/python

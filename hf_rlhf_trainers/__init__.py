@@ -8,11 +8,11 @@ if TYPE_CHECKING:
     from .checking.report import DataReport
     from .data.collators import PairwiseDataCollator, SFTDataCollator
     from .data.errors import DataError
-    from .models.headed.heads import ValueHead
-    from .models.headed.ilql import AutoModelForCausalLMWithILQLHeads, AutoModelForSeq2SeqLMWithILQLHeads
-    from .models.headed.policy import AutoModelForCausalLMWithValueHead, AutoModelForSeq2SeqLMWithValueHead
-    from .models.headed.scoring import CriticModel, RewardModel
-    from .models.reward_scorer import RewardScorer
+    from .models.heads.ilql import AutoModelForCausalLMWithILQLHeads, AutoModelForSeq2SeqLMWithILQLHeads
+    from .models.heads.policy import AutoModelForCausalLMWithValueHead, AutoModelForSeq2SeqLMWithValueHead
+    from .models.heads.reward_critic import CriticModel, RewardModel
+    from .models.heads.value import ValueHead
+    from .models.scorer import RewardScorer
     from .trainers.arguments import (
         DPOArguments,
         GRPOArguments,
@@ -59,11 +59,11 @@ __all__ = [
 
 # Names load on first use, so that importing the package does not import torch.
 _MODULES = {
-    "AutoModelForCausalLMWithILQLHeads": ".models.headed.ilql",
-    "AutoModelForCausalLMWithValueHead": ".models.headed.policy",
-    "AutoModelForSeq2SeqLMWithILQLHeads": ".models.headed.ilql",
-    "AutoModelForSeq2SeqLMWithValueHead": ".models.headed.policy",
-    "CriticModel": ".models.headed.scoring",
+    "AutoModelForCausalLMWithILQLHeads": ".models.heads.ilql",
+    "AutoModelForCausalLMWithValueHead": ".models.heads.policy",
+    "AutoModelForSeq2SeqLMWithILQLHeads": ".models.heads.ilql",
+    "AutoModelForSeq2SeqLMWithValueHead": ".models.heads.policy",
+    "CriticModel": ".models.heads.reward_critic",
     "DPOArguments": ".trainers.arguments",
     "DPOTrainer": ".trainers.dpo",
     "DataError": ".data.errors",
@@ -76,13 +76,13 @@ _MODULES = {
     "PPOTrainer": ".trainers.ppo",
     "PairwiseDataCollator": ".data.collators",
     "RewardArguments": ".trainers.arguments",
-    "RewardModel": ".models.headed.scoring",
-    "RewardScorer": ".models.reward_scorer",
+    "RewardModel": ".models.heads.reward_critic",
+    "RewardScorer": ".models.scorer",
     "RewardTrainer": ".trainers.reward",
     "SFTArguments": ".trainers.arguments",
     "SFTDataCollator": ".data.collators",
     "SFTTrainer": ".trainers.sft",
-    "ValueHead": ".models.headed.heads",
+    "ValueHead": ".models.heads.value",
     "check_data": ".checking.check",
 }
 

@@ -5,20 +5,20 @@ from itertools import pairwise
 
 import torch
 
-from hf_rlhf_trainers.packing import flash
+from hf_rlhf_trainers.kernels.attention import varlen
 
 
 def naive_varlen(
-    query, key, value, query_bounds, key_bounds, most_queries, most_keys, *, scale, window_size, **options
+    query, key, value, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, *, scale, window_size, **options
 ):
     assert query.dtype == key.dtype == value.dtype in (torch.bfloat16, torch.float16)
-    assert query_bounds.dtype == key_bounds.dtype == torch.int32
-    assert (most_queries, most_keys) == (query_bounds.diff().max(), key_bounds.diff().max())
-    assert (query_bounds[-1], key_bounds[-1]) == (len(query), len(key))
+    assert cu_seqlens_q.dtype == cu_seqlens_k.dtype == torch.int32
+    assert (max_seqlen_q, max_seqlen_k) == (cu_seqlens_q.diff().max(), cu_seqlens_k.diff().max())
+    assert (cu_seqlens_q[-1], cu_seqlens_k[-1]) == (len(query), len(key))
     groups, (left, right), outputs = query.shape[1] // key.shape[1], window_size, []
     assert groups == 1 or options["enable_gqa"]
     with torch.autocast(query.device.type, enabled=False):
-        for queries, keys in zip(pairwise(query_bounds.tolist()), pairwise(key_bounds.tolist()), strict=True):
+        for queries, keys in zip(pairwise(cu_seqlens_q.tolist()), pairwise(cu_seqlens_k.tolist()), strict=True):
             q = query[slice(*queries)].float()
             k, v = (each[slice(*keys)].float().repeat_interleave(groups, 1) for each in (key, value))
             first = 0 if options.get("aligns_first") else len(k) - len(q)
@@ -37,7 +37,7 @@ def pretend_flash(monkeypatch, kernel=naive_varlen):
         calls.append(arguments)
         return kernel(*arguments, **options)
 
-    monkeypatch.setattr(flash.varlen, "varlen_attn", counted)
-    monkeypatch.setattr(flash, "_has_kernel", lambda device: True)
-    monkeypatch.setattr(flash, "_passes_test", functools.cache(flash._passes_test.__wrapped__))
+    monkeypatch.setattr(varlen.varlen, "varlen_attn", counted)
+    monkeypatch.setattr(varlen, "_has_kernel", lambda device: True)
+    monkeypatch.setattr(varlen, "_passes_test", functools.cache(varlen._passes_test.__wrapped__))
     return calls

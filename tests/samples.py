@@ -3,8 +3,8 @@
 import json
 from pathlib import Path
 
-from hf_rlhf_trainers.data.demonstrations import DemonstrationEncoder
-from hf_rlhf_trainers.data.encoders import Limits
+from hf_rlhf_trainers.data.processors.base import Limits
+from hf_rlhf_trainers.data.processors.sft import SFTProcessor
 
 from . import tiny
 
@@ -25,9 +25,7 @@ def jsonl(rows, name="rows.jsonl"):
 
 def demonstrate(row, tokenizer=None, max_length=None, encoder_decoder=False, train_on="answers"):
     tokenizer = tokenizer or tiny.tokenizer()
-    return DemonstrationEncoder(tokenizer, Limits(max_length), encoder_decoder=encoder_decoder, train_on=train_on)(
-        row
-    ).row
+    return SFTProcessor(tokenizer, Limits(max_length), encoder_decoder=encoder_decoder, train_on=train_on)(row).row
 
 
 def labelled_texts(row, tokenizer):

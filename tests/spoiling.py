@@ -3,7 +3,7 @@
 import torch
 from transformers import TrainerCallback
 
-from hf_rlhf_trainers.distributed.sharding import whole_state
+from hf_rlhf_trainers.distributed.sharding import full_state_dict
 
 
 class Spoiling(TrainerCallback):
@@ -18,11 +18,11 @@ class Spoiling(TrainerCallback):
                 output.register_hook(lambda gradient: gradient + torch.inf)
 
         self._hook = model.get_input_embeddings().register_forward_hook(spoil)
-        self._before = {name: each.clone() for name, each in whole_state(model).items()}
+        self._before = {name: each.clone() for name, each in full_state_dict(model).items()}
 
     def on_step_end(self, args, state, control, model, **_):
         self._hook.remove()
-        self.changed.append(any(not each.equal(self._before[name]) for name, each in whole_state(model).items()))
+        self.changed.append(any(not each.equal(self._before[name]) for name, each in full_state_dict(model).items()))
 
 
 def spoil_loss(trainer, steps):

@@ -7,22 +7,22 @@ from typing import Any
 
 import numpy as np
 
+from ..data.chat.templates import adopt_template, template_tokens
 from ..data.collators import PairwiseDataCollator, SFTDataCollator
 from ..data.columns import ColumnMapping
-from ..data.demonstrations import LABEL_MASKS, DemonstrationEncoder
-from ..data.encoders import Limits, RowEncoder
-from ..data.episodes import EpisodeEncoder
 from ..data.options import DataOptions, check_choice, check_max_length
-from ..data.preferences import PreferenceEncoder, TrainingPreferenceEncoder
-from ..data.preparation import Preparation
-from ..data.prompts import PromptEncoder
-from ..data.ranked import RankingEncoder, ScoringEncoder, TrainingRankingEncoder
+from ..data.preprocess import Preprocessor
+from ..data.processors.base import Limits, RowProcessor
+from ..data.processors.ilql import ILQLProcessor
+from ..data.processors.preference import PreferenceProcessor, TrainingPreferenceProcessor
+from ..data.processors.prompt import PromptProcessor
+from ..data.processors.reward import RewardProcessor, ScoringProcessor, TrainingRewardProcessor
+from ..data.processors.sft import LABEL_MASKS, SFTProcessor
 from ..data.sources import RowSource, open_source
-from ..data.templates import adopt_template, template_tokens
-from ..models.anatomy import is_encoder_decoder
+from ..introspection import is_encoder_decoder
 from ..models.limits import row_limits
 from ..models.loading import load_skeleton, load_tokenizer
-from ..packing.layout import Layout
+from ..packing.packed_batch import PackedBatch
 from ..trainers.arguments import OnlineOptions
 from .marking import marked_demonstration, marked_preference, marked_prompt, marked_ranking
 from .report import DataReport
@@ -109,7 +109,7 @@ class _Checker:
 
     def survey(self, source: RowSource, training: bool, show: int) -> Survey:
         self.options.columns.check(() if source.is_stream else source, source.name)
-        preparation = Preparation(self._encoder(training), self.options, keep_every_row=self._keeps_every_row)
+        preparation = Preprocessor(self._encoder(training), self.options, keep_every_row=self._keeps_every_row)
         return Survey(source, preparation, show)
 
     def report(self, survey: Survey, in_eval: Finding | None = None) -> DataReport:
@@ -161,17 +161,17 @@ class _Checker:
     def _keeps_every_row(self) -> bool:
         return self.task in _INFERENCE
 
-    def _encoder(self, training: bool) -> RowEncoder:
+    def _encoder(self, training: bool) -> RowProcessor:
         given = (self.tokenizer, self.limits)
         if self.task in ("reward", "score"):
-            return (TrainingRankingEncoder if training else ScoringEncoder if self.task == "score" else RankingEncoder)(
-                *given
-            )
+            return (
+                TrainingRewardProcessor if training else ScoringProcessor if self.task == "score" else RewardProcessor
+            )(*given)
         if self.task == "dpo":
-            return (TrainingPreferenceEncoder if training else PreferenceEncoder)(*given, self.encoder_decoder)
+            return (TrainingPreferenceProcessor if training else PreferenceProcessor)(*given, self.encoder_decoder)
         if self.task in _SAMPLING:
-            return PromptEncoder(*given, self.encoder_decoder)
-        return (EpisodeEncoder if self.task == "ilql" else DemonstrationEncoder)(
+            return PromptProcessor(*given, self.encoder_decoder)
+        return (ILQLProcessor if self.task == "ilql" else SFTProcessor)(
             *given, encoder_decoder=self.encoder_decoder, training=training, train_on=self.options.train_on
         )
 
@@ -192,7 +192,7 @@ class _Checker:
         distinct = padded = 0
         for start in range(0, len(rows), self.batch_size):
             batch = PairwiseDataCollator()(rows[start : start + self.batch_size])  # It pads single rows too.
-            distinct += Layout(batch["input_ids"], batch["attention_mask"]).input_ids.numel()
+            distinct += PackedBatch(batch["input_ids"], batch["attention_mask"]).input_ids.numel()
             padded += batch["input_ids"].numel()
         return 1 - distinct / padded
 

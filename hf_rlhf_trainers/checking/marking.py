@@ -5,8 +5,8 @@ from typing import Any
 
 from ..data.errors import printable
 from ..data.prefixes import common_start_of_all
-from ..data.rankings import LABELS_COLUMN, Ranking
-from ..losses.cross_entropy import IGNORE
+from ..data.ranking import LABELS_COLUMN, Ranking
+from ..kernels.cross_entropy import IGNORE_INDEX
 
 OPEN, CLOSE = "\N{MATHEMATICAL LEFT WHITE SQUARE BRACKET}", "\N{MATHEMATICAL RIGHT WHITE SQUARE BRACKET}"
 _ESCAPED_MARKS = {ord(mark): ascii(mark)[1:-1] for mark in (OPEN, CLOSE)}
@@ -17,12 +17,12 @@ def marked_demonstration(row: dict[str, Any], tokenizer: Any, encoder_decoder: b
     """The row's text, with each run of labelled tokens in marks."""
     ids, labels = row["input_ids"], row["labels"]
     if encoder_decoder or len(ids) != len(labels):
-        answer = [label for label in labels if label != IGNORE]
+        answer = [label for label in labels if label != IGNORE_INDEX]
         return f"input:  {_text(ids, tokenizer)}\noutput: {OPEN}{_text(answer, tokenizer)}{CLOSE}"
     real = [token for token, attended in enumerate(row.get("attention_mask") or [1] * len(ids)) if attended]
     pieces = []
     previous: list[int] = []
-    for learnt, tokens in groupby(real, key=lambda token: labels[token] != IGNORE):
+    for learnt, tokens in groupby(real, key=lambda token: labels[token] != IGNORE_INDEX):
         run = [ids[token] for token in tokens]
         text, previous = _text(run, tokenizer, previous), run
         pieces.append(OPEN + text + CLOSE if learnt else text)

@@ -11,16 +11,16 @@ from typing import Any
 import numpy as np
 from tqdm.auto import tqdm
 
-from ..data.account import Account, Encoded
-from ..data.demonstrations import DemonstrationEncoder
-from ..data.encoders import RowEncoder
 from ..data.errors import printable
 from ..data.prefixes import common_start, common_start_of_all
-from ..data.preparation import Preparation
-from ..data.prompts import PromptEncoder
-from ..data.rankings import Ranking
+from ..data.preprocess import Preprocessor
+from ..data.processors.base import RowProcessor
+from ..data.processors.prompt import PromptProcessor
+from ..data.processors.sft import SFTProcessor
+from ..data.ranking import Ranking
 from ..data.records import Record
 from ..data.sources import RowSource
+from ..data.stats import Encoded, PreprocessStats
 
 SAMPLE_ROWS = 1024
 
@@ -52,8 +52,8 @@ class Survey:
         sample: A uniform sample of the usable rows, encoded, in random order.
     """
 
-    def __init__(self, source: RowSource, preparation: Preparation, shown_rows: int = 0) -> None:
-        self.source, self.account, self._preparation = source, Account(), preparation
+    def __init__(self, source: RowSource, preparation: Preprocessor, shown_rows: int = 0) -> None:
+        self.source, self.account, self._preparation = source, PreprocessStats(), preparation
         self.layouts: Counter[str] = Counter()
         self.unread_columns: dict[str, None] = {}
         self.lengths = array("q")
@@ -133,13 +133,13 @@ class Survey:
             self.sample[slot] = encoded.row
 
 
-def _token_record(row: Any, encoder: RowEncoder) -> Record:
+def _token_record(row: Any, encoder: RowProcessor) -> Record:
     """A tokenised row as a record whose prompt and responses are lists of ids."""
-    if isinstance(encoder, DemonstrationEncoder):
+    if isinstance(encoder, SFTProcessor):
         prompt, answer = encoder.read_tokenized(row)
         return Record(prompt, (answer,), layout="tokenised")
     ranking = Ranking.from_row(row)
-    if isinstance(encoder, PromptEncoder):
+    if isinstance(encoder, PromptProcessor):
         return Record(ranking.sequences[0], (), layout="tokenised")
     first, *others = ranking.sequences
     shared = min((common_start(first, other) for other in others if other != first), default=0)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 from transformers.utils import CONFIG_NAME
 
-from ..distributed.sharding import load_state, outline
+from ..distributed.sharding import load_state, meta_state_dict
 from .folder import SavedFolder
 from .lineage import changed_since_loading, find_revision, hub_options
 from .names import TRAINABLE_NAME
@@ -70,7 +70,7 @@ def write_trainable(model: Any, state: Mapping[str, Tensor], folder: Path) -> st
 
 def load_trainable(model: Any, tensors: Mapping[str, Tensor], file: Path) -> None:
     """Put the `tensors` of `file` into `model`, which must have a place for each."""
-    state = outline(model)
+    state = meta_state_dict(model)
     if strangers := sorted(tensors.keys() - state.keys()):
         raise ValueError(f"{file} holds {strangers[:5]}, which {type(model).__name__} does not have.")
     check_shapes(file, {name: tensor.shape for name, tensor in tensors.items()}, state)

@@ -4,14 +4,14 @@ import copy
 from collections.abc import Collection
 from typing import Any
 
-from ..distributed.sharding import load_state, loading_whole, outline
+from ..distributed.sharding import load_state, loading_whole, meta_state_dict
 from .folder import SavedFolder
 from .tensor_files import check_shapes, read_tensors, tensor_shapes
 
 
 def check_stored_shapes(model: Any, saved: SavedFolder) -> None:
     """Raise if a file is truncated, or holds one of the model's tensors in another shape."""
-    state = outline(model)
+    state = meta_state_dict(model)
     for file in saved.stored_files:
         check_shapes(file, tensor_shapes(file), state)
 

@@ -10,9 +10,9 @@ import yaml
 
 from .. import __version__
 from ..checkpoints.folder import SavedFolder
-from ..checkpoints.layouts import find_ilql_heads
+from ..checkpoints.formats import find_ilql_heads
 from ..checkpoints.names import BASE_FOLDER
-from ..models.anatomy import is_encoder_decoder
+from ..introspection import is_encoder_decoder
 from ..models.export import trained_task
 from ..models.towers import tower_names
 from .settings import Settings

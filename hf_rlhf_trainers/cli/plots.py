@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from ..losses.ranking import ABSENT
+from ..losses.preference import ABSENT
 from ..trainers.reward import RewardTrainer, scored_responses
 
 logger = logging.getLogger(__name__)

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ..checkpoints.failures import naming_failed_write
-from ..checkpoints.layouts import find_ilql_heads
+from ..checkpoints.formats import find_ilql_heads
 from ..data.errors import printable
 from ..data.sources import check_source_name
-from ..metrics.predictions import PREDICTIONS_NAME
+from ..metrics.output_files import PREDICTIONS_NAME
 from ..models.export import trained_task
 from ..models.options import Loading
 from ..trainers.arguments import ILQLArguments, SFTArguments

@@ -9,7 +9,7 @@ from ..checkpoints.folder import SavedFolder
 from ..checkpoints.names import METADATA_NAME
 from ..checkpoints.resuming import check_whole, last_whole_checkpoint
 from ..data.errors import printable
-from ..metrics.predictions import PREDICTIONS_NAME
+from ..metrics.output_files import PREDICTIONS_NAME
 
 logger = logging.getLogger(__name__)
 

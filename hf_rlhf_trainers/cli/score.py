@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from contextlib import redirect_stdout
 from typing import Any
 
-from ..metrics.predictions import json_line
+from ..metrics.output_files import json_line
 from .usage import Parser, UsageError, setting_up
 
 
@@ -34,7 +34,7 @@ def run(command: str, description: str, flags: Sequence[str]) -> int:
 
     from tqdm.auto import tqdm
 
-    from ..models.reward_scorer import score_rows
+    from ..models.scorer import score_rows
 
     totals: Counter[str] = Counter()
     with redirect_stdout(sys.stderr):  # Whatever a library prints is no JSON.
@@ -60,7 +60,7 @@ def _opened(model: str, data: str, columns: str | None = None, data_encoding: st
     from ..data.options import DataOptions
     from ..data.sources import open_source
     from ..models.options import Loading
-    from ..models.reward_scorer import RewardScorer
+    from ..models.scorer import RewardScorer
     from .preflight import check_model
 
     try:

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..losses.cross_entropy import IGNORE
-from ..losses.ranking import ABSENT
+from ..kernels.cross_entropy import IGNORE_INDEX
+from ..losses.preference import ABSENT
 from .collators import SFTDataCollator
-from .demonstrations import SOURCE_COLUMN, Source
 from .prefixes import shared_start
-from .rankings import CUT_COLUMN
+from .processors.sft import SOURCE_COLUMN, Source
+from .ranking import CUT_COLUMN
 from .truncation import split_at_answer
 
 
@@ -73,13 +73,13 @@ def response_batch(batch: Mapping[str, Any], encoder_decoder: bool) -> dict[str,
             groups[number].append(row)
         starts = list(map(shared_start, groups))
         scored &= position > position.new_tensor(starts)[example, None]
-    return inputs | {"labels": labels.masked_fill(~scored, IGNORE)}
+    return inputs | {"labels": labels.masked_fill(~scored, IGNORE_INDEX)}
 
 
 def row_digests(batch: Mapping[str, Tensor], encoder_decoder: bool) -> list[int]:
     """For each row of a `response_batch`, 64 bits that depend on its tokens and labels, and not on its padding."""
     real = real_tokens(batch)
-    labels = _rows(batch["labels"], batch["labels"] != IGNORE if encoder_decoder else real)
+    labels = _rows(batch["labels"], batch["labels"] != IGNORE_INDEX if encoder_decoder else real)
     contents = (repr(row).encode() for row in zip(_rows(batch["input_ids"], real), labels, strict=True))
     return [int.from_bytes(hashlib.blake2b(each, digest_size=8).digest(), signed=True) for each in contents]
 
@@ -97,14 +97,17 @@ def labels_stand_apart(batch: Mapping[str, Any], compare_ids: bool) -> bool:
     input_ids, labels = batch["input_ids"], batch["labels"]
     if input_ids.shape != labels.shape:
         return True
-    return compare_ids and bool(((labels != input_ids) & (labels != IGNORE) & real_tokens(batch)).any())
+    return compare_ids and bool(((labels != input_ids) & (labels != IGNORE_INDEX) & real_tokens(batch)).any())
 
 
 def join_labels(batch: Mapping[str, Any]) -> dict[str, Tensor]:
     """Append labels that stand apart to their prompts, giving a batch that can be teacher-forced."""
-    prompts, answers = _rows(batch["input_ids"], real_tokens(batch)), _rows(batch["labels"], batch["labels"] != IGNORE)
+    prompts, answers = (
+        _rows(batch["input_ids"], real_tokens(batch)),
+        _rows(batch["labels"], batch["labels"] != IGNORE_INDEX),
+    )
     pairs = zip(prompts, answers, strict=True)
-    rows = [{"input_ids": prompt + answer, "labels": [IGNORE] * len(prompt) + answer} for prompt, answer in pairs]
+    rows = [{"input_ids": prompt + answer, "labels": [IGNORE_INDEX] * len(prompt) + answer} for prompt, answer in pairs]
     return {name: tensor.to(batch["input_ids"].device) for name, tensor in SFTDataCollator()(rows).items()}
 
 
@@ -115,7 +118,7 @@ def batch_sources(batch: Mapping[str, Any], encoder_decoder: bool) -> list[Sourc
     if labels is None:
         parts: Iterable[tuple[list[int], list[int]]] = ((row, []) for row in rows)
     elif encoder_decoder:
-        parts = zip(rows, _rows(labels, labels != IGNORE), strict=True)
+        parts = zip(rows, _rows(labels, labels != IGNORE_INDEX), strict=True)
     else:
         parts = map(split_at_answer, rows, _rows(labels, real))
     return [

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 from transformers import default_data_collator
 
-from ..losses.cross_entropy import IGNORE
-from ..losses.ranking import ABSENT
-from .demonstrations import LABEL_MASKS, SOURCE_COLUMN
+from ..kernels.cross_entropy import IGNORE_INDEX
+from ..losses.preference import ABSENT
 from .errors import DataError
-from .rankings import CUT_COLUMN, LABELS_COLUMN, Ranking
+from .processors.sft import LABEL_MASKS, SOURCE_COLUMN
+from .ranking import CUT_COLUMN, LABELS_COLUMN, Ranking
 from .values import Row
 
 
@@ -64,7 +64,7 @@ class PairwiseDataCollator(_PaddingCollator):
         if any(feature.get(LABELS_COLUMN) is not None for feature in features):
             if any(feature.get(LABELS_COLUMN) is None for feature in features):
                 raise DataError(f"Some rows of the batch have `{LABELS_COLUMN}` and some have none.")
-            batch["labels"] = self._padded([features[number][LABELS_COLUMN][k] for number, k in order], IGNORE)
+            batch["labels"] = self._padded([features[number][LABELS_COLUMN][k] for number, k in order], IGNORE_INDEX)
         if any(feature.get(CUT_COLUMN) is not None for feature in features):
             cuts = [[0] * most if feature.get(CUT_COLUMN) is None else feature[CUT_COLUMN] for feature in features]
             batch[CUT_COLUMN] = torch.tensor([int(cuts[number][k]) for number, k in order])
@@ -97,7 +97,7 @@ class SFTDataCollator(_PaddingCollator):
         if not all("input_ids" in feature for feature in features):
             raise DataError(f"SFTDataCollator needs `input_ids` in every row; found {sorted(features[0])}.")
         rows = [self._completed(feature) for feature in features]
-        fills = {"input_ids": self._pad_id(), "decoder_input_ids": self._pad_id(), "labels": IGNORE}
+        fills = {"input_ids": self._pad_id(), "decoder_input_ids": self._pad_id(), "labels": IGNORE_INDEX}
         fills |= dict.fromkeys(("attention_mask", "decoder_attention_mask", "position_ids", "token_type_ids"), 0)
         if len({"labels" in row for row in rows}) > 1:
             raise DataError("Some rows of the batch have labels and some have none.")
@@ -113,5 +113,5 @@ class SFTDataCollator(_PaddingCollator):
         if "labels" not in row and (self.label_inputs or label_masks):
             row["labels"] = torch.as_tensor(row["input_ids"])
             for kept in (mask, *label_masks) if mask.dim() == 1 else label_masks:
-                row["labels"] = row["labels"].masked_fill(kept == 0, IGNORE)
+                row["labels"] = row["labels"].masked_fill(kept == 0, IGNORE_INDEX)
         return row

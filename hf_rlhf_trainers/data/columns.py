@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from .errors import DataError, short
-from .layouts import OPTIONAL_COLUMNS, PROMPT_COLUMNS, RESPONSE_COLUMNS
-from .rankings import TOKENIZED_COLUMNS
+from .formats import OPTIONAL_COLUMNS, PROMPT_COLUMNS, RESPONSE_COLUMNS
+from .ranking import TOKENIZED_COLUMNS
 
 KNOWN_COLUMNS = frozenset({*PROMPT_COLUMNS, *RESPONSE_COLUMNS, *OPTIONAL_COLUMNS, *TOKENIZED_COLUMNS, "labels"})
 

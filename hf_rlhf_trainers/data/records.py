@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from .messages import Message
+from .chat.messages import Message
 
 Content = str | list[Message]
 

@@ -15,7 +15,7 @@ import torch
 from ..dependencies import is_instance, require
 from .columns import KNOWN_COLUMNS, plain_name
 from .errors import DataError, short
-from .files.reading import SUFFIXES, FileRows, read_file
+from .io.reading import SUFFIXES, FileRows, read_file
 from .options import DataOptions
 
 UNREAD = object()

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from ..losses.cross_entropy import IGNORE
-from .chat import ChatRenderer, template_stop_ids
+from ..kernels.cross_entropy import IGNORE_INDEX
+from .chat.messages import message
+from .chat.rendering import ChatRenderer, template_stop_ids
+from .chat.transcripts import Span, Transcript
 from .errors import DataError
-from .messages import message
 from .records import Record
-from .transcripts import Span, Transcript
 
 _PLACEHOLDER = "placeholder-for-a-question"
 
@@ -93,12 +93,12 @@ class RecordTokenizer:
         answers = self._answers(record)
         ids, labels = self._in_pieces(answers, self.chat if record.is_conversation else None)
         if answers.learnt and not record.is_conversation:
-            answered = len(ids) - labels.count(IGNORE)
+            answered = len(ids) - labels.count(IGNORE_INDEX)
             ids = self._closed(ids, self._ending) if answered else ids + self._ending
             labels += ids[len(labels) :]
         if not record.is_conversation or self.chat.is_plain:
             ids = self._opened(ids)
-            labels = [IGNORE] * (len(ids) - len(labels)) + labels
+            labels = [IGNORE_INDEX] * (len(ids) - len(labels)) + labels
         return Demonstration(ids, labels, answers.prompt, answers.last_as_written, answers.note)
 
     def for_encoder_decoder(self, record: Record) -> Demonstration:
@@ -108,7 +108,7 @@ class RecordTokenizer:
             raise DataError("an encoder-decoder needs a prompt to encode; use `prompt` + `completion` or `messages`")
         input_ids = self._closed(self._opened(self._encode(answers.prompt)), self.closing)
         labels = self._closed(self._opened(self._encode(answers.last_as_written)), self._ending)
-        labels = labels if answers.learnt else [IGNORE]
+        labels = labels if answers.learnt else [IGNORE_INDEX]
         return Demonstration(input_ids, labels, answers.prompt, answers.last_as_written, answers.note)
 
     def _whole(self, text: str, is_conversation: bool) -> list[int]:
@@ -155,7 +155,7 @@ class RecordTokenizer:
             tail = self._extended(ids[settled_ids:], text[settled_text:end], position - settled_text)
             added, position = tail[len(ids) - settled_ids :], end
             ids += added
-            labels += added if learnt else [IGNORE] * len(added)
+            labels += added if learnt else [IGNORE_INDEX] * len(added)
             # Nothing reaches back past an added token, so a long conversation is tokenised once, not once a turn.
             if ids and ids[-1] in anchors and text.endswith(anchors[ids[-1]], 0, end):
                 settled_ids, settled_text = len(ids) - 1, end - len(anchors[ids[-1]])

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Sequence
 
-from ..losses.cross_entropy import IGNORE
+from ..kernels.cross_entropy import IGNORE_INDEX
 
 
 def keep_end(ids: list[int], max_length: int | None, opening_ids: Collection[int] = ()) -> list[int]:
@@ -38,7 +38,7 @@ def keep_answers(
     longest = max(map(len, sequences))
     if max_length is None or longest <= max_length:
         return sequences, labels
-    start = min(next((at for at, label in enumerate(each) if label != IGNORE), len(each)) for each in labels)
+    start = min(next((at for at, label in enumerate(each) if label != IGNORE_INDEX), len(each)) for each in labels)
     rows = zip(sequences, labels, strict=True)
     kept = [_cut_around(start, longest - start, *row, max_length, opening_ids) for row in rows]
     return [ids for ids, _ in kept], [each for _, each in kept]
@@ -53,7 +53,7 @@ def split_at_answer(ids: list[int], labels: Sequence[int]) -> tuple[list[int], l
 def last_answer_only(labels: list[int]) -> list[int]:
     """`labels` without any before their last run."""
     start, _ = _last_answer(labels)
-    return [IGNORE] * start + labels[start:]
+    return [IGNORE_INDEX] * start + labels[start:]
 
 
 def _cut_around(
@@ -69,9 +69,9 @@ def _cut_around(
 def _last_answer(labels: Sequence[int]) -> tuple[int, int]:
     """The start and end of the last run of labels. Both are the row's length if it has no label."""
     end = len(labels)
-    while end and labels[end - 1] == IGNORE:
+    while end and labels[end - 1] == IGNORE_INDEX:
         end -= 1
     start = end
-    while start and labels[start - 1] != IGNORE:
+    while start and labels[start - 1] != IGNORE_INDEX:
         start -= 1
     return (start, end) if end else (len(labels), len(labels))

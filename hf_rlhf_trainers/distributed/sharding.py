@@ -28,7 +28,7 @@ def has_shards(model: nn.Module) -> bool:
     return any(map(is_sharded, model.parameters())) or is_instance(model, "torch.distributed.fsdp", "FSDPModule")
 
 
-def outline(model: nn.Module, prefix: str = "") -> dict[str, Tensor]:
+def meta_state_dict(model: nn.Module, prefix: str = "") -> dict[str, Tensor]:
     """The model's state as meta tensors of the full shapes. It involves no other process."""
     return {
         name: torch.empty(getattr(value, "ds_shape", value.shape), device="meta")
@@ -44,13 +44,13 @@ def local_part(tensor: Any) -> Tensor:
     return tensor.detach().to_local() if _is_dtensor(tensor) else tensor.detach()
 
 
-def whole(tensor: Tensor) -> Tensor:
+def full_tensor(tensor: Tensor) -> Tensor:
     """A copy of all of the tensor, on the CPU."""
     with gathered([tensor]):
         return (tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor).detach().to("cpu", copy=True)
 
 
-def whole_state(
+def full_state_dict(
     model: nn.Module, wanted: Callable[[str, Tensor], bool] = lambda _name, _tensor: True, keep: bool = True
 ) -> dict[str, Tensor]:
     """The `wanted` part of the model's state. One tensor is gathered at a time, and only to `keep` takes memory."""
@@ -59,7 +59,7 @@ def whole_state(
         if not wanted(name, tensor):
             continue
         if id(tensor) not in copies:  # Tied weights stay one tensor, which is how saving tells them.
-            full = whole(tensor) if is_sharded(tensor) else tensor.detach()
+            full = full_tensor(tensor) if is_sharded(tensor) else tensor.detach()
             copies[id(tensor)] = full if keep else full.new_empty(0)
         state[name] = copies[id(tensor)]
     return state if keep else {}

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ..losses.ranking import ABSENT, comparisons
+from ..losses.preference import ABSENT, comparisons
 
 
 class RankingTally:

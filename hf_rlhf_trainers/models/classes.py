@@ -10,7 +10,7 @@ from transformers.models.auto.modeling_auto import (
     MODEL_MAPPING,
 )
 
-from .anatomy import check_has_decoder
+from ..introspection import check_has_decoder
 
 
 def language_model_class(config: Any) -> Any:

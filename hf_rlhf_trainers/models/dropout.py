@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 from torch import nn
 from transformers import GradientCheckpointingLayer
 
-from .interception import in_eval_mode
+from ..forward.hooks import in_eval_mode
 
 
 @contextmanager

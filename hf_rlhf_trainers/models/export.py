@@ -12,22 +12,22 @@ from transformers.utils import CONFIG_NAME
 
 from ..checkpoints.atomic import replacing
 from ..checkpoints.folder import SavedFolder
-from ..checkpoints.layouts import VALUE_HEAD, find_head, find_ilql_heads
+from ..checkpoints.formats import VALUE_HEAD, find_head, find_ilql_heads
 from ..checkpoints.names import HEAD_NAME
 from ..distributed.sharding import without_weights
-from .anatomy import is_encoder_decoder, is_peft_model, sample_batch, without_head, without_peft
+from ..forward.hooks import evaluating
+from ..forward.pad_token import separate_pad_token
+from ..introspection import is_encoder_decoder, is_peft_model, sample_batch, unwrap_head, unwrap_peft
 from .classes import has_classifier
-from .headed.base import HeadedModel
-from .headed.scoring import RewardModel
-from .headed.stock_classifier import has_score_layer
-from .interception import evaluating
+from .heads.base import ModelWithHead
+from .heads.reward_critic import RewardModel
+from .heads.stock_classifier import has_score_layer
 from .loading import load_language_model, load_processor_files, load_reward_model, load_tokenizer
 from .normalization import Normalization
-from .opening import read_config
 from .options import Loading
-from .pad_token import separate_pad_token
 from .precision import HALF
-from .processors import write_processor
+from .pretrained import read_config
+from .processor_files import write_processor
 from .saving import describe
 
 TASKS = ("reward", "language")
@@ -124,7 +124,7 @@ def _as_language_model(name: str, options: dict[str, Any], export: Export) -> tu
     if (head := find_head(SavedFolder(name))) is not None and head.name != VALUE_HEAD:
         raise ValueError(f"{name} is a reward model, which has no trained vocabulary projection.")
     model = load_language_model(name, **options)
-    if isinstance(model, HeadedModel):
+    if isinstance(model, ModelWithHead):
         has_q_heads = find_ilql_heads(SavedFolder(name)) is not None
         export.differences.append(
             "The ILQL heads are left out, so generation is no longer steered: it is that of beta=0."
@@ -132,7 +132,7 @@ def _as_language_model(name: str, options: dict[str, Any], export: Export) -> tu
             else "The value head and the reference are left out. The logits do not depend on them."
         )
     expected = _sample_outputs(model)
-    return _merged(without_head(model)), expected
+    return _merged(unwrap_head(model)), expected
 
 
 def _as_classifier(name: str, options: dict[str, Any], tokenizer: Any, export: Export) -> tuple[Any, Tensor]:
@@ -204,7 +204,7 @@ def _classifier(backbone: Any, weight: Tensor) -> Any:
 def _merged(model: Any) -> Any:
     if not is_peft_model(model):
         return model
-    base = without_peft(model)
+    base = unwrap_peft(model)
     dtype = getattr(torch, str(describe(model, None).dtype))
     _untie_adapted_embeddings(base)
     try:

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from ..data.encoders import Limits
-from .anatomy import context_length, embedding_rows, position_limit
+from ..data.processors.base import Limits
+from ..introspection import context_length, embedding_rows, position_limit
 
 
 def row_limits(model: Any, tokenizer: Any, max_length: int | None) -> Limits:

@@ -11,19 +11,19 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer, PreT
 from transformers.utils import CONFIG_NAME
 
 from ..checkpoints.folder import SavedFolder, is_name
-from ..checkpoints.layouts import VALUE_HEAD, find_head, no_head_error
+from ..checkpoints.formats import VALUE_HEAD, find_head, no_head_error
 from ..checkpoints.lineage import hub_options, source_of
 from ..distributed.sharding import without_weights
-from .adapter_files import load_adapter
-from .adapters import language_task, score_layer_name
-from .anatomy import head_names, is_encoder_decoder, without_peft
+from ..introspection import head_names, is_encoder_decoder, unwrap_peft
 from .classes import backbone_class, has_classifier, language_model_class
-from .headed.base import HeadedModel
-from .headed.policy import AutoModelForCausalLMWithValueHead, AutoModelForSeq2SeqLMWithValueHead
-from .headed.scoring import CriticModel, RewardModel
-from .opening import base_of, build_model, open_model, read_config
+from .heads.base import ModelWithHead
+from .heads.policy import AutoModelForCausalLMWithValueHead, AutoModelForSeq2SeqLMWithValueHead
+from .heads.reward_critic import CriticModel, RewardModel
 from .options import Loading
-from .processors import ProcessorFiles, holds_template, read_processor, with_processor_template, without_template
+from .peft.files import load_adapter
+from .peft.setup import language_task, score_layer_name
+from .pretrained import base_of, build_model, open_model, read_config
+from .processor_files import ProcessorFiles, holds_template, read_processor, with_processor_template, without_template
 from .towers import tower_names
 
 logger = logging.getLogger(__name__)
@@ -85,7 +85,7 @@ def with_heads(classes: tuple[Any, Any], source: Any, **options: Any) -> Any:
     """A name, a config or a live language model as whichever of a causal and an encoder-decoder class fits it."""
     if isinstance(source, classes):
         return source
-    if isinstance(source, HeadedModel):
+    if isinstance(source, ModelWithHead):
         raise ValueError(f"Expected a language model or a {classes[0].__name__}, not a {type(source).__name__}.")
     if isinstance(source, PreTrainedConfig):
         return classes[source.is_encoder_decoder].from_config(source, **options)
@@ -145,7 +145,7 @@ def load_processor_files(model: Any, tokenizer: Any, saved: SavedFolder | None =
     """
     if not tower_names(model):
         return {}
-    for source in filter(None, (saved, source_of(without_peft(model)))):
+    for source in filter(None, (saved, source_of(unwrap_peft(model)))):
         if files := read_processor(source):
             own = load_tokenizer(source.name, **source.hub_options) if holds_template(files) else None
             is_replaced = own is not None and tokenizer is not None and own.chat_template != tokenizer.chat_template

@@ -11,13 +11,13 @@ from transformers import PreTrainedModel
 from transformers.utils import CONFIG_NAME
 
 from ..checkpoints.folder import SavedFolder
-from ..checkpoints.layouts import ADAPTER_PREFIX
+from ..checkpoints.formats import ADAPTER_PREFIX
 from ..checkpoints.tensor_files import tensor_shapes
-from .adapter_targets import adapted_modules
-from .adapters import import_peft, keeping_trainable
-from .anatomy import is_peft_model, text_config, without_head, without_peft
+from ..introspection import is_peft_model, text_config, unwrap_head, unwrap_peft
+from .peft.setup import import_peft, keeping_trainable
+from .peft.targets import adapted_modules
 from .precision import upcast_adapter
-from .references.hydra import Hydra
+from .reference.hydra import Hydra
 from .towers import drop_towers, has_text_only_class, in_towers, renaming_for
 
 logger = logging.getLogger(__name__)
@@ -27,11 +27,11 @@ _SELECTIONS = ("target_modules", "exclude_modules", "modules_to_save")
 
 def match_checkpoint(model: Any, saved: SavedFolder, by_name: bool) -> None:
     """Change `model` in place. `by_name` says that the optimizer's state knows an adapter's weights by their names."""
-    base = without_peft(model)
+    base = unwrap_peft(model)
     if is_peft_model(model) and saved.adapter_config:
         names = [name.removeprefix(ADAPTER_PREFIX) for name in tensor_shapes(saved.adapter_file)]
         is_text_only = by_name and list(map(renaming_for(base), names)) != names
-        _adapt_towers(without_head(model), list(filter(in_towers(base), names)), saved)
+        _adapt_towers(unwrap_head(model), list(filter(in_towers(base), names)), saved)
     else:
         is_text_only = saved.json(CONFIG_NAME).get("model_type") == text_config(base).model_type
     if is_text_only and has_text_only_class(base):

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .anatomy import is_encoder_decoder, without_peft
+from ..introspection import is_encoder_decoder, unwrap_peft
 
 
 @contextmanager
@@ -25,8 +25,8 @@ def neftune(model: Any, alpha: float) -> Iterator[None]:
         if inputs.get("input_ids") is None:
             raise ValueError("NEFTune adds noise to token embeddings, and this batch has no input_ids.")
         current.training = module.training  # A frozen embedding is in evaluation mode while the model trains.
-        if (layout := inputs.get("packed_layout")) is not None:
-            current.lengths = layout.row_lengths
+        if (packed := inputs.get("packed_batch")) is not None:
+            current.lengths = packed.row_lengths
         else:
             current.lengths = _row_lengths(
                 inputs["input_ids"], inputs.get("attention_mask"), inputs.get("position_ids")
@@ -43,7 +43,7 @@ def neftune(model: Any, alpha: float) -> Iterator[None]:
 
     with ExitStack() as stack:
         stack.enter_context(model.register_forward_pre_hook(measure_rows, with_kwargs=True))
-        for embedding in _input_embeddings(without_peft(model)):
+        for embedding in _input_embeddings(unwrap_peft(model)):
             stack.enter_context(embedding.register_forward_hook(add_noise))
         yield
 

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..distributed.lockstep import from_every_process
+from ..distributed.collectives import all_gather_objects
 from ..distributed.sharding import has_shards, local_part
-from .anatomy import head_names, is_peft_model, without_peft
+from ..introspection import head_names, is_peft_model, unwrap_peft
 from .errors import DivergenceError
 
 logger = logging.getLogger(__name__)
@@ -63,7 +63,7 @@ def check_finite(model: nn.Module, occasion: str) -> None:
         if weight.is_floating_point() and weight.element_size() > 1 and weight.numel() and not weight.is_meta:
             is_lost[number] = not torch.stack(torch.aminmax(weight)).isfinite().all()  # Without a copy of its size.
     if has_shards(model):
-        is_lost = torch.stack(from_every_process(is_lost)).sum(0)
+        is_lost = torch.stack(all_gather_objects(is_lost)).sum(0)
     if names := list(compress(weights, is_lost.tolist())):
         raise DivergenceError(
             f"Nothing was saved {occasion}, because these weights are not finite: {', '.join(names[:3])}. Earlier "
@@ -73,7 +73,7 @@ def check_finite(model: nn.Module, occasion: str) -> None:
 
 def upcast_adapter(model: Any) -> None:
     """Hold a `PeftModel`'s own weights in fp32 over a half-precision base, with or without autocast."""
-    base = without_peft(model)
+    base = unwrap_peft(model)
     heads = {module for name in head_names(base) for module in getattr(base, name).modules()}
     for wrapper in base.modules():
         copies = wrapper._modules.get("modules_to_save")

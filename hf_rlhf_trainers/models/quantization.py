@@ -7,7 +7,7 @@ from torch import nn
 from transformers import BitsAndBytesConfig
 
 from ..dependencies import require
-from .anatomy import without_peft
+from ..introspection import unwrap_peft
 from .precision import HALF, compute_in_fp32
 
 
@@ -32,7 +32,7 @@ def saved_quantization_config(settings: dict[str, Any]) -> Any:
 
 def quantization_settings(model: Any) -> dict[str, Any] | None:
     """How bitsandbytes quantised the model, or None."""
-    config = getattr(getattr(without_peft(model), "config", None), "quantization_config", None)
+    config = getattr(getattr(unwrap_peft(model), "config", None), "quantization_config", None)
     if not is_quantized(model) or not isinstance(config, BitsAndBytesConfig):
         return None
     return {name: value for name, value in config.to_dict().items() if not name.startswith("_")}
@@ -40,7 +40,7 @@ def quantization_settings(model: Any) -> dict[str, Any] | None:
 
 def is_quantized(model: Any) -> bool:
     """Whether any method quantised the model."""
-    return bool(getattr(without_peft(model), "is_quantized", False))
+    return bool(getattr(unwrap_peft(model), "is_quantized", False))
 
 
 def prepare_quantized(model: Any) -> None:

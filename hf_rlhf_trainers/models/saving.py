@@ -10,18 +10,18 @@ from typing import Any
 from torch import Tensor
 
 from ..checkpoints.folder import SavedFolder
-from ..checkpoints.layouts import STOCK_HEAD
+from ..checkpoints.formats import STOCK_HEAD
 from ..checkpoints.lineage import hub_options
 from ..checkpoints.metadata import Metadata
 from ..checkpoints.names import BASE_FOLDER, TRAINABLE_NAME
 from ..checkpoints.tensor_files import is_shard, read_tensors
 from ..checkpoints.trainable import origin, restore_trainable, write_trainable
 from ..checkpoints.weights import absent_parameters, restore_weights
-from ..distributed.sharding import whole_state, without_weights
-from .adapter_files import base_weights, restore_adapter, write_adapter, write_prompt_encoder
-from .adapters import changes_its_base
-from .anatomy import is_language_model, is_peft_model, text_config, token_tables, without_peft
+from ..distributed.sharding import full_state_dict, without_weights
+from ..introspection import is_language_model, is_peft_model, text_config, token_tables, unwrap_peft
 from .normalization import Normalization
+from .peft.files import base_weights, restore_adapter, write_adapter, write_prompt_encoder
+from .peft.setup import changes_its_base
 from .quantization import is_quantized, quantization_settings
 
 logger = logging.getLogger(__name__)
@@ -29,7 +29,7 @@ logger = logging.getLogger(__name__)
 
 def describe(model: Any, max_length: int | None) -> Metadata:
     """What a reload of `model` has to match."""
-    base = without_peft(model)
+    base = unwrap_peft(model)
     # An adapter's own weights may be wider than the frozen base.
     weights = sorted(base.parameters(), key=lambda weight: weight.requires_grad or not weight.is_floating_point())
     normalization = Normalization.of(getattr(base, "config", None))
@@ -45,7 +45,7 @@ def describe(model: Any, max_length: int | None) -> Metadata:
 
 def state_to_save(model: Any, keep: bool = True) -> dict[str, Tensor]:
     """Gather what a save needs of a sharded model, with or without a head of ours: for an adapter, not its base."""
-    base = without_peft(model)
+    base = unwrap_peft(model)
     # peft saves the embeddings too if they were resized, and biases if they train. A head of ours may be frozen.
     is_adapter = is_peft_model(model) and bool(base.name_or_path)
     always: tuple[str, ...] = ()
@@ -61,7 +61,7 @@ def state_to_save(model: Any, keep: bool = True) -> dict[str, Tensor]:
             return True
         return not model.peft_config.keys().isdisjoint(name.split("."))
 
-    return whole_state(model, is_needed, keep)
+    return full_state_dict(model, is_needed, keep)
 
 
 def write_model(
@@ -101,7 +101,7 @@ def write_model(
 
 def complete_adapter(model: Any, state: Mapping[str, Tensor], folder: Path) -> None:
     """Add to an adapter's folder what peft leaves out and a reload needs."""
-    base = without_peft(model)
+    base = unwrap_peft(model)
     write_prompt_encoder(model, state, folder)
     _write_generation_config(base, folder)
     if getattr(base, "name_or_path", None) == "" and not _write_base(model, state, folder / BASE_FOLDER):
@@ -130,7 +130,7 @@ def _write_generation_config(model: Any, folder: Path) -> None:
 
 def _write_base(model: Any, state: Mapping[str, Tensor], folder: Path) -> bool:
     """Save the base of an adapter that has none to name, if it can be had back from `state`."""
-    base, weights = without_peft(model), base_weights(model, state)
+    base, weights = unwrap_peft(model), base_weights(model, state)
     if is_quantized(base) or changes_its_base(model.active_peft_config):
         return False
     with without_weights():

@@ -11,7 +11,7 @@ from transformers.models.auto.modeling_auto import (
 )
 
 from ..distributed.sharding import without_weights
-from .anatomy import head_names, is_encoder_decoder, is_language_model, text_config, without_peft
+from ..introspection import head_names, is_encoder_decoder, is_language_model, text_config, unwrap_peft
 
 TEXT_INPUTS = {"input_ids", "inputs_embeds", "attention_mask", "position_ids", "labels", "shift_labels"}
 TEXT_INPUTS |= {"token_type_ids", "mm_token_type_ids"}
@@ -30,7 +30,7 @@ def decoder_name(model: Any) -> str:
 
 def tower_names(model: Any) -> list[str]:
     """The names of the modules and weights that text never reaches: all beside the text decoder but the task's head."""
-    model = without_peft(model)
+    model = unwrap_peft(model)
     if not isinstance(model, PreTrainedModel) or is_encoder_decoder(model) or text_config(model) is model.config:
         return []
     try:
@@ -58,7 +58,7 @@ def in_towers(model: Any) -> Callable[[str], bool]:
 def tower_weights(model: Any) -> list[nn.Parameter]:
     """The towers' parameters, with those of any adapter on them."""
     is_in_tower = in_towers(model)
-    return [weight for name, weight in without_peft(model).named_parameters() if is_in_tower(name)]
+    return [weight for name, weight in unwrap_peft(model).named_parameters() if is_in_tower(name)]
 
 
 def renaming_for(model: Any) -> Callable[[str], str]:

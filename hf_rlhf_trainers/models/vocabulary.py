@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from ..checkpoints.lineage import vocabulary_as_loaded
-from ..distributed.sharding import is_sharded, whole
-from .anatomy import embedding_rows, id_list, is_encoder_decoder, is_language_model, is_peft_model, without_peft
+from ..distributed.sharding import full_tensor, is_sharded
+from ..introspection import embedding_rows, id_list, is_encoder_decoder, is_language_model, is_peft_model, unwrap_peft
 from .loading import own_tokenizer
 
 logger = logging.getLogger(__name__)
@@ -49,7 +49,7 @@ def frozen_untrained_tokens(model: Any, tokenizer: Any) -> list[int]:
     """
     if not is_language_model(model):
         return []
-    base, found = without_peft(model), set()
+    base, found = unwrap_peft(model), set()
     added = {} if tokenizer is None else tokenizer.get_added_vocab()
     new_ids = cache(lambda size: _new_token_ids(base, added, size))  # It loads a tokenizer, so once for both layers.
     for layer in filter(None, (base.get_input_embeddings(), base.get_output_embeddings())):
@@ -57,7 +57,7 @@ def frozen_untrained_tokens(model: Any, tokenizer: Any) -> list[int]:
         if rows is None and any(weight.requires_grad for weight in layer.parameters()):
             continue
         weight = next(weight for name, weight in layer.named_parameters() if name.endswith("weight"))
-        weight = whole(weight) if is_sharded(weight) else weight.detach()
+        weight = full_tensor(weight) if is_sharded(weight) else weight.detach()
         if weight.is_meta or not weight.is_floating_point():
             continue
         ids = {*_placeholder_rows(weight, added.values()), *new_ids(len(weight))}
@@ -69,7 +69,7 @@ def stop_at(model: Any, token_ids: list[int]) -> None:
     """Add tokens to those that end a decoder's generation, so that the saved model stops there too."""
     if not token_ids or not is_language_model(model) or is_encoder_decoder(model):
         return
-    config = without_peft(model).generation_config
+    config = unwrap_peft(model).generation_config
     stops = id_list(config.eos_token_id)
     if new := [token for token in token_ids if token not in stops]:
         config.eos_token_id = [*stops, *new]

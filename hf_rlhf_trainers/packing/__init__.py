@@ -1,1 +1,1 @@
-"""A padded batch reduced to its distinct tokens, and attention over that layout."""
+"""A padded batch reduced to its distinct tokens."""

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from ..data.collators import SFTDataCollator
-from ..losses.cross_entropy import IGNORE
+from ..kernels.cross_entropy import IGNORE_INDEX
 from .sampling import Episode
 
 TOKEN_COLUMNS = ("input_ids", "attention_mask", "labels")
@@ -19,7 +19,7 @@ def episode_batch(episodes: Sequence[Episode], encoder_decoder: bool) -> dict[st
     if encoder_decoder:
         return SFTDataCollator()([{"input_ids": each.prompt.ids, "labels": each.ids} for each in episodes])
     rows = [
-        {"input_ids": each.prompt.ids + each.ids, "labels": [IGNORE] * len(each.prompt.ids) + each.ids}
+        {"input_ids": each.prompt.ids + each.ids, "labels": [IGNORE_INDEX] * len(each.prompt.ids) + each.ids}
         for each in episodes
     ]
     return SFTDataCollator()(rows)
@@ -45,9 +45,9 @@ class Buffer:
     def batch(self, episodes: list[int]) -> dict[str, Tensor]:
         """These episodes, without the padding that only others need. For none, one row without an action."""
         batch = {name: tensor[episodes or [0]] for name, tensor in self.tensors.items()}
-        labelled = batch["labels"] != IGNORE
+        labelled = batch["labels"] != IGNORE_INDEX
         widths = dict.fromkeys(batch, int(labelled.sum(1).max()) if episodes else 0)
         widths |= dict.fromkeys(TOKEN_COLUMNS, int(batch["attention_mask"].sum(1).max()))
         widths["labels"] = int(labelled.any(0).nonzero().max()) + 1
-        batch["labels"] = batch["labels"] if episodes else torch.full_like(batch["labels"], IGNORE)
+        batch["labels"] = batch["labels"] if episodes else torch.full_like(batch["labels"], IGNORE_INDEX)
         return {name: tensor[:, : widths[name]] for name, tensor in batch.items()}

@@ -10,10 +10,10 @@ from transformers.generation import GenerationMode
 
 from ..data.collators import SFTDataCollator
 from ..dependencies import is_instance
-from ..distributed.lockstep import equal_passes
+from ..distributed.collectives import equal_passes
 from ..distributed.sharding import has_shards
-from ..models.anatomy import context_length, id_list, is_encoder_decoder, text_config, virtual_tokens, without_peft
-from ..models.runners.prompt_cache import PromptCache
+from ..forward.prompt_cache import PromptCache
+from ..introspection import context_length, id_list, is_encoder_decoder, text_config, unwrap_peft, virtual_tokens
 
 # Their state takes in masked tokens too. Only older releases of transformers mark them, as `_is_stateful`.
 _REMEMBER_PADDING = ("recurrent_gemma", "xlstm")
@@ -103,7 +103,7 @@ def _in_step_with_other_processes(model: Any, device: torch.device) -> Iterator[
     if not has_shards(model):
         yield
         return
-    inner, token = without_peft(model), torch.zeros(1, 1, dtype=torch.long, device=device)
+    inner, token = unwrap_peft(model), torch.zeros(1, 1, dtype=torch.long, device=device)
     one_pass = {
         "attention_mask": token + 1,
         "max_new_tokens": 1,
@@ -144,7 +144,7 @@ def _can_batch(model: Any, options: dict[str, Any], prompts: Sequence[list[int]]
     # Beams are ranked when the batch stops, and these options count or read the padding.
     beams_differ = (setting(model, options, "num_beams") or 1) > 1 and len(set(budgets)) > 1
     sees_padding = any(setting(model, options, name) for name in ("min_length", "no_repeat_ngram_size"))
-    recurrent = getattr(without_peft(model), "_is_stateful", False) or model.config.model_type in _REMEMBER_PADDING
+    recurrent = getattr(unwrap_peft(model), "_is_stateful", False) or model.config.model_type in _REMEMBER_PADDING
     has_prefix = virtual_tokens(model) > 0  # Padding would lie between a learnt prompt and the row.
     return not (overruns or beams_differ or sees_padding or recurrent or has_prefix)
 

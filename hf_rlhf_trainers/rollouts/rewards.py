@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from ..data.errors import short
 from ..data.values import LARGEST_FP32
 from ..distributed.sharding import loading_whole
-from ..models.reward_scorer import RewardScorer
+from ..models.scorer import RewardScorer
 from .errors import RewardError
 from .sampling import Episode
 

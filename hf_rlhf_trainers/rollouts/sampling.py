@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList
 
-from ..data.prompts import Prompt
+from ..data.processors.prompt import Prompt
 from ..data.records import Content
 from ..data.tokenizing import stop_token_ids
-from ..models.anatomy import decoder_start, id_list, is_encoder_decoder, without_peft
-from ..models.interception import final_states
-from ..models.runners.actions import Actions
+from ..forward.actions import TokenOutputs
+from ..forward.hooks import last_hidden_state
+from ..introspection import decoder_start, id_list, is_encoder_decoder, unwrap_peft
 from .generation import complete, prompt_cache_for
 
 
@@ -59,14 +59,14 @@ def sample(
     device: torch.device,
     fast_path: bool = False,
     keep_states: bool = False,
-) -> tuple[list[Episode], Actions]:
+) -> tuple[list[Episode], TokenOutputs]:
     """Draw one completion for each prompt. Its seed decides it, and not the batch or the process that it is in.
 
     Top-k, penalties and the like in the model's generation config are left out: they would make the samples those of
     another policy than the one whose log-probabilities are trained.
 
     Returns:
-        The episodes, and their `Actions` as generation saw them. Unless `keep_states`, their states have width 0.
+        The episodes, and their `TokenOutputs` as generation saw them. Unless `keep_states`, their states have width 0.
     """
     stops = list({*id_list(model.generation_config.eos_token_id), *stop_token_ids(tokenizer)})
     uniforms = torch.from_numpy(np.stack([np.random.default_rng(seed).random(max_new_tokens) for seed in seeds]))
@@ -77,7 +77,7 @@ def sample(
         draws.append((rows, _Draw(uniforms[rows].float().to(device), temperature, read_states)))
         return {"logits_processor": LogitsProcessorList([draws[-1][1]])}
 
-    reading = final_states(without_peft(model)) if keep_states else nullcontext()
+    reading = last_hidden_state(unwrap_peft(model)) if keep_states else nullcontext()
     with _plain_generation_config(model), reading as read_states:
         cache = prompt_cache_for(model, {}) if fast_path else None
         completions = complete(
@@ -93,7 +93,7 @@ def sample(
     seen = ([each[: len(ids)] for each in traces[row]] for row, ids in enumerate(completions))
     lengths = torch.tensor([[len(ids)] for ids in completions], device=device)
     mask = torch.arange(int(lengths.max()), device=device) < lengths
-    return episodes, Actions(mask, *map(torch.cat, zip(*seen, strict=True)))
+    return episodes, TokenOutputs(mask, *map(torch.cat, zip(*seen, strict=True)))
 
 
 class _Draw(LogitsProcessor):

@@ -8,10 +8,10 @@ from typing import NamedTuple
 import numpy as np
 from torch.utils.data import IterableDataset
 
-from ..data.prompts import Prompt
+from ..data.processors.prompt import Prompt
 
 
-class Ticket(NamedTuple):
+class BatchPlan(NamedTuple):
     """One process's claim to one batch, made before any completion exists.
 
     Attributes:
@@ -49,7 +49,7 @@ class Schedule(IterableDataset):
     ranks: int
     seed: int
 
-    def __iter__(self) -> Iterator[Ticket]:
+    def __iter__(self) -> Iterator[BatchPlan]:
         batch_size = self.step_size // (self.ranks * self.accumulation)
         for number, prompts in enumerate(self.rollouts()):
             groups = np.arange(len(prompts)).reshape(-1, gcd(self.group_size, self.step_size))
@@ -59,7 +59,7 @@ class Schedule(IterableDataset):
                     step = np.sort(order[start : start + self.step_size]).reshape(-1, gcd(self.group_size, batch_size))
                     own = np.array_split(step, self.ranks)[self.rank]
                     for batch, episodes in enumerate(np.array_split(own, self.accumulation)):
-                        yield Ticket(prompts, (reuse, start, batch) == (0, 0, 0), episodes.flatten().tolist())
+                        yield BatchPlan(prompts, (reuse, start, batch) == (0, 0, 0), episodes.flatten().tolist())
 
 
 @dataclass

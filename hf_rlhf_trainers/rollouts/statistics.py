@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from ..losses.clipped import kl_estimate
+from ..losses.policy import kl_estimate
 
 
 @dataclass

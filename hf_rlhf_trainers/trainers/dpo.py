@@ -9,11 +9,10 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig, TrainerCallback, TrainingArguments
 
 from ..data.batches import batch_ranks, by_example, response_batch
-from ..data.preferences import PreferenceEncoder, TrainingPreferenceEncoder
-from ..losses.cross_entropy import IGNORE
-from ..losses.preference import hinge_loss, ipo_loss, odds_ratio_loss
-from ..losses.ranking import bradley_terry_loss, comparisons
-from ..models.anatomy import is_encoder_decoder
+from ..data.processors.preference import PreferenceProcessor, TrainingPreferenceProcessor
+from ..introspection import is_encoder_decoder
+from ..kernels.cross_entropy import IGNORE_INDEX
+from ..losses.preference import bradley_terry_loss, comparisons, hinge_loss, ipo_loss, odds_ratio_loss
 from .arguments import DPO_LOSSES, DPOArguments
 from .base import BaseTrainer
 from .base.datasets import Split
@@ -122,7 +121,7 @@ class DPOTrainer(FrozenTokensMixin, TermsMixin, PrecomputedMixin, RankingMixin, 
         log_probs, lengths = (by_example(outputs[name], ranks) for name in ("log_probs", "lengths"))
         if self._sft_weight:
             nll, tokens = -log_probs[ranks == 0].sum(), lengths[ranks == 0].sum()
-            loss = loss + self._sft_weight * self._share_of_step(nll, tokens, step_tokens)
+            loss = loss + self._sft_weight * self.normalize_loss(nll, tokens, step_tokens)
         if self.model.training:
             self._means.add(_likelihoods(log_probs, lengths, ranks))
         return (loss, outputs) if return_outputs else loss
@@ -194,7 +193,7 @@ class DPOTrainer(FrozenTokensMixin, TermsMixin, PrecomputedMixin, RankingMixin, 
         return self.compute_loss_func is None and type(self).compute_loss is DPOTrainer.compute_loss
 
     def _lengths(self, inputs: Mapping[str, Any]) -> Tensor:
-        return (response_batch(inputs, is_encoder_decoder(self.model))["labels"] != IGNORE).sum(1)
+        return (response_batch(inputs, is_encoder_decoder(self.model))["labels"] != IGNORE_INDEX).sum(1)
 
     def _row_measures(self, outputs: Mapping[str, Tensor], inputs: Mapping[str, Any]) -> dict[str, Tensor]:
         return super()._row_measures(outputs, inputs) | {
@@ -210,8 +209,8 @@ class DPOTrainer(FrozenTokensMixin, TermsMixin, PrecomputedMixin, RankingMixin, 
             metrics["loss"] += self._sft_weight * means.get("sft_loss", 0.0)
         return {**metrics, **means}
 
-    def _encoder(self, split: Split, is_file: bool) -> PreferenceEncoder:
-        encoder_class = TrainingPreferenceEncoder if split == "train" else PreferenceEncoder
+    def _encoder(self, split: Split, is_file: bool) -> PreferenceProcessor:
+        encoder_class = TrainingPreferenceProcessor if split == "train" else PreferenceProcessor
         return encoder_class(self._tokenizer, self._limits(), is_encoder_decoder(self.model))
 
 

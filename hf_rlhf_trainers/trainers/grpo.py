@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig, TrainerCallback, TrainingArguments
 
 from ..data.options import check_choice
+from ..kernels.cross_entropy import IGNORE_INDEX
 from ..losses.advantages import group_advantages
-from ..losses.clipped import clipped_policy_loss, kl_estimate
-from ..losses.cross_entropy import IGNORE
+from ..losses.policy import clipped_policy_loss, kl_estimate
 from ..rollouts.buffer import by_action
 from ..rollouts.statistics import drift
 from .arguments import GRPO_CHOICES, GRPOArguments
@@ -101,7 +101,7 @@ class GRPOTrainer(OnlineMixin, BaseTrainer):
             return {"total": (weights * loss).sum(), **counted}
 
         terms = dict(model(within=losses))
-        loss = self._share_of_step(terms.pop("total"), self._count_items(inputs), num_items_in_batch)
+        loss = self.normalize_loss(terms.pop("total"), self._count_items(inputs), num_items_in_batch)
         self._means.add(terms)
         return (loss, terms) if return_outputs else loss
 
@@ -121,7 +121,7 @@ class GRPOTrainer(OnlineMixin, BaseTrainer):
 
     def _count_items(self, batch: Mapping[str, Any]) -> Tensor:
         is_per_token = self.args.loss_type == "dapo"
-        return (batch["weights"] > 0).sum() if is_per_token else (batch["labels"] != IGNORE).any(1).sum()
+        return (batch["weights"] > 0).sum() if is_per_token else (batch["labels"] != IGNORE_INDEX).any(1).sum()
 
     @property
     def _rollout_use(self) -> tuple[int, int]:

@@ -8,16 +8,16 @@ import torch
 from torch import Tensor, nn
 from transformers import TrainerCallback
 
-from ..data.episodes import EpisodeEncoder
-from ..distributed.lockstep import most
+from ..data.processors.ilql import ILQLProcessor
+from ..distributed.collectives import all_reduce_max
 from ..distributed.sharding import has_shards
+from ..forward.actions import ActionRunner, TokenOutputs
+from ..introspection import vocabulary_size
+from ..kernels.cross_entropy import IGNORE_INDEX
+from ..kernels.log_probs import chunked_log_probs
 from ..losses.advantages import at_last_action
-from ..losses.cross_entropy import IGNORE
 from ..losses.ilql import advantage_weighted_loss, conservative_loss, expectile_loss, q_learning_loss
-from ..losses.log_probs import chunked_log_probs
-from ..models.anatomy import vocabulary_size
-from ..models.headed.ilql import AutoModelForCausalLMWithILQLHeads, AutoModelForSeq2SeqLMWithILQLHeads
-from ..models.runners.actions import ActionRunner, Actions
+from ..models.heads.ilql import AutoModelForCausalLMWithILQLHeads, AutoModelForSeq2SeqLMWithILQLHeads
 from ..rollouts.buffer import TOKEN_COLUMNS
 from .arguments import ILQLArguments
 from .base.predictions import Rows
@@ -38,7 +38,7 @@ class ILQLTrainer(SFTTrainer, TermsMixin):
     """
 
     _arguments_class = ILQLArguments
-    _encoder_class = EpisodeEncoder
+    _encoder_class = ILQLProcessor
     _model_reads_whole_batch = False
     _head_classes = (AutoModelForCausalLMWithILQLHeads, AutoModelForSeq2SeqLMWithILQLHeads)
 
@@ -69,7 +69,7 @@ class ILQLTrainer(SFTTrainer, TermsMixin):
         fast = self._packs(model, batch)
         terms = dict(model(within=lambda: self._terms(self._runner.actions(batch, fast), inputs["reward"])))
         self._row_nll, self._row_losses = terms.pop("row_nll"), terms.pop("row_losses")
-        loss = self._share_of_step(terms.pop("total"), self._count_items(inputs), num_items_in_batch)
+        loss = self.normalize_loss(terms.pop("total"), self._count_items(inputs), num_items_in_batch)
         if self.model.training:
             self._means.add(terms)
         return (loss, terms) if return_outputs else loss
@@ -89,9 +89,9 @@ class ILQLTrainer(SFTTrainer, TermsMixin):
             "loss": sum(row.get("loss", 0) for row in rows) / actions if actions else None
         }
 
-    def _terms(self, actions: Actions, rewards: Tensor) -> dict[str, Tensor]:
+    def _terms(self, actions: TokenOutputs, rewards: Tensor) -> dict[str, Tensor]:
         args, heads, (mask, tokens, log_probs, _, states) = self.args, self.model.head, actions
-        sized_for = most(len(tokens), mask.device) if has_shards(heads) else 0
+        sized_for = all_reduce_max(len(tokens), mask.device) if has_shards(heads) else 0
         values, target_q = heads.value(states).to(mask.device), heads.target_q(states, tokens).to(mask.device)
         qs = torch.stack([head(states, tokens) for head in heads.q_heads]).to(mask.device)
         q_log_probs = torch.stack(
@@ -119,14 +119,14 @@ class ILQLTrainer(SFTTrainer, TermsMixin):
         self._row_nll, rewards = None, inputs.pop("reward", None)
         if rewards is None or inputs.get("labels") is None:
             return None, None, None
-        inputs["labels"] = inputs["labels"].masked_fill(rewards.isnan()[:, None], IGNORE)
+        inputs["labels"] = inputs["labels"].masked_fill(rewards.isnan()[:, None], IGNORE_INDEX)
         batch = {**inputs, "reward": rewards.nan_to_num()}
         with torch.no_grad(), self.compute_loss_context_manager():
             _, items = self.get_batch_samples(iter([batch]), 1, self.args.device)
             return self.compute_loss(model, batch, num_items_in_batch=items), None, None
 
     def _count_items(self, batch: Mapping[str, Any]) -> Tensor:
-        return (self._targets(batch["labels"]) != IGNORE).sum()
+        return (self._targets(batch["labels"]) != IGNORE_INDEX).sum()
 
     def _make_runner(self) -> ActionRunner:
         return ActionRunner(self.model)

@@ -12,11 +12,12 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 from transformers import PreTrainedConfig, TrainerCallback, TrainingArguments
 
+from ..forward.actions import TokenOutputs, decoder_input
+from ..introspection import is_encoder_decoder
+from ..kernels.cross_entropy import IGNORE_INDEX
 from ..losses.advantages import at_last_action, explained_variance, generalized_advantages, whitened
-from ..losses.clipped import clipped_policy_loss, clipped_value_loss
-from ..losses.cross_entropy import IGNORE
-from ..models.anatomy import is_encoder_decoder
-from ..models.runners.actions import Actions, decoder_input
+from ..losses.policy import clipped_policy_loss
+from ..losses.value import clipped_value_loss
 from ..rollouts.buffer import by_action
 from ..rollouts.statistics import RunningMoments, adapted_kl_coefficient, drift
 from .arguments import PPOArguments
@@ -120,21 +121,21 @@ class PPOTrainer(OnlineMixin, CriticMixin, BaseTrainer):
             }
 
         terms = dict(model(within=losses))
-        loss = self._share_of_step(terms.pop("total"), self._count_items(inputs), num_items_in_batch)
+        loss = self.normalize_loss(terms.pop("total"), self._count_items(inputs), num_items_in_batch)
         self._means.add(terms)
         return (loss, terms) if return_outputs else loss
 
-    def _other_measures(self, batch: Mapping[str, Tensor], actions: Actions) -> dict[str, Tensor]:
+    def _other_measures(self, batch: Mapping[str, Tensor], actions: TokenOutputs) -> dict[str, Tensor]:
         return {"values": self._values(batch, actions)}
 
-    def _values(self, batch: Mapping[str, Tensor], actions: Actions) -> Tensor:
+    def _values(self, batch: Mapping[str, Tensor], actions: TokenOutputs) -> Tensor:
         """[n] the value of the state in which each action was chosen."""
         if self._critic is None:
             return self.model.head(actions.states).squeeze(-1).to(actions.mask.device)
         inputs = {"input_ids": batch["input_ids"], "attention_mask": batch["attention_mask"]}
         if is_encoder_decoder(self.model):
             inputs["decoder_input_ids"] = decoder_input(self.model, batch["labels"])
-            inputs["decoder_attention_mask"] = pad(batch["labels"] != IGNORE, (1, 0), value=True)
+            inputs["decoder_attention_mask"] = pad(batch["labels"] != IGNORE_INDEX, (1, 0), value=True)
         return self._critic(**inputs, num_actions=actions.mask.sum(1))[actions.mask]
 
     def _learning_signals(self, rows: Rows, mask: Tensor) -> tuple[dict[str, Tensor], dict[str, float]]:
@@ -182,7 +183,7 @@ class PPOTrainer(OnlineMixin, CriticMixin, BaseTrainer):
         self.reward_moments = RunningMoments(**state.get("reward_moments", {}))
 
     def _count_items(self, batch: Mapping[str, Any]) -> Tensor:
-        return (batch["labels"] != IGNORE).sum()
+        return (batch["labels"] != IGNORE_INDEX).sum()
 
 
 def _check_options(args: Any, compute_loss_func: Any) -> None:

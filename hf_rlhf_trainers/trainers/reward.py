@@ -10,21 +10,21 @@ from transformers import PreTrainedConfig, PreTrainedModel, TrainerCallback, Tra
 from transformers.modeling_outputs import SequenceClassifierOutput
 
 from ..data.batches import batch_ranks, by_example
-from ..data.encoders import Limits
-from ..data.ranked import RankingEncoder, TrainingRankingEncoder
-from ..losses.ranking import ABSENT, bradley_terry_loss, comparisons
-from ..models.adapters import check_head_is_saved
-from ..models.anatomy import is_language_model, text_config, without_peft
-from ..models.balancing import balancing_coefficient, balancing_losses
+from ..data.processors.base import Limits
+from ..data.processors.reward import RewardProcessor, TrainingRewardProcessor
+from ..forward.router_loss import router_loss_coefficient, router_losses
+from ..forward.rows import RowRunner
+from ..forward.scoring import scoring_runner
+from ..introspection import is_language_model, text_config, unwrap_peft
+from ..losses.preference import ABSENT, bradley_terry_loss, comparisons
 from ..models.classes import has_classifier
-from ..models.headed.base import HeadedModel
-from ..models.headed.scoring import RewardModel
+from ..models.heads.base import ModelWithHead
+from ..models.heads.reward_critic import RewardModel
 from ..models.limits import row_limits
 from ..models.loading import build_reward_model, load_reward_model
 from ..models.normalization import Normalization
 from ..models.options import Loading
-from ..models.runners.rows import RowRunner
-from ..models.runners.scoring import scoring_runner
+from ..models.peft.setup import check_head_is_saved
 from ..models.towers import tower_names
 from .arguments import RewardArguments
 from .base import BaseTrainer
@@ -104,7 +104,7 @@ class RewardTrainer(RankingMixin, BaseTrainer):
             self._measured_dataset()  # If there is none, say so before the work.
             Normalization().store(self.model.config)
         elif Normalization.of(self.model.config).normalize_reward:
-            self._say_once(
+            self.warning_once(
                 "The model's mean and deviation of rewards date from before this training. See measure_rewards."
             )
         output = super().train(*args, **kwargs)
@@ -135,12 +135,12 @@ class RewardTrainer(RankingMixin, BaseTrainer):
         count, extra = self._count_items(inputs), self._runner.extra_inputs(inputs)
         self._path(model, f"the batch holds {', '.join(extra)}" if extra else None)
         coefficient = self._balancing_coefficient(self.model) if self.model.training else 0.0
-        with balancing_losses(self.model, wanted=coefficient > 0) as balancing:
+        with router_losses(self.model, wanted=coefficient > 0) as balancing:
             outputs = SequenceClassifierOutput(logits=self._runner.scores(model, inputs)[:, None])
         loss = self._ranking_loss(outputs, inputs, num_items_in_batch)
         if balancing:
             mean = torch.stack([each.to(loss.device) for each in balancing]).mean()
-            loss = loss + self._share_of_step(coefficient * count * mean, count, num_items_in_batch)
+            loss = loss + self.normalize_loss(coefficient * count * mean, count, num_items_in_batch)
         return (loss, outputs) if return_outputs else loss
 
     def _comparison_losses(self, outputs: Mapping[str, Tensor], inputs: Mapping[str, Any]) -> Tensor:
@@ -165,7 +165,7 @@ class RewardTrainer(RankingMixin, BaseTrainer):
         return self.eval_dataset if has_one else self.train_dataset
 
     def _balancing_coefficient(self, model: Any) -> float:
-        return balancing_coefficient(model, self._own_option("router_aux_loss_coef"))
+        return router_loss_coefficient(model, self._own_option("router_aux_loss_coef"))
 
     def _make_runner(self) -> RowRunner:
         return scoring_runner(self.model, self._tokenizer)
@@ -179,7 +179,7 @@ class RewardTrainer(RankingMixin, BaseTrainer):
         return build_reward_model(config, dtype=dtype)
 
     def _unused_weights(self) -> list[Any]:
-        return self.model.weights_beside_head() if isinstance(self.model, HeadedModel) and self._uses_our_loss else []
+        return self.model.weights_beside_head() if isinstance(self.model, ModelWithHead) and self._uses_our_loss else []
 
     def _trains_on_text_alone(self, model: Any) -> bool:
         return self._uses_our_collator or not tower_names(model) or self._rows_hold_only_text(model)
@@ -191,16 +191,16 @@ class RewardTrainer(RankingMixin, BaseTrainer):
         is_language = isinstance(model, PreTrainedModel) and model.can_generate()
         if is_language and (tower_names(model) or not has_classifier(model.config)):
             model = RewardModel.from_backbone(model)
-        if isinstance(model, HeadedModel):
+        if isinstance(model, ModelWithHead):
             model.check_gives_values()
             model.gives_rewards = True
         return model
 
     def _check_model(self, model: Any) -> None:
         self._balancing_coefficient(model)
-        if isinstance(model, HeadedModel):
+        if isinstance(model, ModelWithHead):
             return None
-        base = without_peft(model)
+        base = unwrap_peft(model)
         if text_config(model) is None or is_language_model(model) or base.base_model is base:
             problem = f"got {type(base).__name__}"
         elif model.config.num_labels != 1:
@@ -217,8 +217,8 @@ class RewardTrainer(RankingMixin, BaseTrainer):
             return row_limits(self.model, self._tokenizer, self._trained_max_length)
         return super()._limits()
 
-    def _encoder(self, split: Split, is_file: bool) -> RankingEncoder:
-        return (TrainingRankingEncoder if split == "train" else RankingEncoder)(self._tokenizer, self._limits())
+    def _encoder(self, split: Split, is_file: bool) -> RewardProcessor:
+        return (TrainingRewardProcessor if split == "train" else RewardProcessor)(self._tokenizer, self._limits())
 
 
 def scored_responses(trainer: RewardTrainer, most: int = 256) -> tuple[str, Tensor, Tensor, Tensor] | None:

@@ -15,14 +15,14 @@ from transformers import DataCollatorForLanguageModeling, PreTrainedConfig, Trai
 
 from ..data.batches import SourceCarrier, join_labels, labels_stand_apart
 from ..data.collators import SFTDataCollator
-from ..data.demonstrations import LABEL_MASKS, SOURCE_COLUMN, DemonstrationEncoder
-from ..data.layouts import is_raw
-from ..losses.cross_entropy import IGNORE
+from ..data.formats import is_raw
+from ..data.processors.sft import LABEL_MASKS, SOURCE_COLUMN, SFTProcessor
+from ..introspection import is_encoder_decoder, is_language_model
+from ..kernels.cross_entropy import IGNORE_INDEX
 from ..metrics.perplexity import perplexity
-from ..models.anatomy import is_encoder_decoder, is_language_model
-from ..models.headed.language import HeadedLanguageModel
-from ..models.headed.policy import PolicyWithValueHead
-from ..models.headed.scoring import ScoringModel
+from ..models.heads.language import LanguageModelWithHead
+from ..models.heads.policy import PolicyWithValueHead
+from ..models.heads.reward_critic import ScoringModel
 from ..models.towers import tower_names
 from .arguments import SFTArguments
 from .base import BaseTrainer
@@ -52,7 +52,7 @@ class SFTTrainer(FrozenTokensMixin, LanguageLossMixin, BaseTrainer, RowColumnsMi
 
     _arguments_class: type[Any] = SFTArguments
     _collator_class = SFTDataCollator
-    _encoder_class = DemonstrationEncoder
+    _encoder_class = SFTProcessor
     _model_reads_whole_batch = True
 
     def __init__(
@@ -161,7 +161,7 @@ class SFTTrainer(FrozenTokensMixin, LanguageLossMixin, BaseTrainer, RowColumnsMi
     def _likelihood_rows(self, inputs: dict[str, Any], loss: Tensor | None) -> Rows:
         if self._row_nll is None or loss is None:
             return []
-        tokens = (self._targets(inputs["labels"]) != IGNORE).sum(1)
+        tokens = (self._targets(inputs["labels"]) != IGNORE_INDEX).sum(1)
         batch_loss = loss.item() if self.accelerator.gather(tokens.sum()).any() else None
         rows = zip(self._row_nll.tolist(), tokens.tolist(), strict=True)
         return [{"nll": nll, "tokens": count, "batch_loss": batch_loss} for nll, count in rows]
@@ -174,7 +174,7 @@ class SFTTrainer(FrozenTokensMixin, LanguageLossMixin, BaseTrainer, RowColumnsMi
         if None in losses:  # A batch without labels has no loss, which is not a loss of 0.
             metrics["loss"] = fmean(loss for loss in losses if loss is not None) if tokens else None
         if losses and not tokens and "predict" not in rows[0]:
-            self._say_once("No row has a completion, an assistant turn or a label, so there is no loss to report.")
+            self.warning_once("No row has a completion, an assistant turn or a label, so there is no loss to report.")
         if self.compute_metrics is None and (answered := [row for row in rows if row.get("label")]):
             from ..metrics.text import Bleu, Rouge
 
@@ -204,12 +204,12 @@ class SFTTrainer(FrozenTokensMixin, LanguageLossMixin, BaseTrainer, RowColumnsMi
         uses_values = self.compute_loss_func is not None or type(self).compute_loss is not SFTTrainer.compute_loss
         return (
             list(self.model.head.parameters())
-            if isinstance(self.model, HeadedLanguageModel) and not uses_values
+            if isinstance(self.model, LanguageModelWithHead) and not uses_values
             else []
         )
 
     def _passes_unchanged(self, row: Any, is_file: bool) -> bool:
-        if DemonstrationEncoder.is_tokenized(row):
+        if SFTProcessor.is_tokenized(row):
             return not self._checks_token_ids(is_file)
         has_model_input = isinstance(row, Mapping) and getattr(self.model, "main_input_name", None) in row
         if has_model_input or not is_language_model(self.model) or self._collator_reads_text():
@@ -222,7 +222,7 @@ class SFTTrainer(FrozenTokensMixin, LanguageLossMixin, BaseTrainer, RowColumnsMi
         """A stock script's tokenised rows stay as they are. It has no files and none of our options."""
         return (is_file and self.args.remove_unused_columns) or bool(self._row_options_in_use())
 
-    def _encoder(self, split: Split, is_file: bool) -> DemonstrationEncoder:
+    def _encoder(self, split: Split, is_file: bool) -> SFTProcessor:
         return self._encoder_class(
             self._tokenizer,
             self._limits(),

@@ -9,7 +9,7 @@ from torch import distributed
 from torch.distributed.fsdp import MixedPrecisionPolicy
 
 import hf_rlhf_trainers as ours
-from hf_rlhf_trainers.distributed.sharding import local_part, whole_state
+from hf_rlhf_trainers.distributed.sharding import full_state_dict, local_part
 
 from .. import commands, online, published, tiny
 from ..spoiling import Spoiling, spoil_loss
@@ -85,7 +85,7 @@ def towers_stay_as_they_are_and_the_run_resumes(engine, cells=(("gemma4", "SFT")
         settings |= {"save_strategy": "steps", "save_steps": 1, "output_dir": f"towers-{kind}-{method}"}
         (whole := build(engine, method, kind, **settings)).train()
         (resumed := build(engine, method, kind, **settings)).train(f"{whole.args.output_dir}/checkpoint-1")
-        torch.testing.assert_close(whole_state(resumed.model), whole_state(whole.model))
+        torch.testing.assert_close(full_state_dict(resumed.model), full_state_dict(whole.model))
         load = transformers.AutoModelForImageTextToText.from_pretrained
         before, after = (
             sharding_jobs.unsharded(load, each) for each in (kind, f"{whole.args.output_dir}/checkpoint-2")

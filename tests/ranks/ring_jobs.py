@@ -9,7 +9,7 @@ from datasets import Dataset
 from torch import distributed
 
 from hf_rlhf_trainers import CriticModel, RewardArguments, RewardModel, RewardTrainer, SFTArguments, SFTTrainer
-from hf_rlhf_trainers.packing import ring
+from hf_rlhf_trainers.packing import ring_slice
 
 from .. import tiny
 from . import engines
@@ -75,7 +75,7 @@ def models_match_one_row_at_a_time(_engine):
 
 def any_layout_and_window_match(_engine):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(ring, "_WINDOW_TILE", 2)
+        patch.setattr(ring_slice, "_WINDOW_TILE", 2)
         for group in ring_groups():
             for seed in range(12):
                 generator = random.Random(seed)

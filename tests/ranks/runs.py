@@ -28,7 +28,7 @@ from hf_rlhf_trainers import (
     SFTArguments,
     SFTTrainer,
 )
-from hf_rlhf_trainers.losses import cross_entropy
+from hf_rlhf_trainers.kernels import cross_entropy
 from hf_rlhf_trainers.models.loading import load_language_model, load_reward_model
 
 from .. import online, tiny

@@ -29,7 +29,7 @@ class AccumulationMixin(Trainer, ABC):
         count = torch.stack(counts).sum().to(device)
         return self.accelerator.gather(count).sum() // self._ring_size if self._averaged_processes > 1 else count
 
-    def _share_of_step(self, total: Tensor, count: Tensor, num_items_in_batch: Tensor | int | None) -> Tensor:
+    def normalize_loss(self, total: Tensor, count: Tensor, num_items_in_batch: Tensor | int | None) -> Tensor:
         """What `compute_loss` returns for a batch whose `count` terms sum to `total`."""
         if num_items_in_batch is None:
             return total / count.clamp(min=1).to(total.device)

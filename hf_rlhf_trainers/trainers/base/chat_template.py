@@ -4,10 +4,10 @@ from typing import Any
 
 from transformers import ProcessorMixin
 
-from ...data.chat import template_stop_ids
-from ...data.preparation import EncodedStream
-from ...data.templates import adopt_template, template_tokens
-from ...models.anatomy import is_peft_model
+from ...data.chat.rendering import template_stop_ids
+from ...data.chat.templates import adopt_template, template_tokens
+from ...data.preprocess import EncodedStream
+from ...introspection import is_peft_model
 from ...models.vocabulary import embed_new_tokens, foreign_token_ids, stop_at
 from .loaders import LoadersMixin
 from .model_setup import ModelSetupMixin

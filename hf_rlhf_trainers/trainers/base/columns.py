@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from ...models.anatomy import forward_parameters
-from ...models.wrapper import ModelWrapper
+from ...introspection import forward_parameters
+from ...wrapper import ModelWrapper
 from .loaders import LoadersMixin
 
 

@@ -8,7 +8,7 @@ from torch import nn
 from ...checkpoints.folder import SavedFolder, is_name
 from ...checkpoints.names import CRITIC_FOLDER, METADATA_NAME
 from ...checkpoints.tensor_files import under
-from ...models.anatomy import check_has_decoder, is_checkpointing, is_encoder_decoder, shares_weights, vocabulary_size
+from ...introspection import check_has_decoder, is_checkpointing, is_encoder_decoder, shares_weights, vocabulary_size
 from ...models.loading import VALUE_HEAD_CLASSES, load_critic
 from ...models.options import Loading
 from ...models.precision import leave_fp16
@@ -88,7 +88,9 @@ class CriticMixin(ReferenceMixin):
     def _save(self, output_dir: str | None = None, state_dict: dict[str, Any] | None = None) -> None:
         super()._save(output_dir, state_dict)
         if self._critic is None and (other := Path(output_dir or self.args.output_dir, CRITIC_FOLDER)).is_dir():
-            self._say_once(f"{other} is from another save, and would be loaded as this policy's critic. Move it away.")
+            self.warning_once(
+                f"{other} is from another save, and would be loaded as this policy's critic. Move it away."
+            )
 
     def _restore(self, folder: str) -> bool:
         is_ours = super()._restore(folder)

@@ -11,16 +11,16 @@ from weakref import WeakValueDictionary
 from transformers import PreTrainedTokenizerBase, Trainer
 
 from ...data.columns import ColumnMapping
-from ...data.demonstrations import LABEL_MASKS
-from ...data.encoders import Limits, RowEncoder
 from ...data.errors import DataError
-from ...data.files.reading import FileRows
-from ...data.layouts import is_raw
+from ...data.formats import is_raw
+from ...data.io.reading import FileRows
 from ...data.options import DataOptions
-from ...data.preparation import Preparation
-from ...data.rankings import TOKENIZED_COLUMNS, is_tokenized
+from ...data.preprocess import Preprocessor
+from ...data.processors.base import Limits, RowProcessor
+from ...data.processors.sft import LABEL_MASKS
+from ...data.ranking import TOKENIZED_COLUMNS, is_tokenized
 from ...data.sources import UNREAD, RowSource, open_source
-from ...models.anatomy import forward_parameters
+from ...introspection import forward_parameters
 from ...models.limits import row_limits
 from ...models.loading import own_tokenizer
 from ...models.towers import TEXT_INPUTS
@@ -60,7 +60,7 @@ class DatasetMixin(Trainer, ABC):
             self.data_collator = self._default_collator()
 
     @abstractmethod
-    def _encoder(self, split: Split, is_file: bool) -> RowEncoder:
+    def _encoder(self, split: Split, is_file: bool) -> RowProcessor:
         """What turns this split's rows into the collator's input."""
 
     @abstractmethod
@@ -161,7 +161,7 @@ class DatasetMixin(Trainer, ABC):
         if self.processing_class is None and self._loaded_tokenizer is not None:  # So that it is saved.
             self.processing_class = self.callback_handler.processing_class = self._loaded_tokenizer
         encoder, quiet = self._encoder(split, source.is_file), not self.is_world_process_zero()
-        preparation = Preparation(encoder, self._data_options, keep_every_row=split == "test", quiet=quiet)
+        preparation = Preprocessor(encoder, self._data_options, keep_every_row=split == "test", quiet=quiet)
         with self._first_process_first():
             encoded = preparation.apply(source, self.args.dataset_num_proc, shared=self.args.world_size > 1)
         self._encoded[id(encoded)] = encoded

@@ -11,10 +11,10 @@ from torch import nn
 from transformers.trainer import SCHEDULER_NAME
 
 from ...checkpoints.folder import SavedFolder
-from ...models.anatomy import forward_parameters, is_peft_model, virtual_tokens
-from ...models.opening import restore_normalization
+from ...introspection import forward_parameters, is_peft_model, virtual_tokens
+from ...models.base import SavableWrapper
 from ...models.precision import HALF
-from ...models.savable import SavableWrapper
+from ...models.pretrained import restore_normalization
 from ...models.saving import state_to_save
 from .checkpointing import CheckpointingMixin
 from .parallelism import ParallelismMixin

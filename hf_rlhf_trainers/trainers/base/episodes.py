@@ -13,12 +13,12 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from ...checkpoints.failures import naming_failed_write
-from ...data.prompts import Prompt, PromptEncoder, collate_prompts
-from ...losses.cross_entropy import IGNORE
-from ...metrics.predictions import append_lines
-from ...models.anatomy import is_encoder_decoder
-from ...models.interception import in_eval_mode
-from ...models.runners.actions import Actions
+from ...data.processors.prompt import Prompt, PromptProcessor, collate_prompts
+from ...forward.actions import TokenOutputs
+from ...forward.hooks import in_eval_mode
+from ...introspection import is_encoder_decoder
+from ...kernels.cross_entropy import IGNORE_INDEX
+from ...metrics.output_files import append_lines
 from ...rollouts.buffer import episode_batch
 from ...rollouts.rewards import Rewards
 from ...rollouts.sampling import Episode, sample
@@ -67,7 +67,9 @@ class EpisodesMixin(PredictionsMixin, ReferenceMixin, ABC):
         rows = self._scored(self._sampled(model, prompts, seeds))
         self._record(rows)
         rewards = torch.tensor([row["reward"] for row in rows], device=self.args.device)
-        ids = pad_sequence([torch.tensor(row["episode"].ids) for row in rows], batch_first=True, padding_value=IGNORE)
+        ids = pad_sequence(
+            [torch.tensor(row["episode"].ids) for row in rows], batch_first=True, padding_value=IGNORE_INDEX
+        )
         return (
             (-rewards.mean(), None, None)
             if prediction_loss_only
@@ -89,7 +91,7 @@ class EpisodesMixin(PredictionsMixin, ReferenceMixin, ABC):
         """Whether `_other_measures` needs the final states in which the actions were chosen."""
         return False
 
-    def _other_measures(self, batch: Mapping[str, Tensor], actions: Actions) -> dict[str, Tensor]:
+    def _other_measures(self, batch: Mapping[str, Tensor], actions: TokenOutputs) -> dict[str, Tensor]:
         """What else is recorded for each action, [n] each."""
         return {}
 
@@ -129,7 +131,7 @@ class EpisodesMixin(PredictionsMixin, ReferenceMixin, ABC):
             for row, episode in enumerate(episodes)
         ]
 
-    def _measures(self, batch: Mapping[str, Tensor], fast: bool, sampled: Actions) -> dict[str, Tensor]:
+    def _measures(self, batch: Mapping[str, Tensor], fast: bool, sampled: TokenOutputs) -> dict[str, Tensor]:
         """Numbers [rows, actions] for an `episode_batch`."""
         actions, found, temperature = sampled, {}, self.args.temperature
         # In fewer bits generation rounds otherwise than training does, and the first ratio would not be 1.
@@ -179,10 +181,10 @@ class EpisodesMixin(PredictionsMixin, ReferenceMixin, ABC):
             **({"kl": episode_kl(row)} if self._needs_reference else {}),
         }
 
-    def _encoder(self, split: Split, is_file: bool) -> PromptEncoder:
+    def _encoder(self, split: Split, is_file: bool) -> PromptProcessor:
         limits, is_seq2seq = self._limits(), is_encoder_decoder(self.model)
         limits = limits if is_seq2seq else limits.leaving(self.args.max_completion_length)
-        return PromptEncoder(self._tokenizer_for(self.model), limits, is_seq2seq)
+        return PromptProcessor(self._tokenizer_for(self.model), limits, is_seq2seq)
 
     def _default_collator(self) -> Any:
         return collate_prompts

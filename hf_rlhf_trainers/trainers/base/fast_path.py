@@ -5,9 +5,9 @@ from typing import Any
 
 from torch import nn
 
-from ...distributed.lockstep import most
+from ...distributed.collectives import all_reduce_max
 from ...distributed.sharding import has_shards
-from ...models.runners.base import ComputePath, Runner
+from ...forward.runner import ComputePath, Runner
 from .notices import NoticesMixin
 from .parallelism import ParallelismMixin
 
@@ -75,13 +75,13 @@ class FastPathMixin(NoticesMixin, ParallelismMixin, ABC):
         """The path for one batch."""
         path = self._model_path(wrapped, alone)
         # The paths may call a sharded model's modules a different number of times.
-        if path.fast and has_shards(self.model) and most(bool(batch_objection), self.args.device):
+        if path.fast and has_shards(self.model) and all_reduce_max(bool(batch_objection), self.args.device):
             batch_objection = batch_objection or "another process's batch needs them"
         path = ComputePath(False, batch_objection) if path.fast and batch_objection else path
         if not path.fast and self._ring_group is not None:
             raise ValueError(f"Ring attention needs the fast path, which is not taken because {path.reason}.")
         if not path.fast and self.args.fast_path:
-            self._say_once(path.notice)
+            self.warning_once(path.notice)
         self._latest_path = path
         return path
 

@@ -20,7 +20,7 @@ class FrozenTokensMixin(NoticesMixin):
             used = labels[torch.isin(labels, self._untrained_tokens.to(labels.device))].unique().tolist()
             if used:
                 self._untrained_tokens = None
-                self._say_once(_notice(used, self._tokenizer), in_any_process=True)
+                self.warning_once(_notice(used, self._tokenizer), in_any_process=True)
         return super().training_step(model, inputs, num_items_in_batch)
 
     def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:

@@ -11,11 +11,11 @@ from torch.nn.functional import pad
 from transformers import Seq2SeqTrainer, Seq2SeqTrainingArguments
 
 from ...data.batches import batch_sources
-from ...data.demonstrations import Source
+from ...data.processors.sft import Source
 from ...data.tokenizing import stop_token_ids
-from ...losses.cross_entropy import IGNORE
-from ...models.anatomy import is_encoder_decoder, rescales_positions, without_peft
-from ...models.runners.prompt_cache import PromptCache
+from ...forward.prompt_cache import PromptCache
+from ...introspection import is_encoder_decoder, rescales_positions, unwrap_peft
+from ...kernels.cross_entropy import IGNORE_INDEX
 from ...rollouts.generation import complete, longest_completion, prompt_cache_for
 from .fast_path import FastPathMixin
 from .loaders import LoadersMixin
@@ -80,7 +80,7 @@ class PredictWithGenerateMixin(FastPathMixin, LoadersMixin, Seq2SeqTrainer):
         is_fast = not is_encoder_decoder(self.model) and self._model_path(model).fast
         cache = prompt_cache_for(self.model, options or self._gen_kwargs) if is_fast else None
         # accelerate's autocast, like an engine's, lies around the outer model, and `generate` calls the inner one.
-        casts_outside = hasattr(self.model, "_original_forward") and self.model is not without_peft(self.model)
+        casts_outside = hasattr(self.model, "_original_forward") and self.model is not unwrap_peft(self.model)
         differs = casts_outside or self._has_engine or self._ring_group is not None or rescales_positions(self.model)
         with nullcontext() if cache is None or differs else self._runner.filling(cache):
             yield cache
@@ -102,7 +102,7 @@ class PredictWithGenerateMixin(FastPathMixin, LoadersMixin, Seq2SeqTrainer):
         elif obstacle := _obstacle(inputs, sources):
             if not self._only_for_own_metrics:
                 raise ValueError(obstacle)
-            self._say_once(f"Such batches are left out of ROUGE and BLEU: {obstacle}")
+            self.warning_once(f"Such batches are left out of ROUGE and BLEU: {obstacle}")
             complete(self.model, [], self.args.device)  # Other processes may be generating with a sharded model.
             return None, None, []
         else:
@@ -112,7 +112,7 @@ class PredictWithGenerateMixin(FastPathMixin, LoadersMixin, Seq2SeqTrainer):
             completions = complete(self.model, prompts, device, self._stop_ids, prompt_cache=cache, **options)
             # One width for all batches, or the stock loop would join them with -100, which no tokenizer decodes.
             tokens = _filled(completions, longest_completion(self.model, options), self._fill_id(), device)
-            labels = None if labels is None else _filled(answers, max(1, *map(len, answers)), IGNORE, device)
+            labels = None if labels is None else _filled(answers, max(1, *map(len, answers)), IGNORE_INDEX, device)
         texts = self._texts(tokens, sources) if sources and self._tokenizer is not None else []
         return (None, None, texts) if self._only_for_own_metrics else (tokens, labels, texts)
 

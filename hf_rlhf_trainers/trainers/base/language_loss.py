@@ -8,8 +8,8 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from ...data.batches import real_tokens
-from ...losses.cross_entropy import IGNORE, row_negative_log_likelihood
-from ...models.anatomy import (
+from ...forward.language import LanguageRunner, batch_objection
+from ...introspection import (
     check_token_ids,
     embedding_rows,
     first_position,
@@ -17,8 +17,8 @@ from ...models.anatomy import (
     is_encoder_decoder,
     is_language_model,
 )
-from ...models.runners.language import LanguageRunner, batch_objection
-from ...models.wrapper import ModelWrapper
+from ...kernels.cross_entropy import IGNORE_INDEX, row_negative_log_likelihood
+from ...wrapper import ModelWrapper
 from .accumulation import AccumulationMixin
 from .fast_path import FastPathMixin
 from .neftune import NeftuneMixin
@@ -36,7 +36,7 @@ class LanguageLossMixin(NeftuneMixin, AccumulationMixin, FastPathMixin):
         inputs = self._with_valid_ids(inputs)
         count, labels = self._count_items(inputs), inputs.get("labels")
         if count is not None and num_items_in_batch is None:  # The model's own mean, as `Trainer` would return.
-            count = (self._targets(inputs["labels"]) != IGNORE).sum()
+            count = (self._targets(inputs["labels"]) != IGNORE_INDEX).sum()
         # With `compute_loss_func` the model gets no labels, so it cannot make its decoder's input from them.
         shift = getattr(self.model, "prepare_decoder_input_ids_from_labels", None)
         if shift and labels is not None and self.compute_loss_func is not None and "decoder_input_ids" not in inputs:
@@ -50,12 +50,12 @@ class LanguageLossMixin(NeftuneMixin, AccumulationMixin, FastPathMixin):
             self._path(model, "the batch has no `labels`, or has `shift_labels`")
             loss, outputs = super().compute_loss(model, inputs, True, num_items_in_batch)
         elif not return_outputs and self._packs(model, inputs):
-            return self._share_of_step(self._packed_total(model, inputs, count), count, num_items_in_batch)
+            return self.normalize_loss(self._packed_total(model, inputs, count), count, num_items_in_batch)
         else:
             if self._ring_group is not None:
-                self._say_once("All the logits were asked for, so each rank of a ring computes such a batch whole.")
+                self.warning_once("All the logits were asked for, so each rank of a ring computes such a batch whole.")
             total, outputs = self._padded_total(model, inputs, count)
-            loss = self._share_of_step(total, count, num_items_in_batch)
+            loss = self.normalize_loss(total, count, num_items_in_batch)
 
         logits = outputs.get("logits") if isinstance(outputs, Mapping) else None
         if not self.model.training and labels is not None and logits is not None and self._has_row_logits:
@@ -78,7 +78,7 @@ class LanguageLossMixin(NeftuneMixin, AccumulationMixin, FastPathMixin):
                 f"A parallelism_config that splits rows does not work with {used[0]}. Use ring_attention_size."
             )
         if config.sp_enabled:
-            self._say_once("Under Ulysses, as in Trainer, a step's loss is the mean of its batches' means.")
+            self.warning_once("Under Ulysses, as in Trainer, a step's loss is the mean of its batches' means.")
 
     def _smoother_would_not_shift(self, labels: Tensor | None) -> bool:
         """`Trainer` tells a decoder by the name of its class, which a wrapper does not share."""
@@ -98,7 +98,7 @@ class LanguageLossMixin(NeftuneMixin, AccumulationMixin, FastPathMixin):
             return None
         # For some decoders, GPT-2 among them, `Trainer` also counts the first label, which nothing predicts.
         shifted = self._loss_shifts_labels if self.model_accepts_loss_kwargs else not is_encoder_decoder(self.model)
-        return (batch["labels"][..., int(shifted) :] != IGNORE).sum()
+        return (batch["labels"][..., int(shifted) :] != IGNORE_INDEX).sum()
 
     @property
     def _has_row_logits(self) -> bool:
@@ -106,7 +106,7 @@ class LanguageLossMixin(NeftuneMixin, AccumulationMixin, FastPathMixin):
 
     def _targets(self, labels: Tensor) -> Tensor:
         """[rows, width] what the logits at each position should predict."""
-        return labels if is_encoder_decoder(self.model) else pad(labels[:, 1:], (0, 1), value=IGNORE)
+        return labels if is_encoder_decoder(self.model) else pad(labels[:, 1:], (0, 1), value=IGNORE_INDEX)
 
     def _packs(self, model: nn.Module, inputs: Mapping[str, Any]) -> bool:
         return self._path(model, batch_objection(inputs)).fast
@@ -118,7 +118,7 @@ class LanguageLossMixin(NeftuneMixin, AccumulationMixin, FastPathMixin):
             return inputs
         # An encoder-decoder's halves may have different vocabularies.
         if (labels := inputs.get("labels")) is not None and not is_encoder_decoder(self.model):
-            check_token_ids(self.model, labels[labels != IGNORE])
+            check_token_ids(self.model, labels[labels != IGNORE_INDEX])
         if (input_ids := inputs.get("input_ids")) is not None:
             real = real_tokens(inputs)
             check_token_ids(self.model, input_ids[real])

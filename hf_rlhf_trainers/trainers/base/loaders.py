@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
-from ...data.preparation import EncodedRows, EncodedStream
+from ...data.preprocess import EncodedRows, EncodedStream
 from .datasets import DatasetMixin, Split
 
 

@@ -10,16 +10,16 @@ import torch
 from transformers import PreTrainedConfig, Trainer, set_seed
 
 from ...checkpoints.folder import is_name
-from ...models.adapter_targets import frozen_experts
-from ...models.adapters import add_adapter, check_checkpointing
-from ...models.anatomy import check_reentrant_checkpointing, is_encoder_decoder, is_peft_model
-from ...models.bare_policy import unwrapped
+from ...introspection import check_reentrant_checkpointing, is_encoder_decoder, is_peft_model
+from ...models.base import SavableWrapper
 from ...models.loading import build_language_model, load_language_model, load_tokenizer, with_heads
 from ...models.options import Loading
+from ...models.peft.setup import add_adapter, check_checkpointing
+from ...models.peft.targets import frozen_experts
+from ...models.policy_wrapper import unwrapped
 from ...models.precision import leave_fp16, loading_dtype, share_rounded_away
-from ...models.processors import share_template
+from ...models.processor_files import share_template
 from ...models.quantization import keep_4bit_layout
-from ...models.savable import SavableWrapper
 from ..arguments import SharedOptions
 
 logger = logging.getLogger(__name__)
@@ -93,7 +93,7 @@ class ModelSetupMixin(Trainer, ABC):
         prepared = super()._prepare_for_training(max_steps, train_dataloader, resume_from_checkpoint)
         check_reentrant_checkpointing(self.model)
         if not self.is_deepspeed_enabled and (share := share_rounded_away(self.optimizer)) > _NOTABLE_SHARE:
-            self._say_once(
+            self.warning_once(
                 f"The weights are bf16, and at this learning rate the updates of about {share:.0%} of them will round "
                 "away. Load the model with dtype=torch.float32 and set bf16=True, or train an adapter."
             )

@@ -15,7 +15,7 @@ class NoticesMixin(Trainer):
         self._said: set[str] = set()
         super().__init__(**arguments)
 
-    def _say_once(self, message: str, in_any_process: bool = False) -> None:
+    def warning_once(self, message: str, in_any_process: bool = False) -> None:
         if message not in self._said and (in_any_process or self.is_world_process_zero()):
             self._said.add(message)
             logger.warning(message)

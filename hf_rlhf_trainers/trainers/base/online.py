@@ -15,11 +15,11 @@ from transformers.trainer import TRAINER_STATE_NAME
 from ...checkpoints.folder import SavedFolder
 from ...checkpoints.names import ROLLOUT_NAME, ROLLOUT_STATE_NAME
 from ...checkpoints.tensor_files import read_tensors, write_tensors
-from ...data.prompts import Prompt, collate_prompts
-from ...losses.cross_entropy import IGNORE
-from ...metrics.predictions import drop_steps_from
-from ...models.anatomy import is_encoder_decoder
-from ...models.runners.actions import action_mask
+from ...data.processors.prompt import Prompt, collate_prompts
+from ...forward.actions import action_mask
+from ...introspection import is_encoder_decoder
+from ...kernels.cross_entropy import IGNORE_INDEX
+from ...metrics.output_files import drop_steps_from
 from ...rollouts.buffer import Buffer, episode_batch
 from ...rollouts.schedule import Schedule, SizedSchedule
 from .columns import ExampleColumnsMixin
@@ -55,7 +55,7 @@ class OnlineMixin(TermsMixin, EpisodesMixin, ExampleColumnsMixin, ABC):
         self._rollout_metrics: dict[str, float] = state.get("metrics", {})
 
     def get_train_dataloader(self) -> DataLoader:
-        """A loader of `Ticket`s, each of which `get_batch_samples` turns into a batch of episodes."""
+        """A loader of `BatchPlan`s, each of which `get_batch_samples` turns into a batch of episodes."""
         if self.train_dataset is None:
             raise ValueError("Trainer: training requires a train_dataset.")
         args, (steps, reuses) = self.args, self._rollout_use
@@ -112,7 +112,7 @@ class OnlineMixin(TermsMixin, EpisodesMixin, ExampleColumnsMixin, ABC):
     def _roll_out(self, prompts: list[Prompt]) -> Buffer:
         rows = self._rollout_rows(prompts)
         batch = episode_batch([row["episode"] for row in rows], is_encoder_decoder(self.model))
-        signals, metrics = self._learning_signals(rows, action_mask(batch["labels"] != IGNORE))
+        signals, metrics = self._learning_signals(rows, action_mask(batch["labels"] != IGNORE_INDEX))
         self._rollout_metrics = self._episode_metrics(rows) | metrics
         return Buffer(batch | signals)
 
@@ -152,7 +152,7 @@ class OnlineMixin(TermsMixin, EpisodesMixin, ExampleColumnsMixin, ABC):
         if self._buffer is None or all(tensor.isfinite().all() for tensor in self._buffer.tensors.values()):
             super()._save_checkpoint(model, trial)
         else:
-            self._say_once(f"Step {self.state.global_step} gets no checkpoint, because its rollout is not finite.")
+            self.warning_once(f"Step {self.state.global_step} gets no checkpoint, because its rollout is not finite.")
 
     def _checkpoint_needs(self) -> list[tuple[str, ...]]:
         return [*super()._checkpoint_needs(), (ROLLOUT_NAME,), (ROLLOUT_STATE_NAME,)]

@@ -14,12 +14,12 @@ from ...checkpoints.folder import SavedFolder
 from ...checkpoints.names import REFERENCE_SCORES_NAME
 from ...checkpoints.tensor_files import read_tensors, write_tensors
 from ...data.batches import response_batch, row_digests
-from ...distributed.lockstep import most
+from ...distributed.collectives import all_reduce_max
 from ...distributed.sharding import has_shards, loading_whole
-from ...losses.cross_entropy import IGNORE
-from ...models.anatomy import is_encoder_decoder
-from ...models.runners.actions import action_mask, by_row
-from ...models.runners.language import batch_objection
+from ...forward.actions import action_mask, by_row
+from ...forward.language import batch_objection
+from ...introspection import is_encoder_decoder
+from ...kernels.cross_entropy import IGNORE_INDEX
 from .reference import ReferenceMixin
 
 
@@ -41,7 +41,7 @@ class PrecomputedMixin(ReferenceMixin):
             return None
         found = [self._known.get(digest) for digest in row_digests(batch, is_encoder_decoder(self.model))]
         # A sharded reference runs in every process or in none.
-        if not (most(None in found, self.args.device) if has_shards(self.model) else None in found):
+        if not (all_reduce_max(None in found, self.args.device) if has_shards(self.model) else None in found):
             return torch.tensor(found, device=batch["labels"].device)
         if self._reference_is_gone:
             raise ValueError(
@@ -109,7 +109,7 @@ class PrecomputedMixin(ReferenceMixin):
 
     def _precompute(self, dataset: Any) -> None:
         def summed(batch: Mapping[str, Tensor], fast: bool) -> Tensor:
-            return by_row(self._reference_log_probs(batch, fast), action_mask(batch["labels"] != IGNORE)).sum(1)
+            return by_row(self._reference_log_probs(batch, fast), action_mask(batch["labels"] != IGNORE_INDEX)).sum(1)
 
         found: dict[int, float] = {}
         with torch.no_grad(), self.compute_loss_context_manager(), torch.random.fork_rng(devices=[]):

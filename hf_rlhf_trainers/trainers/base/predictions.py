@@ -9,7 +9,7 @@ from transformers import Trainer
 from transformers.trainer_utils import PredictionOutput
 
 from ...checkpoints.failures import naming_failed_write
-from ...metrics.predictions import PREDICTIONS_NAME, write_predictions
+from ...metrics.output_files import PREDICTIONS_NAME, write_predictions
 
 Rows = list[dict[str, Any]]
 

@@ -10,11 +10,11 @@ from torch.nn.utils.rnn import pad_sequence
 
 from ...data.batches import batch_ranks, by_example
 from ...data.collators import PairwiseDataCollator
-from ...data.layouts import is_raw
-from ...data.ranked import RankingEncoder
-from ...data.rankings import CUT_COLUMN
-from ...losses.ranking import ABSENT, comparisons
-from ...metrics.predictions import scores_row
+from ...data.formats import is_raw
+from ...data.processors.reward import RewardProcessor
+from ...data.ranking import CUT_COLUMN
+from ...losses.preference import ABSENT, comparisons
+from ...metrics.output_files import scores_row
 from ...metrics.ranking import RankingTally
 from .accumulation import AccumulationMixin
 from .columns import ExampleColumnsMixin
@@ -73,7 +73,7 @@ class RankingMixin(PredictionsMixin, AccumulationMixin, ExampleColumnsMixin, ABC
             scores, lengths = outputs["logits"][:, 0], self._whole_lengths(inputs)
             self._train_tally.add(by_example(scores, ranks), ranks, by_example(lengths, ranks))
         if self.compute_loss_func is None:
-            return self._share_of_step(self._comparison_losses(outputs, inputs).sum(), count, num_items_in_batch)
+            return self.normalize_loss(self._comparison_losses(outputs, inputs).sum(), count, num_items_in_batch)
         if num_items_in_batch is None:
             return self.compute_loss_func(outputs, ranks, num_items_in_batch=count)
         return self.compute_loss_func(outputs, ranks, num_items_in_batch=num_items_in_batch) * self._averaged_processes
@@ -114,7 +114,7 @@ class RankingMixin(PredictionsMixin, AccumulationMixin, ExampleColumnsMixin, ABC
     def _passes_unchanged(self, row: Any, is_file: bool) -> bool:
         if self._uses_our_collator:
             return False
-        return RankingEncoder.is_tokenized(row) or not is_raw(row) or self._collator_reads_text()
+        return RewardProcessor.is_tokenized(row) or not is_raw(row) or self._collator_reads_text()
 
     def _default_collator(self) -> PairwiseDataCollator:
         return PairwiseDataCollator(self._tokenizer)

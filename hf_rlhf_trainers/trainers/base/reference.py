@@ -12,16 +12,16 @@ from torch import Tensor, nn
 from ...checkpoints.folder import SavedFolder, is_name
 from ...checkpoints.names import ARGUMENTS_NAME, FROZEN_COPY_NAME, GIVEN_REFERENCE_NAME
 from ...checkpoints.tensor_files import check_complete, read_tensors, write_tensors
-from ...distributed.sharding import copy_of, load_state, outline, whole_state
-from ...models.anatomy import is_encoder_decoder, is_peft_model, shares_weights, vocabulary_size, without_head
-from ...models.balancing import balancing_coefficient
-from ...models.bare_policy import BarePolicy
+from ...distributed.sharding import copy_of, full_state_dict, load_state, meta_state_dict
+from ...forward.actions import ActionRunner, TokenOutputs
+from ...forward.hooks import in_eval_mode
+from ...forward.router_loss import router_loss_coefficient
+from ...introspection import is_encoder_decoder, is_peft_model, shares_weights, unwrap_head, vocabulary_size
 from ...models.dropout import without_dropout
-from ...models.headed.base import HeadedModel
-from ...models.headed.policy import PolicyWithValueHead
-from ...models.interception import in_eval_mode
+from ...models.heads.base import ModelWithHead
+from ...models.heads.policy import PolicyWithValueHead
 from ...models.loading import load_language_model
-from ...models.runners.actions import ActionRunner, Actions
+from ...models.policy_wrapper import PolicyWrapper
 from ..validation import refuse_data_parallel
 from .engines import EnginesMixin
 from .fast_path import FastPathMixin
@@ -47,8 +47,8 @@ class ReferenceMixin(FastPathMixin, UnusedWeightsMixin, EnginesMixin, ModelSetup
         refuse_data_parallel(self)
         self._place_companions(self.model)
         self.model_accepts_loss_kwargs = False
-        if balancing_coefficient(self.model, None):
-            self._say_once(f"{type(self).__name__} adds no load-balancing loss, although the config asks for one.")
+        if router_loss_coefficient(self.model, None):
+            self.warning_once(f"{type(self).__name__} adds no load-balancing loss, although the config asks for one.")
 
     def training_step(self, model: nn.Module, inputs: dict[str, Any], num_items_in_batch: Any = None) -> Tensor:
         """Take a stock step without dropout, which would make the policy differ from itself."""
@@ -66,8 +66,8 @@ class ReferenceMixin(FastPathMixin, UnusedWeightsMixin, EnginesMixin, ModelSetup
 
     def _with_reference(
         self, batch: Mapping[str, Tensor], fast: bool, temperature: float = 1.0
-    ) -> tuple[Actions, Tensor]:
-        """The policy's `Actions` and the reference's log-probabilities [n]. Call it `within` the model."""
+    ) -> tuple[TokenOutputs, Tensor]:
+        """The policy's `TokenOutputs` and the reference's log-probabilities [n]. Call it `within` the model."""
         policy, own = self.model.pretrained_model, self.model.reference
         # The reference goes first: its logits are then gone, and ZeRO-3 expects backward for a module's last pass.
         with own.sharing(policy) if self._reference_runner is None else nullcontext() as shared:
@@ -80,12 +80,12 @@ class ReferenceMixin(FastPathMixin, UnusedWeightsMixin, EnginesMixin, ModelSetup
         runner = self._reference_runner
         with torch.no_grad(), in_eval_mode(self.model):
             if runner is None:
-                with self.model.reference.standing_in(self.model.pretrained_model):
+                with self.model.reference.activated(self.model.pretrained_model):
                     return self._runner.actions(batch, fast, temperature).log_probs
             is_packable = self._runner.path.fast
             path = runner.path or runner.choose_path(runner.model, self.args.device, None if is_packable else "plain")
             if is_packable and not path.fast:
-                self._say_once(f"The reference computes padded batches, because {path.reason}.")
+                self.warning_once(f"The reference computes padded batches, because {path.reason}.")
             runner.in_lockstep = self._runner.in_lockstep
             return runner.actions(batch, fast and path.fast, temperature).log_probs
 
@@ -94,12 +94,12 @@ class ReferenceMixin(FastPathMixin, UnusedWeightsMixin, EnginesMixin, ModelSetup
 
     def _wrapped(self, model: Any) -> Any:
         model = super()._wrapped(model)
-        if isinstance(model, HeadedModel) and not isinstance(model, PolicyWithValueHead):
+        if isinstance(model, ModelWithHead) and not isinstance(model, PolicyWithValueHead):
             raise ValueError(f"Expected a language model, with or without a value head, not a {type(model).__name__}.")
-        return model if isinstance(model, PolicyWithValueHead) else BarePolicy(model)
+        return model if isinstance(model, PolicyWithValueHead) else PolicyWrapper(model)
 
     def _unused_weights(self) -> list[Any]:
-        is_headed = isinstance(self.model, HeadedModel)
+        is_headed = isinstance(self.model, ModelWithHead)
         return [*self.model.head.parameters(), *self.model.companions.parameters()] if is_headed else []
 
     def _ready(self, model: Any) -> Any:
@@ -136,7 +136,7 @@ class ReferenceMixin(FastPathMixin, UnusedWeightsMixin, EnginesMixin, ModelSetup
         given = self._ref_model
         placing = {name: value for name, value in self._loading_options.items() if name in ("device_map", "max_memory")}
         loaded = load_language_model(given, dtype=model.dtype, **placing) if is_name(given) else given
-        reference = without_head(loaded)
+        reference = unwrap_head(loaded)
         if shares_weights(reference, model):
             raise ValueError("ref_model shares weights with the model, and would move with it. Leave it out.")
         if any(fact(reference) != fact(model) for fact in (vocabulary_size, is_encoder_decoder)):
@@ -148,8 +148,8 @@ class ReferenceMixin(FastPathMixin, UnusedWeightsMixin, EnginesMixin, ModelSetup
     def _prepare_for_training(self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: str | None) -> Any:
         self._place_companions(self.model)  # `model_init` makes new ones.
         trains = any(parameter.requires_grad for parameter in self.model.pretrained_model.parameters())
-        if isinstance(self.model, HeadedModel) and is_peft_model(self.model) and not trains:
-            self._say_once("The adapter is frozen, so the policy will not change. Load it with is_trainable=True.")
+        if isinstance(self.model, ModelWithHead) and is_peft_model(self.model) and not trains:
+            self.warning_once("The adapter is frozen, so the policy will not change. Load it with is_trainable=True.")
         if resume_from_checkpoint is not None and self._needs_reference:
             saved = SavedFolder(resume_from_checkpoint)
             if not self._has_ref_model and (given := saved.json(GIVEN_REFERENCE_NAME)):
@@ -158,7 +158,7 @@ class ReferenceMixin(FastPathMixin, UnusedWeightsMixin, EnginesMixin, ModelSetup
             if not saved.json(ARGUMENTS_NAME).get("save_only_model"):
                 self._restore_reference(saved)
             elif self._ref_model is None:
-                self._say_once(f"{saved} holds only the model, so the reference is the model that the trainer got.")
+                self.warning_once(f"{saved} holds only the model, so the reference is the model that the trainer got.")
         return super()._prepare_for_training(max_steps, train_dataloader, resume_from_checkpoint)
 
     def _checkpoint_needs(self) -> list[tuple[str, ...]]:
@@ -172,7 +172,7 @@ class ReferenceMixin(FastPathMixin, UnusedWeightsMixin, EnginesMixin, ModelSetup
             note = json.dumps({"name_or_path": self._ref_model_name})
             (folder / GIVEN_REFERENCE_NAME).write_text(note + "\n", encoding="utf-8")
         if self._keeps_frozen_copy:
-            tensors = whole_state(self.model.companions["reference"], keep=self.args.should_save)
+            tensors = full_state_dict(self.model.companions["reference"], keep=self.args.should_save)
         elif self._keeps_adapter_reference:
             tensors = self.model.reference_state()
         else:
@@ -184,7 +184,7 @@ class ReferenceMixin(FastPathMixin, UnusedWeightsMixin, EnginesMixin, ModelSetup
         """The trainer may have been given the checkpoint's policy, and taken that for the reference."""
         if self._keeps_frozen_copy:
             reference, file = self.model.companions["reference"], saved.required(FROZEN_COPY_NAME)
-            check_complete(file, tensors := read_tensors(file), outline(reference))
+            check_complete(file, tensors := read_tensors(file), meta_state_dict(reference))
             load_state(reference, tensors)
         elif self._keeps_adapter_reference:
             file = saved.required(FROZEN_COPY_NAME)
@@ -199,4 +199,4 @@ class ReferenceMixin(FastPathMixin, UnusedWeightsMixin, EnginesMixin, ModelSetup
     def _keeps_adapter_reference(self) -> bool:
         """A model with a value head saves its own reference with itself."""
         uses_own = self._needs_reference and not self._has_ref_model and self.model.reference.kind is not None
-        return uses_own and isinstance(self.model, BarePolicy)
+        return uses_own and isinstance(self.model, PolicyWrapper)

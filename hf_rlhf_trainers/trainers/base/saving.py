@@ -13,14 +13,14 @@ from ...checkpoints.atomic import replacing
 from ...checkpoints.folder import SavedFolder, is_name
 from ...checkpoints.names import ARGUMENTS_NAME
 from ...checkpoints.trainable import check_base
-from ...models.adapter_files import resized_tables, write_adapter
-from ...models.anatomy import is_peft_model, without_head
-from ...models.headed.base import HeadedModel
+from ...introspection import is_peft_model, unwrap_head
+from ...models.base import SavableWrapper
+from ...models.heads.base import ModelWithHead
 from ...models.loading import load_processor_files
-from ...models.opening import restore_normalization
 from ...models.options import Loading
-from ...models.processors import write_processor
-from ...models.savable import SavableWrapper
+from ...models.peft.files import resized_tables, write_adapter
+from ...models.pretrained import restore_normalization
+from ...models.processor_files import write_processor
 from ...models.saving import complete_adapter, describe, restore_model, write_model
 from .loaders import LoadersMixin
 
@@ -38,14 +38,14 @@ class SavingMixin(LoadersMixin):
         is_live = isinstance(self.processing_class, ProcessorMixin)
         self._processor_files = {} if is_live else load_processor_files(self.model, self._tokenizer, saved)
         if self._saves_only_trainable:  # Now, and not at the first checkpoint.
-            check_base(without_head(self.model), self.args.output_dir)
+            check_base(unwrap_head(self.model), self.args.output_dir)
 
     def _save(self, output_dir: str | None = None, state_dict: dict[str, Any] | None = None) -> None:
         if not self.args.should_save:
             return super()._save(output_dir, state_dict)
         folder = Path(output_dir or self.args.output_dir)
         if self._saves_only_trainable:
-            check_base(without_head(self.model), folder)
+            check_base(unwrap_head(self.model), folder)
         with replacing(folder) as staging:
             if is_peft_model(self.model) and (folder / _MODEL_CARD_NAME).is_file():  # peft adds to the one it finds.
                 shutil.copy(folder / _MODEL_CARD_NAME, staging)
@@ -99,7 +99,7 @@ class SavingMixin(LoadersMixin):
             return False  # On a node without the folder, stock loading says so.
         model, saved = self.model, SavedFolder(folder)
         has_one_adapter = is_peft_model(model) and list(model.peft_config) == ["default"]
-        if saved.metadata.head is not None and not isinstance(model, HeadedModel):
+        if saved.metadata.head is not None and not isinstance(model, ModelWithHead):
             raise ValueError(f"{folder} holds a {saved.metadata.head.model}, whose head this model has no place for.")
         if isinstance(model, SavableWrapper):
             model.restore(saved)

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from ...checkpoints.folder import SavedFolder
 from ...checkpoints.names import FROZEN_TOWERS_NAME
 from ...checkpoints.resuming import has_optimizer
-from ...models.anatomy import forward_parameters
+from ...introspection import forward_parameters
 from ...models.migration import match_checkpoint
 from ...models.towers import TEXT_INPUTS, tower_names, tower_weights
 from .unused import UnusedWeightsMixin
@@ -29,7 +29,7 @@ class TowersMixin(UnusedWeightsMixin):
         """Take a stock step."""
         for name in inputs.keys() & forward_parameters(self.model) - TEXT_INPUTS if self._frozen_towers else ():
             if isinstance(inputs[name], Tensor) and inputs[name].is_floating_point():
-                self._say_once(
+                self.warning_once(
                     f"A batch holds {name}, but {', '.join(self._frozen_towers)} will not train, because the first "
                     f"training row is text alone. To train that too, put a row with {name} first."
                 )

@@ -1,0 +1,219 @@
+"""Recognising a row's layout from its columns, and reading it as a `Record`."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from .chat.messages import Message, message, read_messages
+from .errors import DataError, short, unexpected
+from .records import Content, Record
+from .values import (
+    Row,
+    check_texts,
+    is_blank,
+    read_list,
+    read_margin,
+    read_number,
+    read_scores,
+    read_structure,
+    read_text,
+    texts_in,
+)
+
+_RANKING_COLUMNS = ("chosen", "rejected", "responses")
+_SINGLE_COLUMNS = ("completion", "messages", "conversations", "output", "text")
+RESPONSE_COLUMNS = (*_RANKING_COLUMNS, *_SINGLE_COLUMNS)
+PROMPT_COLUMNS = ("prompt", "instruction")
+OPTIONAL_COLUMNS = ("input", "system", "history", "scores", "margin", "reward", "tools", "chat_template_kwargs")
+
+_PROMPT_LIKE = (*PROMPT_COLUMNS, "question", "query", "context", "input", "history", "system", "system_prompt")
+_ANSWER_LIKE = ("answer", "response", "output")
+EXPECTED_LAYOUTS = (
+    "text, messages, prompt + completion, chosen + rejected, prompt + responses, instruction + output, conversations, "
+    "or prompt alone. For other names set `columns`, as in prompt=question,completion=answer"
+)
+
+
+def is_raw(row: Any) -> bool:
+    """Whether `row` has columns that `read_record` reads."""
+    if not isinstance(row, Mapping):
+        return False
+    return _response_column(row, True) is not None or any(column in row for column in PROMPT_COLUMNS)
+
+
+def read_record(row: Row, ranking: bool = True) -> Record:
+    """Read a row of any layout. If it fits several, `ranking` prefers those that compare responses."""
+    if not is_raw(row):
+        found = f"the columns {short(list(row))}" if isinstance(row, Mapping) else short(row)
+        raise DataError(f"found {found}; expected {EXPECTED_LAYOUTS}")
+    fields, column = _Fields(row), _response_column(row, ranking)
+    responses = _responses(fields, column)
+    lacks_question = column == "messages" and responses[0][0]["role"] == "assistant" and fields.has("prompt")
+    prompt_column, prompt = _prompt(fields, "completion" if lacks_question else column)
+    if prompt_column == "instruction" and len(responses) == 1:
+        # Alpaca's history is part of what is learnt, as a conversation's earlier turns are.
+        responses = [prompt + _as_reply(responses[0])]
+        prompt = None
+    prompt, responses = _in_one_form(prompt, responses)
+    if prompt_column == "prompt" and not prompt and _is_left_out(row["prompt"], responses):
+        prompt_column = None  # It was taken for a copy of the conversations' start, and is none.
+        del fields.read["prompt"]
+
+    options: dict[str, Any] = {}
+    if not isinstance(prompt, str):
+        prompt, options = _system_message(fields, prompt or responses[0]) + prompt, _template_options(fields)
+    scores, margin = _scores(fields, column, len(responses)), read_margin(fields) if len(responses) > 1 else 0.0
+    check_texts(fields.read)
+    layout = _layout_name(prompt_column, column, len(responses), scores is not None)
+    others = {name: row[name] for name in row if name not in fields.read}
+    return Record(prompt, tuple(responses), scores, margin, options, layout, others)
+
+
+def overlooked_note(record: Record, suspects: tuple[str, ...] = ()) -> str:
+    """A sign that the row's text did not all reach its record, to follow "3 of 8 rows"."""
+    suspects = suspects or (_PROMPT_LIKE if record.responses else _PROMPT_LIKE + _ANSWER_LIKE)
+    # Beside a prompt or a conversation, `text` is usually the whole example once more.
+    for column in (*suspects, "text") if record.prompt == "" else suspects:
+        if _is_left_out(record.other_columns.get(column), record.wholes()):
+            return f"have text in `{column}` that is left out; to use it, join it to another column or set `columns`"
+    return "have no text in any response" if record.responses and not any(record.responses) else ""
+
+
+def _is_left_out(value: Any, content: Any) -> bool:
+    is_messages = isinstance(value, list) and all(isinstance(item, Mapping) for item in value)
+    texts = texts_in([item.get("content") for item in value] if is_messages else value)
+    return any(not any(text.strip() in kept for kept in texts_in(content)) for text in texts)
+
+
+class _Fields(dict[str, Any]):
+    """A row that remembers which of its fields were asked for with `get`."""
+
+    def __init__(self, row: Row) -> None:
+        super().__init__(row)
+        self.read: dict[str, Any] = {}
+
+    def get(self, column: str, default: Any = None) -> Any:
+        self.read[column] = super().get(column, default)
+        return self.read[column]
+
+    def has(self, column: str) -> bool:
+        return super().get(column) is not None
+
+
+def _response_column(row: Row, ranking: bool) -> str | None:
+    # Beside `chosen`, ShareGPT's conversation is only the prompt.
+    ranking = ranking or (row["chosen"] is not None if "chosen" in row and "conversations" in row else False)
+    preferred = _RANKING_COLUMNS + _SINGLE_COLUMNS if ranking else _SINGLE_COLUMNS + _RANKING_COLUMNS
+    columns = [column for column in preferred if column in row and (column != "output" or "instruction" in row)]
+    # Arrow fills the columns that a row lacks with None, so a column with a value goes before one without.
+    return next((column for column in columns if row[column] is not None), columns[0] if columns else None)
+
+
+def _responses(fields: _Fields, column: str | None) -> list[Any]:
+    if column is None:
+        return []
+    value = fields.get(column)
+    if column in ("chosen", "rejected"):
+        return [_content(fields.get(side), side) for side in ("chosen", "rejected")]
+    if column in ("messages", "conversations"):
+        return [read_messages(value, column)]
+    if column == "responses" or (column == "output" and isinstance(value, list)):
+        return [_content(item, f"{column}[{index}]") for index, item in enumerate(read_list(value, column))]
+    return [_content(value, column)]
+
+
+def _prompt(fields: _Fields, response_column: str | None) -> tuple[str | None, Any]:
+    """The column that holds the prompt, and the prompt. Both are None if the responses are whole."""
+    if response_column in ("messages", "conversations", "text"):
+        return None, None
+    if fields.has("prompt") and response_column != "output":
+        return "prompt", _content(fields.get("prompt"), "prompt")
+    if fields.has("instruction") or response_column == "output":
+        return "instruction", _alpaca_prompt(fields)
+    for column in filter(fields.has, ("conversations", "messages")):
+        turns = read_messages(fields.get(column), column)
+        if turns[-1]["role"] != "assistant":
+            return column, turns
+        if column == "conversations":
+            raise DataError("`conversations` ends with an answer; expected it to end where `chosen` would reply")
+    # A pair may be whole; anything else that has the column has lost its prompt.
+    if response_column not in _RANKING_COLUMNS and (lost := [name for name in PROMPT_COLUMNS if name in fields]):
+        raise unexpected(lost[0], None, "text or a list of messages")
+    return None, None
+
+
+def _alpaca_prompt(fields: _Fields) -> list[Message]:
+    turns, history, expected = [], fields.get("history"), "a list of [question, answer] pairs"
+    history = [] if is_blank(history) else read_structure(history, "history", expected)
+    if not isinstance(history, list | tuple):
+        raise unexpected("history", history, expected)
+    for pair in history:
+        if not isinstance(pair, list | tuple) or [type(text) for text in pair] != [str, str]:
+            raise unexpected("history", history, expected)
+        turns += [message("user", pair[0]), message("assistant", pair[1])]
+    parts = [read_text(fields.get("instruction"), "instruction")]
+    if not is_blank(fields.get("input")):
+        parts.append(read_text(fields.get("input"), "input"))
+    return read_messages([*turns, message("user", "\n".join(filter(None, parts)))], "history")
+
+
+def _content(value: Any, column: str) -> Content:
+    if isinstance(value, str):
+        return value
+    value = read_structure(value, column, "")
+    if isinstance(value, Mapping) and "0" in value:
+        raise unexpected(column, value, "one row's text; from pandas, save with to_json(orient='records')")
+    if not value or not isinstance(value, list | tuple | Mapping):
+        raise unexpected(column, value, "text or a list of messages")
+    return read_messages(value, column)
+
+
+def _as_reply(response: Content) -> list[Message]:
+    return [message("assistant", response)] if isinstance(response, str) else response
+
+
+def _in_one_form(prompt: Content | None, responses: list[Any]) -> tuple[Any, list[Any]]:
+    if all(isinstance(part, str) for part in (prompt or "", *responses)):
+        return prompt or "", responses
+    responses = [_as_reply(response) for response in responses]
+    # Many preference sets repeat the prompt at the start of both conversations.
+    if isinstance(prompt, str):
+        repeated = not prompt or all(response[0]["role"] != "assistant" for response in responses)
+        return [] if repeated else [message("user", prompt)], responses
+    if prompt and responses and all(response[: len(prompt)] == prompt for response in responses):
+        return prompt, [response[len(prompt) :] for response in responses]
+    return prompt or [], responses
+
+
+def _system_message(fields: _Fields, opening: list[Message]) -> list[Message]:
+    if opening[0]["role"] == "system" or is_blank(fields.get("system")):
+        return []
+    return [message("system", read_text(fields.get("system"), "system"))]
+
+
+def _template_options(fields: _Fields) -> dict[str, Any]:
+    options: dict[str, Any] = {}
+    if not is_blank(keywords := fields.get("chat_template_kwargs")):
+        if not isinstance(keywords := read_structure(keywords, "chat_template_kwargs", "a dict"), Mapping):
+            raise unexpected("chat_template_kwargs", keywords, "a dict")
+        options = {key: value for key, value in keywords.items() if value is not None}
+    if not is_blank(tools := fields.get("tools")) and (tools := read_structure(tools, "tools", "a list of schemas")):
+        options["tools"] = read_list(tools, "tools", "a list of schemas")
+    return options
+
+
+def _scores(fields: _Fields, column: str | None, responses: int) -> tuple[float, ...] | None:
+    if column == "responses":
+        return read_scores(fields, responses)
+    if responses == 1 and not is_blank(fields.get("reward")):
+        return (read_number(fields.get("reward"), "reward"),)
+    return None
+
+
+def _layout_name(prompt_column: str | None, column: str | None, responses: int, scored: bool) -> str:
+    if prompt_column == "instruction" or "conversations" in (prompt_column, column):
+        family = "Alpaca" if prompt_column == "instruction" else "ShareGPT"
+        return family + {0: " prompts", 1: ""}.get(responses, " ranking")
+    columns = [prompt_column, *(("chosen", "rejected") if column in ("chosen", "rejected") else (column,))]
+    if scored:
+        columns.append("scores" if column == "responses" else "reward")
+    return " + ".join(filter(None, columns))

@@ -1,0 +1,195 @@
+"""CSV and TSV files, whose cells stay as they were typed."""
+
+import csv
+import json
+import re
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import Any, TextIO
+
+from ..chat.messages import ROLES
+from ..columns import plain_name
+from ..errors import DataError, short, unexpected
+from ..formats import EXPECTED_LAYOUTS
+from ..values import MAX_ROW_SIZE, read_python_literal
+from .lines import TOO_LARGE, ParsedRow, limited_lines
+
+_DELIMITERS = ",;\t|"
+_NO_DELIMITER = "\x1f"  # With one column, a comma is text whether or not its cell is quoted.
+_HEADER_SEARCH_LINES = 50
+_MESSAGES_START = re.compile(r"""\s*\[?\s*\{\s*["'](role|content|from|value)["']""")
+_QUOTED_CELL = re.compile(r'"[^"]*(""[^"]*)*"')
+_NUMPY_SEPARATOR = re.compile(r"\}\n \{")
+
+
+@dataclass(frozen=True)
+class Table:
+    """How a file is laid out.
+
+    Attributes:
+        header: The columns' names.
+        header_line: The line that holds them, from 1.
+        delimiter: What separates cells.
+        spaced: Whether a space follows each delimiter.
+        quoted: Whether quotation marks enclose cells, or are only text.
+    """
+
+    header: tuple[str, ...]
+    header_line: int
+    delimiter: str
+    spaced: bool = False
+    quoted: bool = True
+
+    @classmethod
+    def find(cls, file: TextIO, wanted: Collection[str], say: Callable[[str], None]) -> "Table":
+        """Take as the header the line that has most of the `wanted` names, under whichever delimiter."""
+        lines = [line or "" for line in islice(limited_lines(file), _HEADER_SEARCH_LINES)]
+        candidates = [table for number, line in enumerate(lines, 1) for table in _as_headers(line, number)]
+        if not candidates:
+            raise DataError("it has no rows")
+
+        def matches(table: Table) -> int:
+            return len({plain_name(name) for name in table.header} & {*wanted})
+
+        table = max(candidates, key=lambda table: (matches(table), -table.header_line, len(table.header)))
+        names = [name for name in table.header if name]
+        above = [other for other in candidates if other.header_line < table.header_line]
+        # One known name in a line that is as full as those above it is more likely a cell than a header.
+        as_full = [
+            other
+            for other in above
+            if other.delimiter == table.delimiter and len([*filter(None, other.header)]) >= len(names)
+        ]
+        if not matches(table) or (matches(table) == 1 < len(names) and as_full):
+            found = short(list(max(candidates[: 3 * len(_DELIMITERS)], key=lambda table: len(table.header)).header))
+            raise DataError(f"found the header {found}; expected {EXPECTED_LAYOUTS}")
+        if repeated := [name for name in names if names.count(name) > 1 and plain_name(name) in wanted]:
+            raise DataError(f"line {table.header_line}: the header has {repeated[0]!r} twice; expected it once")
+        if table.header_line > 1:
+            say(f"taking line {table.header_line} as the header, and skipping what is above it")
+        if len(table.header) == 1:
+            return replace(table, delimiter=_NO_DELIMITER)
+        is_tsv = table.delimiter == "\t" and '"' not in lines[table.header_line - 1]
+        return table._with_tsv_quoting(file, say) if is_tsv else table
+
+    def rows(self, file: TextIO) -> Iterator[ParsedRow]:
+        """The rows below the header, but for blank ones and repeats of the header."""
+        return (self._row(line, cells) for line, cells in self._cells(file))
+
+    def _with_tsv_quoting(self, file: TextIO, say: Callable[[str], None]) -> "Table":
+        """Spreadsheets quote the cells of a TSV file, and most programs do not."""
+        plain = replace(self, quoted=False)
+        if (plain_rows := plain._regular_rows(file)) is None:
+            return self
+        example, has_doubled_mark, has_loose_mark = None, False, False
+        for cell in (cell for _, cells in plain._cells(file) for cell in cells if '"' in cell):
+            is_quoted, example = bool(_QUOTED_CELL.fullmatch(cell)), example or cell
+            has_doubled_mark |= is_quoted and '"' in cell[1:-1]
+            has_loose_mark |= not is_quoted
+        if not has_loose_mark:
+            if example and not has_doubled_mark:
+                say(f"taking the marks around {short(example)} as quoting, not as text; to keep them, save it as CSV")
+            return self
+        if (quoted_rows := self._regular_rows(file)) in (None, plain_rows):
+            return plain
+        if has_doubled_mark:
+            return self
+        raise DataError(
+            f"it has {quoted_rows} rows if the mark in {short(example)} is quoting, and {plain_rows} if it is text; "
+            "save it as CSV or JSON Lines"
+        )
+
+    def _regular_rows(self, file: TextIO) -> int | None:
+        """The number of rows, if all fit the header."""
+        with suppress(DataError):
+            fitting = Counter(self._fits(cells) for _, cells in self._cells(file))
+            return None if fitting[False] else fitting[True]
+        return None
+
+    def _fits(self, cells: list[str]) -> bool:
+        named = max(index for index, name in enumerate(self.header) if name) + 1
+        return len(cells) >= named and not "".join(cells[named:]).strip()
+
+    def _cells(self, file: TextIO) -> Iterator[tuple[int, list[str]]]:
+        file.seek(0)
+        quoting: Any = csv.QUOTE_MINIMAL if self.quoted else csv.QUOTE_NONE
+        lines = _refusing_long(islice(limited_lines(file), self.header_line, None))
+        reader = csv.reader(lines, delimiter=self.delimiter, quoting=quoting, skipinitialspace=self.spaced, strict=True)
+        while True:
+            line = self.header_line + reader.line_num + 1
+            try:
+                with _cells_of_any_size():
+                    cells = next(reader, None)
+            except DataError as error:
+                raise DataError(f"line {line}: {error}") from None
+            except csv.Error as error:  # Final, because nothing shows where the next row starts.
+                cause = f"{TOO_LARGE}, or a quoted cell is not closed" if "limit" in str(error) else _QUOTING
+                raise DataError(f"line {line}: {cause}") from None
+            if cells is None:
+                return
+            if "".join(cells).strip(" \t\x1a") and tuple(cell.strip(" \ufeff") for cell in cells) != self.header:
+                yield line, cells
+
+    def _row(self, line: int, cells: list[str]) -> ParsedRow:
+        if not self._fits(cells):
+            advice = f"; a cell that holds {self.delimiter!r} or a line break must be in double quotes"
+            problem = f"found {len(cells)} cells, {short(cells)}; expected {len(self.header)}, as in the header{advice}"
+            return ParsedRow(line, problem=problem)
+        try:
+            named = zip(self.header, cells, strict=False)
+            return ParsedRow(line, {name: _text_or_messages(cell, name) for name, cell in named if name})
+        except DataError as error:
+            return ParsedRow(line, problem=str(error))
+
+
+_QUOTING = 'a quoted cell is not closed, or goes on after its closing quote; inside a cell, write " as ""'
+
+
+def _as_headers(line: str, number: int) -> Iterator[Table]:
+    for delimiter in _DELIMITERS if line.strip() else ():
+        spaced = delimiter in line and line.count(delimiter) == line.count(f"{delimiter} ")
+        with suppress(csv.Error):
+            cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=spaced))
+            yield Table(tuple(cell.strip() for cell in cells), number, delimiter, spaced)
+
+
+def _refusing_long(lines: Iterable[str | None]) -> Iterator[str]:
+    for line in lines:
+        if line is None:
+            raise DataError(TOO_LARGE)
+        yield line
+
+
+@contextmanager
+def _cells_of_any_size() -> Iterator[None]:
+    """The csv module's limit, 131,072 characters, is one setting for the whole process."""
+    previous = csv.field_size_limit(MAX_ROW_SIZE)
+    try:
+        yield
+    finally:
+        csv.field_size_limit(previous)
+
+
+def _text_or_messages(cell: str, column: str) -> Any:
+    """A cell that spells out messages, in JSON or as pandas and `datasets` write them, is those messages."""
+    if not _MESSAGES_START.match(cell):
+        return cell
+    for parse in (json.loads, _python_literal):
+        with suppress(ValueError, RecursionError):
+            value = parse(cell)
+            items = value if isinstance(value, list) else [value]
+            return value if any(map(_is_message, items)) else cell
+    if cell.lstrip().startswith("[") and re.search(r"""["'](user|human|assistant|gpt)["']""", cell):
+        raise unexpected(column, cell, "these messages to be complete JSON")
+    return cell
+
+
+def _python_literal(cell: str) -> Any:
+    return read_python_literal(_NUMPY_SEPARATOR.sub("}, {", cell.strip()))
+
+
+def _is_message(item: Any) -> bool:
+    return isinstance(item, dict) and str(item.get("role", item.get("from"))).lower() in ROLES

@@ -1,0 +1,1 @@
+"""For each kind of training, a dataset's row as token ids."""

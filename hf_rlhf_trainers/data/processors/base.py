@@ -1,0 +1,93 @@
+"""One dataset row in, one row of token ids out, with an account of what was cut."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from ..errors import DataError, short
+from ..records import Record
+from ..stats import Encoded
+from ..tokenizing import RecordTokenizer
+from ..values import Row
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What a row must fit. None is no limit.
+
+    Attributes:
+        max_length: Longer rows are cut.
+        positions: Rows that are still longer than this are an error.
+        embeddings: Token ids from this one up are an error.
+    """
+
+    max_length: int | None = None
+    positions: int | None = None
+    embeddings: int | None = None
+
+    def leaving(self, room: int) -> "Limits":
+        """The limits of a decoder's prompt, after which a completion needs `room` tokens."""
+        if self.max_length is None:
+            return self
+        if room >= self.max_length:
+            raise ValueError(f"max_completion_length={room} leaves no room for a prompt in {self.max_length} tokens.")
+        return replace(self, max_length=self.max_length - room, positions=self.positions and self.positions - room)
+
+    def check(self, ids: list[int]) -> list[int]:
+        """Return `ids` if the model can run them."""
+        if not ids:
+            raise DataError("it has no tokens")
+        if self.positions is not None and len(ids) > self.positions:
+            raise DataError(f"it has {len(ids)} tokens and the model has {self.positions} positions; lower max_length")
+        if self.embeddings is not None and not 0 <= min(ids) <= max(ids) < self.embeddings:
+            raise DataError(
+                f"it holds token id {min(ids) if min(ids) < 0 else max(ids)}, but the model has only "
+                f"{self.embeddings} embeddings; use the model's own tokenizer, or call "
+                "model.resize_token_embeddings(len(tokenizer)) after adding tokens"
+            )
+        return ids
+
+
+class RowProcessor(ABC):
+    """Turns raw or tokenised rows into what a collator takes. `tokenizer` may be None if no row is raw.
+
+    Attributes:
+        fits_table: Whether `features` covers an encoded row. If not, a row is encoded again whenever it is read.
+    """
+
+    fits_table = True
+
+    def __init__(self, tokenizer: Any, limits: Limits) -> None:
+        self.tokenizer, self.limits = tokenizer, limits
+        openers = (getattr(tokenizer, name, None) for name in ("bos_token_id", "cls_token_id"))
+        self._opening_ids = {token for token in openers if token is not None}
+
+    @cached_property
+    def records(self) -> RecordTokenizer:
+        """The tokenizer step for raw rows."""
+        if self.tokenizer is None:
+            raise DataError("it is text, so the trainer needs a tokenizer; pass it as processing_class")
+        return RecordTokenizer(self.tokenizer)
+
+    @staticmethod
+    @abstractmethod
+    def is_tokenized(row: Any) -> bool:
+        """Whether `row` already holds token ids."""
+
+    @abstractmethod
+    def __call__(self, row: Row) -> Encoded:
+        """Encode one row, or raise a `DataError`."""
+
+    @abstractmethod
+    def read(self, row: Row) -> Record:
+        """A raw row's record, in the layout that suits this encoder if it fits several."""
+
+    @abstractmethod
+    def features(self, datasets: Any) -> dict[str, Any]:
+        """The type of every column that an encoded row may have, given the `datasets` module."""
+
+
+def other_columns_hint(record: Record) -> str:
+    """For a record that lacks its response, the end of a message that points to where it may be."""
+    return f". If one of {short(list(record.other_columns))} holds it, set `columns`" if record.other_columns else ""

@@ -1,0 +1,92 @@
+"""Rows to sample completions for."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from ..errors import DataError
+from ..formats import PROMPT_COLUMNS, RESPONSE_COLUMNS, overlooked_note, read_record
+from ..ranking import unpadded
+from ..records import Content, Record
+from ..stats import Encoded
+from ..truncation import keep_end, keep_start
+from ..values import Row
+from .base import Limits, RowProcessor
+
+_RESERVED = ("prompts", "completions", "completion_ids")
+_CONTEXT = ("system", "system_prompt", "history")  # Any other column may be meant for the reward functions alone.
+
+
+@dataclass(frozen=True)  # No tuple, so that loaders, which convert what lies in one, leave the columns alone.
+class Prompt:
+    """What a completion is sampled for.
+
+    Attributes:
+        ids: The tokens that the model reads, cut to fit.
+        content: The whole prompt as the dataset has it: text, or messages.
+        columns: The row's other fields.
+    """
+
+    ids: list[int]
+    content: Content
+    columns: dict[str, Any]
+
+
+class PromptProcessor(RowProcessor):
+    """Encodes the prompt of a row of any layout, and keeps all its other fields for the reward functions.
+
+    `limits.max_length` is the prompt's own.
+    """
+
+    fits_table = False
+
+    def __init__(self, tokenizer: Any, limits: Limits, encoder_decoder: bool = False) -> None:
+        super().__init__(tokenizer, limits)
+        self.encoder_decoder = encoder_decoder
+
+    @staticmethod
+    def is_tokenized(row: Any) -> bool:
+        """Whether `row` has `input_ids`."""
+        return isinstance(row, Mapping) and "input_ids" in row
+
+    def __call__(self, row: Row) -> Encoded:
+        if self.is_tokenized(row):
+            ids, note = unpadded(row, "input_ids"), ""
+            Limits(embeddings=self.limits.embeddings).check(ids)
+            content = row.get("prompt") or self.records.tokenizer.decode(ids, skip_special_tokens=True)
+        else:
+            record = self.read(row)
+            example = (self.records.for_encoder_decoder if self.encoder_decoder else self.records.for_decoder)(record)
+            ids, content, note = example.input_ids, record.prompt, overlooked_note(record, _CONTEXT) or example.note
+        columns = {name: value for name, value in row.items() if name not in ("prompt", "input_ids", "attention_mask")}
+        if taken := [name for name in _RESERVED if name in columns]:
+            raise DataError(f"it has a column `{taken[0]}`, which is an argument of the reward functions; rename it")
+
+        if self.encoder_decoder:
+            kept = keep_start(ids, self.limits.max_length, {self.tokenizer.eos_token_id})
+        else:
+            kept = keep_end(ids, self.limits.max_length, self._opening_ids)
+        encoded = {"input_ids": self.limits.check(kept), "content": content, "columns": columns}
+        return Encoded(encoded, (len(ids),), len(ids) - len(kept), note=note, is_chat=not isinstance(content, str))
+
+    def read(self, row: Row) -> Record:
+        """A raw row's record without its responses. A conversation's prompt is all before its last answer."""
+        if isinstance(row, Mapping) and any(row.get(column) is not None for column in PROMPT_COLUMNS):
+            return read_record({name: value for name, value in row.items() if name not in RESPONSE_COLUMNS})
+        record = read_record(row, ranking=False)
+        turns = record.prompt or record.responses[0] if record.is_conversation and record.responses else []
+        while turns and turns[-1]["role"] == "assistant":
+            turns = turns[:-1]
+        if not turns:
+            raise DataError("it has no prompt. If another column holds it, set `columns`, as in prompt=text")
+        return replace(record, prompt=turns, responses=())
+
+    def features(self, datasets: Any) -> dict[str, Any]:
+        """The ids alone."""
+        return {"input_ids": datasets.List(datasets.Value("int32"))}
+
+
+def collate_prompts(rows: Sequence[Row]) -> dict[str, list[Prompt]]:
+    """Encoded rows as a batch. Nothing is padded, since prompts are sampled for in batches of their own."""
+    return {"prompts": [Prompt(list(row["input_ids"]), copy.deepcopy(row["content"]), row["columns"]) for row in rows]}

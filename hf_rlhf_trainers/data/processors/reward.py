@@ -1,0 +1,95 @@
+"""Rows that a reward model reads: pairs, ranked responses and texts to score."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from ..errors import DataError
+from ..formats import overlooked_note, read_record
+from ..ranking import CUT_COLUMN, Ranking, is_tokenized
+from ..records import Record
+from ..stats import Encoded
+from ..truncation import keep_end
+from ..values import Row, read_text
+from .base import RowProcessor, other_columns_hint
+
+
+class RewardProcessor(RowProcessor):
+    """Encodes pairs, ranked responses and rows to score.
+
+    Each sequence is cut from its start without regard to its partners, so a text has the same tokens in a pair as
+    it has alone.
+    """
+
+    is_tokenized = staticmethod(is_tokenized)
+
+    def __call__(self, row: Row) -> Encoded:
+        record = None if is_tokenized(row) else self.read(row)
+        whole, note = (Ranking.from_row(row), "") if record is None else self._tokenize(record, row)
+        kept = [keep_end(ids, self.limits.max_length, self._opening_ids) for ids in whole.sequences]
+        lengths, fault = tuple(map(len, whole.sequences)), self._cutting_fault(whole, whole.sequences, kept)
+        cuts = [length - len(ids) for length, ids in zip(lengths, kept, strict=True)]
+        is_chat = record is not None and record.is_conversation
+        return Encoded(self._row(row, whole, kept, cuts), lengths, sum(cuts), fault, note, is_chat=is_chat)
+
+    def read(self, row: Row) -> Record:
+        """A raw row's record, as a ranking if it holds one."""
+        return read_record(row, ranking=True)
+
+    def features(self, datasets: Any) -> dict[str, Any]:
+        """The columns of pairs, of rankings and of single rows."""
+        ids = datasets.List(datasets.Value("int32"))
+        ranked = {"responses_ids": datasets.List(ids), "scores": ids, "margin": datasets.Value("float64")}
+        return {"chosen_ids": ids, "rejected_ids": ids, "input_ids": ids, CUT_COLUMN: ids, **ranked}
+
+    def _row(self, row: Row, whole: Ranking, kept: list[list[int]], cuts: list[int]) -> dict[str, Any]:
+        is_list = len(kept) > 2 or any(row.get(column) is not None for column in ("responses", "responses_ids"))
+        encoded = replace(whole, sequences=[self.limits.check(ids) for ids in kept]).to_row(is_list)
+        encoded |= {CUT_COLUMN: cuts} if len(set(cuts)) > 1 else {}  # Or the longer response would no longer show.
+        return encoded | ({"margin": whole.margin} if "margin" in row else {})
+
+    @staticmethod
+    def _cutting_fault(whole: Ranking, before: Sequence[Any], after: Sequence[Any]) -> str:
+        if any(after[a] == after[b] and before[a] != before[b] for a, b in whole.comparisons()):
+            return "max_length cuts off all that its responses differ in"
+        return ""
+
+    def _tokenize(self, record: Record, row: Row) -> tuple[Ranking, str]:
+        if not record.responses:
+            raise DataError(f"it has a prompt but no response to score{other_columns_hint(record)}")
+        if len(record.responses) == 1 and "chosen" in row:
+            raise DataError("`chosen` holds None; keep pairs and single texts in separate datasets")
+        sequences, note = self.records.sequences(record)
+        return Ranking.from_scores(sequences, record.scores, record.margin), overlooked_note(record) or note
+
+
+class TrainingRewardProcessor(RewardProcessor):
+    """A `RewardProcessor` for rows that must hold a preference."""
+
+    def __call__(self, row: Row) -> Encoded:
+        encoded = super().__call__(row)
+        if "input_ids" in encoded.row:
+            raise DataError("it has one response; training needs `chosen` + `rejected`, or `responses`")
+        if len(set(encoded.row.get("scores", [0, 1]))) < 2:
+            return encoded._replace(fault="no response is better than another")
+        return encoded
+
+
+class ScoringProcessor(RewardProcessor):
+    """A `RewardProcessor` that also takes the rows of a predictions file, each as its `prompt` and `predict`."""
+
+    def __call__(self, row: Row) -> Encoded:
+        if not is_prediction(row):
+            return super().__call__(row)
+        prompt, reply = row.get("prompt"), read_text(row["predict"], "predict")
+        ids = self.records.replied(prompt, reply) if isinstance(prompt, str) else None
+        return super().__call__(row if ids is None else {"input_ids": ids})
+
+    def read(self, row: Row) -> Record:
+        """A raw row's record. That of a prediction leaves out its label."""
+        return super().read({"prompt": row.get("prompt"), "completion": row["predict"]} if is_prediction(row) else row)
+
+
+def is_prediction(row: Any) -> bool:
+    """Whether `row` is a line of a predictions file."""
+    return isinstance(row, Mapping) and "predict" in row

@@ -1,0 +1,90 @@
+"""Watching and changing one pass through a model's own `forward`."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from ..introspection import unwrap_peft
+
+_LOCKS: WeakKeyDictionary[nn.Module, Any] = WeakKeyDictionary()
+
+
+def exclusively(model: Any) -> AbstractContextManager[Any]:
+    """A lock for the model's backbone. A pass puts hooks and settings into it, which another thread would meet."""
+    return _LOCKS.setdefault(unwrap_peft(model).base_model, threading.RLock())
+
+
+@contextmanager
+def patch_forward(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
+    """Call `forward` in place of the module's own. Its hooks still run."""
+    replaced = vars(module).get("forward")  # accelerate puts one there for a device map.
+    vars(module)["forward"] = forward
+    try:
+        yield
+    finally:
+        del vars(module)["forward"]
+        if replaced is not None:
+            vars(module)["forward"] = replaced
+
+
+@contextmanager
+def recording(modules: list[nn.Module]) -> Iterator[dict[nn.Module, Any]]:
+    """Collect the latest output of each of `modules`, in the order in which they finish."""
+    outputs: dict[nn.Module, Any] = {}
+
+    def record(module: nn.Module, _inputs: Any, output: Any) -> None:
+        if module in modules:  # `DataParallel`'s replicas share their hooks.
+            outputs[module] = output
+
+    with ExitStack() as stack:
+        for module in modules:
+            stack.enter_context(module.register_forward_hook(record))
+        yield outputs
+
+
+@contextmanager
+def last_hidden_state(model: nn.Module) -> Iterator[Callable[[], Tensor]]:
+    """Yield a function that gives the decoder's final states [rows, length, width] in the model's latest pass."""
+    latest: dict[int, Tensor] = {}  # By thread, since `DataParallel`'s replicas share their hooks.
+
+    def record(_module: nn.Module, _inputs: Any, output: Any) -> None:
+        latest[threading.get_ident()] = output[0]  # The decoder, or what wraps it, is the last to finish.
+
+    def read() -> Tensor:
+        if threading.get_ident() not in latest:
+            raise ValueError(
+                f"{type(model).__name__} calls no transformers model inside it, so its states cannot be read."
+            )
+        return latest[threading.get_ident()]
+
+    with ExitStack() as stack:
+        for module in model.modules():
+            # Llama 4 holds a whole language model, whose output is logits.
+            if isinstance(module, PreTrainedModel) and module is not model and not module.can_generate():
+                stack.enter_context(module.register_forward_hook(record))
+        yield read
+
+
+@contextmanager
+def in_eval_mode(model: nn.Module) -> Iterator[None]:
+    """Switch dropout off, and afterwards leave every module's mode as it was."""
+    modes = [(module, module.training) for module in model.modules()]
+    try:
+        model.eval()
+        yield
+    finally:
+        for module, training in modes:
+            module.training = training
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    """Run without dropout or gradients, and leave every module's mode and the random state as they were."""
+    with in_eval_mode(model), torch.no_grad(), torch.random.fork_rng(devices=[]):
+        yield

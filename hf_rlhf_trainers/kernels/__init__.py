@@ -1,0 +1,1 @@
+"""The heavy steps of a pass, on plain tensors: the vocabulary loss and attention."""

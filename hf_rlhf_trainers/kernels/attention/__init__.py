@@ -1,0 +1,1 @@
+"""Causal attention over a packed batch, in one process or round a ring."""

@@ -1,0 +1,158 @@
+"""Language models whose generation is steered by learnt Q values."""
+
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Self
+
+from torch import Tensor, nn, stack
+
+from ...checkpoints.folder import SavedFolder
+from ...checkpoints.formats import ILQL_HEADS, StoredHead, find_ilql_heads
+from ...checkpoints.metadata import HeadSettings
+from ...checkpoints.names import HEAD_NAME
+from ...forward.hooks import last_hidden_state
+from ...introspection import final_width, vocabulary_size
+from ..options import Loading, Tuning
+from .base import refuse_loading_options
+from .language import LanguageModelWithHead, check_live_model, extended_output
+from .q_heads import ILQLHeads
+from .value import load_layers
+
+
+class PolicyWithILQLHeads(LanguageModelWithHead):
+    """What the causal and the encoder-decoder class share, which is all but the kind of language model.
+
+    Attributes:
+        ilql_heads: The `ILQLHeads`.
+        beta: How far `generate` follows the advantages, unless it is told. It is saved with the model.
+    """
+
+    def __init__(self, pretrained_model: Any, heads: ILQLHeads) -> None:
+        super().__init__(pretrained_model, heads, ILQL_HEADS)
+        self.beta = 1.0
+
+    @classmethod
+    def from_pretrained(
+        cls, source: str | os.PathLike[str] | nn.Module, *, two_qs: bool | None = None, **options: Any
+    ) -> Self:
+        """Open a language model, with its saved ILQL heads if it has them, or else with new ones.
+
+        Args:
+            source: A name or a folder, in our layout or trlx's; or a live model, which is not copied.
+            two_qs: Whether there are two Q heads or one. By default two, or as many as were saved.
+            **options: `peft_config` and the other keywords of `Tuning` and `Loading`. The rest go to transformers.
+        """
+        tuning, stored, count = Tuning.take(options), None, 1 if two_qs is False else 2
+        if isinstance(source, str | os.PathLike):
+            loading = Loading.parse(options)
+            saved = loading.folder(source)
+            source, stored = cls._open_language_model(saved, loading)[0], find_ilql_heads(saved)
+        else:
+            refuse_loading_options(source, options)
+            check_live_model(source)
+        if stored is not None:
+            saved_count = 2 if "q_heads.1.0.weight" in stored.tensors else 1
+            if two_qs is not None and count != saved_count:
+                raise ValueError(f"two_qs is {two_qs}, but {stored.file} holds {saved_count} Q heads.")
+            count = saved_count
+        model = cls(source, ILQLHeads(final_width(getattr(source, "config", None)), vocabulary_size(source), count))
+        if stored is None:
+            model._mark_head_as_new()
+        else:
+            load_layers(model.head, stored)
+            model.take_settings(saved)
+        model._tune(tuning)
+        return model
+
+    @property
+    def head_layers(self) -> nn.Module:
+        """All the heads."""
+        return self.head
+
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        attention_mask: Tensor | None = None,
+        *,
+        labels: Tensor | None = None,
+        action_positions: Tensor | None = None,
+        within: Callable[[], Any] | None = None,
+        **inputs: Any,
+    ) -> Any:
+        """Run the language model once, and the heads where an action is chosen.
+
+        Args:
+            input_ids: [rows, width].
+            attention_mask: [rows, width].
+            labels: For the language model's own `loss`.
+            action_positions: [rows, length] true at the n tokens after which an action comes. The length is that of
+                the decoder's input. Without it no head runs.
+            within: See `LanguageModelWithHead`.
+            **inputs: The language model's other inputs.
+
+        Returns:
+            The language model's output, with unshifted `logits`; and row after row, in fp32, `value` [n], `qs`
+            [Q heads, n, vocabulary] and the lower target `target_q` [n, vocabulary].
+        """
+        if within is not None:
+            return within()
+        inputs = {"input_ids": input_ids, "attention_mask": attention_mask, "labels": labels, **inputs}
+        inputs = {name: value for name, value in inputs.items() if value is not None} | {"return_dict": True}
+        with last_hidden_state(self.transformers_model) as read_states:
+            output = self.pretrained_model(**inputs)
+        fields = {**output, "logits": self._without_prompt(output.logits, inputs)}
+        if action_positions is not None:
+            states = self._without_prompt(read_states(), inputs)
+            states, heads = states[action_positions.to(states.device).bool()], self.head
+            fields["value"], fields["target_q"] = heads.value(states), heads.target_q(states)
+            fields["qs"] = stack([head(states) for head in heads.q_heads])
+        return extended_output(type(output), ("qs", "target_q", "value"), fields)
+
+    def generate(self, inputs: Tensor | None = None, *args: Any, beta: float | None = None, **options: Any) -> Any:
+        """Generate as the language model does, with `beta` x (Q - V) added to each step's logits."""
+        beta = self.beta if beta is None else beta
+        if any(options.get(name) is not None for name in ("assistant_model", "prompt_lookup_num_tokens")):
+            raise ValueError("Assisted generation reads several tokens' logits at once, and only the last are shifted.")
+
+        def shift(_model: nn.Module, _inputs: Any, output: Any) -> None:
+            states = read_states()[:, -1]
+            advantages = self.head.target_q(states) - self.head.value(states)[:, None]
+            output["logits"] = output.logits[:, -1:].float() + beta * advantages[:, None].to(output.logits.device)
+
+        model = self.transformers_model
+        with last_hidden_state(model) as read_states, model.register_forward_hook(shift):
+            return super().generate(inputs, *args, **options)
+
+    def check_gives_values(self) -> None:
+        """Raise, since these heads give no score."""
+        raise ValueError("A model with ILQL heads gives no reward. Save it, and pass its folder to use its value head.")
+
+    def _stored_head(self, saved: SavedFolder) -> StoredHead:
+        if (stored := find_ilql_heads(saved)) is None:
+            raise ValueError(f"{Path(saved.name, HEAD_NAME)} is missing, or holds no ILQL heads.")
+        return stored
+
+    def take_settings(self, saved: SavedFolder) -> None:
+        """Take over what was saved about the heads, whose weights come from the same save."""
+        super().take_settings(saved)
+        if (settings := saved.metadata.head) is not None and settings.beta is not None:
+            self.beta = settings.beta
+
+    def _write_other_parts(
+        self, folder: Path, state: Mapping[str, Tensor], only_trainable: bool, settings: HeadSettings
+    ) -> HeadSettings:
+        return replace(settings, beta=self.beta)
+
+
+class AutoModelForCausalLMWithILQLHeads(PolicyWithILQLHeads):
+    """A decoder-only language model with a V head and Q heads. Make one with `from_pretrained` or `from_config`."""
+
+    _is_encoder_decoder = False
+
+
+class AutoModelForSeq2SeqLMWithILQLHeads(PolicyWithILQLHeads):
+    """An encoder-decoder with a V head and Q heads. Make one with `from_pretrained` or `from_config`."""
+
+    _is_encoder_decoder = True

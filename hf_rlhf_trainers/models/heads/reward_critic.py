@@ -1,0 +1,325 @@
+"""Reward models and critics: a head with one output on any `AutoModel` backbone."""
+
+import copy
+import logging
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedConfig
+
+from ...checkpoints.folder import is_name
+from ...checkpoints.formats import STOCK_HEAD, VALUE_HEAD, find_head, no_head_error
+from ...distributed.sharding import full_state_dict, has_shards
+from ...forward.hooks import exclusively, recording
+from ...forward.router_loss import has_experts, router_losses
+from ...forward.runner import ComputePath
+from ...forward.values import ValueRunner, valued_tokens
+from ...introspection import final_width, head_names, is_encoder_decoder
+from ...packing.padding import at_last_token, in_place_of, padding_last
+from ..normalization import Normalization
+from ..options import Loading, Tuning
+from .backbones import build_backbone, copy_of_backbone, live_backbone, open_backbone
+from .base import ModelWithHead, refuse_loading_options
+from .packed_rows import unpack_rows
+from .stock_classifier import has_score_layer
+from .value import Fp32Linear, new_layers, stored_layers
+
+logger = logging.getLogger(__name__)
+
+
+class ScoringModel(ModelWithHead):
+    """What `RewardModel` and `CriticModel` share, which is all but `forward`.
+
+    Both ways of making one take the keywords of `Loading` and `Tuning`, and pass others, such as
+    `attn_implementation` and `device_map`, on to transformers.
+
+    Attributes:
+        fast_path: Compute each distinct token once, where that is exact.
+    """
+
+    def __init__(
+        self, backbone: Any, head: nn.Module, value_head_prefix: str = STOCK_HEAD, fast_path: bool = True
+    ) -> None:
+        super().__init__(backbone, head, value_head_prefix)
+        self.config.value_head_prefix, self.config.num_labels = value_head_prefix, 1
+        self.fast_path = fast_path
+        self._paths: dict[bool, ComputePath] = {}
+
+    @classmethod
+    def from_backbone(
+        cls, backbone: Any, *, value_head_prefix: str = STOCK_HEAD, fast_path: bool = True, **options: Any
+    ) -> Self:
+        """Start a new head.
+
+        Args:
+            backbone: A name, a folder, a config or a live model. Any head that it has is left behind. A live model's
+                weights are shared, unless it is a reward model or has a value head.
+            value_head_prefix: The name of the head, unless the backbone's config has one.
+            fast_path: Compute each distinct token once, where that is exact.
+            **options: How to load the backbone, and which adapter to add.
+        """
+        tuning = Tuning.take(options)
+        if is_name(backbone):
+            loading = Loading.parse(options)
+            backbone = open_backbone(loading.folder(backbone), loading)
+        else:
+            refuse_loading_options(backbone, options)
+            if isinstance(backbone, PreTrainedConfig):
+                backbone = build_backbone(backbone, **options)
+            else:  # The new head's settings go into the config, where an old head has its own.
+                is_taken = isinstance(backbone, ModelWithHead) or hasattr(
+                    getattr(backbone, "config", None), "normalize_reward"
+                )
+                backbone = copy_of_backbone(backbone) if is_taken else live_backbone(backbone)
+        Normalization().store(backbone.config)
+        head = new_layers(final_width(backbone.config), bias=False)
+        model = cls(backbone, head, getattr(backbone.config, "value_head_prefix", value_head_prefix), fast_path)
+        model._mark_head_as_new()
+        model._tune(tuning)
+        return model
+
+    @classmethod
+    def from_pretrained(
+        cls,
+        source: str | os.PathLike[str] | nn.Module,
+        *,
+        value_head_prefix: str = STOCK_HEAD,
+        normalize_reward: bool | None = None,
+        fast_path: bool = True,
+        **options: Any,
+    ) -> Self:
+        """Open a model that has a trained head. One without is an error.
+
+        Args:
+            source: A name or a folder, in our layout or another library's; or a live reward model, which is copied.
+            value_head_prefix: The name of the head, unless the saved config has one.
+            normalize_reward: Whether to apply the saved mean and deviation. By default as was saved.
+            fast_path: Compute each distinct token once, where that is exact.
+            **options: How to load the backbone, and which adapter to add.
+        """
+        tuning = Tuning.take(options)
+        if isinstance(source, nn.Module):
+            refuse_loading_options(source, options)
+            model = cls(*_copy_reward_model(source, value_head_prefix), fast_path)
+        else:
+            loading = Loading.parse(options)
+            saved = loading.folder(source)
+            if (stored := find_head(saved, value_head_prefix)) is None:
+                raise no_head_error(saved)
+            backbone = open_backbone(saved, loading)
+            name = value_head_prefix if stored.name == VALUE_HEAD else stored.name
+            model = cls(backbone, stored_layers(stored, final_width(backbone.config)), name, fast_path)
+            model.take_settings(saved)
+        if normalize_reward is not None:
+            Normalization.of(model.config, normalize_reward).store(model.config)
+        model._tune(tuning)
+        return model
+
+    @property
+    def head_layers(self) -> nn.Module:
+        """The head itself."""
+        return self.head
+
+    @property
+    def compute_path(self) -> ComputePath:
+        """How the model's own `forward` computes a batch. The first use tests the model."""
+        if self.fast_path not in self._paths:
+            objection = None if self.fast_path else "fast_path=False"
+            path = self._paths[self.fast_path] = ValueRunner(self).choose_path(
+                self.forward, self._input_device, objection
+            )
+            if self.fast_path and not path.fast:
+                logger.warning(path.notice)
+        return self._paths[self.fast_path]
+
+    def add_peft_adapter(
+        self, peft_config: Any, new_token_ids: Sequence[int] = (), adapts_towers: bool = False
+    ) -> None:
+        """Freeze the backbone under a new adapter, which also learns the embeddings of `new_token_ids`."""
+        super().add_peft_adapter(peft_config, new_token_ids, adapts_towers)
+        self._paths = {}
+
+    @property
+    def _input_device(self) -> torch.device:
+        device = next(self.pretrained_model.parameters()).device
+        return torch.device("cpu") if device.type == "meta" else device
+
+    def _values_as_given(self, input_ids: Tensor, **inputs: Any) -> dict[str, Tensor]:
+        states = self.pretrained_model(input_ids=input_ids, **inputs)[0]
+        length = inputs.get("decoder_input_ids", input_ids).shape[1]  # Prompt tuning puts its own tokens in front.
+        return {"value": self.head(states[:, -length:]).squeeze(-1)}
+
+    def _token_values(
+        self,
+        input_ids: Tensor,
+        attention_mask: Tensor | None,
+        packed_seq_lens: Sequence[int] | Tensor | None,
+        ring_group: Any,
+        return_output: bool,
+        inputs: dict[str, Any],
+    ) -> tuple[Tensor, Tensor, Any]:
+        """Raw values and the mask of real tokens, both [rows, width], and if asked for the backbone's output."""
+        inputs = {name: value for name, value in inputs.items() if value is not None}
+        if "labels" in inputs:
+            raise TypeError(f"{type(self).__name__} computes no loss, so it takes no labels.")
+        if input_ids.dim() != 2 or (attention_mask is not None and attention_mask.shape != input_ids.shape):
+            raise ValueError("input_ids must be [rows, width], and attention_mask must have the same shape.")
+        real = given = torch.ones_like(input_ids, dtype=torch.bool) if attention_mask is None else attention_mask != 0
+        if packed_seq_lens is not None:
+            input_ids, real, inputs = unpack_rows(input_ids, given, packed_seq_lens, inputs)
+        runner, valued = ValueRunner(self), valued_tokens(real, inputs)
+        runner.path, runner.ring, runner.in_lockstep = self.compute_path, ring_group, has_shards(self)
+        if ring_group is not None and (return_output or inputs or not runner.path.fast):
+            cause = runner.path.reason or f"the call has {', '.join(inputs or ['return_output'])}"
+            raise ValueError(f"Ring attention needs the fast path, which is not taken because {cause}.")
+        if not return_output:
+            return runner.run(self.forward, input_ids, real, inputs), valued, None
+
+        if runner.path.row_by_row and not real.all():
+            raise ValueError("return_output needs one pass, and padding changes this model's results. Pass equal rows.")
+        runner.path = ComputePath(False, "return_output")
+        with recording([self.pretrained_model]) as outputs, router_losses(self, has_experts(self)) as losses:
+            values = runner.run(self.forward, input_ids, real, {**inputs, "return_dict": True})
+        output, length = outputs[self.pretrained_model], int(valued.sum(1).max())
+
+        def as_given(states: Tensor) -> Tensor:
+            states = in_place_of(valued, states[:, -length:])
+            return states if packed_seq_lens is None else in_place_of(given, states[valued.to(states.device)][None])
+
+        output["last_hidden_state"] = as_given(output.last_hidden_state)
+        for name in {"hidden_states", "decoder_hidden_states"} & output.keys():
+            output[name] = tuple(map(as_given, output[name]))
+        if losses:
+            output["aux_loss"] = losses[0]
+        return values, valued, output
+
+    def _stock_score(self, head: Mapping[str, Tensor]) -> Tensor | None:
+        return head["weight"] if head.keys() == {"weight"} and has_score_layer(self.config) else None
+
+
+class RewardModel(ScoringModel):
+    """Gives each sequence a reward, read at its last real token.
+
+    Make one with `from_backbone`, for a new head, or with `from_pretrained`, for a trained one.
+    """
+
+    def forward(
+        self,
+        input_ids: Tensor,
+        attention_mask: Tensor | None = None,
+        *,
+        packed_seq_lens: Sequence[int] | Tensor | None = None,
+        ring_group: Any = None,
+        return_output: bool = False,
+        values_only: bool = False,
+        **inputs: Any,
+    ) -> Any:
+        """Score a batch. In evaluation mode, scores are normalised if the config says so.
+
+        Args:
+            input_ids: [rows, width], padded on either side; or [1, N], the rows end to end.
+            attention_mask: The same shape, non-zero at real tokens.
+            packed_seq_lens: The rows' lengths, if they lie end to end.
+            ring_group: A process group whose ranks all pass this batch. Each computes a slice of its tokens, and all
+                get the whole result. The mean of their gradients, which DDP takes, is the gradient.
+            return_output: Also return the backbone's output, with its states in the places of `input_ids`.
+            values_only: See `ModelWithHead`.
+            **inputs: Other inputs of the backbone.
+
+        Returns:
+            [rows] rewards in fp32, or those and the output.
+        """
+        if values_only:
+            return self._values_as_given(input_ids, attention_mask=attention_mask, **inputs)
+        with exclusively(self):
+            values, real, output = self._token_values(
+                input_ids, attention_mask, packed_seq_lens, ring_group, return_output, inputs
+            )
+        rewards = at_last_token(values, real)
+        rewards = rewards if self.training else Normalization.of(self.config)(rewards)
+        return (rewards, output) if return_output else rewards
+
+
+class CriticModel(ScoringModel):
+    """Gives each action token a value: that of the state in which it was chosen, so read at the token before it.
+
+    `from_pretrained` also starts one from a trained reward model, with that model's head and normalisation.
+    """
+
+    def forward(
+        self,
+        input_ids: Tensor,
+        attention_mask: Tensor | None = None,
+        *,
+        num_actions: int | Sequence[int] | Tensor | None = None,
+        packed_seq_lens: Sequence[int] | Tensor | None = None,
+        ring_group: Any = None,
+        return_output: bool = False,
+        values_only: bool = False,
+        **inputs: Any,
+    ) -> Any:
+        """Value a batch's actions. Values are normalised if the config says so, in training too.
+
+        Args:
+            input_ids: [rows, width], padded on either side; or [1, N], the rows end to end.
+            attention_mask: The same shape, non-zero at real tokens.
+            num_actions: How many of a row's last real tokens are actions: one count, or one for each row. By default
+                all but the first. An encoder-decoder's actions are in `decoder_input_ids`, after its start token.
+            packed_seq_lens: The rows' lengths, if they lie end to end.
+            ring_group: A process group whose ranks all pass this batch. Each computes a slice of its tokens, and all
+                get the whole result. The mean of their gradients, which DDP takes, is the gradient.
+            return_output: Also return the backbone's output, with its states in the places of `input_ids`.
+            values_only: See `ModelWithHead`.
+            **inputs: Other inputs of the backbone.
+
+        Returns:
+            [rows, the most actions] values in fp32, from each row's first action on and 0 after its last; or those
+            and the output.
+        """
+        if values_only:
+            return self._values_as_given(input_ids, attention_mask=attention_mask, **inputs)
+        if is_encoder_decoder(self) and inputs.get("decoder_input_ids") is None:
+            raise ValueError(
+                "An encoder-decoder critic takes the prompt as input_ids and actions as decoder_input_ids."
+            )
+        with exclusively(self):
+            values, real, output = self._token_values(
+                input_ids, attention_mask, packed_seq_lens, ring_group, return_output, inputs
+            )
+        values = _before_actions(Normalization.of(self.config)(values), real, num_actions)
+        return (values, output) if return_output else values
+
+
+def _before_actions(values: Tensor, real: Tensor, num_actions: Any) -> Tensor:
+    """From `values` [rows, width], those at the tokens before each row's last `num_actions` real ones."""
+    lengths = real.sum(1)
+    counts = lengths - 1 if num_actions is None else torch.as_tensor(num_actions, device=real.device)
+    if counts.is_floating_point() or counts.dim() > 1 or (counts.dim() == 1 and len(counts) != len(real)):
+        raise ValueError(f"num_actions must be one whole number, or one for each of the {len(real)} rows.")
+    counts = counts.expand_as(lengths)
+    if ((counts < 0) | (counts >= lengths)).any():
+        raise ValueError(
+            f"num_actions is {counts.tolist()} for rows of {lengths.tolist()} real tokens. It cannot be negative, and "
+            "an action needs a token before it."
+        )
+    steps = torch.arange(int(counts.max()), device=real.device)
+    is_action = steps < counts[:, None]
+    places = ((lengths - counts - 1)[:, None] + steps) * is_action
+    return padding_last(values, real).gather(1, places).masked_fill(~is_action, 0)
+
+
+def _copy_reward_model(model: Any, name: str) -> tuple[Any, nn.Module, str]:
+    """The backbone, head and head's name of a live model, with weights of their own."""
+    if isinstance(model, ModelWithHead):
+        model.check_gives_values()
+        layers, name = model.head_layers, model.head_name if isinstance(model, ScoringModel) else name
+    elif hasattr(model, "base_model") and head_names(model) == [STOCK_HEAD] and model.config.num_labels == 1:
+        live_backbone(model)
+        layers = Fp32Linear(model.score.in_features, 1, bias=model.score.bias is not None, dtype=torch.float32)
+        layers.load_state_dict(full_state_dict(model.score))
+    else:
+        raise ValueError(f"{type(model).__name__} has no trained reward head. from_backbone starts a new one.")
+    return copy_of_backbone(model), copy.deepcopy(layers).requires_grad_(True), name

@@ -1,0 +1,1 @@
+"""Adapters: adding them, choosing their layers, and their files."""

@@ -1,0 +1,162 @@
+"""The untrained policy, without a second full model: the part of it that an adapter gives."""
+
+import copy
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...checkpoints.tensor_files import under
+from ...forward.hooks import patch_forward
+from ...introspection import is_peft_model
+from ..base import BACKBONE_PREFIX
+from ..peft.files import adapter_weights, set_adapter_weights
+from ..peft.setup import changes_its_base, keeping_trainable
+from ..precision import upcast_adapter
+from ..saving import state_to_save
+
+_COPY_NAME = "reference"
+
+
+class Reference(nn.Module):
+    """Makes a policy compute as it did before training, for one pass. This base class is the lack of a way to.
+
+    Methods take `policy`, the transformers model or `PeftModel` inside a wrapper of ours.
+    """
+
+    kind: str | None = None
+
+    def __init__(self, lack: str = "") -> None:
+        super().__init__()
+        self.lack = lack
+
+    def sharing(self, policy: Any) -> AbstractContextManager[Any]:
+        """Record, in a pass of the policy or of the reference, what the other would only compute again."""
+        return nullcontext()
+
+    def replaying(self, policy: Any, shared: Any) -> AbstractContextManager[None]:
+        """Have a pass on the same input take what `sharing` recorded, instead of computing it."""
+        return nullcontext()
+
+    def renewed(self, policy: Any) -> "Reference":
+        """The reference that is the policy as it is now."""
+        return copy_of_adapter(policy) if is_peft_model(policy) else self
+
+    def activated(self, policy: Any) -> AbstractContextManager[None]:
+        """Have the policy compute as the reference."""
+        raise ValueError(f"This model has no reference: {self.lack}")
+
+    def tensors(self, policy: Any, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """The reference's own weights, out of the state of the whole model."""
+        return {}
+
+    def load(self, policy: Any, tensors: Mapping[str, Tensor], file: Path) -> None:
+        """Take back what `tensors` gave."""
+
+
+class AdapterOff(Reference):
+    """The base under an adapter that was new."""
+
+    kind = "adapter_off"
+
+    @contextmanager
+    def activated(self, policy: Any) -> Iterator[None]:
+        """Switch the adapter off."""
+        with _only_adapter_trains(policy), ExitStack() as stack:
+            if policy.active_peft_config.is_prompt_learning:
+                stack.enter_context(patch_forward(policy, policy.get_base_model()))
+            else:
+                stack.enter_context(policy.disable_adapter())
+            for module in policy.modules():  # peft switches these back under LoRA only.
+                if "modules_to_save" in module._modules:
+                    stack.enter_context(patch_forward(module, module.original_module))
+            yield
+
+
+class AdapterCopy(Reference):
+    """A frozen copy of an adapter that was already trained, or that holds a part of the base."""
+
+    kind = "adapter_copy"
+
+    def __init__(self, policy: Any) -> None:
+        super().__init__()
+        config, active = copy.deepcopy(policy.active_peft_config), policy.active_adapter
+        if hasattr(config, "init_lora_weights"):
+            config.init_lora_weights = True  # Some starts would change the base again.
+        self.adapter_name = _COPY_NAME
+        while self.adapter_name in policy.peft_config:
+            self.adapter_name += "_"
+        with keeping_trainable(policy), torch.random.fork_rng(devices=[]):
+            policy.add_adapter(self.adapter_name, config)
+            upcast_adapter(policy)
+            policy.set_adapter(active)
+        self.config = policy.peft_config[self.adapter_name]
+        self.renewed(policy)
+
+    def renewed(self, policy: Any) -> Reference:
+        """Give the copy the adapter's weights."""
+        self.load(policy, adapter_weights(policy, policy.active_adapter, state_to_save(policy)), Path("The adapter"))
+        return self
+
+    @contextmanager
+    def activated(self, policy: Any) -> Iterator[None]:
+        """Switch to the copy."""
+        if policy.peft_config.get(self.adapter_name) is not self.config:
+            raise ValueError(
+                "The reference is gone: its adapter was deleted, as happens when a new trainer takes over."
+            )
+        active = policy.active_adapter
+        with _only_adapter_trains(policy):
+            try:
+                policy.set_adapter(self.adapter_name)
+                yield
+            finally:
+                policy.set_adapter(active)
+
+    def tensors(self, policy: Any, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """The copy's weights."""
+        return adapter_weights(policy, self.adapter_name, under(BACKBONE_PREFIX, state))
+
+    def load(self, policy: Any, tensors: Mapping[str, Tensor], file: Path) -> None:
+        """Take back what `tensors` gave."""
+        set_adapter_weights(policy, self.adapter_name, tensors, file)
+
+
+def under_new_adapter(policy: Any) -> Reference:
+    """The reference of a policy whose adapter has just been added."""
+    config = policy.active_peft_config
+    return copy_of_adapter(policy) if changes_its_base(config) or _trains_biases(config) else AdapterOff()
+
+
+def copy_of_adapter(policy: Any) -> Reference:
+    """An `AdapterCopy`. If peft cannot make one, only a caller who wants the reference needs to hear of it."""
+    if _trains_biases(policy.active_peft_config):
+        return Reference("it would move with the base's own biases, which its adapter trains.")
+    try:
+        return AdapterCopy(policy)
+    except ValueError as error:
+        return Reference(f"peft cannot hold a frozen copy of its adapter ({error})")
+
+
+def check_frozen(policy: Any, may_train: set[int]) -> None:
+    """Raise if a parameter trains that the reference uses too. `may_train` has the ids of those that it does not."""
+    if shared := [name for name, each in policy.named_parameters() if each.requires_grad and id(each) not in may_train]:
+        raise ValueError(
+            f"This model has no reference: it would move with {shared[:3]}, which are trainable. Freeze them, or give "
+            "the trainer a ref_model."
+        )
+
+
+def _trains_biases(config: Any) -> bool:
+    return getattr(config, "bias", "none") != "none"
+
+
+@contextmanager
+def _only_adapter_trains(policy: Any) -> Iterator[None]:
+    own = {id(each) for name, each in policy.named_parameters() if policy.active_adapter in name.split(".")}
+    check_frozen(policy, own)
+    with keeping_trainable(policy):
+        yield

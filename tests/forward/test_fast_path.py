@@ -1,0 +1,305 @@
+"""Packed = padded = one row at a time, in values and gradients; and models for which that is false are found."""
+
+import copy
+import gc
+
+import pytest
+import torch
+import transformers
+from torch import nn
+
+from hf_rlhf_trainers import RewardArguments, RewardTrainer, SFTArguments, SFTTrainer
+from hf_rlhf_trainers.forward.runner import Runner
+
+from .. import tiny
+
+ROWS = tiny.branching_rows()
+LABELS = [[-100] * 4 + row[4:] for row in ROWS]
+ROW_WEIGHTS = torch.linspace(-1, 2, len(ROWS))
+
+
+def build(task, model, **options):
+    trainer_class, arguments_class = (SFTTrainer, SFTArguments) if task == "sft" else (RewardTrainer, RewardArguments)
+    peft_config = options.pop("peft_config", None)
+    return trainer_class(model, tiny.arguments(arguments_class, **options), peft_config=peft_config)
+
+
+def make(task, kind, **overrides):
+    return (tiny.language_model if task == "sft" else tiny.reward_model)(kind, **overrides)
+
+
+def batched(trainer, side="right"):
+    """The SFT loss, or each row's score."""
+    batch = tiny.padded(ROWS, side)
+    if isinstance(trainer, SFTTrainer):
+        return trainer.compute_loss(trainer.model, {**batch, "labels": tiny.padded(LABELS, side, -100)["input_ids"]})
+    batch["ranks"] = torch.zeros(len(ROWS), 1, dtype=torch.long)
+    return trainer.compute_loss(trainer.model, batch, return_outputs=True)[1].logits[:, 0]
+
+
+def alone(trainer):
+    if isinstance(trainer, SFTTrainer):
+        total = sum(tiny.nll_alone(trainer.model, *row) for row in zip(ROWS, LABELS, strict=True))
+        return total / sum(len(row) - 4 for row in ROWS)
+    return tiny.scores_alone(trainer.model, ROWS)
+
+
+def errors(trainer, side="right", autocast=False):
+    """The relative errors of the values and of the gradients."""
+    results = []
+    for compute in (lambda: batched(trainer, side), lambda: alone(trainer)):
+        with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+            values = compute()
+        results.append(({"values": values.detach()}, tiny.gradients(trainer.model, (values * ROW_WEIGHTS).sum())))
+    return [tiny.relative_error(found, expected) for found, expected in zip(*results, strict=True)]
+
+
+@pytest.mark.parametrize("task", ["sft", "reward"])
+@pytest.mark.parametrize("kind", tiny.PACKABLE)
+@pytest.mark.parametrize("variant", ["bare", "checkpointing", "reentrant", "lora", "padded", "eager", "autocast"])
+def test_the_fast_path_equals_one_row_at_a_time(task, kind, variant, monkeypatch):
+    model = make(task, kind, **({"attn_implementation": "eager"} if variant == "eager" else {}))
+    if variant == "autocast" and kind == "mixtral":
+        model = make(task, kind, num_experts_per_tok=4)  # Rounding would flip the choice of experts.
+    if variant in ("checkpointing", "reentrant", "lora"):
+        model.gradient_checkpointing_enable({"use_reentrant": variant == "reentrant"})
+    if variant == "padded":
+        monkeypatch.setenv("HF_RLHF_ATTENTION", "padded")
+    trainer = build(task, model, peft_config=tiny.lora() if variant == "lora" else None)
+    trainer.model.train()
+
+    assert max(errors(trainer, "left", variant == "autocast")) < (0.05 if variant == "autocast" else 1e-5)
+    assert trainer.compute_path.fast
+
+
+@pytest.mark.parametrize("task", ["sft", "reward"])
+@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_the_switch_turns_it_off_and_changes_no_number(task, kind, side, notices):
+    trainer = build(task, make(task, kind), fast_path=False)
+    assert max(errors(trainer, side)) < 1e-5
+    assert (trainer.compute_path.fast, trainer.compute_path.reason, notices()) == (False, "fast_path=False", [])
+
+
+@pytest.mark.parametrize("kind", ["granite", "gemma3_text"])
+def test_scaled_and_soft_capped_logits_stay_so(kind):
+    trainer = build("sft", tiny.language_model(kind))
+    assert max(errors(trainer)) < 1e-5
+    assert trainer.compute_path.fast
+
+
+@pytest.mark.parametrize("options", [{"target_modules": ["q_proj", "lm_head"]}, {"modules_to_save": ["lm_head"]}])
+def test_an_adapter_on_the_vocabulary_head(options):
+    trainer = build("sft", tiny.language_model(), peft_config=tiny.lora(**options))
+    assert max(errors(trainer)) < 1e-5
+    assert trainer.compute_path.fast
+
+
+def test_the_balancing_loss_counts_a_shared_token_once_for_each_row():
+    model = tiny.language_model("mixtral", output_router_logits=True, router_aux_loss_coef=5.0)
+    trainer = build("sft", model)
+    found, stock = (
+        batched(trainer),
+        model(**tiny.padded(ROWS), labels=tiny.padded(LABELS, value=-100)["input_ids"]).loss,
+    )
+    torch.testing.assert_close(found, stock)
+    assert tiny.relative_error(tiny.gradients(model, found), tiny.gradients(model, stock)) < 1e-5
+    assert trainer.compute_path.fast
+
+
+@pytest.mark.parametrize("task", ["sft", "reward"])
+def test_each_distinct_token_is_computed_once(task):
+    trainer, seen = build(task, make(task, "llama")), []
+    assert trainer.compute_path.fast
+    trainer.model.model.layers[0].mlp.register_forward_hook(lambda _, inputs, output: seen.append(output.shape[:2]))
+    batched(trainer)
+    assert seen == [(1, len({tuple(row[: end + 1]) for row in ROWS for end in range(len(row))}))]
+
+
+def test_editing_one_row_leaves_the_others_unchanged():
+    trainer = build("sft", tiny.language_model())
+    assert trainer.compute_path.fast
+
+    def row_losses(rows):
+        batch = tiny.padded(rows)
+        return trainer._runner.loss(trainer.model, **batch, labels=tiny.padded(rows, value=-100)["input_ids"]).row_nll
+
+    before, after = row_losses(ROWS), row_losses([[*ROWS[0][:5], 9, 9, *ROWS[0][7:]], *ROWS[1:]])
+    torch.testing.assert_close(after[1:], before[1:])
+    assert abs(after[0] - before[0]) > 0.01
+
+
+class FaintLeak(nn.Module):
+    """Mixes in a little of the previous token: far too little for a tolerance to catch in bf16."""
+
+    def __init__(self, inner, strength):
+        super().__init__()
+        self.inner, self.strength = inner, strength
+
+    def forward(self, states):
+        return self.inner(states + self.strength * nn.functional.pad(states, (0, 0, 1, -1)))
+
+
+def unseen(task, strength=1e-3):
+    model = make(task, "llama")
+    model.model.layers[0].mlp = FaintLeak(model.model.layers[0].mlp, strength)
+    return model
+
+
+def ignoring_positions(task):
+    model = make(task, "llama")
+    model.model.register_forward_pre_hook(
+        lambda _, args, kwargs: (args, {**kwargs, "position_ids": None}), with_kwargs=True
+    )
+    return model
+
+
+UNPACKABLE = [
+    *[("sft", kind) for kind in ("bloom", "mamba", "lfm2", "jamba", "gemma2", "llama4_text")],
+    *[("reward", kind) for kind in ("bloom", "jamba", "bert", "roberta", "fnet")],
+    *[(task, builder) for task in ("sft", "reward") for builder in (unseen, ignoring_positions)],
+]
+
+
+def unpackable(task, kind):
+    if callable(kind):
+        return kind(task)
+    return make(task, kind, **({"attn_implementation": "eager"} if kind == "gemma2" else {}))
+
+
+@pytest.mark.parametrize(("task", "kind"), UNPACKABLE)
+def test_a_model_that_cannot_be_packed_is_found_and_still_right(task, kind, notices):
+    trainer = build(task, unpackable(task, kind))
+    assert max(errors(trainer)) < 2e-5
+    batched(trainer)
+    assert not trainer.compute_path.fast
+    assert len(notices()) == 1
+    assert trainer.compute_path.reason in notices()[0]
+
+
+@pytest.mark.parametrize(("task", "kind"), UNPACKABLE)
+def test_it_is_found_in_bf16_too(task, kind):
+    model = unpackable(task, kind)
+    assert not build(task, model if kind == "fnet" else model.bfloat16()).compute_path.fast
+
+
+@pytest.mark.parametrize("task", ["sft", "reward"])
+@pytest.mark.parametrize("kind", tiny.PACKABLE)
+def test_bf16_weights_keep_the_fast_path(task, kind):
+    assert build(task, make(task, kind).bfloat16()).compute_path.fast
+
+
+@pytest.mark.parametrize("model", [lambda: tiny.language_model("lfm2"), lambda: unseen("sft", strength=0.5)])
+def test_negative_control_packing_such_a_model_fails_the_equality(model, monkeypatch):
+    monkeypatch.setattr(Runner, "_tested_objection", lambda *_: None)
+    trainer = build("sft", model())
+    assert trainer.compute_path.fast
+    assert errors(trainer)[1] > 1e-2
+
+
+def test_a_model_with_a_loss_of_its_own_keeps_it():
+    model = tiny.language_model()
+
+    def add_z_loss(_model, _inputs, output):
+        output.loss = output.loss + 1e-4 * output.logits.logsumexp(-1).square().mean()
+
+    model.register_forward_hook(add_z_loss)
+    assert "not the next-token cross-entropy" in build("sft", model).compute_path.reason
+
+
+def test_a_loss_that_no_sample_would_show_is_kept_too():
+    class Penalised(transformers.LlamaForCausalLM):
+        def forward(self, input_ids, labels=None, **rest):
+            output = super().forward(input_ids, labels=labels, **rest)
+            output.loss = output.loss + (100 if self.training else 0)
+            return output
+
+    assert batched(build("sft", Penalised(tiny.config("llama")))) > 100
+    model = tiny.language_model()
+    stock = model.loss_function
+    model.loss_function = lambda **inputs: stock(**inputs) + (100 if model.training else 0)
+    assert batched(build("sft", model)) > 100
+
+
+def test_wrong_positions_are_found_in_bf16():
+    model = tiny.language_model("roberta", is_decoder=True).bfloat16()  # It counts from after the padding index.
+    assert "differ from the padded ones" in build("sft", model).compute_path.reason
+
+
+def test_a_classifier_with_a_pooling_of_its_own_keeps_it():
+    model = tiny.reward_model()
+    model.register_forward_hook(lambda _, inputs, output: type(output)(logits=output.logits.tanh()))
+    trainer = build("reward", model)
+    assert max(errors(trainer)) < 1e-5
+    assert not trainer.compute_path.fast
+
+
+@pytest.mark.parametrize("task", ["sft", "reward"])
+@pytest.mark.parametrize(("kind", "fast"), [("llama", True), ("jamba", False), ("bloom", False)])
+def test_detection_holds_in_4_bit(task, kind, fast):
+    pytest.importorskip("bitsandbytes")
+    model = make(task, kind, hidden_size=64)
+    quantization = transformers.BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_quant_type="nf4", llm_int8_skip_modules=["lm_head", "score", "mamba", "dt_proj"]
+    )
+    model = type(model).from_pretrained(tiny.saved(model), quantization_config=quantization, device_map="cpu")
+    quantized = [module for module in model.modules() if type(module).__name__ == "Linear4bit"]
+    assert quantized
+    for module in quantized:
+        module.support_avx512bf16_for_cpu = True  # As on the CPUs where evaluation repacks weights for inference.
+    trainer = build(task, model, peft_config=tiny.lora(target_modules=["q_proj", "query_key_value"]))
+    assert trainer.compute_path.fast == fast
+    assert max(errors(trainer)) < 1e-3
+
+
+@pytest.mark.parametrize("task", ["sft", "reward"])
+def test_dropout_keeps_the_fast_path_and_still_drops(task):
+    for model, adapter in [
+        (make(task, "gpt2", attn_pdrop=0.5), None),
+        (make(task, "llama"), tiny.lora(lora_dropout=0.5)),
+    ]:
+        trainer = build(task, model, peft_config=adapter)
+        trainer.model.train()
+        assert not torch.equal(batched(trainer), batched(trainer))
+        assert trainer.compute_path.fast
+
+
+def fingerprint(model):
+    hooks = [(len(m._forward_hooks), len(m._forward_pre_hooks), sorted(vars(m)), m.training) for m in model.modules()]
+    return hooks, copy.deepcopy(vars(model.config)), [weight.data_ptr() for weight in model.parameters()]
+
+
+@pytest.mark.parametrize("task", ["sft", "reward"])
+@pytest.mark.parametrize("kind", ["llama", "bloom"])
+def test_it_leaves_no_trace(task, kind):
+    model = make(task, kind)
+    model.gradient_checkpointing_enable()
+    trainer = build(task, model)
+    model.get_input_embeddings().eval()
+    before, random_state = fingerprint(model), torch.get_rng_state()
+
+    result = batched(trainer).sum()
+    assert fingerprint(model) == before
+    result.backward()
+    assert fingerprint(model) == before
+    assert torch.equal(torch.get_rng_state(), random_state)
+
+
+def test_it_leaves_no_trace_when_backward_fails():
+    def run_out_of_memory(_gradient):
+        raise torch.OutOfMemoryError
+
+    model = tiny.language_model()
+    model.model.norm.weight.register_hook(run_out_of_memory)
+    with pytest.raises(torch.OutOfMemoryError):
+        batched(build("sft", model)).backward()
+    gc.collect()
+    assert model.config._attn_implementation == "sdpa"
+
+
+@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+@pytest.mark.parametrize("fast_path", [True, False])
+def test_without_a_count_of_items_the_loss_is_the_models_own_mean(kind, fast_path):
+    trainer, batch = build("sft", tiny.language_model(kind), fast_path=fast_path), tiny.padded(ROWS)
+    batch["labels"] = tiny.padded(ROWS, value=-100)["input_ids"]  # Nothing predicts the first of them.
+    torch.testing.assert_close(trainer.compute_loss(trainer.model, batch), trainer.model(**batch).loss)

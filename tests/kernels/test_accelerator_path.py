@@ -1,0 +1,189 @@
+"""What runs on a GPU, as far as a CPU can show it. `test_gpu.py` has the rest."""
+
+from collections import Counter
+from functools import partial
+
+import pytest
+import torch
+from torch._subclasses import FakeTensorMode
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.varlen import varlen_attn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from hf_rlhf_trainers import DPOTrainer, PairwiseDataCollator, RewardTrainer, SFTDataCollator, SFTTrainer
+from hf_rlhf_trainers.kernels.attention import sdpa, varlen
+from hf_rlhf_trainers.packing.packed_batch import PackedBatch
+
+from .. import tiny
+from ..forward.test_fast_path import ROWS, batched, build, errors, make
+from ..naive_flash import naive_varlen, pretend_flash
+from .test_attention import random_rows
+
+
+def projections(layout, dtype=torch.bfloat16):
+    return [torch.randn(layout.input_ids.shape[1], heads, 8).to(dtype).requires_grad_() for heads in (4, 2, 2)]
+
+
+def test_the_bounds_of_a_hand_worked_layout():
+    queries, keys, *most = PackedBatch(**tiny.padded([[5, 6, 7, 8], [9, 4], [5, 6, 9]])).cu_seqlens
+    assert (queries.tolist(), keys.tolist(), most) == ([0, 4, 5, 7], [0, 4, 7, 9], [4, 4])
+
+
+@pytest.mark.parametrize("window", [None, 1, 3])
+@pytest.mark.parametrize("grouped_heads", [True, False])
+def test_one_variable_length_call_equals_a_call_for_each_row(window, grouped_heads, monkeypatch):
+    layouts = [PackedBatch(**tiny.padded(random_rows(seed))) for seed in range(10)]
+    inputs = list(map(projections, layouts))
+    expected = [sdpa.attend(*(x.float() for x in xs), each, window) for xs, each in zip(inputs, layouts, strict=True)]
+    calls = pretend_flash(monkeypatch)
+    monkeypatch.setattr(varlen, "_NAMES_GROUPED_HEADS", grouped_heads)
+    for tensors, layout, wanted in zip(inputs, layouts, expected, strict=True):
+        torch.testing.assert_close(sdpa.attend(*tensors, layout, window), wanted.bfloat16())
+    assert len(calls) == 2 + len(layouts)  # The kernel is tested once, with a window and without.
+
+
+@pytest.mark.parametrize("task", ["sft", "reward"])
+@pytest.mark.parametrize("kind", ["llama", "gpt2", "mistral"])
+def test_a_checkpointed_model_trains_through_it_under_autocast(task, kind, monkeypatch, notices):
+    model, calls = make(task, kind), pretend_flash(monkeypatch)
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    trainer = build(task, model)
+    assert (trainer.compute_path.fast, calls) == (True, [])  # So the kernel's own test comes inside a checkpoint.
+    trainer.model.train()
+    assert max(errors(trainer, autocast=True)) < 0.05
+    assert (len(calls), notices()) == (2 + 2 * 2, [])
+
+
+def wrong_gradient(query, *arguments, **options):
+    return naive_varlen(2 * query - query.detach(), *arguments, **options)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "fault"),
+    [(partial(naive_varlen, aligns_first=True), "differs"), (wrong_gradient, "differs"), (varlen_attn, "fails")],
+)
+def test_a_kernel_that_is_wrong_or_missing_is_not_used(kernel, fault, monkeypatch, notices):
+    layout = PackedBatch(**tiny.padded(ROWS))
+    inputs, state = projections(layout), torch.get_rng_state()
+    expected = sdpa.attend(*inputs, layout)
+    pretend_flash(monkeypatch, kernel)
+    with torch.inference_mode():
+        assert all(torch.equal(sdpa.attend(*inputs, layout), expected) for _ in range(2))
+    assert [f"because it {fault}" in notice for notice in notices()] == [True]
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+@pytest.mark.parametrize(("dtype", "dropout"), [(torch.float32, 0.0), (torch.bfloat16, 0.1)])
+def test_it_is_not_given_fp32_or_dropout(dtype, dropout, monkeypatch):
+    layout, calls = PackedBatch(**tiny.padded(ROWS)), pretend_flash(monkeypatch)
+    sdpa.attend(*projections(layout, dtype), layout, dropout=dropout)
+    assert calls == []
+
+
+def test_the_padded_back_end_never_calls_it(monkeypatch):
+    monkeypatch.setenv("HF_RLHF_ATTENTION", "padded")
+    layout, calls = PackedBatch(**tiny.padded(ROWS)), pretend_flash(monkeypatch)
+    sdpa.attend(*projections(layout), layout)
+    assert calls == []
+
+
+def test_it_passes_its_test_while_unfused_attention_is_off(monkeypatch):
+    pretend_flash(monkeypatch)
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+        assert varlen.flash_takes(*projections(PackedBatch(**tiny.padded(ROWS))), dropout=0.0)
+
+
+def test_the_real_function_takes_these_arguments():
+    """Without a GPU, its shape functions are all that can run."""
+    layout = PackedBatch(**tiny.padded(ROWS))
+    rows, _ = layout.ragged_rows, layout.cu_seqlens
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        query, key, value = inputs = projections(layout)
+        output = varlen.flash_attention(query, key.index_select(0, rows), value.index_select(0, rows), layout, 5, 0.3)
+        gradients = torch.autograd.grad(output.sum(), inputs)
+    assert [each.shape for each in (output, *gradients)] == [each.shape for each in (query, *inputs)]
+
+
+class Operations(TorchDispatchMode):
+    """Counts operations, each of which a GPU would launch or wait for, and notes the largest result."""
+
+    def __init__(self):
+        super().__init__()
+        self.counts, self.largest = Counter(), 0
+
+    def __torch_dispatch__(self, operation, types, arguments=(), options=None):
+        result = operation(*arguments, **options or {})
+        self.counts[str(operation)] += 1
+        self.largest = max(self.largest, result.numel() if isinstance(result, torch.Tensor) else 0)
+        return result
+
+
+def operations_of_a_step(task, examples, length=6):
+    """Examples of two rows with a common prompt and short answers."""
+    prompts = [[5 + number, *[9] * (length + number % 2)] for number in range(examples)]
+    if task == "sft":
+        trainer = SFTTrainer(tiny.language_model().bfloat16(), tiny.arguments())
+        rows = [{"input_ids": [*ids, end], "labels": [-100] * len(ids) + [end]} for ids in prompts for end in (7, 8)]
+        batch = SFTDataCollator()(rows)
+    else:
+        trainer_class, model = (
+            (RewardTrainer, tiny.reward_model) if task == "reward" else (DPOTrainer, tiny.language_model)
+        )
+        trainer = trainer_class(model().bfloat16(), tiny.arguments(), processing_class=tiny.tokenizer())
+        rows = [{"chosen_input_ids": [*ids, 7], "rejected_input_ids": [*ids, 8]} for ids in prompts]
+        batch = PairwiseDataCollator(tiny.tokenizer())(rows)
+    trainer.compute_loss(trainer.model.train(), batch)  # The model is tested once.
+    with Operations() as operations:
+        trainer.compute_loss(trainer.model, batch).backward()
+    assert trainer.compute_path.fast
+    return operations
+
+
+@pytest.mark.parametrize("task", ["sft", "reward", "dpo"])
+@pytest.mark.parametrize("backend", ["padded", "flash", "loop"])
+def test_a_steps_operations_do_not_grow_with_the_batch(task, backend, monkeypatch):
+    monkeypatch.setattr("hf_rlhf_trainers.kernels.log_probs._CPU_ROWS", 10_000)
+    if backend == "padded":
+        monkeypatch.setenv("HF_RLHF_ATTENTION", backend)
+    elif backend == "flash":  # Counted as one operation, and not compared.
+        pretend_flash(monkeypatch, lambda query, key, value, *_, **__: query * key.mean() * value.mean())
+        monkeypatch.setattr(varlen, "_passes_test", lambda *_: True)
+        monkeypatch.setattr("hf_rlhf_trainers.forward.runner.Runner._tested_objection", lambda *_: None)
+    few, many = (operations_of_a_step(task, examples).counts for examples in (20, 200))
+    assert (few == many) == (backend != "loop"), many - few  # The CPU's loop over rows is the negative control.
+
+
+@pytest.mark.parametrize("task", ["sft", "reward", "dpo"])
+@pytest.mark.parametrize("backend", ["padded", "variable_length"])
+def test_ten_times_the_batch_makes_no_tensor_more_than_ten_times_as_large(task, backend, monkeypatch):
+    monkeypatch.setenv("HF_RLHF_ATTENTION", backend)
+    few, many = (operations_of_a_step(task, examples, length=100).largest for examples in (4, 40))
+    assert few < many <= 10 * few
+
+
+def test_a_mistyped_back_end_raises(monkeypatch):
+    monkeypatch.setenv("HF_RLHF_ATTENTION", "flash")
+    with pytest.raises(ValueError, match="variable_length or padded"):
+        batched(build("sft", tiny.language_model()))
+
+
+@pytest.mark.parametrize("task", ["sft", "reward"])
+def test_a_compiled_model_trains_on_padded_batches_and_says_why(task, notices):
+    def losses(**settings):
+        trainer = build(task, make(task, "llama", num_hidden_layers=1), max_steps=2, **settings)
+        trainer = type(trainer)(trainer.model, trainer.args, None, rows, None, tiny.tokenizer())
+        trainer.train()
+        return tiny.logged(trainer)
+
+    rows = tiny.completions() if task == "sft" else tiny.pairs()
+    expected, graphs = losses(), torch._dynamo.utils.counters["stats"]["unique_graphs"]
+    assert losses(torch_compile_backend="eager") == pytest.approx(expected, rel=1e-4)
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] > graphs
+    assert ["torch_compile" in notice for notice in notices()] == [True]
+
+
+def test_liger_keeps_the_padded_batch_and_says_why(notices):
+    trainer = build("sft", tiny.language_model())
+    trainer.args.use_liger_kernel = True  # Only now, since its kernels need a GPU.
+    assert not trainer.compute_path.fast
+    assert ["use_liger_kernel" in notice for notice in notices()] == [True]

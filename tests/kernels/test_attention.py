@@ -1,0 +1,102 @@
+import random
+
+import pytest
+import torch
+from torch.nn.functional import scaled_dot_product_attention
+
+from hf_rlhf_trainers.kernels.attention import sdpa
+from hf_rlhf_trainers.kernels.attention.fused import fused_backward, fused_forward
+from hf_rlhf_trainers.packing.packed_batch import PackedBatch
+
+from .. import tiny
+
+
+def random_rows(seed):
+    """Three symbols, so that prefixes, duplicates and empty rows all occur."""
+    generator = random.Random(seed)
+    return [[7], *(generator.choices([7, 8, 300], k=generator.randint(0, 7)) for _ in range(generator.randint(1, 9)))]
+
+
+def test_a_hand_worked_layout():
+    layout = PackedBatch(**tiny.padded([[5, 6, 7, 8], [9, 4], [5, 6, 9]]))
+    assert layout.input_ids.tolist() == [[5, 6, 7, 8, 9, 9, 4]]
+    assert layout.position_ids.tolist() == [[0, 1, 2, 3, 2, 0, 1]]
+    assert layout.multiplicity.tolist() == [[2, 2, 1, 1, 1, 1, 1]]
+    assert layout.token_index.tolist() == [[0, 1, 2, 3], [5, 6, 0, 0], [0, 1, 4, 0]]
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_a_layout_holds_each_distinct_prefix_once(side):
+    for seed in range(100):
+        rows = random_rows(seed)
+        batch = tiny.padded(rows, side)
+        layout = PackedBatch(**batch)
+        assert layout.input_ids.shape[1] == len({tuple(row[: end + 1]) for row in rows for end in range(len(row))})
+        for row, index, real in zip(rows, layout.token_index, batch["attention_mask"].bool(), strict=True):
+            assert layout.input_ids[0, index[real]].tolist() == row
+            assert layout.position_ids[0, index[real]].tolist() == list(range(len(row)))
+
+
+def test_without_sharing_rows_keep_their_order():
+    assert PackedBatch(**tiny.padded([[9, 4], [9, 4], [5]]), share_prefixes=False).input_ids.tolist() == [
+        [9, 4, 9, 4, 5]
+    ]
+
+
+@pytest.mark.parametrize("backend", ["variable_length", "padded"])
+@pytest.mark.parametrize("window", [None, 3])
+def test_attention_equals_one_row_at_a_time(backend, window, monkeypatch):
+    monkeypatch.setenv("HF_RLHF_ATTENTION", backend)
+    for seed in range(20):
+        batch = tiny.padded(random_rows(seed))
+        layout = PackedBatch(**batch)
+        query, key, value = (torch.randn(layout.input_ids.shape[1], heads, 8) for heads in (4, 2, 2))
+        output = sdpa.attend(query, key, value, layout, window)
+        for index, real in zip(layout.token_index, batch["attention_mask"].bool(), strict=True):
+            if length := int(real.sum()):
+                q, k, v = (tensor[index[real]].transpose(0, 1) for tensor in (query, key, value))
+                mask = torch.ones(length, length).tril().triu(1 - (window or length)).bool()
+                expected = scaled_dot_product_attention(q, k.repeat_interleave(2, 0), v.repeat_interleave(2, 0), mask)
+                torch.testing.assert_close(output[index[real]], expected.transpose(0, 1))
+
+
+@pytest.mark.parametrize(
+    "device",
+    ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))],
+)
+@pytest.mark.parametrize("visible", [True, False, torch.ones(5, 5, dtype=torch.bool).tril(-1)])
+def test_the_fused_kernels_equal_the_naive_computation(device, visible):
+    query, key, value = (torch.randn(5, heads, 8, device=device, requires_grad=True) for heads in (4, 2, 2))
+    mask = (
+        visible if isinstance(visible, torch.Tensor) else torch.ones(5, 5, dtype=torch.bool).tril(0 if visible else 5)
+    )
+    mask, visible = mask.to(device), visible.to(device) if isinstance(visible, torch.Tensor) else visible
+    seeing = mask.any(1)
+    logits = 0.3 * torch.einsum("qhw,khw->qhk", query, key.repeat_interleave(2, 1))
+    logits = logits.masked_fill(~mask[:, None], -torch.inf)
+    expected = torch.einsum("qhk,khw->qhw", logits[seeing].softmax(-1), value.repeat_interleave(2, 1))
+    gradient = torch.randn_like(query)
+
+    with torch.no_grad():
+        output, lse = fused_forward(query, key, value, visible, 0.3)
+        found = fused_backward(query, key, value, visible, 0.3, gradient, output, lse.nan_to_num(neginf=0))
+    torch.testing.assert_close((output[seeing], lse), (expected, logits.logsumexp(-1)), rtol=1e-4, atol=1e-4)
+    assert not output[~seeing].any()
+    torch.testing.assert_close(
+        found, torch.autograd.grad(expected, (query, key, value), gradient[seeing]), rtol=1e-4, atol=1e-4
+    )
+
+
+@pytest.mark.parametrize("visible", [True, False, torch.ones(5, 5, dtype=torch.bool, device="meta")])
+def test_the_cuda_kernels_take_these_arguments(visible):
+    """Without a GPU, their shape functions are all that can run."""
+    query, key, value = (torch.empty(5, heads, 8, device="meta") for heads in (4, 2, 2))
+    output, lse = fused_forward(query, key, value, visible, 0.3)
+    gradients = fused_backward(query, key, value, visible, 0.3, output, output, lse)
+    assert [each.shape for each in (output, lse, *gradients)] == [
+        query.shape,
+        (5, 4),
+        query.shape,
+        key.shape,
+        key.shape,
+    ]

@@ -1,0 +1,259 @@
+"""`GRPOTrainer`. What it shares with PPO, such as reward functions and evaluation, is tested there."""
+
+import copy
+import json
+import random
+from collections import Counter
+from pathlib import Path
+
+import pytest
+import torch
+from datasets import Dataset
+from transformers import AutoModelForCausalLM
+
+from hf_rlhf_trainers import AutoModelForCausalLMWithValueHead, GRPOTrainer
+from hf_rlhf_trainers.cli import main
+
+from .. import online, tiny
+from ..online import PROMPTS, base, gradients, grpo, letters, recording
+
+SETUPS = {
+    "frozen_copy": lambda: ("base", {}),
+    "hydra": lambda: (AutoModelForCausalLMWithValueHead.from_pretrained("base", num_layers_unfrozen=1), {}),
+    "lora": lambda: ("base", {"peft_config": {"r": 2, "target_modules": "all-linear", "lora_dropout": 0.3}}),
+}
+SGD = {"optim": "sgd", "learning_rate": 0.1, "lr_scheduler_type": "constant", "max_grad_norm": 0.0}
+
+
+def one_stop_model():
+    """TRL knows one stop token, so this model is made to like it. Rotary, since TRL's padding shifts positions."""
+    model = tiny.language_model("gpt_neox")
+    model.gpt_neox.final_layer_norm.bias.data = 10 * model.get_output_embeddings().weight.data[tiny.EOS]
+    return model
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"num_iterations": 1},
+        {"num_iterations": 1, "scale_rewards": True},
+        {"beta": 0.2, "epsilon": 0.02, "epsilon_high": 0.05, "temperature": 0.8},
+        {"beta": 0.2, "use_bias_correction_kl": False, "loss_type": "grpo", "mask_truncated_completions": True},
+        {"mask_truncated_completions": True, "scale_rewards": "batch", "gradient_accumulation_steps": 2},
+        {"loss_type": "dr_grpo", "scale_rewards": "none"},
+        {"num_iterations": 1, "scale_rewards": False},
+    ],
+    ids=str,
+)
+def test_losses_and_gradients_equal_trls_on_the_same_rollout(settings):
+    trl = pytest.importorskip("trl")
+    settings = {"num_iterations": 2, "num_generations": 4, "max_completion_length": 8, **SGD, **settings}
+    settings["max_steps"] = settings["num_iterations"]
+    settings["per_device_train_batch_size"] = 12 // settings.get("gradient_accumulation_steps", 1)
+    calls, rows, name = [], Dataset.from_list(PROMPTS[:3]), tiny.saved(one_stop_model())
+    found = gradients(ours := grpo(name, {"train_dataset": rows, "reward_funcs": recording(calls)}, **settings))
+    (call,), encode = calls, tiny.tokenizer().encode
+    assert {ids[-1] == tiny.EOS for ids in call["ids"]} == {True, False}
+
+    class Replaying(trl.GRPOTrainer):
+        def _generate_single_turn(self, prompt_ids, *args, **kwargs):
+            left = list(zip(map(encode, call["prompts"]), call["ids"], strict=True))
+            return [left.pop([each for each, _ in left].index(ids))[1] for ids in prompt_ids], None, None
+
+    def same_rewards(prompts, completion_ids, **_):
+        texts = {tuple(ids): text for ids, text in zip(call["ids"], call["completions"], strict=True)}
+        return letters(prompts, [texts[tuple(ids)] for ids in completion_ids])
+
+    config = tiny.arguments(trl.GRPOConfig, bf16=False, gradient_checkpointing=False, **settings)
+    theirs = Replaying(name, same_rewards, config, rows, processing_class=tiny.tokenizer(padding_side="left"))
+    for own, expected in zip(found, gradients(theirs), strict=True):
+        assert tiny.relative_error({key: own[f"pretrained_model.{key}"] for key in expected}, expected) < 1e-4
+    assert tiny.logged(ours) == pytest.approx(tiny.logged(theirs), abs=1e-5)
+    assert (tiny.logged(ours, "clip_fraction")[-1] > 0.1) >= ("epsilon" in settings)
+
+
+@pytest.mark.parametrize("kind", ["llama", "bloom", "t5"])
+def test_a_leave_one_out_step_equals_reinforce_written_out_one_episode_at_a_time(kind):
+    calls = []
+    options = {"reward_funcs": recording(calls)}
+    trainer = grpo(base(kind), options, advantage_estimator="rloo", max_steps=1, temperature=0.7, **SGD)
+    model = copy.deepcopy(trainer.model)
+    (found,), (call,), terms = gradients(trainer), calls, []
+    episodes = list(zip(call["prompts"], call["ids"], letters(call["prompts"], call["completions"]), strict=True))
+    for prompt, ids, reward in episodes:
+        baseline = (sum(each for other, _, each in episodes if other == prompt) - reward) / 3
+        start = tiny.tokenizer().encode(prompt)
+        if kind == "t5":
+            logits = model(input_ids=torch.tensor([start]), labels=torch.tensor([ids])).logits[0]
+        else:
+            logits = model(input_ids=torch.tensor([start + ids])).logits[0, len(start) - 1 : -1]
+        terms.append(
+            (baseline - reward) * torch.distributions.Categorical(logits=logits / 0.7).log_prob(torch.tensor(ids))
+        )
+    assert tiny.relative_error(found, tiny.gradients(model, torch.cat(terms).mean())) < 1e-4
+    assert (list(trainer.model.companions), tiny.logged(trainer, "kl")) == ([], [])
+
+
+@pytest.mark.parametrize("settings", [{}, {"scale_rewards": "batch"}, {"advantage_estimator": "rloo"}], ids=str)
+def test_equal_rewards_give_no_gradient(settings):
+    options = {"reward_funcs": lambda completions: [1e6 / 3] * len(completions)}
+    trainer = grpo(None, options, max_steps=1, num_generations=3, per_device_train_batch_size=6, **settings)
+    assert not any(each.any() for each in gradients(trainer)[0].values())
+    assert (tiny.logged(trainer), tiny.logged(trainer, "frac_reward_zero_std")) == ([0], [1])
+
+
+@pytest.mark.parametrize("loss_type", ["dapo", "grpo"])
+def test_a_step_whose_completions_are_all_masked_changes_nothing(loss_type):
+    settings = {"max_steps": 1, "max_completion_length": 1, "mask_truncated_completions": True, "loss_type": loss_type}
+    trainer = grpo(tiny.saved(tiny.language_model()), **settings)
+    assert not any(each.any() for each in gradients(trainer)[0].values())
+    assert tiny.logged(trainer, "stopped") == tiny.logged(trainer) == [0]
+
+
+@pytest.mark.parametrize(
+    "settings", [{}, {"gradient_accumulation_steps": 2, "per_device_train_batch_size": 4}], ids=str
+)
+def test_a_groups_prompt_is_computed_once_in_sampling_and_once_in_the_update(settings):
+    rows, tokens = [{"input_ids": [token] * 50} for token in (5, 6)], Counter()
+    trainer = grpo(None, {"train_dataset": rows}, max_completion_length=1, max_steps=1, **settings)
+    assert trainer.compute_path.fast
+    trainer.model.get_input_embeddings().register_forward_hook(
+        lambda _, inputs, __: tokens.update({torch.is_grad_enabled(): inputs[0].numel()})
+    )
+    trainer.train()
+    assert tokens[False] == 2 * 50 + 8  # Each completion starts from its prompt's last token.
+    assert 2 * 50 < tokens[True] <= 2 * 50 + 8
+
+
+@pytest.mark.parametrize("kind", [*tiny.PACKABLE, "gemma3_text"])
+def test_sharing_a_prompt_changes_no_sample(kind):
+    def rollout(**settings):
+        calls = []
+        options = {
+            "reward_funcs": recording(calls),
+            "train_dataset": [{"input_ids": ids} for ids in tiny.branching_rows()],
+        }
+        trainer = grpo("base", options, max_steps=1, per_device_train_batch_size=12, beta=0.1, **settings)
+        trainer.train()
+        assert (trainer.compute_path.fast, tiny.logged(trainer, "kl")) == (not settings, [pytest.approx(0, abs=1e-4)])
+        return calls[0]["ids"]
+
+    base(kind)
+    assert (shared := rollout()) == rollout(fast_path=False, per_device_rollout_batch_size=5)
+    assert len({tuple(ids) for ids in shared}) > 9
+
+
+@pytest.mark.parametrize("bf16", [False, True])
+@pytest.mark.parametrize("name", SETUPS)
+def test_the_first_ratio_is_one_and_the_first_kl_zero_with_dropout_in_the_config(name, bf16):
+    base(attention_dropout=0.3)
+    settings = {"beta": 0.1, "num_iterations": 2, "temperature": 0.6, "gradient_checkpointing": True, "max_steps": 3}
+    (trainer := grpo(*SETUPS[name](), bf16=bf16, learning_rate=1e-2, **settings)).train()
+    for key in ("kl", "kl_loss", "update_kl"):
+        assert tiny.logged(trainer, key)[0] == pytest.approx(0, abs=1e-5)
+    assert tiny.logged(trainer, "kl_loss")[2] > 1e-4
+
+
+@pytest.mark.parametrize(
+    "settings", [{"loss_type": "grpo"}, {"mask_truncated_completions": True, "num_mini_batches": 2}], ids=str
+)
+def test_a_batch_of_eight_equals_four_of_two_with_a_short_last_rollout(settings):
+    settings = settings | {"num_iterations": 2, "beta": 0.1, "max_steps": -1, "optim": "sgd"}
+    runs = []
+    for size, steps in ((8, 1), (2, 4)):
+        sizes = {"per_device_train_batch_size": size, "per_device_rollout_batch_size": size + 1}
+        runs.append(
+            gradients(
+                grpo(None, {"train_dataset": PROMPTS[:5]}, gradient_accumulation_steps=steps, **sizes, **settings)
+            )
+        )
+    assert [len(run) for run in runs] == [6, 6]
+    assert max(map(tiny.relative_error, *runs)) < 1e-4
+
+
+@pytest.mark.parametrize("step", [3, 4, 6])  # Within a rollout, at its end, and at an epoch's end.
+@pytest.mark.parametrize(("name", "beta"), [*((name, 0.1) for name in SETUPS), ("lora", 0.0)])
+def test_a_resumed_run_equals_an_uninterrupted_one(name, beta, step):
+    def noisy(prompts, completions):
+        return [reward + random.random() for reward in letters(prompts, completions)]
+
+    def build(model=None, **settings):
+        torch.manual_seed(0)
+        model, options = (model, {}) if model else SETUPS[name]()
+        settings |= {"num_mini_batches": 2, "num_iterations": 2, "beta": beta, "learning_rate": 1e-2, "max_steps": 9}
+        options |= {"reward_funcs": noisy, "train_dataset": PROMPTS[:6]}
+        return grpo(model, options, save_strategy="steps", save_steps=step, **settings)
+
+    base()
+    (whole := build()).train()
+    resumed = build(f"out/checkpoint-{step}" if step == 3 else None, output_dir="resumed")
+    resumed.train(resume_from_checkpoint=f"out/checkpoint-{step}")
+    expected, found = tiny.weights(whole.model), tiny.weights(resumed.model)
+    torch.testing.assert_close({key: found[key] for key in expected}, expected, rtol=0, atol=0)
+    assert resumed.state.log_history[:-1] == whole.state.log_history[:-1]
+
+
+def test_a_pending_rollout_serves_whichever_loss_the_resumed_run_has():
+    def step_after_resuming(first_loss):
+        settings = {**SGD, "num_iterations": 2, "max_steps": 2, "learning_rate": 0.0, "save_strategy": "steps"}
+        grpo(loss_type=first_loss, save_steps=1, **settings).train()
+        (resumed := grpo(loss_type="dapo", **settings)).add_callback(recorder := tiny.GradientRecorder())
+        resumed.train(resume_from_checkpoint="out/checkpoint-1")
+        return recorder.steps[0]
+
+    assert tiny.relative_error(step_after_resuming("grpo"), step_after_resuming("dapo")) == 0
+
+
+@pytest.mark.filterwarnings("error::FutureWarning:hf_rlhf_trainers", "error:.*past_key_values")
+def test_trls_config_works_unless_it_asks_for_what_would_be_ignored():
+    trl = pytest.importorskip("trl")
+
+    def build(**settings):
+        settings |= {"max_steps": 1, "max_completion_length": 4, "gradient_accumulation_steps": 2, "bf16": False}
+        args = tiny.arguments(trl.GRPOConfig, **settings)
+        return GRPOTrainer(base(), args, train_dataset=PROMPTS, reward_funcs=letters)
+
+    assert build().train().global_step == 1
+    for name, value in {"top_p": 0.9, "importance_sampling_level": "sequence", "steps_per_generation": 4}.items():
+        with pytest.raises(ValueError, match=f"{name}={value!r}.* would have no effect"):
+            build(**{name: value})
+
+
+def test_an_epoch_gives_each_prompt_one_group_and_plain_training_arguments_work():
+    calls = []
+    options = {"train_dataset": PROMPTS[:3], "reward_funcs": recording(calls), "processing_class": tiny.tokenizer()}
+    args = tiny.arguments(per_device_train_batch_size=16)
+    (trainer := GRPOTrainer(online.stopping(tiny.language_model()), args, **options)).train()
+    assert (trainer.state.global_step, [len(call["prompts"]) for call in calls]) == (2, [16, 8])
+    assert Counter(calls[0]["prompts"] + calls[1]["prompts"]) == {row["prompt"]: 8 for row in PROMPTS[:3]}
+
+
+@pytest.mark.parametrize(
+    ("options", "settings", "message"),
+    [
+        ({}, {"num_generations": 1}, "is too few"),
+        ({}, {"num_generations": 3}, "8 completions .* multiple of num_generations=3"),
+        ({}, {"loss_type": "bnpo"}, "loss_type must be"),
+        ({}, {"scale_rewards": "rank"}, "scale_rewards must be"),
+        ({}, {"auto_find_batch_size": True}, "parts of groups"),
+        ({}, {"max_completion_length": None}, "must be a number"),
+        ({}, {"beta": -1.0}, "beta must be 0 or more"),
+        ({"ref_model": "base"}, {}, "leave out ref_model"),
+    ],
+)
+def test_what_cannot_be_honoured_raises(options, settings, message):
+    with pytest.raises(ValueError, match=message):
+        grpo(options=options, **settings)
+
+
+def test_the_command_saves_a_standard_model_and_evaluates_it():
+    Path("my_rewards.py").write_text("def length(completions):\n    return [len(each) for each in completions]\n")
+    Path("prompts.jsonl").write_text("".join(json.dumps(row) + "\n" for row in PROMPTS))
+    flags = ["--model", base(), "--train_data", "prompts.jsonl", "--eval_data", "prompts.jsonl", "--output_dir", "out"]
+    flags += ["--max_steps", "2", "--max_completion_length", "4", "--scale_rewards", "none", "--use_cpu"]
+    assert main(["grpo", *flags, "--reward_funcs", "my_rewards.py:length"]) == 0
+    assert json.loads(Path("out/eval_results.json").read_text())["eval_reward"] > 1
+    assert (
+        tiny.relative_error(*(tiny.weights(AutoModelForCausalLM.from_pretrained(name)) for name in ("out", "base"))) > 0
+    )
+    assert [file.name for file in Path("out").glob("*.safetensors")] == ["model.safetensors"]
