@@ -1,8 +1,9 @@
 """A module around a transformers model that `Trainer` and scripts can treat as that model."""
 
 import inspect
-from typing import Any
+from typing import Any, TypeAlias
 
+from peft import PeftModel
 from torch import nn
 from transformers import PreTrainedModel
 
@@ -58,3 +59,7 @@ class ModelWrapper(nn.Module):
     def num_parameters(self, only_trainable: bool = False, exclude_embeddings: bool = False) -> int:
         """As in transformers, with the wrapper's own parameters."""
         return PreTrainedModel.num_parameters(self, only_trainable, exclude_embeddings)
+
+
+Model: TypeAlias = PreTrainedModel | PeftModel | ModelWrapper
+"""A transformers model, with or without an adapter or a wrapper of ours."""

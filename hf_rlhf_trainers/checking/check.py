@@ -23,7 +23,7 @@ from ..introspection import is_encoder_decoder
 from ..models.limits import row_limits
 from ..models.loading import load_skeleton, load_tokenizer
 from ..packing.packed_batch import PackedBatch
-from ..trainers.arguments import OnlineOptions
+from ..trainers.arguments import OnlineArguments
 from .marking import marked_demonstration, marked_preference, marked_prompt, marked_ranking
 from .report import DataReport
 from .survey import Finding, Survey
@@ -88,7 +88,7 @@ def check_data(
     if limits.embeddings and max(template_tokens(tokenizer).values(), default=0) >= limits.embeddings:
         limits = replace(limits, embeddings=len(tokenizer))  # As a trainer would resize them.
     if task in _SAMPLING and not is_encoder_decoder(skeleton):
-        limits = limits.leaving(max_completion_length or OnlineOptions.max_completion_length)
+        limits = limits.leaving(max_completion_length or OnlineArguments.max_completion_length)
     checker = _Checker(task, is_encoder_decoder(skeleton), tokenizer, options, limits, batch_size)
 
     survey = checker.survey(source, training=task not in _INFERENCE, show=show)

@@ -12,7 +12,7 @@ from transformers import Seq2SeqTrainingArguments
 from .. import __version__
 from ..checkpoints.failures import naming_failed_write
 from ..dependencies import require
-from ..trainers.arguments import SharedOptions
+from ..trainers.arguments import BaseArguments
 from .config_file import read_config, write_config
 from .options import Option, options_of
 from .usage import Parser, UsageError, nearest
@@ -100,11 +100,11 @@ def _parser(command: str, description: str, options: Mapping[str, Option], own: 
     )
     parser.add_argument("file", nargs="?", help=argparse.SUPPRESS)
     parser.add_argument("--config", help="The YAML file, if it is not the first argument.")
-    stock, shared = ({each.name for each in fields(owner)} for owner in (Seq2SeqTrainingArguments, SharedOptions))
+    stock, shared = ({each.name for each in fields(owner)} for owner in (Seq2SeqTrainingArguments, BaseArguments))
     groups = {
         "model, data and output": own,
         f"options of {command}": [name for name in options if name not in {*own, *stock, *shared}],
-        "options of every trainer": [name for name in options if name in shared and name not in own],
+        "options of every trainer": [name for name in options if name in shared and name not in {*own, *stock}],
         "options of transformers": [name for name in options if name in stock and name not in own],
     }
     for title, names in groups.items():

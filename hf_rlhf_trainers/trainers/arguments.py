@@ -2,7 +2,7 @@
 
 import inspect
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from transformers import Seq2SeqTrainingArguments, TrainingArguments
 
@@ -22,8 +22,8 @@ def option(default: Any, description: str, **metadata: Any) -> Any:
 
 
 @dataclass
-class SharedOptions:
-    """The fields that every trainer's arguments add.
+class BaseArguments(TrainingArguments):
+    """`TrainingArguments` with the options that every trainer has. Subclass it for a method of your own.
 
     Args:
         max_length: The most tokens in a row. By default the model's context.
@@ -51,10 +51,13 @@ class SharedOptions:
     ring_attention_size: int = option(1, "How many processes share each batch, each computing a slice of its tokens.")
     model_init_kwargs: dict | str | None = option(None, "Keywords for loading a model that is given by its name.")
 
+    if TYPE_CHECKING:
+        output_dir: str = ""  # `__post_init__` leaves no None.
+
 
 @dataclass
-class RewardArguments(SharedOptions, TrainingArguments):
-    """`TrainingArguments` for `RewardTrainer`, with the `SharedOptions`.
+class RewardArguments(BaseArguments):
+    """`BaseArguments` for `RewardTrainer`.
 
     The inherited `label_smoothing_factor` is the probability that a preference is the wrong way round.
 
@@ -73,8 +76,8 @@ class RewardArguments(SharedOptions, TrainingArguments):
 
 
 @dataclass
-class SFTArguments(SharedOptions, Seq2SeqTrainingArguments):
-    """`Seq2SeqTrainingArguments` for `SFTTrainer`, with the `SharedOptions`.
+class SFTArguments(BaseArguments, Seq2SeqTrainingArguments):
+    """`Seq2SeqTrainingArguments` and `BaseArguments` for `SFTTrainer`.
 
     Args:
         train_on: Which tokens are learnt: those of the `answers`, of the `last_answer` only, or `all`.
@@ -86,8 +89,8 @@ class SFTArguments(SharedOptions, Seq2SeqTrainingArguments):
 
 
 @dataclass
-class OnlineOptions(SharedOptions):
-    """The fields of a trainer that samples. `max_length` covers a decoder's prompt and its completion.
+class OnlineArguments(BaseArguments):
+    """`BaseArguments` for a trainer that samples. `max_length` covers a decoder's prompt and its completion.
 
     Args:
         max_completion_length: The most tokens in a completion.
@@ -105,8 +108,8 @@ class OnlineOptions(SharedOptions):
 
 
 @dataclass
-class PPOArguments(OnlineOptions, TrainingArguments):
-    """`TrainingArguments` for `PPOTrainer`, with the `OnlineOptions`.
+class PPOArguments(OnlineArguments):
+    """`OnlineArguments` for `PPOTrainer`.
 
     Args:
         num_ppo_epochs: How often each rollout is trained on.
@@ -142,8 +145,8 @@ class PPOArguments(OnlineOptions, TrainingArguments):
 
 
 @dataclass
-class GRPOArguments(OnlineOptions, TrainingArguments):
-    """`TrainingArguments` for `GRPOTrainer`, with the `OnlineOptions`. Batch sizes count completions.
+class GRPOArguments(OnlineArguments):
+    """`OnlineArguments` for `GRPOTrainer`. Batch sizes count completions.
 
     Args:
         num_generations: The completions in a prompt's group.
@@ -179,8 +182,8 @@ class GRPOArguments(OnlineOptions, TrainingArguments):
 
 
 @dataclass
-class DPOArguments(SharedOptions, TrainingArguments):
-    """`TrainingArguments` for `DPOTrainer`, with the `SharedOptions`.
+class DPOArguments(BaseArguments):
+    """`BaseArguments` for `DPOTrainer`.
 
     Args:
         loss_type: One or a list of `sigmoid`, the default, `ipo`, `hinge`, `simpo`, `orpo` and `sft`.

@@ -9,7 +9,7 @@ from typing import Any
 from transformers import TrainingArguments
 
 from ..data.options import check_max_length
-from .arguments import SharedOptions, own_options
+from .arguments import BaseArguments, own_options
 from .trl_configs import implied_by_trl_config, unread_trl_options
 
 logger = logging.getLogger(__name__)
@@ -82,7 +82,7 @@ def complete_arguments(args: Any, arguments_class: type, strict: bool = False) -
             raise ValueError(message)
         if args.process_index == 0:
             logger.warning(message)
-    if isinstance(args, SharedOptions):
+    if isinstance(args, BaseArguments):
         check_max_length(args.max_length)
     return args
 

@@ -20,7 +20,7 @@ from ...models.policy_wrapper import unwrapped
 from ...models.precision import leave_fp16, loading_dtype, share_rounded_away
 from ...models.processor_files import share_template
 from ...models.quantization import keep_4bit_layout
-from ..arguments import SharedOptions
+from ..arguments import BaseArguments
 
 logger = logging.getLogger(__name__)
 
@@ -102,7 +102,7 @@ class ModelSetupMixin(Trainer, ABC):
     def _ready(self, model: Any) -> Any:
         if is_name(model):
             model = self._loaded(os.fspath(model))
-        elif isinstance(self.args, SharedOptions) and self.args.model_init_kwargs:
+        elif isinstance(self.args, BaseArguments) and self.args.model_init_kwargs:
             raise ValueError("model_init_kwargs can be applied only to a model that is given by its name.")
         elif isinstance(model, PreTrainedConfig):
             model = self._build_model(model, loading_dtype(self._peft_config is not None, self.args.device))
