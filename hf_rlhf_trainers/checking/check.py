@@ -1,4 +1,4 @@
-"""`check_data`: a dataset through the trainers' own encoders, with a model's config and tokenizer alone."""
+"""`check_data`: a dataset through the trainers' own processors, with a model's config and tokenizer alone."""
 
 import os
 from collections.abc import Mapping
@@ -24,7 +24,7 @@ from ..models.limits import row_limits
 from ..models.loading import load_skeleton, load_tokenizer
 from ..packing.packed_batch import PackedBatch
 from ..trainers.arguments import OnlineArguments
-from .marking import marked_demonstration, marked_preference, marked_prompt, marked_ranking
+from .marking import marked_preference, marked_prompt, marked_ranking, marked_sft_example
 from .report import DataReport
 from .survey import Finding, Survey
 
@@ -109,11 +109,11 @@ class _Checker:
 
     def survey(self, source: RowSource, training: bool, show: int) -> Survey:
         self.options.columns.check(() if source.is_stream else source, source.name)
-        preparation = Preprocessor(self._encoder(training), self.options, keep_every_row=self._keeps_every_row)
-        return Survey(source, preparation, show)
+        preprocessor = Preprocessor(self._processor(training), self.options, keep_every_row=self._keeps_every_row)
+        return Survey(source, preprocessor, show)
 
     def report(self, survey: Survey, in_eval: Finding | None = None) -> DataReport:
-        account, lengths, source = survey.account, np.asarray(survey.lengths), survey.source
+        stats, lengths, source = survey.stats, np.asarray(survey.lengths), survey.source
         max_length = self.limits.max_length
         findings = {
             "have a better and a worse response that are identical": survey.identical_pairs,
@@ -122,20 +122,20 @@ class _Checker:
             "have a prompt that is also in the evaluation data": in_eval or Finding(),
         }
         identical, empty, duplicates, _ = findings.values()
-        warnings = account.findings(max_length, self._keeps_every_row) + [
-            f"{finding.count} of {account.rows} rows {phrase}, first {', '.join(map(source.row_name, finding.first))}"
+        warnings = stats.findings(max_length, self._keeps_every_row) + [
+            f"{finding.count} of {stats.rows} rows {phrase}, first {', '.join(map(source.row_name, finding.first))}"
             for phrase, finding in findings.items()
             if finding.count
         ]
-        dropped = 0 if self._keeps_every_row else account.faults.total()
+        dropped = 0 if self._keeps_every_row else stats.drop_reasons.total()
         return DataReport(
             name=source.name,
-            layouts=dict(survey.layouts),
+            layouts=dict(survey.formats),
             unread_columns=list(survey.unread_columns),
-            rows=account.rows,
-            usable_rows=(usable := account.rows - account.bad_rows - dropped),
+            rows=stats.rows,
+            usable_rows=(usable := stats.rows - stats.bad_rows - dropped),
             dropped_rows=dropped,
-            bad_rows=account.bad_rows,
+            bad_rows=stats.bad_rows,
             lengths={
                 share: int(np.percentile(lengths, share, method="nearest"))
                 for share in (0, 50, 90, 99, 100)
@@ -143,7 +143,7 @@ class _Checker:
             },
             max_length=max_length,
             overlong_rows=int((lengths > max_length).sum()) if max_length else 0,
-            cut_tokens=account.cut_tokens,
+            cut_tokens=stats.cut_tokens,
             identical_pairs=identical.count,
             empty_answers=empty.count,
             duplicates=duplicates.count,
@@ -161,7 +161,7 @@ class _Checker:
     def _keeps_every_row(self) -> bool:
         return self.task in _INFERENCE
 
-    def _encoder(self, training: bool) -> RowProcessor:
+    def _processor(self, training: bool) -> RowProcessor:
         given = (self.tokenizer, self.limits)
         if self.task in ("reward", "score"):
             return (
@@ -184,7 +184,7 @@ class _Checker:
             return marked_prompt(row, self.tokenizer)
         token_row = {name: row[name] for name in ("input_ids", "labels", "attention_mask", *LABEL_MASKS) if name in row}
         collated = {name: values[0].tolist() for name, values in SFTDataCollator()([token_row]).items()}
-        return marked_demonstration(collated, self.tokenizer, self.encoder_decoder)
+        return marked_sft_example(collated, self.tokenizer, self.encoder_decoder)
 
     def _saved_share(self, rows: list[dict[str, Any]]) -> float | None:
         if not rows or self.encoder_decoder or self.task in _SAMPLING:
@@ -198,11 +198,11 @@ class _Checker:
 
 
 def _errors(survey: Survey) -> list[str]:
-    account = survey.account
+    stats = survey.stats
     places: dict[str, list[str]] = {}
-    for index, problem in account.problems.items():
-        places.setdefault(problem, []).append(survey.source.row_name(index))
-    errors = [f"{', '.join(rows)}: {problem}" for problem, rows in places.items()]
-    if unlisted := account.bad_rows - len(account.problems):
+    for index, error in stats.errors.items():
+        places.setdefault(error, []).append(survey.source.row_name(index))
+    errors = [f"{', '.join(rows)}: {error}" for error, rows in places.items()]
+    if unlisted := stats.bad_rows - len(stats.errors):
         errors.append(f"and {unlisted:,} more bad rows")
     return errors

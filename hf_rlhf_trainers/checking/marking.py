@@ -13,16 +13,16 @@ _ESCAPED_MARKS = {ord(mark): ascii(mark)[1:-1] for mark in (OPEN, CLOSE)}
 _LONGEST_RUN = 400
 
 
-def marked_demonstration(row: dict[str, Any], tokenizer: Any, encoder_decoder: bool) -> str:
+def marked_sft_example(row: dict[str, Any], tokenizer: Any, encoder_decoder: bool) -> str:
     """The row's text, with each run of labelled tokens in marks."""
     ids, labels = row["input_ids"], row["labels"]
     if encoder_decoder or len(ids) != len(labels):
         answer = [label for label in labels if label != IGNORE_INDEX]
         return f"input:  {_text(ids, tokenizer)}\noutput: {OPEN}{_text(answer, tokenizer)}{CLOSE}"
-    real = [token for token, attended in enumerate(row.get("attention_mask") or [1] * len(ids)) if attended]
+    unpadded = [token for token, attended in enumerate(row.get("attention_mask") or [1] * len(ids)) if attended]
     pieces = []
     previous: list[int] = []
-    for learnt, tokens in groupby(real, key=lambda token: labels[token] != IGNORE_INDEX):
+    for learnt, tokens in groupby(unpadded, key=lambda token: labels[token] != IGNORE_INDEX):
         run = [ids[token] for token in tokens]
         text, previous = _text(run, tokenizer, previous), run
         pieces.append(OPEN + text + CLOSE if learnt else text)
@@ -48,7 +48,7 @@ def marked_preference(row: dict[str, Any], tokenizer: Any, encoder_decoder: bool
     responses = sorted(zip(ranking.ranks, _names(ranking), ranking.sequences, row[LABELS_COLUMN], strict=True))
     return "\n".join(
         f"{name:10}"
-        + marked_demonstration({"input_ids": ids, "labels": labels}, tokenizer, encoder_decoder).replace(
+        + marked_sft_example({"input_ids": ids, "labels": labels}, tokenizer, encoder_decoder).replace(
             "\n", f"\n{'':10}"
         )
         for _, name, ids, labels in responses

@@ -12,7 +12,7 @@ class DataReport:
 
     Attributes:
         name: The dataset's path or name.
-        layouts: How many rows have each layout.
+        layouts: How many rows have each dataset format.
         unread_columns: The columns that are not read.
         rows: All rows, which are `usable_rows`, `dropped_rows` or `bad_rows`.
         lengths: Percentiles (0, 50, 90, 99, 100) of a row's longest sequence in tokens, before any cut.

@@ -42,9 +42,9 @@ class Survey:
     """Encodes every row of `source` as a trainer would, without stopping at a bad one.
 
     Attributes:
-        account: What was cut, dropped and bad.
-        layouts: How many rows have each layout.
-        unread_columns: The columns that no layout reads.
+        stats: What was cut, dropped and bad.
+        formats: How many rows have each format.
+        unread_columns: The columns that no format reads.
         lengths: Each readable row's longest sequence, in tokens, before any cut.
         comparisons: The number of (better, worse) pairs.
         longer_wins: In how many of them the better one has more tokens, before any cut.
@@ -52,9 +52,9 @@ class Survey:
         sample: A uniform sample of the usable rows, encoded, in random order.
     """
 
-    def __init__(self, source: RowSource, preparation: Preprocessor, shown_rows: int = 0) -> None:
-        self.source, self.account, self._preparation = source, PreprocessStats(), preparation
-        self.layouts: Counter[str] = Counter()
+    def __init__(self, source: RowSource, preprocessor: Preprocessor, shown_rows: int = 0) -> None:
+        self.source, self.stats, self._preprocessor = source, PreprocessStats(), preprocessor
+        self.formats: Counter[str] = Counter()
         self.unread_columns: dict[str, None] = {}
         self.lengths = array("q")
         self.comparisons = self.longer_wins = 0
@@ -66,13 +66,13 @@ class Survey:
         total = None if source.is_stream else len(source.rows)
         bar = tqdm(source, printable(f"Checking {source.name}"), total, leave=False, disable=None, unit=" rows")
         for index, row in enumerate(bar):
-            encoded = preparation.encode(row)
-            self.account.add(encoded)
+            encoded = preprocessor.encode(row)
+            self.stats.add(encoded)
             if encoded.lengths:
                 self.lengths.append(max(encoded.lengths))
             if encoded.row:
-                self._describe(preparation.options.columns(row), encoded, index)
-            if encoded.row and not encoded.fault:
+                self._describe(preprocessor.options.columns(row), encoded, index)
+            if encoded.row and not encoded.drop_reason:
                 self._use(encoded)
                 self.first_rows |= {index: encoded.row} if len(self.first_rows) < shown_rows else {}
         self._random.shuffle(self.sample)
@@ -98,20 +98,20 @@ class Survey:
         return Finding.of(np.asarray(self._indices)[np.isin(self._prompt_keys, other._prompt_keys)])
 
     def _describe(self, row: Any, encoded: Encoded, index: int) -> None:
-        encoder = self._preparation.encoder
-        record = _token_record(row, encoder) if encoder.is_tokenized(row) else encoder.read(row)
-        self.layouts[record.layout] += 1
+        processor = self._preprocessor.processor
+        record = _token_record(row, processor) if processor.is_tokenized(row) else processor.read(row)
+        self.formats[record.format] += 1
         self.unread_columns |= dict.fromkeys(record.other_columns)
 
         wholes = record.wholes()
-        prompt, answers = (record.prompt, record.responses) if record.layout == "tokenised" else _split(record)
+        prompt, answers = (record.prompt, record.responses) if record.format == "tokenised" else _split(record)
         if "input_ids" not in encoded.row:
             self._compare(encoded, wholes, index)
         if any(map(_is_empty, answers)):
             self._empty.append(index)
         self._indices.append(index)
         self._row_keys.append(
-            _key([wholes, record.layout == "tokenised" and prompt, record.scores, record.template_options])
+            _key([wholes, record.format == "tokenised" and prompt, record.scores, record.template_options])
         )
         self._prompt_keys.append(
             _key(prompt.strip() if isinstance(prompt, str) else prompt) if prompt else _key(wholes)
@@ -129,22 +129,22 @@ class Survey:
     def _use(self, encoded: Encoded) -> None:
         if len(self.sample) < SAMPLE_ROWS:
             self.sample.append(encoded.row)
-        elif (slot := self._random.randrange(self.account.usable_rows)) < SAMPLE_ROWS:
+        elif (slot := self._random.randrange(self.stats.usable_rows)) < SAMPLE_ROWS:
             self.sample[slot] = encoded.row
 
 
-def _token_record(row: Any, encoder: RowProcessor) -> Record:
+def _token_record(row: Any, processor: RowProcessor) -> Record:
     """A tokenised row as a record whose prompt and responses are lists of ids."""
-    if isinstance(encoder, SFTProcessor):
-        prompt, answer = encoder.read_tokenized(row)
-        return Record(prompt, (answer,), layout="tokenised")
+    if isinstance(processor, SFTProcessor):
+        prompt, answer = processor.read_tokenized(row)
+        return Record(prompt, (answer,), format="tokenised")
     ranking = Ranking.from_row(row)
-    if isinstance(encoder, PromptProcessor):
-        return Record(ranking.sequences[0], (), layout="tokenised")
+    if isinstance(processor, PromptProcessor):
+        return Record(ranking.sequences[0], (), format="tokenised")
     first, *others = ranking.sequences
     shared = min((common_start(first, other) for other in others if other != first), default=0)
     scores = tuple(-float(rank) for rank in ranking.ranks)
-    return Record(first[:shared], tuple(ids[shared:] for ids in ranking.sequences), scores, layout="tokenised")
+    return Record(first[:shared], tuple(ids[shared:] for ids in ranking.sequences), scores, format="tokenised")
 
 
 def _split(record: Record) -> tuple[Any, list[Any]]:

@@ -82,7 +82,7 @@ def _logging_often(settings: Settings) -> Settings:
 
 
 def _train(trainer: Any, settings: Settings) -> dict[str, float]:
-    """Until the loop begins, a failure is a fault of the settings, and those of an earlier run are kept."""
+    """Until the loop begins, a failure is blamed on the settings, and those of an earlier run are kept."""
     trainer.add_callback(beginning := _Beginning(settings))
     try:
         with interruptible(trainer):

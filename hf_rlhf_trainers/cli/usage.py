@@ -1,4 +1,4 @@
-"""Telling a user's mistake, which gets one line, from a fault of ours, which keeps its traceback."""
+"""Telling a user's mistake, which gets one line, from a bug of ours, which keeps its traceback."""
 
 import argparse
 import difflib

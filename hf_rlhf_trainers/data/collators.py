@@ -54,8 +54,8 @@ class PairwiseDataCollator(_PaddingCollator):
 
     def __call__(self, features: Sequence[Row]) -> dict[str, Tensor]:
         examples = [Ranking.from_row(feature) for feature in features]
-        most = max(len(example.ranks) for example in examples)
-        order = [(number, k) for k in range(most) for number, each in enumerate(examples) if k < len(each.ranks)]
+        slots = max(len(example.ranks) for example in examples)
+        order = [(number, k) for k in range(slots) for number, each in enumerate(examples) if k < len(each.ranks)]
         rows = [examples[number].sequences[k] for number, k in order]
         batch = {
             "input_ids": self._padded(rows, self._pad_id()),
@@ -66,10 +66,10 @@ class PairwiseDataCollator(_PaddingCollator):
                 raise DataError(f"Some rows of the batch have `{LABELS_COLUMN}` and some have none.")
             batch["labels"] = self._padded([features[number][LABELS_COLUMN][k] for number, k in order], IGNORE_INDEX)
         if any(feature.get(CUT_COLUMN) is not None for feature in features):
-            cuts = [[0] * most if feature.get(CUT_COLUMN) is None else feature[CUT_COLUMN] for feature in features]
+            cuts = [[0] * slots if feature.get(CUT_COLUMN) is None else feature[CUT_COLUMN] for feature in features]
             batch[CUT_COLUMN] = torch.tensor([int(cuts[number][k]) for number, k in order])
         if any(example.ranks != [0, 1] for example in examples):
-            batch["ranks"] = torch.tensor([[*each.ranks, *[ABSENT] * (most - len(each.ranks))] for each in examples])
+            batch["ranks"] = torch.tensor([[*each.ranks, *[ABSENT] * (slots - len(each.ranks))] for each in examples])
         if any(feature.get("margin") is not None for feature in features):
             batch["margin"] = torch.tensor([example.margin for example in examples])
         return batch

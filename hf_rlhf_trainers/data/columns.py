@@ -1,4 +1,4 @@
-"""A dataset's own column names as those that the layouts have."""
+"""A dataset's own column names as those that the dataset formats have."""
 
 import difflib
 from collections.abc import Iterable, Mapping
@@ -19,7 +19,7 @@ def plain_name(column: Any) -> str:
 
 @dataclass(frozen=True)
 class ColumnMapping:
-    """Renames a row's columns: those in `pairs` of (layout's name, dataset's name), and those in another case."""
+    """Renames a row's columns: those in `pairs` of (format's name, dataset's name), and those in another case."""
 
     pairs: tuple[tuple[str, str], ...] = ()
 
@@ -39,7 +39,7 @@ class ColumnMapping:
         return cls(pairs)
 
     def __call__(self, row: Any) -> Any:
-        """The row under the layouts' names. Anything but a mapping stays as it is."""
+        """The row under the formats' names. Anything but a mapping stays as it is."""
         if not isinstance(row, Mapping) or (not self.pairs and "input_ids" in row):
             return row
         sources = {target: name for target, source in self.pairs if (name := _find(source, row)) is not None}

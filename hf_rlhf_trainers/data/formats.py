@@ -1,4 +1,4 @@
-"""Recognising a row's layout from its columns, and reading it as a `Record`."""
+"""Recognising a row's dataset format from its columns, and reading it as a `Record`."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -27,7 +27,7 @@ OPTIONAL_COLUMNS = ("input", "system", "history", "scores", "margin", "reward", 
 
 _PROMPT_LIKE = (*PROMPT_COLUMNS, "question", "query", "context", "input", "history", "system", "system_prompt")
 _ANSWER_LIKE = ("answer", "response", "output")
-EXPECTED_LAYOUTS = (
+EXPECTED_FORMATS = (
     "text, messages, prompt + completion, chosen + rejected, prompt + responses, instruction + output, conversations, "
     "or prompt alone. For other names set `columns`, as in prompt=question,completion=answer"
 )
@@ -41,10 +41,10 @@ def is_raw(row: Any) -> bool:
 
 
 def read_record(row: Row, ranking: bool = True) -> Record:
-    """Read a row of any layout. If it fits several, `ranking` prefers those that compare responses."""
+    """Read a row of any format. If it fits several, `ranking` prefers those that compare responses."""
     if not is_raw(row):
         found = f"the columns {short(list(row))}" if isinstance(row, Mapping) else short(row)
-        raise DataError(f"found {found}; expected {EXPECTED_LAYOUTS}")
+        raise DataError(f"found {found}; expected {EXPECTED_FORMATS}")
     fields, column = _Fields(row), _response_column(row, ranking)
     responses = _responses(fields, column)
     lacks_question = column == "messages" and responses[0][0]["role"] == "assistant" and fields.has("prompt")
@@ -63,12 +63,12 @@ def read_record(row: Row, ranking: bool = True) -> Record:
         prompt, options = _system_message(fields, prompt or responses[0]) + prompt, _template_options(fields)
     scores, margin = _scores(fields, column, len(responses)), read_margin(fields) if len(responses) > 1 else 0.0
     check_texts(fields.read)
-    layout = _layout_name(prompt_column, column, len(responses), scores is not None)
+    format_name = _format_name(prompt_column, column, len(responses), scores is not None)
     others = {name: row[name] for name in row if name not in fields.read}
-    return Record(prompt, tuple(responses), scores, margin, options, layout, others)
+    return Record(prompt, tuple(responses), scores, margin, options, format_name, others)
 
 
-def overlooked_note(record: Record, suspects: tuple[str, ...] = ()) -> str:
+def overlooked_warning(record: Record, suspects: tuple[str, ...] = ()) -> str:
     """A sign that the row's text did not all reach its record, to follow "3 of 8 rows"."""
     suspects = suspects or (_PROMPT_LIKE if record.responses else _PROMPT_LIKE + _ANSWER_LIKE)
     # Beside a prompt or a conversation, `text` is usually the whole example once more.
@@ -209,7 +209,7 @@ def _scores(fields: _Fields, column: str | None, responses: int) -> tuple[float,
     return None
 
 
-def _layout_name(prompt_column: str | None, column: str | None, responses: int, scored: bool) -> str:
+def _format_name(prompt_column: str | None, column: str | None, responses: int, scored: bool) -> str:
     if prompt_column == "instruction" or "conversations" in (prompt_column, column):
         family = "Alpaca" if prompt_column == "instruction" else "ShareGPT"
         return family + {0: " prompts", 1: ""}.get(responses, " ranking")

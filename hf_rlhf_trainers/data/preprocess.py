@@ -22,17 +22,17 @@ from .stats import Encoded, PreprocessStats
 
 logger = logging.getLogger(__name__)
 
-_ACCOUNT_COLUMNS = {
+_STATS_COLUMNS = {
     "_cut_tokens": "int64",
-    "_fault": "string",
-    "_note": "string",
-    "_problem": "string",
+    "_drop_reason": "string",
+    "_warning": "string",
+    "_error": "string",
     "_is_chat": "bool",
 }
 
 
 class _BadRowError(Exception):
-    """Carries a row's index and its problem out of a worker, which does not know where the row came from."""
+    """Carries a row's index and its error out of a worker, which does not know where the row came from."""
 
 
 @dataclass(frozen=True)
@@ -40,13 +40,13 @@ class Preprocessor:
     """Encodes datasets.
 
     Attributes:
-        encoder: What is done to each row.
+        processor: What is done to each row.
         options: How columns are named, and what happens to bad and to over-long rows.
         keep_every_row: Neither drop nor skip a row, so that predictions line up with inputs.
         quiet: Leave the report to another process.
     """
 
-    encoder: RowProcessor
+    processor: RowProcessor
     options: DataOptions = field(default_factory=DataOptions)
     keep_every_row: bool = False
     quiet: bool = False
@@ -63,64 +63,67 @@ class Preprocessor:
             return (SizedEncodedStream if isinstance(source.rows, Sized) else EncodedStream)(source, self)
         self.options.columns.check(source, source.name)
         in_arrow = isinstance(source.rows, FileRows) or is_instance(source.rows, "datasets", "Dataset")
-        if in_arrow or ((shared or num_proc) and not self.encoder.is_tokenized(source.first_row)):
+        if in_arrow or ((shared or num_proc) and not self.processor.is_tokenized(source.first_row)):
             return self._map(source, num_proc, shared)
         return EncodedRows(self.encode_rows(source))
 
     def encode_rows(self, source: RowSource, warn_early: bool = False) -> Iterator[dict[str, Any]]:
         """Yield the encoded rows and report at the end; with `warn_early`, also at the first finding."""
-        account = PreprocessStats()
+        stats = PreprocessStats()
         for index, row in enumerate(source):
             with _naming_rows(source):
                 encoded = self._accepted(row, index)
-            account.add(encoded)
-            if warn_early and (encoded.cut_tokens or encoded.fault or encoded.note or encoded.problem):
+            stats.add(encoded)
+            if warn_early and (encoded.cut_tokens or encoded.drop_reason or encoded.warning or encoded.error):
                 warn_early = False
-                self._report(account, source, "so far, ")
+                self._report(stats, source, "so far, ")
             if self._keeps(encoded):
                 yield encoded.row
-        self._close(account, source)
+        self._close(stats, source)
 
     def encode(self, row: Any) -> Encoded:
-        """What becomes of one row. A bad row gives a `problem`, not an exception."""
+        """What becomes of one row. A bad row gives an `error`, not an exception."""
         if isinstance(row, DataError):
-            return Encoded({}, problem=str(row))
+            return Encoded({}, error=str(row))
         try:
-            encoded = self.encoder(self.options.columns(row))
+            encoded = self.processor(self.options.columns(row))
         except DataError as error:
-            return Encoded({}, problem=str(error))
+            return Encoded({}, error=str(error))
         if absent := self.options.columns.absent(row):
-            encoded = encoded._replace(note=encoded.note or f"have no column {absent!r}, which `columns` names")
-        strategy, limit = self.options.max_length_strategy, self.encoder.limits.max_length
+            encoded = encoded._replace(warning=encoded.warning or f"have no column {absent!r}, which `columns` names")
+        strategy, limit = self.options.max_length_strategy, self.processor.limits.max_length
         if encoded.cut_tokens and strategy == "raise":
-            problem = f"it has {max(encoded.lengths)} tokens; expected at most max_length={limit}"
+            too_long = f"it has {max(encoded.lengths)} tokens; expected at most max_length={limit}"
             return Encoded(
-                {}, encoded.lengths, problem=f"{problem}, since max_length_strategy is 'raise'", is_final=True
+                {}, encoded.lengths, error=f"{too_long}, since max_length_strategy is 'raise'", is_final=True
             )
         if encoded.cut_tokens and strategy == "drop" and not self.keep_every_row:
-            return encoded._replace(cut_tokens=0, fault=f"it is longer than max_length={limit}")
+            return encoded._replace(cut_tokens=0, drop_reason=f"it is longer than max_length={limit}")
         return encoded
 
     def _accepted(self, row: Any, index: int) -> Encoded:
         encoded = self.encode(row)
-        if encoded.problem and (not self.options.skip_bad_rows or encoded.is_final):
-            raise _BadRowError(index, encoded.problem)
-        if encoded.problem and self.keep_every_row:
-            raise _BadRowError(index, f"{encoded.problem}. Predictions line up with their rows, so none is skipped")
+        if encoded.error and (not self.options.skip_bad_rows or encoded.is_final):
+            raise _BadRowError(index, encoded.error)
+        if encoded.error and self.keep_every_row:
+            raise _BadRowError(index, f"{encoded.error}. Predictions line up with their rows, so none is skipped")
         return encoded
 
     def _keeps(self, encoded: Encoded) -> bool:
-        return self.keep_every_row or not (encoded.fault or encoded.problem)
+        return self.keep_every_row or not (encoded.drop_reason or encoded.error)
 
     def _map(self, source: RowSource, num_proc: int | None, shared: bool) -> Any:
         datasets = require("datasets", "Tokenising in other processes")
         table, restore = _as_table(source.rows)
 
         # Declared, because the first rows need not show every column, and a skipped row shows none.
-        features = {**(table.features if "input_ids" in table.column_names else {}), **self.encoder.features(datasets)}
+        features = {
+            **(table.features if "input_ids" in table.column_names else {}),
+            **self.processor.features(datasets),
+        }
         arguments = {"restore": restore, "columns": list(features), "cache_key": code_digest()}
-        features |= {column: datasets.Value(dtype) for column, dtype in _ACCOUNT_COLUMNS.items()}
-        function = Preprocessor(self.encoder, self.options, self.keep_every_row)._encode_stored
+        features |= {column: datasets.Value(dtype) for column, dtype in _STATS_COLUMNS.items()}
+        function = Preprocessor(self.processor, self.options, self.keep_every_row)._encode_stored
         in_memory = shared and not table.cache_files
         with _naming_rows(source):
             encoded = table.map(
@@ -134,19 +137,19 @@ class Preprocessor:
                 desc=printable(f"Tokenising {source.name}"),
             ).with_format(None)
 
-        account, kept, has_chat = PreprocessStats(), np.empty(len(encoded), dtype=bool), False
-        for index, stored in enumerate(encoded.select_columns(list(_ACCOUNT_COLUMNS))):
+        stats, kept, has_chat = PreprocessStats(), np.empty(len(encoded), dtype=bool), False
+        for index, stored in enumerate(encoded.select_columns(list(_STATS_COLUMNS))):
             outcome = Encoded({}, **{column[1:]: value for column, value in stored.items()})
-            account.add(outcome)
+            stats.add(outcome)
             kept[index], has_chat = self._keeps(outcome), has_chat or outcome.is_chat
         if has_chat:  # Workers and the cache leave this process's tokenizer without the template that it is to save.
-            ensure_template(self.encoder.tokenizer)
-        self._close(account, source)
-        if not self.encoder.fits_table:
+            ensure_template(self.processor.tokenizer)
+        self._close(stats, source)
+        if not self.processor.fits_table:
             indices = datasets.Dataset.from_dict({"input_ids": kept.nonzero()[0]})  # Until the transform reads them.
             return indices.with_transform(partial(self._encode_again, source, table, restore))
         unused = [column for column in features if encoded.data.column(column).null_count == len(encoded)]
-        encoded = encoded.remove_columns([*_ACCOUNT_COLUMNS, *unused])
+        encoded = encoded.remove_columns([*_STATS_COLUMNS, *unused])
         return encoded if kept.all() else encoded.select(kept.nonzero()[0], keep_in_memory=True)
 
     def _encode_stored(
@@ -154,8 +157,8 @@ class Preprocessor:
     ) -> dict[str, Any]:
         """`cache_key` is there for `datasets`, which hashes the arguments."""
         encoded = self._accepted(restore(stored), index)
-        account = {column: getattr(encoded, column[1:]) for column in _ACCOUNT_COLUMNS}
-        return {column: encoded.row.get(column) for column in columns} | account
+        stats = {column: getattr(encoded, column[1:]) for column in _STATS_COLUMNS}
+        return {column: encoded.row.get(column) for column in columns} | stats
 
     def _encode_again(
         self, source: RowSource, table: Any, restore: Callable[[Any], Any], batch: dict[str, list[int]]
@@ -165,21 +168,19 @@ class Preprocessor:
             rows = [self._accepted(restore(table[index]), index).row for index in batch["input_ids"]]
         return {column: [row.get(column) for row in rows] for row in rows[:1] for column in row}
 
-    def _close(self, account: PreprocessStats, source: RowSource) -> None:
-        if account.rows and not account.usable_rows and not self.keep_every_row:
-            raise DataError(f"No row of {source.name} is left: {self._summary(account, source)}.")
-        self._report(account, source)
+    def _close(self, stats: PreprocessStats, source: RowSource) -> None:
+        if stats.rows and not stats.usable_rows and not self.keep_every_row:
+            raise DataError(f"No row of {source.name} is left: {self._summary(stats, source)}.")
+        self._report(stats, source)
 
-    def _report(self, account: PreprocessStats, source: RowSource, opening: str = "") -> None:
-        if (summary := self._summary(account, source)) and not self.quiet:
+    def _report(self, stats: PreprocessStats, source: RowSource, opening: str = "") -> None:
+        if (summary := self._summary(stats, source)) and not self.quiet:
             logger.warning(printable(f"{source.name}: {opening}{summary}."))
 
-    def _summary(self, account: PreprocessStats, source: RowSource) -> str:
-        parts = account.findings(self.encoder.limits.max_length, self.keep_every_row)
-        for index, problem in list(account.problems.items())[:1]:
-            parts.append(
-                f"{account.bad_rows} of {account.rows} rows skipped as bad, first {source.place(index)}: {problem}"
-            )
+    def _summary(self, stats: PreprocessStats, source: RowSource) -> str:
+        parts = stats.findings(self.processor.limits.max_length, self.keep_every_row)
+        for index, error in list(stats.errors.items())[:1]:
+            parts.append(f"{stats.bad_rows} of {stats.rows} rows skipped as bad, first {source.place(index)}: {error}")
         return "; ".join(parts)
 
 
@@ -190,20 +191,20 @@ class EncodedRows(list[dict[str, Any]]):
 class EncodedStream(torch.utils.data.IterableDataset):
     """A stream whose rows are encoded as they pass."""
 
-    def __init__(self, source: RowSource, preparation: Preprocessor) -> None:
-        self.source, self.preparation = source, preparation
+    def __init__(self, source: RowSource, preprocessor: Preprocessor) -> None:
+        self.source, self.preprocessor = source, preprocessor
         self._has_template = torch.zeros((), dtype=torch.bool).share_memory_()  # Written by the loader's workers.
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        for row in self.preparation.encode_rows(self.source, warn_early=True):
-            if getattr(self.preparation.encoder.tokenizer, "chat_template", None) is not None:
+        for row in self.preprocessor.encode_rows(self.source, warn_early=True):
+            if getattr(self.preprocessor.processor.tokenizer, "chat_template", None) is not None:
                 self._has_template.fill_(True)
             yield row
 
     def take_workers_template(self) -> None:
         """If a worker's copy of the tokenizer was given the plain template, give it to this process's too."""
         if self._has_template:
-            ensure_template(self.preparation.encoder.tokenizer)
+            ensure_template(self.preprocessor.processor.tokenizer)
 
     def set_epoch(self, epoch: int) -> None:
         """Let a shuffled source reshuffle."""
@@ -223,8 +224,8 @@ def _naming_rows(source: RowSource) -> Iterator[None]:
     try:
         yield
     except _BadRowError as error:
-        index, problem = error.args
-        raise DataError(f"{source.place(index)}: {problem}.") from None
+        index, reason = error.args
+        raise DataError(f"{source.place(index)}: {reason}.") from None
 
 
 def _as_table(rows: Any) -> tuple[Any, Callable[[Any], Any]]:

@@ -96,4 +96,4 @@ def unpadded(row: Row, column: str) -> list[int]:
     mask = read_token_ids(row[mask_column], mask_column)
     if len(mask) != len(ids) or not any(mask):
         raise DataError(f"`{mask_column}` must be as long as `{column}` and keep at least one token")
-    return [token for token, real in zip(ids, mask, strict=True) if real]
+    return [token for token, attended in zip(ids, mask, strict=True) if attended]

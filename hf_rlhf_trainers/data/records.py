@@ -1,4 +1,4 @@
-"""The one record that every dataset layout becomes: a prompt, K responses and optional scores."""
+"""The one record that every dataset format becomes: a prompt, K responses and optional scores."""
 
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -18,8 +18,8 @@ class Record:
         scores: One for each response, higher is better. Without them the responses are best first.
         margin: How far ahead a better response should score.
         template_options: Keywords for the chat template, such as `tools`.
-        layout: The name of the layout that the row was in.
-        other_columns: The row's fields that its layout does not read.
+        format: The name of the format that the row was in.
+        other_columns: The row's fields that its format does not read.
     """
 
     prompt: Any
@@ -27,7 +27,7 @@ class Record:
     scores: tuple[float, ...] | None = None
     margin: float = 0.0
     template_options: dict[str, Any] = field(default_factory=dict)
-    layout: str = field(default="", compare=False)
+    format: str = field(default="", compare=False)
     other_columns: dict[str, Any] = field(default_factory=dict, compare=False)
 
     @property

@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-_LISTED_PROBLEMS = 10
+_LISTED_ERRORS = 10
 
 
 class Encoded(NamedTuple):
@@ -14,54 +14,54 @@ class Encoded(NamedTuple):
         row: Its token ids, as a collator takes them.
         lengths: Its sequences' lengths before any cut.
         cut_tokens: How many tokens were cut.
-        fault: Why nothing can be learnt from it, if that is so.
-        note: What the user should know about how it was read, to follow "3 of 8 rows".
-        problem: Why it is a bad row.
-        is_final: Whether that problem stops a run even under `skip_bad_rows`.
+        drop_reason: Why nothing can be learnt from it, if that is so.
+        warning: What the user should know about how it was read, to follow "3 of 8 rows".
+        error: Why it is a bad row.
+        is_final: Whether that error stops a run even under `skip_bad_rows`.
         is_chat: Whether it went through the chat template.
     """
 
     row: dict[str, Any]
     lengths: tuple[int, ...] = ()
     cut_tokens: int = 0
-    fault: str = ""
-    note: str = ""
-    problem: str = ""
+    drop_reason: str = ""
+    warning: str = ""
+    error: str = ""
     is_final: bool = False
     is_chat: bool = False
 
 
 @dataclass
 class PreprocessStats:
-    """Totals over `Encoded` rows. `problems` holds the first few bad rows, by index."""
+    """Totals over `Encoded` rows. `errors` holds the first few bad rows, by index."""
 
     rows: int = 0
     cut_rows: int = 0
     cut_tokens: int = 0
     bad_rows: int = 0
-    faults: Counter[str] = field(default_factory=Counter)
-    notes: Counter[str] = field(default_factory=Counter)
-    problems: dict[int, str] = field(default_factory=dict)
+    drop_reasons: Counter[str] = field(default_factory=Counter)
+    warnings: Counter[str] = field(default_factory=Counter)
+    errors: dict[int, str] = field(default_factory=dict)
 
     def add(self, encoded: Encoded) -> None:
         """Count the next row."""
-        if encoded.problem and len(self.problems) < _LISTED_PROBLEMS:
-            self.problems[self.rows] = encoded.problem
+        if encoded.error and len(self.errors) < _LISTED_ERRORS:
+            self.errors[self.rows] = encoded.error
         self.rows += 1
-        self.bad_rows += bool(encoded.problem)
+        self.bad_rows += bool(encoded.error)
         self.cut_rows += encoded.cut_tokens > 0
         self.cut_tokens += encoded.cut_tokens
-        self.faults.update(filter(None, [encoded.fault]))
-        self.notes.update(filter(None, [encoded.note]))
+        self.drop_reasons.update(filter(None, [encoded.drop_reason]))
+        self.warnings.update(filter(None, [encoded.warning]))
 
     @property
     def usable_rows(self) -> int:
         """The rows that are neither bad nor dropped."""
-        return self.rows - self.bad_rows - self.faults.total()
+        return self.rows - self.bad_rows - self.drop_reasons.total()
 
-    def findings(self, max_length: int | None, faults_are_kept: bool = False) -> list[str]:
+    def findings(self, max_length: int | None, dropped_are_kept: bool = False) -> list[str]:
         """A phrase for each thing that happened to rows that could be read."""
-        verb = "kept although" if faults_are_kept else "dropped because"
+        verb = "kept although" if dropped_are_kept else "dropped because"
         counts = {f"cut to max_length={max_length}, by {self.cut_tokens} tokens": self.cut_rows}
-        counts |= {f"{verb} {fault}": count for fault, count in self.faults.items()} | self.notes
+        counts |= {f"{verb} {drop_reason}": count for drop_reason, count in self.drop_reasons.items()} | self.warnings
         return [f"{count} of {self.rows} rows {phrase}" for phrase, count in counts.items() if count]

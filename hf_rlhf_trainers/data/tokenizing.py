@@ -16,7 +16,7 @@ _PLACEHOLDER = "placeholder-for-a-question"
 
 
 @dataclass(frozen=True)
-class Demonstration:
+class SFTExample:
     """One row to fine-tune on or to generate from.
 
     Attributes:
@@ -25,14 +25,14 @@ class Demonstration:
             A bare prompt has only -100.
         prompt_text: The text before the last answer.
         label_text: The last answer as the dataset has it.
-        note: The `Transcript`'s, for a conversation.
+        warning: The `Transcript`'s, for a conversation.
     """
 
     input_ids: list[int]
     labels: list[int]
     prompt_text: str
     label_text: str
-    note: str
+    warning: str
 
 
 class _Answers(NamedTuple):
@@ -42,7 +42,7 @@ class _Answers(NamedTuple):
     given: list[Span]
     learnt: list[Span]
     last_as_written: str = ""
-    note: str = ""
+    warning: str = ""
 
     @property
     def prompt(self) -> str:
@@ -67,12 +67,12 @@ class RecordTokenizer:
         return ChatRenderer(self.tokenizer)
 
     def sequences(self, record: Record) -> tuple[list[list[int]], str]:
-        """The ids of `prompt + response` for each response, wherever the prompt ends, and a `Transcript`'s note."""
-        texts, note = record.wholes(), ""
+        """The ids of `prompt + response` for each response, wherever the prompt ends, and a `Transcript`'s warning."""
+        texts, warning = record.wholes(), ""
         if record.is_conversation:
             transcripts = [Transcript(self.chat, whole, record.template_options) for whole in texts]
-            texts, note = [each.text for each in transcripts], max(each.note for each in transcripts)
-        return [self._whole(text, record.is_conversation) for text in texts], note
+            texts, warning = [each.text for each in transcripts], max(each.warning for each in transcripts)
+        return [self._whole(text, record.is_conversation) for text in texts], warning
 
     def replied(self, prompt: str, reply: str) -> list[int] | None:
         """What `sequences` gives for a conversation whose start is already written out as `prompt`.
@@ -88,7 +88,7 @@ class RecordTokenizer:
         answering = self.chat.render([*question, message("assistant", reply)], {}).partition(_PLACEHOLDER)[2]
         return self._whole(prompt.removesuffix(asking) + answering, is_conversation=True)
 
-    def for_decoder(self, record: Record) -> Demonstration:
+    def for_decoder(self, record: Record) -> SFTExample:
         """One sequence, labelled on the completion or on the assistant's turns, terminators included."""
         answers = self._answers(record)
         ids, labels = self._in_pieces(answers, self.chat if record.is_conversation else None)
@@ -99,9 +99,9 @@ class RecordTokenizer:
         if not record.is_conversation or self.chat.is_plain:
             ids = self._opened(ids)
             labels = [IGNORE_INDEX] * (len(ids) - len(labels)) + labels
-        return Demonstration(ids, labels, answers.prompt, answers.last_as_written, answers.note)
+        return SFTExample(ids, labels, answers.prompt, answers.last_as_written, answers.warning)
 
-    def for_encoder_decoder(self, record: Record) -> Demonstration:
+    def for_encoder_decoder(self, record: Record) -> SFTExample:
         """The prompt as the encoder's input, and the last answer as the labels."""
         answers = self._answers(record)
         if not answers.prompt:
@@ -109,7 +109,7 @@ class RecordTokenizer:
         input_ids = self._closed(self._opened(self._encode(answers.prompt)), self.closing)
         labels = self._closed(self._opened(self._encode(answers.last_as_written)), self._ending)
         labels = labels if answers.learnt else [IGNORE_INDEX]
-        return Demonstration(input_ids, labels, answers.prompt, answers.last_as_written, answers.note)
+        return SFTExample(input_ids, labels, answers.prompt, answers.last_as_written, answers.warning)
 
     def _whole(self, text: str, is_conversation: bool) -> list[int]:
         ids = self._encode(text)
@@ -117,7 +117,7 @@ class RecordTokenizer:
 
     def _answers(self, record: Record) -> _Answers:
         if len(record.responses) > 1:
-            hint = ". For the better one, set `columns` to completion=chosen" * ("chosen" in record.layout)
+            hint = ". For the better one, set `columns` to completion=chosen" * ("chosen" in record.format)
             raise DataError(f"it has {len(record.responses)} responses; fine-tuning takes one" + hint)
         whole = record.wholes()[0]
         response = whole[len(record.prompt) :]
@@ -135,7 +135,7 @@ class RecordTokenizer:
         if learnt:
             last, rendered = transcript.messages[to_learn[-1]], transcript.text[slice(*learnt[-1])]
             written = rendered.removesuffix(self.chat.terminator) if "tool_calls" in last else last["content"]
-        return _Answers(transcript.text, list(spans.values()), learnt, written, transcript.note)
+        return _Answers(transcript.text, list(spans.values()), learnt, written, transcript.warning)
 
     def _in_pieces(self, answers: _Answers, chat: ChatRenderer | None) -> tuple[list[int], list[int]]:
         """Ids and labels in which no token straddles an end of an answer, learnt or given.

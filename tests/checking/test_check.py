@@ -58,7 +58,7 @@ def test_it_counts_what_the_trainer_keeps(model):
     assert (report.usable_rows, report.dropped_rows, report.overlong_rows) == (kept, 30 - kept, 30 - kept)
 
 
-def test_prompts_and_empty_answers_are_found_in_every_layout(model):
+def test_prompts_and_empty_answers_are_found_in_every_format(model):
     prompt, ids = "Human: a\n\nAssistant:", samples.tokenized_pairs([5, 6, 7], [5, 6])
     groups = [
         (samples.text_pairs(prompt, " the cat", " "), samples.text_pairs(prompt, " a cat", " a dog")),
@@ -72,7 +72,7 @@ def test_prompts_and_empty_answers_are_found_in_every_layout(model):
         assert check_data("reward", model, others).empty_answers == 0
 
 
-def test_layouts_are_named_and_trained_tokens_marked(model):
+def test_formats_are_named_and_trained_tokens_marked(model):
     rows = samples.chat_demonstrations("a", "b")
     report = check_data("sft", model, list(rows.values()), show=9)
     assert report.layouts == dict.fromkeys(rows, 1)
@@ -161,7 +161,7 @@ def test_the_installed_command_runs_in_an_ascii_terminal(model, monkeypatch):
         ("score", {"prompt": "a", "predict": " cat", "label": " dog"}, "⟦a cat</s>⟧"),
     ],
 )
-def test_every_method_is_checked_with_its_own_encoder(task, row, shown, model):
+def test_every_method_is_checked_with_its_own_processor(task, row, shown, model):
     report = check_data(task, model, [row, row, {"prompt": 1}])
     assert (report.usable_rows, report.duplicates, report.bad_rows, report.examples["row 0"]) == (2, 1, 1, shown)
     assert "error: row 2" in str(report)

@@ -45,7 +45,7 @@ def test_a_template_without_a_system_role_gets_it_in_the_users_turn(template):
         == RewardProcessor(tokenizer, Limits())({"messages": TURNS}).row["input_ids"]
     )
     assert labelled_texts(encoded.row, tokenizer) == ["cat<|end|>", "dog<|end|>"]
-    assert "system message put before the user's" in encoded.note
+    assert "system message put before the user's" in encoded.warning
     assert tokenizer.chat_template == template
 
 
@@ -68,13 +68,13 @@ def test_what_a_template_would_lose_is_an_error(template, turn, message):
         )
 
 
-def test_unwritten_tools_and_a_missing_terminator_are_noted():
-    def note(template, **columns):
-        return SFTProcessor(tiny.tokenizer(chat_template=template), Limits())(CHATS[0] | columns).note
+def test_unwritten_tools_and_a_missing_terminator_give_a_warning():
+    def warning(template, **columns):
+        return SFTProcessor(tiny.tokenizer(chat_template=template), Limits())(CHATS[0] | columns).warning
 
-    assert note(tiny.CHATML) == ""
-    assert "`tools`" in note(tiny.CHATML, tools=[{"name": "f"}])
-    assert "cannot teach the model to stop" in note(tiny.CHATML.replace("<|end|>", ""))
+    assert warning(tiny.CHATML) == ""
+    assert "`tools`" in warning(tiny.CHATML, tools=[{"name": "f"}])
+    assert "cannot teach the model to stop" in warning(tiny.CHATML.replace("<|end|>", ""))
 
 
 def test_the_trained_tokens_can_be_the_last_answer_or_all():

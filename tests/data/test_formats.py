@@ -21,14 +21,14 @@ BOS_TEMPLATE = "{{ bos_token }}" + tiny.CHATML.replace("<|end|>", "</s>")
 
 def sequences(row, tokenizer, max_length=None):
     encoded = RewardProcessor(tokenizer, Limits(max_length))(row)
-    return Ranking.from_row(encoded.row).sequences, encoded.fault
+    return Ranking.from_row(encoded.row).sequences, encoded.drop_reason
 
 
 def test_alpaca_with_every_field():
     row = {"instruction": "a", "input": "b", "output": "c", "system": "s", "history": [["q", "r"]], "text": "unused"}
     record = read_record(row, ranking=False)
     turns = [say("system", "s"), say("user", "q"), say("assistant", "r"), say("user", "a\nb"), say("assistant", "c")]
-    assert (record.wholes(), record.layout, record.other_columns) == ([turns], "Alpaca", {"text": "unused"})
+    assert (record.wholes(), record.format, record.other_columns) == ([turns], "Alpaca", {"text": "unused"})
     assert labelled_texts(demonstrate(row), tiny.tokenizer()) == ["r<|end|>", "c<|end|>"]
 
 
@@ -68,11 +68,11 @@ def test_a_row_becomes_the_record(row, expected):
 
 def test_a_bare_prompt_keeps_its_other_columns():
     record = read_record({"prompt": "a", "solution": 42})
-    assert (record.responses, record.other_columns, record.layout) == ((), {"solution": 42}, "prompt")
+    assert (record.responses, record.other_columns, record.format) == ((), {"solution": 42}, "prompt")
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_every_layout_of_a_pair_gives_the_same_tokens_and_survives_cutting(seed):
+def test_every_format_of_a_pair_gives_the_same_tokens_and_survives_cutting(seed):
     generator, tokenizer = random.Random(seed), tiny.tokenizer("<s> $A", "</s>", BOS_TEMPLATE)
     prompt, good, bad = tiny.words(generator, 1, 20), tiny.words(generator, 0, 9), tiny.words(generator, 0, 9)
     texts, max_length = (prompt, good + " good", bad + " bad"), generator.choice([None, generator.randint(4, 30)])
@@ -92,7 +92,7 @@ def test_every_layout_of_a_pair_gives_the_same_tokens_and_survives_cutting(seed)
             assert expected[0].count(BOS) == 1
 
 
-def test_in_every_layout_a_cut_that_makes_a_pair_equal_is_a_fault():
+def test_in_every_format_a_cut_that_makes_a_pair_equal_drops_it():
     tokenizer, texts = tiny.tokenizer(), ("the", " good" + " cat" * 9, " bad" + " cat" * 9)
     ids = [tokenizer.encode(texts[0] + answer) for answer in texts[1:]]
     for row in samples.text_pairs(*texts) + samples.chat_pairs(*texts) + samples.tokenized_pairs(*ids):
@@ -100,7 +100,7 @@ def test_in_every_layout_a_cut_that_makes_a_pair_equal_is_a_fault():
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_every_layout_of_a_demonstration_labels_its_answer_and_eos_and_survives_cutting(seed):
+def test_every_format_of_an_sft_example_labels_its_answer_and_eos_and_survives_cutting(seed):
     generator, tokenizer = random.Random(seed), tiny.tokenizer("<s> $A", "</s>", BOS_TEMPLATE)
     prompt, answer, max_length = tiny.words(generator, 1, 20), tiny.words(generator, 1, 9), generator.randint(2, 40)
     answer_ids, prompt_ids = tokenizer.encode(answer + "</s>", add_special_tokens=False), tokenizer.encode(prompt)
@@ -198,7 +198,7 @@ class TestColumnMapping:
     @pytest.mark.parametrize(
         "columns", ["prompt=question, completion=answer", {"Prompt": "question", "completion": "answer"}]
     )
-    def test_it_renames_in_any_case_and_wins_over_other_layouts(self, columns):
+    def test_it_renames_in_any_case_and_wins_over_other_formats(self, columns):
         row = {"Question": "q", "answer": "a", "messages": [say("user", "x")], "chosen": "y", "id": 1}
         assert ColumnMapping.parse(columns)(row) == {"prompt": "q", "completion": "a", "id": 1}
 
@@ -206,7 +206,7 @@ class TestColumnMapping:
         swap = ColumnMapping.parse("chosen=rejected,rejected=chosen")
         assert swap({"chosen": "a", "rejected": "b"}) == {"chosen": "b", "rejected": "a"}
 
-    def test_a_row_that_already_has_the_layouts_names_passes(self):
+    def test_a_row_that_already_has_the_formats_names_passes(self):
         assert ColumnMapping.parse("prompt=question")({"prompt": "a", "text": "b"}) == {"prompt": "a", "text": "b"}
 
     @pytest.mark.parametrize(

@@ -155,7 +155,7 @@ def test_a_code_page_is_read_rightly_with_a_notice_or_else_refused(encoding, not
 
 
 @pytest.mark.parametrize(
-    ("name", "content", "place", "problem"),
+    ("name", "content", "place", "error"),
     [
         ("a.jsonl", '{"text": "a"}\n\n{"text": b}\n{"text": "c"}', "row 2 (line 3)", "found 'b}'; expected JSON"),
         ("a.jsonl", '{"text": "a"}\n{"text": "b", "text": "c"}\n{"text": "c"}', "row 2", "'text' appears twice"),
@@ -166,11 +166,11 @@ def test_a_code_page_is_read_rightly_with_a_notice_or_else_refused(encoding, not
     ],
     ids=range(6),
 )
-def test_a_row_that_cannot_be_parsed_spoils_no_other(name, content, place, problem):
+def test_a_row_that_cannot_be_parsed_spoils_no_other(name, content, place, error):
     opened = source(name, content)
     _, bad, last = opened
     assert (opened.place(1), last["text"]) == (f"{name}, {place}", "c")
-    assert problem in str(bad)
+    assert error in str(bad)
 
 
 @pytest.mark.parametrize(

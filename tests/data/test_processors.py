@@ -217,15 +217,15 @@ CONTAINERS = [list, datasets.Dataset.from_list, lambda rows: datasets.Dataset.fr
 @pytest.mark.parametrize("container", CONTAINERS)
 def test_what_is_cut_or_dropped_is_counted_and_reported(container, notices):
     rows = [{"chosen": " a", "rejected": " the"}, SAME_ENDING, {"chosen": " cat" * 8 + " good", "rejected": " bad"}]
-    preparation = Preprocessor(TrainingRewardProcessor(tiny.tokenizer(), Limits(8)))
-    kept = list(preparation.apply(RowSource("pairs", container(rows))))
+    preprocessor = Preprocessor(TrainingRewardProcessor(tiny.tokenizer(), Limits(8)))
+    kept = list(preprocessor.apply(RowSource("pairs", container(rows))))
     assert [len(row["chosen_ids"]) for row in kept] == [2, 8]
     assert notices()[-1] == (
         "pairs: 2 of 3 rows cut to max_length=8, by 8 tokens; "
         "1 of 3 rows dropped because max_length cuts off all that its responses differ in."
     )
     with pytest.raises(DataError, match="No row of pairs is left"):
-        list(preparation.apply(RowSource("pairs", container([SAME_ENDING]))))
+        list(preprocessor.apply(RowSource("pairs", container([SAME_ENDING]))))
 
 
 @pytest.mark.parametrize(
@@ -243,10 +243,10 @@ def test_what_is_cut_or_dropped_is_counted_and_reported(container, notices):
         ({"chosen_ids": [5] * 21, "rejected_ids": [5]}, "20 positions"),
     ],
 )
-def test_a_bad_row_is_named_with_its_fault(row, message):
-    preparation = Preprocessor(TrainingRewardProcessor(tiny.tokenizer(), Limits(None, 20, 400)))
+def test_a_bad_row_is_named_with_its_error(row, message):
+    preprocessor = Preprocessor(TrainingRewardProcessor(tiny.tokenizer(), Limits(None, 20, 400)))
     with pytest.raises(DataError, match=f"pairs, row 1: .*{message}"):
-        preparation.apply(RowSource("pairs", [{"chosen": "a", "rejected": "b"}, row]))
+        preprocessor.apply(RowSource("pairs", [{"chosen": "a", "rejected": "b"}, row]))
 
 
 @pytest.mark.parametrize(

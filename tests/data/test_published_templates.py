@@ -58,14 +58,14 @@ def test_only_the_assistants_turns_are_learnt_and_nothing_is_lost(name):
     ends = tuple(ChatRenderer(tokenizer).terminators)
     assert [text.endswith(ends) for text in labelled_texts(encoded.row, tokenizer)] == [
         True,
-        "stop" not in encoded.note,
+        "stop" not in encoded.warning,
     ]
     assert learnt_words(train({"prompt": TURNS[:4], "completion": TURNS[4:]}).row, tokenizer) == [["SAY2"]]
     assert learnt_words(train({"messages": TURNS[:4]}).row, tokenizer) == [["SAY1"]]
 
     labelled, bare = (evaluate(row) for row in ({"messages": TURNS[1:]}, {"prompt": TURNS[1:4]}))
     same_prompt = labelled.row[SOURCE_COLUMN]["prompt_ids"] == bare.row[SOURCE_COLUMN]["prompt_ids"]
-    assert same_prompt != ("another prompt" in labelled.note)
+    assert same_prompt != ("another prompt" in labelled.warning)
 
 
 @pytest.mark.parametrize("name", [name for name in NAMES if "tool_calls" in FILES[name].read_text(encoding="utf-8")])
@@ -95,6 +95,6 @@ def test_generation_stops_at_each_token_that_ends_a_reply(name, stops):
 
 
 @pytest.mark.parametrize(("name", "is_lost"), [("qwen3", False), ("deepseek_r1_distill", True)])
-def test_reasoning_that_a_template_drops_from_the_last_answer_is_noted(name, is_lost):
+def test_reasoning_that_a_template_drops_from_the_last_answer_gives_a_warning(name, is_lost):
     turns = [say("user", "a"), say("assistant", "<think>REASON</think>4")]
-    assert ("lose part" in SFTProcessor(tokenizer_for(name), Limits())({"messages": turns}).note) == is_lost
+    assert ("lose part" in SFTProcessor(tokenizer_for(name), Limits())({"messages": turns}).warning) == is_lost

@@ -93,7 +93,7 @@ def test_worker_processes_give_the_same_rows_and_the_same_error(container):
         trainer_for("reward", container([*rows, {"chosen": "a"}]), dataset_num_proc=2)
 
 
-def test_one_file_may_mix_layouts_and_add_a_column_late():
+def test_one_file_may_mix_formats_and_add_a_column_late():
     rows = [*samples.chat_pairs("a", "good", "bad"), *[{"chosen": "a", "rejected": "b"}] * 1000]
     rows += [{"instruction": "a", "output": ["b", "c", "d"]}, {"chosen": "a", "rejected": "b", "margin": 0.5}]
     from_file, from_list = (trainer_for("reward", source) for source in (jsonl(rows), rows))

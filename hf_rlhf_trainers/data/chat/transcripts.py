@@ -21,7 +21,7 @@ class Transcript:
     Attributes:
         messages: The conversation in the form that the template takes.
         text: What the template writes; with `awaits_reply`, followed by the opening of an assistant's turn.
-        note: What the template makes of it that the user may not expect, to follow "3 of 8 rows".
+        warning: What the template makes of it that the user may not expect, to follow "3 of 8 rows".
     """
 
     def __init__(
@@ -33,13 +33,13 @@ class Transcript:
         self._check_messages()
         self._check_calls()
 
-        self.note = ""
+        self.warning = ""
         if self.messages[-1]["role"] == "assistant" and not self._has_all_of(self.messages[-1]):
-            self.note = "lose part of their last answer, such as its reasoning, to the chat template"
+            self.warning = "lose part of their last answer, such as its reasoning, to the chat template"
         elif "tools" in options and not renderer.mentions(r"\btools\b"):
-            self.note = "have `tools`, which the chat template does not write"
+            self.warning = "have `tools`, which the chat template does not write"
         elif not renderer.takes_system and any(entry["role"] == "system" for entry in messages):
-            self.note = "have their system message put before the user's, because the chat template takes none"
+            self.warning = "have their system message put before the user's, because the chat template takes none"
 
     def assistant_span(self, turn: int) -> Span:
         """Where `messages[turn]` and its terminator lie in `text`."""
@@ -49,8 +49,8 @@ class Transcript:
             start = len(prompt)
         else:
             start = self._content_span(turn)[0]
-            if is_last and prompt is not None and not self.note:
-                self.note = (
+            if is_last and prompt is not None and not self.warning:
+                self.warning = (
                     "have another prompt in training than the chat template gives for generation, as when it opens "
                     "reasoning that the answer lacks; see its `chat_template_kwargs`"
                 )

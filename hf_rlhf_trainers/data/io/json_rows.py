@@ -42,7 +42,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 _DECODER = json.JSONDecoder(object_pairs_hook=_without_repeats)
 
 
-def _problem(error: Exception) -> str:
+def _describe(error: Exception) -> str:
     if isinstance(error, json.JSONDecodeError):
         found = error.doc[error.pos : error.pos + 30].partition("\n")[0]
         return (
@@ -54,16 +54,16 @@ def _problem(error: Exception) -> str:
 def _line_rows(file: TextIO) -> Iterator[ParsedRow]:
     for number, line in enumerate(limited_lines(file), 1):
         if line is None:
-            yield ParsedRow(number, problem=TOO_LARGE)
+            yield ParsedRow(number, error=TOO_LARGE)
         elif text := line.strip(_BLANK).removesuffix(","):
             try:
                 yield ParsedRow(number, _DECODER.decode(text))
             except (ValueError, RecursionError) as error:
-                yield ParsedRow(number, problem=_problem(error))
+                yield ParsedRow(number, error=_describe(error))
 
 
 class _Scanner:
-    """Reads values that may span lines. After a fault nothing shows where the next row starts, so it is final."""
+    """Reads values that may span lines. After an error nothing shows where the next row starts, so it is final."""
 
     def __init__(self, file: TextIO) -> None:
         self.file, self.text, self.position, self.line = file, "", 0, 1
@@ -98,9 +98,9 @@ class _Scanner:
                 if cut_short and len(self.text) - self.position > MAX_ROW_SIZE:
                     raise DataError(f"line {self.line}: {TOO_LARGE}") from None
                 if not (cut_short and self._read_more()):
-                    raise DataError(f"line {line}: {_problem(error)}") from None
+                    raise DataError(f"line {line}: {_describe(error)}") from None
             except (ValueError, RecursionError) as error:
-                raise DataError(f"line {self.line}: {_problem(error)}") from None
+                raise DataError(f"line {self.line}: {_describe(error)}") from None
             else:
                 if end - self.position > MAX_ROW_SIZE:
                     raise DataError(f"line {self.line}: {TOO_LARGE}")

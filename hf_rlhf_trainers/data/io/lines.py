@@ -14,7 +14,7 @@ class ParsedRow(NamedTuple):
 
     line: int
     fields: Any = None
-    problem: str = ""
+    error: str = ""
 
 
 def limited_lines(file: TextIO) -> Iterator[str | None]:

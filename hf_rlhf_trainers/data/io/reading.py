@@ -53,7 +53,7 @@ class FileRows:
     @staticmethod
     def restore(stored: Row) -> Row | DataError:
         """A row of `table` as the file has it."""
-        return DataError(stored["problem"]) if stored["problem"] else json.loads(stored["fields"])
+        return DataError(stored["error"]) if stored["error"] else json.loads(stored["fields"])
 
 
 def read_file(path: Path, encoding: str | None, wanted_columns: Collection[str], quiet: bool = False) -> Any:
@@ -104,14 +104,12 @@ def _stored(path: Path, encoding: str, table: Table | None) -> Any:
         stored = None
         with open_text(path, encoding) as file:
             for row in parse(file):
-                yield (
-                    stored := {"line": row.line, "fields": json.dumps(row.fields), "problem": printable(row.problem)}
-                )
+                yield (stored := {"line": row.line, "fields": json.dumps(row.fields), "error": printable(row.error)})
         if stored is None:
             raise DataError("it has no rows")
 
     text = datasets.Value("large_string")
-    features = datasets.Features(line=datasets.Value("int64"), fields=text, problem=text)
+    features = datasets.Features(line=datasets.Value("int64"), fields=text, error=text)
     try:
         return datasets.Dataset.from_generator(generate, features, fingerprint=_content_key(path, encoding, table))
     except datasets.exceptions.DatasetGenerationError as error:

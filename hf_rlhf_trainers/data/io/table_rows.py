@@ -13,7 +13,7 @@ from typing import Any, TextIO
 from ..chat.messages import ROLES
 from ..columns import plain_name
 from ..errors import DataError, short, unexpected
-from ..formats import EXPECTED_LAYOUTS
+from ..formats import EXPECTED_FORMATS
 from ..values import MAX_ROW_SIZE, read_python_literal
 from .lines import TOO_LARGE, ParsedRow, limited_lines
 
@@ -65,7 +65,7 @@ class Table:
         ]
         if not matches(table) or (matches(table) == 1 < len(names) and as_full):
             found = short(list(max(candidates[: 3 * len(_DELIMITERS)], key=lambda table: len(table.header)).header))
-            raise DataError(f"found the header {found}; expected {EXPECTED_LAYOUTS}")
+            raise DataError(f"found the header {found}; expected {EXPECTED_FORMATS}")
         if repeated := [name for name in names if names.count(name) > 1 and plain_name(name) in wanted]:
             raise DataError(f"line {table.header_line}: the header has {repeated[0]!r} twice; expected it once")
         if table.header_line > 1:
@@ -136,13 +136,13 @@ class Table:
     def _row(self, line: int, cells: list[str]) -> ParsedRow:
         if not self._fits(cells):
             advice = f"; a cell that holds {self.delimiter!r} or a line break must be in double quotes"
-            problem = f"found {len(cells)} cells, {short(cells)}; expected {len(self.header)}, as in the header{advice}"
-            return ParsedRow(line, problem=problem)
+            found = f"found {len(cells)} cells, {short(cells)}; expected {len(self.header)}, as in the header{advice}"
+            return ParsedRow(line, error=found)
         try:
             named = zip(self.header, cells, strict=False)
             return ParsedRow(line, {name: _text_or_messages(cell, name) for name, cell in named if name})
         except DataError as error:
-            return ParsedRow(line, problem=str(error))
+            return ParsedRow(line, error=str(error))
 
 
 _QUOTING = 'a quoted cell is not closed, or goes on after its closing quote; inside a cell, write " as ""'

@@ -1,4 +1,4 @@
-"""One dataset row in, one row of token ids out, with an account of what was cut."""
+"""One dataset row in, one row of token ids out, with a count of what was cut."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
@@ -81,7 +81,7 @@ class RowProcessor(ABC):
 
     @abstractmethod
     def read(self, row: Row) -> Record:
-        """A raw row's record, in the layout that suits this encoder if it fits several."""
+        """A raw row's record, in the format that suits this processor if it fits several."""
 
     @abstractmethod
     def features(self, datasets: Any) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Rows for offline reinforcement learning: a demonstration, and the reward that it got."""
+"""Rows for offline reinforcement learning: an SFT example, and the reward that it got."""
 
 from typing import Any
 
@@ -20,5 +20,5 @@ class ILQLProcessor(SFTProcessor):
         return encoded._replace(row={**encoded.row, "reward": float("nan")})
 
     def features(self, datasets: Any) -> dict[str, Any]:
-        """A demonstration's columns, and the reward."""
+        """An SFT example's columns, and the reward."""
         return {**super().features(datasets), "reward": datasets.Value("float64")}

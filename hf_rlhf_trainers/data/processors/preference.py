@@ -30,7 +30,7 @@ class PreferenceProcessor(RewardProcessor):
 
     def __call__(self, row: Row) -> Encoded:
         record = None if self.is_tokenized(row) else self.read(row)
-        whole, labels, note = (*self._from_token_ids(row), "") if record is None else self._from_record(record, row)
+        whole, labels, warning = (*self._from_token_ids(row), "") if record is None else self._from_record(record, row)
         if self.encoder_decoder:
             closing = {getattr(self.tokenizer, "eos_token_id", IGNORE_INDEX)}
             kept = [keep_start(ids, self.limits.max_length, closing) for ids in whole.sequences]
@@ -40,13 +40,13 @@ class PreferenceProcessor(RewardProcessor):
 
         before, after = (list(zip(*each, strict=True)) for each in ((whole.sequences, labels), (kept, kept_labels)))
         lengths, kept_lengths = ([self._length(*each) for each in responses] for responses in (before, after))
-        fault = self._cutting_fault(whole, before, after)
+        drop_reason = self._drop_reason_of_cut(whole, before, after)
         if any(set(each[0 if self.encoder_decoder else 1 :]) <= {IGNORE_INDEX} for each in kept_labels):
-            fault = "a response has no token to score"
+            drop_reason = "a response has no token to score"
         cuts = [length - kept_length for length, kept_length in zip(lengths, kept_lengths, strict=True)]
         encoded = self._row(row, whole, kept, cuts) | {LABELS_COLUMN: kept_labels}
         is_chat = record is not None and record.is_conversation
-        return Encoded(encoded, tuple(lengths), sum(cuts), fault, note, is_chat=is_chat)
+        return Encoded(encoded, tuple(lengths), sum(cuts), drop_reason, warning, is_chat=is_chat)
 
     def features(self, datasets: Any) -> dict[str, Any]:
         """A ranking's columns, and the labels."""
@@ -70,7 +70,7 @@ class PreferenceProcessor(RewardProcessor):
         return replace(whole, sequences=[prompt] * len(whole.ranks)), [ids[len(prompt) :] for ids in whole.sequences]
 
     def _from_record(self, record: Record, row: Row) -> tuple[Ranking, Labels, str]:
-        whole, note = self._tokenize(record, row)
+        whole, warning = self._tokenize(record, row)
         if record.is_conversation or self.encoder_decoder:
             record = record if record.prompt else _with_shared_prompt(record)
             tokenize = self.records.for_encoder_decoder if self.encoder_decoder else self.records.for_decoder
@@ -78,11 +78,11 @@ class PreferenceProcessor(RewardProcessor):
             if self.encoder_decoder and any(each.labels == [IGNORE_INDEX] for each in examples):
                 raise DataError("one of its responses has no assistant turn")
             whole = replace(whole, sequences=[each.input_ids for each in examples])
-            return whole, [each.labels for each in examples], note
+            return whole, [each.labels for each in examples], warning
         # As for a reward model, a text's tokens do not depend on where its prompt ends.
         prompt = [self.records.for_decoder(replace(record, responses=())).input_ids] if record.prompt else []
         start = common_start_of_all([*prompt, *whole.sequences]) if prompt else shared_start(whole.sequences)
-        return whole, _labelled_from(start, whole.sequences), note
+        return whole, _labelled_from(start, whole.sequences), warning
 
 
 class TrainingPreferenceProcessor(TrainingRewardProcessor, PreferenceProcessor):

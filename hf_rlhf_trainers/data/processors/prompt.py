@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ..errors import DataError
-from ..formats import PROMPT_COLUMNS, RESPONSE_COLUMNS, overlooked_note, read_record
+from ..formats import PROMPT_COLUMNS, RESPONSE_COLUMNS, overlooked_warning, read_record
 from ..ranking import unpadded
 from ..records import Content, Record
 from ..stats import Encoded
@@ -34,7 +34,7 @@ class Prompt:
 
 
 class PromptProcessor(RowProcessor):
-    """Encodes the prompt of a row of any layout, and keeps all its other fields for the reward functions.
+    """Encodes the prompt of a row of any format, and keeps all its other fields for the reward functions.
 
     `limits.max_length` is the prompt's own.
     """
@@ -52,13 +52,17 @@ class PromptProcessor(RowProcessor):
 
     def __call__(self, row: Row) -> Encoded:
         if self.is_tokenized(row):
-            ids, note = unpadded(row, "input_ids"), ""
+            ids, warning = unpadded(row, "input_ids"), ""
             Limits(embeddings=self.limits.embeddings).check(ids)
             content = row.get("prompt") or self.records.tokenizer.decode(ids, skip_special_tokens=True)
         else:
             record = self.read(row)
             example = (self.records.for_encoder_decoder if self.encoder_decoder else self.records.for_decoder)(record)
-            ids, content, note = example.input_ids, record.prompt, overlooked_note(record, _CONTEXT) or example.note
+            ids, content, warning = (
+                example.input_ids,
+                record.prompt,
+                overlooked_warning(record, _CONTEXT) or example.warning,
+            )
         columns = {name: value for name, value in row.items() if name not in ("prompt", "input_ids", "attention_mask")}
         if taken := [name for name in _RESERVED if name in columns]:
             raise DataError(f"it has a column `{taken[0]}`, which is an argument of the reward functions; rename it")
@@ -68,7 +72,9 @@ class PromptProcessor(RowProcessor):
         else:
             kept = keep_end(ids, self.limits.max_length, self._opening_ids)
         encoded = {"input_ids": self.limits.check(kept), "content": content, "columns": columns}
-        return Encoded(encoded, (len(ids),), len(ids) - len(kept), note=note, is_chat=not isinstance(content, str))
+        return Encoded(
+            encoded, (len(ids),), len(ids) - len(kept), warning=warning, is_chat=not isinstance(content, str)
+        )
 
     def read(self, row: Row) -> Record:
         """A raw row's record without its responses. A conversation's prompt is all before its last answer."""

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from ..errors import DataError
-from ..formats import overlooked_note, read_record
+from ..formats import overlooked_warning, read_record
 from ..ranking import CUT_COLUMN, Ranking, is_tokenized
 from ..records import Record
 from ..stats import Encoded
@@ -25,12 +25,12 @@ class RewardProcessor(RowProcessor):
 
     def __call__(self, row: Row) -> Encoded:
         record = None if is_tokenized(row) else self.read(row)
-        whole, note = (Ranking.from_row(row), "") if record is None else self._tokenize(record, row)
+        whole, warning = (Ranking.from_row(row), "") if record is None else self._tokenize(record, row)
         kept = [keep_end(ids, self.limits.max_length, self._opening_ids) for ids in whole.sequences]
-        lengths, fault = tuple(map(len, whole.sequences)), self._cutting_fault(whole, whole.sequences, kept)
+        lengths, drop_reason = tuple(map(len, whole.sequences)), self._drop_reason_of_cut(whole, whole.sequences, kept)
         cuts = [length - len(ids) for length, ids in zip(lengths, kept, strict=True)]
         is_chat = record is not None and record.is_conversation
-        return Encoded(self._row(row, whole, kept, cuts), lengths, sum(cuts), fault, note, is_chat=is_chat)
+        return Encoded(self._row(row, whole, kept, cuts), lengths, sum(cuts), drop_reason, warning, is_chat=is_chat)
 
     def read(self, row: Row) -> Record:
         """A raw row's record, as a ranking if it holds one."""
@@ -49,7 +49,7 @@ class RewardProcessor(RowProcessor):
         return encoded | ({"margin": whole.margin} if "margin" in row else {})
 
     @staticmethod
-    def _cutting_fault(whole: Ranking, before: Sequence[Any], after: Sequence[Any]) -> str:
+    def _drop_reason_of_cut(whole: Ranking, before: Sequence[Any], after: Sequence[Any]) -> str:
         if any(after[a] == after[b] and before[a] != before[b] for a, b in whole.comparisons()):
             return "max_length cuts off all that its responses differ in"
         return ""
@@ -59,8 +59,8 @@ class RewardProcessor(RowProcessor):
             raise DataError(f"it has a prompt but no response to score{other_columns_hint(record)}")
         if len(record.responses) == 1 and "chosen" in row:
             raise DataError("`chosen` holds None; keep pairs and single texts in separate datasets")
-        sequences, note = self.records.sequences(record)
-        return Ranking.from_scores(sequences, record.scores, record.margin), overlooked_note(record) or note
+        sequences, warning = self.records.sequences(record)
+        return Ranking.from_scores(sequences, record.scores, record.margin), overlooked_warning(record) or warning
 
 
 class TrainingRewardProcessor(RewardProcessor):
@@ -71,7 +71,7 @@ class TrainingRewardProcessor(RewardProcessor):
         if "input_ids" in encoded.row:
             raise DataError("it has one response; training needs `chosen` + `rejected`, or `responses`")
         if len(set(encoded.row.get("scores", [0, 1]))) < 2:
-            return encoded._replace(fault="no response is better than another")
+            return encoded._replace(drop_reason="no response is better than another")
         return encoded
 
 

@@ -6,7 +6,7 @@ from typing import Any, TypedDict
 
 from ...kernels.cross_entropy import IGNORE_INDEX
 from ..errors import DataError
-from ..formats import overlooked_note, read_record
+from ..formats import overlooked_warning, read_record
 from ..records import Record
 from ..stats import Encoded
 from ..truncation import keep_answer, keep_end, keep_start, last_answer_only, split_at_answer
@@ -79,7 +79,7 @@ class SFTProcessor(RowProcessor):
             example = tokenize(record)
             if set(example.labels) <= {IGNORE_INDEX}:
                 raise DataError(f"it has no completion or assistant turn to learn from{other_columns_hint(record)}")
-            return self._described(self._fit(example.input_ids, example.labels), record, example.note)
+            return self._described(self._fit(example.input_ids, example.labels), record, example.warning)
 
         question = record.awaiting_reply()
         asked = tokenize(question)
@@ -88,7 +88,7 @@ class SFTProcessor(RowProcessor):
         encoded, source = self._fit(example.input_ids, example.labels), self._source(asked.input_ids, asked.labels)
         stop = self.records.chat.terminator.rstrip() if record.is_conversation and not self.encoder_decoder else None
         encoded.row[SOURCE_COLUMN] = source | {"prompt": asked.prompt_text, "label": asked.label_text, "stop": stop}
-        return self._described(encoded, record, example.note)
+        return self._described(encoded, record, example.warning)
 
     def read(self, row: Row) -> Record:
         """A raw row's record, as a single response if it holds one."""
@@ -106,13 +106,13 @@ class SFTProcessor(RowProcessor):
         columns = dict.fromkeys((*_CUT_COLUMNS, *_OTHER_MODEL_INPUTS), ids)
         return columns if self.training else {**columns, SOURCE_COLUMN: source}
 
-    def _described(self, encoded: Encoded, record: Record, note: str) -> Encoded:
+    def _described(self, encoded: Encoded, record: Record, warning: str) -> Encoded:
         teaches_chat = record.is_conversation and self.training and not self.encoder_decoder
         if teaches_chat and not self.records.chat.terminator.strip():
-            note = "cannot teach the model to stop after their last answer, where the chat template writes nothing"
+            warning = "cannot teach the model to stop after their last answer, where the chat template writes nothing"
         if record.other_columns.get("label") is False:
-            note = "have `label` false, as undesirable answers do in KTO data, and are used like the others"
-        return encoded._replace(note=overlooked_note(record) or note, is_chat=record.is_conversation)
+            warning = "have `label` false, as undesirable answers do in KTO data, and are used like the others"
+        return encoded._replace(warning=overlooked_warning(record) or warning, is_chat=record.is_conversation)
 
     def _prompt_and_answer(self, ids: list[int], labels: list[int]) -> tuple[list[int], list[int]]:
         if self.encoder_decoder or len(ids) != len(labels):
@@ -152,7 +152,7 @@ class SFTProcessor(RowProcessor):
         return encoded._replace(row=kept | {column: fitted[column] for column in columns})
 
     def _unpadded(self, values: dict[str, list[int]]) -> tuple[list[int], list[int], bool]:
-        """The row's real tokens, its labels, and whether those are given rather than simply all the tokens."""
+        """The row's unpadded tokens, its labels, and whether those are given rather than simply all the tokens."""
         ids, masks = values["input_ids"], [name for name in ("attention_mask", *LABEL_MASKS) if name in values]
         if uneven := [name for name in masks if len(values[name]) != len(ids)]:
             raise DataError(
@@ -161,9 +161,10 @@ class SFTProcessor(RowProcessor):
         labels, label_masks = values.get("labels", ids), [values[name] for name in LABEL_MASKS if name in values]
         for mask in label_masks if "labels" not in values else ():
             labels = [label if learnt else IGNORE_INDEX for label, learnt in zip(labels, mask, strict=True)]
-        if real := values.get("attention_mask"):
+        if attention_mask := values.get("attention_mask"):
             aligned = len(labels) == len(ids) and not self.encoder_decoder
-            ids, labels = list(compress(ids, real)), list(compress(labels, real)) if aligned else labels
+            ids = list(compress(ids, attention_mask))
+            labels = list(compress(labels, attention_mask)) if aligned else labels
         if not self.encoder_decoder and (targets := [label for label in labels if label != IGNORE_INDEX]):
             Limits(embeddings=self.limits.embeddings).check(targets)
         return ids, labels, "labels" in values or bool(label_masks)
@@ -180,9 +181,9 @@ class SFTProcessor(RowProcessor):
             # After the cut, which spares the answer in this case too.
             kept_labels = kept if self.train_on == "all" and not set(labels) <= {IGNORE_INDEX} else kept_labels
             predicted, cut = kept_labels[1:], len(ids) - len(kept)
-        fault = "it has no token to predict" if self.training and set(predicted) <= {IGNORE_INDEX} else ""
+        drop_reason = "it has no token to predict" if self.training and set(predicted) <= {IGNORE_INDEX} else ""
         row = {"input_ids": self.limits.check(kept), "labels": kept_labels}
-        return Encoded(row, (len(ids), len(labels)), cut, fault)
+        return Encoded(row, (len(ids), len(labels)), cut, drop_reason)
 
 
 def _token_lists(row: Row) -> dict[str, list[int]]:
