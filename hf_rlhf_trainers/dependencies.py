@@ -1,4 +1,4 @@
-"""Libraries that are imported only where they are used."""
+"""Optional libraries, which are imported only where they are used."""
 
 import sys
 from importlib import import_module

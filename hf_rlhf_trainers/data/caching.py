@@ -6,7 +6,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from ..dependencies import require
+import datasets
+from datasets.fingerprint import Hasher
 
 logger = logging.getLogger(__name__)
 
@@ -20,16 +21,15 @@ def code_digest() -> str:
 
 def cache_folder() -> Path:
     """Our own folder in the cache."""
-    folder = Path(require("datasets", "Caching").config.HF_DATASETS_CACHE, "hf_rlhf_trainers")
+    folder = Path(datasets.config.HF_DATASETS_CACHE, "hf_rlhf_trainers")
     folder.mkdir(parents=True, exist_ok=True)
     return folder
 
 
 def shared_cache_file(*inputs: Any) -> str | None:
     """A file that every process with equal `inputs` arrives at. None if they cannot be hashed."""
-    hasher = require("datasets.fingerprint", "Caching").Hasher
     try:
-        key = hasher.hash(inputs)
+        key = Hasher.hash(inputs)
     except Exception as error:  # A user's dataset may hold anything.
         logger.warning(f"The dataset cannot be hashed, so every process tokenises it for itself: {error!r}")
         return None

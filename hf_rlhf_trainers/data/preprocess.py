@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+import datasets
 import numpy as np
 import torch
 
-from ..dependencies import is_instance, require
 from .caching import code_digest, shared_cache_file
 from .chat.rendering import ensure_template
 from .errors import DataError, printable
@@ -62,7 +62,7 @@ class Preprocessor:
         if source.is_stream:
             return (SizedEncodedStream if isinstance(source.rows, Sized) else EncodedStream)(source, self)
         self.options.columns.check(source, source.name)
-        in_arrow = isinstance(source.rows, FileRows) or is_instance(source.rows, "datasets", "Dataset")
+        in_arrow = isinstance(source.rows, FileRows | datasets.Dataset)
         if in_arrow or ((shared or num_proc) and not self.processor.is_tokenized(source.first_row)):
             return self._map(source, num_proc, shared)
         return EncodedRows(self.encode_rows(source))
@@ -113,13 +113,12 @@ class Preprocessor:
         return self.keep_every_row or not (encoded.drop_reason or encoded.error)
 
     def _map(self, source: RowSource, num_proc: int | None, shared: bool) -> Any:
-        datasets = require("datasets", "Tokenising in other processes")
         table, restore = _as_table(source.rows)
 
         # Declared, because the first rows need not show every column, and a skipped row shows none.
         features = {
             **(table.features if "input_ids" in table.column_names else {}),
-            **self.processor.features(datasets),
+            **self.processor.features(),
         }
         arguments = {"restore": restore, "columns": list(features), "cache_key": code_digest()}
         features |= {column: datasets.Value(dtype) for column, dtype in _STATS_COLUMNS.items()}
@@ -232,10 +231,9 @@ def _as_table(rows: Any) -> tuple[Any, Callable[[Any], Any]]:
     """A `datasets.Dataset` to map over, and the function that gives the source's row for each of its rows."""
     if isinstance(rows, FileRows):
         return rows.table, FileRows.restore
-    if is_instance(rows, "datasets", "Dataset"):
+    if isinstance(rows, datasets.Dataset):
         return rows, partial(without_filler, features=rows.features)
-    indices = require("datasets", "Tokenising in other processes").Dataset.from_dict({"index": np.arange(len(rows))})
-    return indices, partial(_row_at, rows=rows)
+    return datasets.Dataset.from_dict({"index": np.arange(len(rows))}), partial(_row_at, rows=rows)
 
 
 def _row_at(stored: Any, rows: Any) -> Any:

@@ -9,10 +9,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import datasets
 import numpy as np
 import torch
 
-from ..dependencies import is_instance, require
+from ..dependencies import is_instance
 from .columns import KNOWN_COLUMNS, plain_name
 from .errors import DataError, short
 from .io.reading import SUFFIXES, FileRows, read_file
@@ -41,11 +42,10 @@ class RowSource:
     @property
     def is_stream(self) -> bool:
         """Whether the rows can only be read in order."""
-        streams = isinstance(self.rows, torch.utils.data.IterableDataset)
-        return streams or is_instance(self.rows, "datasets", "IterableDataset")
+        return isinstance(self.rows, torch.utils.data.IterableDataset | datasets.IterableDataset)
 
     def __iter__(self) -> Iterator[Any]:
-        if self.is_stream or isinstance(self.rows, FileRows) or is_instance(self.rows, "datasets", "Dataset"):
+        if self.is_stream or isinstance(self.rows, FileRows | datasets.Dataset):
             features = getattr(self.rows, "features", None)
             return (without_filler(row, features) for row in self.rows)
         return (self.rows[index] for index in range(len(self.rows)))
@@ -62,7 +62,7 @@ class RowSource:
     @cached_property
     def first_row(self) -> Any:
         """The first row that could be parsed, or `UNREAD`."""
-        if self.is_stream and not is_instance(self.rows, "datasets", "IterableDataset"):
+        if self.is_stream and not isinstance(self.rows, datasets.IterableDataset):
             return UNREAD
         # A dataset that draws random numbers must give training the rows that it would have given without this look.
         python_state, numpy_state = random.getstate(), np.random.get_state()
@@ -119,7 +119,7 @@ def _saved_dataset(folder: Path) -> Any:
     if not folder.is_dir():
         raise DataError(f"{folder} is a pipe or a device, and data is read more than once; save it to a file.")
     if (folder / "state.json").is_file() or (folder / "dataset_dict.json").is_file():
-        return require("datasets", "Reading a saved dataset").load_from_disk(str(folder))
+        return datasets.load_from_disk(str(folder))
     files = sorted(file.name for file in folder.iterdir() if file.name.lower().removesuffix(".gz").endswith(SUFFIXES))
     raise DataError(f"{folder} is a folder; name a file in it" + (f": {short(files)}." if files else "."))
 
@@ -134,6 +134,6 @@ def _hub_parts(name: str) -> re.Match[str]:
 def _named_split(name: str) -> Any:
     parts = _hub_parts(name)
     try:
-        return require("datasets", "A Hub dataset").load_dataset(parts["name"], parts["config"], split=parts["split"])
+        return datasets.load_dataset(parts["name"], parts["config"], split=parts["split"])
     except (OSError, ValueError, RuntimeError) as error:
         raise DataError(f"{name} cannot be loaded: {error}") from error

@@ -3,12 +3,11 @@
 from statistics import fmean
 from typing import Any
 
+import datasets
+import evaluate
 import regex
-
-from ..dependencies import require
-
-evaluate: Any = require("evaluate", "Scoring generated text")
-datasets: Any = require("datasets", "Scoring generated text")
+from rouge_score.rouge_scorer import RougeScorer
+from sacrebleu import BLEU
 
 __all__ = ["Bleu", "Rouge"]
 
@@ -35,7 +34,7 @@ class Rouge(_TextMetric):
 
     def _compute(self, predictions: list[str], references: list[str]) -> dict[str, float]:
         names = {"rouge-1": "rouge1", "rouge-2": "rouge2", "rouge-l": "rougeL"}
-        scorer = require("rouge_score.rouge_scorer", "ROUGE").RougeScorer(list(names.values()), tokenizer=_Words())
+        scorer = RougeScorer(list(names.values()), tokenizer=_Words())
         rows = [scorer.score(*pair) for pair in zip(references, predictions, strict=True)]
         return {name: 100 * fmean(row[kind].fmeasure for row in rows) for name, kind in names.items()}
 
@@ -45,7 +44,7 @@ class Bleu(_TextMetric):
 
     def _compute(self, predictions: list[str], references: list[str]) -> dict[str, float]:
         tokenizer = "zh" if any(_HAN.search(reference) for reference in references) else "13a"
-        bleu = require("sacrebleu", "BLEU").BLEU(tokenize=tokenizer, force=True)
+        bleu = BLEU(tokenize=tokenizer, force=True)
         return {"bleu-4": bleu.corpus_score(predictions, [references]).score}
 
 

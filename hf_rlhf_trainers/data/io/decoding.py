@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
-from ...dependencies import require
+import charset_normalizer
+
 from ..errors import DataError, short
 
 CHUNK = 1 << 16  # Decoding megabytes at a time leaves holes in the heap that add up to the file's size.
@@ -104,8 +105,7 @@ def _fits_one(text: str, alphabets: tuple[str, ...]) -> bool:
 
 def _likely_code_pages(sample: bytes) -> list[str]:
     """The code pages that read `sample` about equally well, as different texts."""
-    detector = require("charset_normalizer", "Reading a file that is not UTF-8")
-    matches = list(detector.from_bytes(sample, cp_isolation=_CODE_PAGES, preemptive_behaviour=False))
+    matches = list(charset_normalizer.from_bytes(sample, cp_isolation=_CODE_PAGES, preemptive_behaviour=False))
     if not matches:
         return []
     best = matches[0]

@@ -11,7 +11,8 @@ from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
-from ...dependencies import require
+import datasets
+
 from ..caching import cache_folder, code_digest
 from ..errors import DataError, printable
 from ..values import Row
@@ -97,7 +98,6 @@ def _read(path: Path, encoding: str | None, wanted_columns: Collection[str], say
 
 
 def _stored(path: Path, encoding: str, table: Table | None) -> Any:
-    datasets = require("datasets", "Reading a file")
     parse: Callable[[TextIO], Iterator[ParsedRow]] = json_rows if table is None else table.rows
 
     def generate() -> Iterator[dict[str, Any]]:
@@ -117,7 +117,6 @@ def _stored(path: Path, encoding: str, table: Table | None) -> Any:
 
 
 def _read_parquet(path: Path) -> Any:
-    datasets = require("datasets", "Reading a file")
     if is_gzipped(path):  # Parquet is read from its end, so it has to be unpacked first.
         packed, path = path, cache_folder() / f"{_content_key(path)}.parquet"
         if not path.is_file():

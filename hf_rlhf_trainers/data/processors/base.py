@@ -5,11 +5,15 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+from datasets.features.features import FeatureType, List, Value
+
 from ..errors import DataError, short
 from ..records import Record
 from ..stats import Encoded
 from ..tokenizing import RecordTokenizer
 from ..values import Row
+
+TOKEN_IDS = List(Value("int32"))
 
 
 @dataclass(frozen=True)
@@ -84,8 +88,8 @@ class RowProcessor(ABC):
         """A raw row's record, in the format that suits this processor if it fits several."""
 
     @abstractmethod
-    def features(self, datasets: Any) -> dict[str, Any]:
-        """The type of every column that an encoded row may have, given the `datasets` module."""
+    def features(self) -> dict[str, FeatureType]:
+        """The type of every column that an encoded row may have."""
 
 
 def other_columns_hint(record: Record) -> str:

@@ -1,6 +1,6 @@
 """Rows for offline reinforcement learning: an SFT example, and the reward that it got."""
 
-from typing import Any
+from datasets.features.features import FeatureType, Value
 
 from ..errors import DataError
 from ..stats import Encoded
@@ -19,6 +19,6 @@ class ILQLProcessor(SFTProcessor):
             raise DataError("it has no `reward`. If another column holds it, set `columns`, as in reward=score")
         return encoded._replace(row={**encoded.row, "reward": float("nan")})
 
-    def features(self, datasets: Any) -> dict[str, Any]:
+    def features(self) -> dict[str, FeatureType]:
         """An SFT example's columns, and the reward."""
-        return {**super().features(datasets), "reward": datasets.Value("float64")}
+        return {**super().features(), "reward": Value("float64")}

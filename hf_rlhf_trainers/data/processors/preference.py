@@ -3,6 +3,8 @@
 from dataclasses import replace
 from typing import Any
 
+from datasets.features.features import FeatureType, List
+
 from ...kernels.cross_entropy import IGNORE_INDEX
 from ..errors import DataError
 from ..prefixes import common_start_of_all, shared_start
@@ -11,7 +13,7 @@ from ..records import Record
 from ..stats import Encoded
 from ..truncation import keep_answers, keep_start
 from ..values import Row, read_list, read_token_ids
-from .base import Limits
+from .base import TOKEN_IDS, Limits
 from .reward import RewardProcessor, TrainingRewardProcessor
 
 Labels = list[list[int]]
@@ -48,9 +50,9 @@ class PreferenceProcessor(RewardProcessor):
         is_chat = record is not None and record.is_conversation
         return Encoded(encoded, tuple(lengths), sum(cuts), drop_reason, warning, is_chat=is_chat)
 
-    def features(self, datasets: Any) -> dict[str, Any]:
+    def features(self) -> dict[str, FeatureType]:
         """A ranking's columns, and the labels."""
-        return {**super().features(datasets), LABELS_COLUMN: datasets.List(datasets.List(datasets.Value("int32")))}
+        return {**super().features(), LABELS_COLUMN: List(TOKEN_IDS)}
 
     def _length(self, ids: list[int], labels: list[int]) -> int:
         return len(ids) + self.encoder_decoder * len(labels)

@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from datasets.features.features import FeatureType
+
 from ..errors import DataError
 from ..formats import PROMPT_COLUMNS, RESPONSE_COLUMNS, overlooked_warning, read_record
 from ..ranking import unpadded
@@ -12,7 +14,7 @@ from ..records import Content, Record
 from ..stats import Encoded
 from ..truncation import keep_end, keep_start
 from ..values import Row
-from .base import Limits, RowProcessor
+from .base import TOKEN_IDS, Limits, RowProcessor
 
 _RESERVED = ("prompts", "completions", "completion_ids")
 _CONTEXT = ("system", "system_prompt", "history")  # Any other column may be meant for the reward functions alone.
@@ -88,9 +90,9 @@ class PromptProcessor(RowProcessor):
             raise DataError("it has no prompt. If another column holds it, set `columns`, as in prompt=text")
         return replace(record, prompt=turns, responses=())
 
-    def features(self, datasets: Any) -> dict[str, Any]:
+    def features(self) -> dict[str, FeatureType]:
         """The ids alone."""
-        return {"input_ids": datasets.List(datasets.Value("int32"))}
+        return {"input_ids": TOKEN_IDS}
 
 
 def collate_prompts(rows: Sequence[Row]) -> dict[str, list[Prompt]]:

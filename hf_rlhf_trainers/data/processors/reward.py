@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+from datasets.features.features import FeatureType, List, Value
+
 from ..errors import DataError
 from ..formats import overlooked_warning, read_record
 from ..ranking import CUT_COLUMN, Ranking, is_tokenized
@@ -11,7 +13,7 @@ from ..records import Record
 from ..stats import Encoded
 from ..truncation import keep_end
 from ..values import Row, read_text
-from .base import RowProcessor, other_columns_hint
+from .base import TOKEN_IDS, RowProcessor, other_columns_hint
 
 
 class RewardProcessor(RowProcessor):
@@ -36,11 +38,10 @@ class RewardProcessor(RowProcessor):
         """A raw row's record, as a ranking if it holds one."""
         return read_record(row, ranking=True)
 
-    def features(self, datasets: Any) -> dict[str, Any]:
+    def features(self) -> dict[str, FeatureType]:
         """The columns of pairs, of rankings and of single rows."""
-        ids = datasets.List(datasets.Value("int32"))
-        ranked = {"responses_ids": datasets.List(ids), "scores": ids, "margin": datasets.Value("float64")}
-        return {"chosen_ids": ids, "rejected_ids": ids, "input_ids": ids, CUT_COLUMN: ids, **ranked}
+        ranked = {"responses_ids": List(TOKEN_IDS), "scores": TOKEN_IDS, "margin": Value("float64")}
+        return dict.fromkeys(("chosen_ids", "rejected_ids", "input_ids", CUT_COLUMN), TOKEN_IDS) | ranked
 
     def _row(self, row: Row, whole: Ranking, kept: list[list[int]], cuts: list[int]) -> dict[str, Any]:
         is_list = len(kept) > 2 or any(row.get(column) is not None for column in ("responses", "responses_ids"))

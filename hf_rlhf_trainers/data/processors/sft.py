@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sized
 from itertools import compress
 from typing import Any, TypedDict
 
+from datasets.features.features import FeatureType, Value
+
 from ...kernels.cross_entropy import IGNORE_INDEX
 from ..errors import DataError
 from ..formats import overlooked_warning, read_record
@@ -11,7 +13,7 @@ from ..records import Record
 from ..stats import Encoded
 from ..truncation import keep_answer, keep_end, keep_start, last_answer_only, split_at_answer
 from ..values import Row, read_token_ids
-from .base import Limits, RowProcessor, other_columns_hint
+from .base import TOKEN_IDS, Limits, RowProcessor, other_columns_hint
 
 LABEL_MASKS = ("completion_mask", "assistant_masks")
 SOURCE_COLUMN = "_hf_rlhf_source"
@@ -99,11 +101,11 @@ class SFTProcessor(RowProcessor):
         ids, labels, _ = self._unpadded(_token_lists(row))
         return self._prompt_and_answer(ids, labels)
 
-    def features(self, datasets: Any) -> dict[str, Any]:
+    def features(self) -> dict[str, FeatureType]:
         """Lists of ids, and the `Source`."""
-        ids, text = datasets.List(datasets.Value("int32")), datasets.Value("large_string")
-        source = {"prompt_ids": ids, "answer_ids": ids, "prompt": text, "label": text, "stop": text}
-        columns = dict.fromkeys((*_CUT_COLUMNS, *_OTHER_MODEL_INPUTS), ids)
+        text = Value("large_string")
+        source = {"prompt_ids": TOKEN_IDS, "answer_ids": TOKEN_IDS, "prompt": text, "label": text, "stop": text}
+        columns = dict.fromkeys((*_CUT_COLUMNS, *_OTHER_MODEL_INPUTS), TOKEN_IDS)
         return columns if self.training else {**columns, SOURCE_COLUMN: source}
 
     def _described(self, encoded: Encoded, record: Record, warning: str) -> Encoded:
