@@ -2,13 +2,13 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from ..data.chat.templates import adopt_template, template_tokens
-from ..data.collators import PairwiseDataCollator, SFTDataCollator
+from ..data.collators import PairwiseDataCollator
 from ..data.columns import ColumnMapping
 from ..data.options import DataOptions, check_choice, check_max_length
 from ..data.preprocess import Preprocessor
@@ -17,18 +17,19 @@ from ..data.processors.ilql import ILQLProcessor
 from ..data.processors.preference import PreferenceProcessor, TrainingPreferenceProcessor
 from ..data.processors.prompt import PromptProcessor
 from ..data.processors.reward import RewardProcessor, ScoringProcessor, TrainingRewardProcessor
-from ..data.processors.sft import LABEL_MASKS, SFTProcessor
+from ..data.processors.sft import SFTProcessor
 from ..data.sources import RowSource, open_source
 from ..introspection import is_encoder_decoder
 from ..models.limits import row_limits
 from ..models.loading import load_skeleton, load_tokenizer
 from ..packing.packed_batch import PackedBatch
 from ..trainers.arguments import OnlineArguments
-from .marking import marked_preference, marked_prompt, marked_ranking, marked_sft_example
+from .marking import marked
 from .report import DataReport
-from .survey import Finding, Survey
+from .survey import Survey
 
 TASKS = ("sft", "reward", "dpo", "grpo", "ppo", "ilql", "predict", "score")
+_FINE_TUNING = ("sft", "ilql", "predict")
 _SAMPLING = ("grpo", "ppo")
 _INFERENCE = ("predict", "score")
 
@@ -69,7 +70,7 @@ def check_data(
     check_max_length(max_length)
     if batch_size < 1 or show < 0:
         raise ValueError(f"batch_size must be 1 or more and show 0 or more; got {batch_size} and {show}.")
-    if train_on != "answers" and task not in ("sft", "ilql", "predict"):
+    if train_on != "answers" and task not in _FINE_TUNING:
         raise ValueError(f"train_on is for fine-tuning, and not for {task}.")
     if max_completion_length is not None and (task not in _SAMPLING or max_completion_length < 1):
         raise ValueError("max_completion_length is for grpo and ppo, and must be 1 or more.")
@@ -87,114 +88,85 @@ def check_data(
     limits = row_limits(skeleton, tokenizer, max_length)
     if limits.embeddings and max(template_tokens(tokenizer).values(), default=0) >= limits.embeddings:
         limits = replace(limits, embeddings=len(tokenizer))  # As a trainer would resize them.
-    if task in _SAMPLING and not is_encoder_decoder(skeleton):
+    encoder_decoder = is_encoder_decoder(skeleton)
+    if task in _SAMPLING and not encoder_decoder:
         limits = limits.leaving(max_completion_length or OnlineArguments.max_completion_length)
-    checker = _Checker(task, is_encoder_decoder(skeleton), tokenizer, options, limits, batch_size)
 
-    survey = checker.survey(source, training=task not in _INFERENCE, show=show)
-    if eval_source is None:
-        return checker.report(survey)
-    eval_survey = checker.survey(eval_source, training=False, show=0)
-    return replace(checker.report(survey, survey.prompts_also_in(eval_survey)), evaluation=checker.report(eval_survey))
+    def survey(source: RowSource, training: bool, show: int) -> Survey:
+        processor = _processor(task, tokenizer, limits, encoder_decoder, training, train_on)
+        return Survey(source, Preprocessor(processor, options, keep_every_row=task in _INFERENCE), show)
+
+    surveyed = survey(source, training=task not in _INFERENCE, show=show)
+    return _report(surveyed, batch_size, None if eval_source is None else survey(eval_source, training=False, show=0))
 
 
-@dataclass(frozen=True)
-class _Checker:
-    task: str
-    encoder_decoder: bool
-    tokenizer: Any
-    options: DataOptions
-    limits: Limits
-    batch_size: int
+def _processor(
+    task: str, tokenizer: Any, limits: Limits, encoder_decoder: bool, training: bool, train_on: str
+) -> RowProcessor:
+    if task in _FINE_TUNING:
+        sft_class = ILQLProcessor if task == "ilql" else SFTProcessor
+        return sft_class(tokenizer, limits, encoder_decoder=encoder_decoder, training=training, train_on=train_on)
+    classes: dict[str, type[RowProcessor]] = {
+        "reward": TrainingRewardProcessor if training else RewardProcessor,
+        "dpo": TrainingPreferenceProcessor if training else PreferenceProcessor,
+        "score": ScoringProcessor,
+    }
+    return classes.get(task, PromptProcessor)(tokenizer, limits, encoder_decoder)
 
-    def survey(self, source: RowSource, training: bool, show: int) -> Survey:
-        self.options.columns.check(() if source.is_stream else source, source.name)
-        preprocessor = Preprocessor(self._processor(training), self.options, keep_every_row=self._keeps_every_row)
-        return Survey(source, preprocessor, show)
 
-    def report(self, survey: Survey, in_eval: Finding | None = None) -> DataReport:
-        stats, lengths, source = survey.stats, np.asarray(survey.lengths), survey.source
-        max_length = self.limits.max_length
-        findings = {
-            "have a better and a worse response that are identical": survey.identical_pairs,
-            "have an empty answer": survey.empty_answers,
-            "repeat an earlier row": survey.duplicates,
-            "have a prompt that is also in the evaluation data": in_eval or Finding(),
-        }
-        identical, empty, duplicates, _ = findings.values()
-        warnings = stats.findings(max_length, self._keeps_every_row) + [
-            f"{finding.count} of {stats.rows} rows {phrase}, first {', '.join(map(source.row_name, finding.first))}"
-            for phrase, finding in findings.items()
-            if finding.count
-        ]
-        dropped = 0 if self._keeps_every_row else stats.drop_reasons.total()
-        return DataReport(
-            name=source.name,
-            layouts=dict(survey.formats),
-            unread_columns=list(survey.unread_columns),
-            rows=stats.rows,
-            usable_rows=(usable := stats.rows - stats.bad_rows - dropped),
-            dropped_rows=dropped,
-            bad_rows=stats.bad_rows,
-            lengths={
-                share: int(np.percentile(lengths, share, method="nearest"))
-                for share in (0, 50, 90, 99, 100)
-                if len(lengths)
-            },
-            max_length=max_length,
-            overlong_rows=int((lengths > max_length).sum()) if max_length else 0,
-            cut_tokens=stats.cut_tokens,
-            identical_pairs=identical.count,
-            empty_answers=empty.count,
-            duplicates=duplicates.count,
-            prompts_in_eval=None if in_eval is None else in_eval.count,
-            longer_is_chosen=survey.longer_wins / survey.comparisons if survey.comparisons else None,
-            saved_share=self._saved_share(survey.sample),
-            batch_size=self.batch_size,
-            warnings=warnings,
-            errors=_errors(survey) or ([] if usable else ["no row is left to use"]),
-            examples={source.row_name(index): self._marked(row) for index, row in survey.first_rows.items()},
-            evaluation=None,
-        )
+def _report(survey: Survey, batch_size: int, evaluation: Survey | None = None) -> DataReport:
+    stats, lengths, source = survey.stats, np.asarray(survey.lengths), survey.source
+    processor, keep_every_row = survey.preprocessor.processor, survey.preprocessor.keep_every_row
+    max_length, duplicates = processor.limits.max_length, survey.duplicates.tolist()
+    in_eval = [] if evaluation is None else survey.prompts_also_in(evaluation).tolist()
+    findings = {
+        "have a better and a worse response that are identical": survey.identical_pairs,
+        "have an empty answer": survey.empty_answers,
+        "repeat an earlier row": duplicates,
+        "have a prompt that is also in the evaluation data": in_eval,
+    }
+    warnings = stats.findings(max_length, keep_every_row) + [
+        f"{len(indices)} of {stats.rows} rows {phrase}, first {', '.join(map(source.row_name, indices[:3]))}"
+        for phrase, indices in findings.items()
+        if indices
+    ]
+    dropped = 0 if keep_every_row else stats.drop_reasons.total()
+    percentiles = (0, 50, 90, 99, 100) if len(lengths) else ()
+    return DataReport(
+        name=source.name,
+        layouts=dict(survey.formats),
+        unread_columns=list(survey.unread_columns),
+        rows=stats.rows,
+        usable_rows=(usable := stats.rows - stats.bad_rows - dropped),
+        dropped_rows=dropped,
+        bad_rows=stats.bad_rows,
+        lengths={share: int(np.percentile(lengths, share, method="nearest")) for share in percentiles},
+        max_length=max_length,
+        overlong_rows=int((lengths > max_length).sum()) if max_length else 0,
+        cut_tokens=stats.cut_tokens,
+        identical_pairs=len(survey.identical_pairs),
+        empty_answers=len(survey.empty_answers),
+        duplicates=len(duplicates),
+        prompts_in_eval=None if evaluation is None else len(in_eval),
+        longer_is_chosen=survey.longer_wins / survey.comparisons if survey.comparisons else None,
+        saved_share=_saved_share(survey.sample, processor, batch_size),
+        batch_size=batch_size,
+        warnings=warnings,
+        errors=_errors(survey) or ([] if usable else ["no row is left to use"]),
+        examples={source.row_name(index): marked(row, processor) for index, row in survey.first_rows.items()},
+        evaluation=None if evaluation is None else _report(evaluation, batch_size),
+    )
 
-    @property
-    def _keeps_every_row(self) -> bool:
-        return self.task in _INFERENCE
 
-    def _processor(self, training: bool) -> RowProcessor:
-        given = (self.tokenizer, self.limits)
-        if self.task in ("reward", "score"):
-            return (
-                TrainingRewardProcessor if training else ScoringProcessor if self.task == "score" else RewardProcessor
-            )(*given)
-        if self.task == "dpo":
-            return (TrainingPreferenceProcessor if training else PreferenceProcessor)(*given, self.encoder_decoder)
-        if self.task in _SAMPLING:
-            return PromptProcessor(*given, self.encoder_decoder)
-        return (ILQLProcessor if self.task == "ilql" else SFTProcessor)(
-            *given, encoder_decoder=self.encoder_decoder, training=training, train_on=self.options.train_on
-        )
-
-    def _marked(self, row: dict[str, Any]) -> str:
-        if self.task in ("reward", "score"):
-            return marked_ranking(row, self.tokenizer)
-        if self.task == "dpo":
-            return marked_preference(row, self.tokenizer, self.encoder_decoder)
-        if self.task in _SAMPLING:
-            return marked_prompt(row, self.tokenizer)
-        token_row = {name: row[name] for name in ("input_ids", "labels", "attention_mask", *LABEL_MASKS) if name in row}
-        collated = {name: values[0].tolist() for name, values in SFTDataCollator()([token_row]).items()}
-        return marked_sft_example(collated, self.tokenizer, self.encoder_decoder)
-
-    def _saved_share(self, rows: list[dict[str, Any]]) -> float | None:
-        if not rows or self.encoder_decoder or self.task in _SAMPLING:
-            return None
-        distinct = padded = 0
-        for start in range(0, len(rows), self.batch_size):
-            batch = PairwiseDataCollator()(rows[start : start + self.batch_size])  # It pads single rows too.
-            distinct += PackedBatch(batch["input_ids"], batch["attention_mask"]).input_ids.numel()
-            padded += batch["input_ids"].numel()
-        return 1 - distinct / padded
+def _saved_share(rows: list[dict[str, Any]], processor: RowProcessor, batch_size: int) -> float | None:
+    if not rows or processor.encoder_decoder or isinstance(processor, PromptProcessor):
+        return None
+    distinct = padded = 0
+    for start in range(0, len(rows), batch_size):
+        batch = PairwiseDataCollator()(rows[start : start + batch_size])  # It pads single rows too.
+        distinct += PackedBatch(batch["input_ids"], batch["attention_mask"]).input_ids.numel()
+        padded += batch["input_ids"].numel()
+    return 1 - distinct / padded
 
 
 def _errors(survey: Survey) -> list[str]:

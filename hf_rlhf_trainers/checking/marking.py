@@ -3,8 +3,14 @@
 from itertools import groupby
 from typing import Any
 
+from ..data.collators import SFTDataCollator
 from ..data.errors import printable
-from ..data.prefixes import common_start_of_all
+from ..data.prefixes import common_start
+from ..data.processors.base import RowProcessor
+from ..data.processors.preference import PreferenceProcessor
+from ..data.processors.prompt import PromptProcessor
+from ..data.processors.reward import RewardProcessor
+from ..data.processors.sft import LABEL_MASKS
 from ..data.ranking import LABELS_COLUMN, Ranking
 from ..kernels.cross_entropy import IGNORE_INDEX
 
@@ -13,7 +19,21 @@ _ESCAPED_MARKS = {ord(mark): ascii(mark)[1:-1] for mark in (OPEN, CLOSE)}
 _LONGEST_RUN = 400
 
 
-def marked_sft_example(row: dict[str, Any], tokenizer: Any, encoder_decoder: bool) -> str:
+def marked(row: dict[str, Any], processor: RowProcessor) -> str:
+    """The text of a row that `processor` encoded."""
+    tokenizer = processor.records.tokenizer
+    if isinstance(processor, PreferenceProcessor):
+        return _marked_preference(row, tokenizer, processor.encoder_decoder)
+    if isinstance(processor, RewardProcessor):
+        return _marked_ranking(row, tokenizer)
+    if isinstance(processor, PromptProcessor):  # Empty marks stand where the completion will be.
+        return _text(row["input_ids"], tokenizer) + OPEN + CLOSE
+    token_row = {name: row[name] for name in ("input_ids", "labels", "attention_mask", *LABEL_MASKS) if name in row}
+    collated = {name: values[0].tolist() for name, values in SFTDataCollator()([token_row]).items()}
+    return _marked_example(collated, tokenizer, processor.encoder_decoder)
+
+
+def _marked_example(row: dict[str, Any], tokenizer: Any, encoder_decoder: bool) -> str:
     """The row's text, with each run of labelled tokens in marks."""
     ids, labels = row["input_ids"], row["labels"]
     if encoder_decoder or len(ids) != len(labels):
@@ -29,35 +49,28 @@ def marked_sft_example(row: dict[str, Any], tokenizer: Any, encoder_decoder: boo
     return "".join(pieces)
 
 
-def marked_ranking(row: dict[str, Any], tokenizer: Any) -> str:
+def _marked_ranking(row: dict[str, Any], tokenizer: Any) -> str:
     """The tokens that the responses share, and then each one's own in marks, best first."""
     ranking = Ranking.from_row(row)
     first, *others = ranking.sequences
     if not others:
         return OPEN + _text(first, tokenizer) + CLOSE
-    shared = first[: common_start_of_all(ranking.sequences)]
+    shared = first[: common_start(*ranking.sequences)]
     lines = [f"{'shared:':10}{_text(shared, tokenizer)}"] if shared else []
     for _, name, ids in sorted(zip(ranking.ranks, _names(ranking), ranking.sequences, strict=True)):
         lines.append(f"{name:10}{OPEN}{_text(ids[len(shared) :], tokenizer, shared)}{CLOSE}")
     return "\n".join(lines)
 
 
-def marked_preference(row: dict[str, Any], tokenizer: Any, encoder_decoder: bool) -> str:
+def _marked_preference(row: dict[str, Any], tokenizer: Any, encoder_decoder: bool) -> str:
     """Each response whole, best first, with the tokens that are scored in marks."""
     ranking = Ranking.from_row(row)
     responses = sorted(zip(ranking.ranks, _names(ranking), ranking.sequences, row[LABELS_COLUMN], strict=True))
-    return "\n".join(
-        f"{name:10}"
-        + marked_sft_example({"input_ids": ids, "labels": labels}, tokenizer, encoder_decoder).replace(
-            "\n", f"\n{'':10}"
-        )
-        for _, name, ids, labels in responses
-    )
-
-
-def marked_prompt(row: dict[str, Any], tokenizer: Any) -> str:
-    """The prompt, and empty marks where its completion will be."""
-    return _text(row["input_ids"], tokenizer) + OPEN + CLOSE
+    lines = []
+    for _, name, ids, labels in responses:
+        text = _marked_example({"input_ids": ids, "labels": labels}, tokenizer, encoder_decoder)
+        lines.append(f"{name:10}" + text.replace("\n", f"\n{'':10}"))
+    return "\n".join(lines)
 
 
 def _names(ranking: Ranking) -> list[str]:

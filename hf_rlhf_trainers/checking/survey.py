@@ -5,14 +5,13 @@ import json
 import random
 from array import array
 from collections import Counter
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 from tqdm.auto import tqdm
 
 from ..data.errors import printable
-from ..data.prefixes import common_start, common_start_of_all
+from ..data.prefixes import common_start
 from ..data.preprocess import Preprocessor
 from ..data.processors.base import RowProcessor
 from ..data.processors.prompt import PromptProcessor
@@ -25,19 +24,6 @@ from ..data.stats import Encoded, PreprocessStats
 SAMPLE_ROWS = 1024
 
 
-@dataclass
-class Finding:
-    """How many rows something is true of, and the indices of the first few."""
-
-    count: int = 0
-    first: list[int] = field(default_factory=list)
-
-    @classmethod
-    def of(cls, indices: np.ndarray) -> "Finding":
-        """The finding for these rows."""
-        return cls(len(indices), np.sort(indices)[:3].tolist())
-
-
 class Survey:
     """Encodes every row of `source` as a trainer would, without stopping at a bad one.
 
@@ -46,6 +32,8 @@ class Survey:
         formats: How many rows have each format.
         unread_columns: The columns that no format reads.
         lengths: Each readable row's longest sequence, in tokens, before any cut.
+        identical_pairs: The indices of the rows in which a better and a worse response are the same.
+        empty_answers: Those of the rows with a response that is empty or only white space.
         comparisons: The number of (better, worse) pairs.
         longer_wins: In how many of them the better one has more tokens, before any cut.
         first_rows: The first `shown_rows` usable rows, encoded, by index.
@@ -53,7 +41,8 @@ class Survey:
     """
 
     def __init__(self, source: RowSource, preprocessor: Preprocessor, shown_rows: int = 0) -> None:
-        self.source, self.stats, self._preprocessor = source, PreprocessStats(), preprocessor
+        preprocessor.options.columns.check(() if source.is_stream else source, source.name)
+        self.source, self.stats, self.preprocessor = source, PreprocessStats(), preprocessor
         self.formats: Counter[str] = Counter()
         self.unread_columns: dict[str, None] = {}
         self.lengths = array("q")
@@ -61,7 +50,7 @@ class Survey:
         self.first_rows: dict[int, dict[str, Any]] = {}
         self.sample: list[dict[str, Any]] = []
         self._indices, self._row_keys, self._prompt_keys = array("q"), array("Q"), array("Q")
-        self._identical, self._empty, self._random = array("q"), array("q"), random.Random(0)
+        self.identical_pairs, self.empty_answers, self._random = array("q"), array("q"), random.Random(0)
 
         total = None if source.is_stream else len(source.rows)
         bar = tqdm(source, printable(f"Checking {source.name}"), total, leave=False, disable=None, unit=" rows")
@@ -78,27 +67,17 @@ class Survey:
         self._random.shuffle(self.sample)
 
     @property
-    def identical_pairs(self) -> Finding:
-        """Rows in which a better and a worse response are the same."""
-        return Finding.of(np.asarray(self._identical))
-
-    @property
-    def empty_answers(self) -> Finding:
-        """Rows with a response that is empty or only white space."""
-        return Finding.of(np.asarray(self._empty))
-
-    @property
-    def duplicates(self) -> Finding:
-        """Rows that repeat an earlier row."""
+    def duplicates(self) -> np.ndarray:
+        """The indices of the rows that repeat an earlier row."""
         _, first_occurrences = np.unique(np.asarray(self._row_keys), return_index=True)
-        return Finding.of(np.delete(np.asarray(self._indices), first_occurrences))
+        return np.delete(np.asarray(self._indices), first_occurrences)
 
-    def prompts_also_in(self, other: "Survey") -> Finding:
-        """Rows whose prompt `other` has too. Rows without a prompt are compared whole."""
-        return Finding.of(np.asarray(self._indices)[np.isin(self._prompt_keys, other._prompt_keys)])
+    def prompts_also_in(self, other: "Survey") -> np.ndarray:
+        """The indices of the rows whose prompt `other` has too. Rows without a prompt are compared whole."""
+        return np.asarray(self._indices)[np.isin(self._prompt_keys, other._prompt_keys)]
 
     def _describe(self, row: Any, encoded: Encoded, index: int) -> None:
-        processor = self._preprocessor.processor
+        processor = self.preprocessor.processor
         record = _token_record(row, processor) if processor.is_tokenized(row) else processor.read(row)
         self.formats[record.format] += 1
         self.unread_columns |= dict.fromkeys(record.other_columns)
@@ -108,21 +87,19 @@ class Survey:
         if "input_ids" not in encoded.row:
             self._compare(encoded, wholes, index)
         if any(map(_is_empty, answers)):
-            self._empty.append(index)
+            self.empty_answers.append(index)
         self._indices.append(index)
-        self._row_keys.append(
-            _key([wholes, record.format == "tokenised" and prompt, record.scores, record.template_options])
-        )
-        self._prompt_keys.append(
-            _key(prompt.strip() if isinstance(prompt, str) else prompt) if prompt else _key(wholes)
-        )
+        boundary = prompt if record.format == "tokenised" else False
+        self._row_keys.append(_key([wholes, boundary, record.scores, record.template_options]))
+        stripped = prompt.strip() if isinstance(prompt, str) else prompt
+        self._prompt_keys.append(_key(stripped if prompt else wholes))
 
     def _compare(self, encoded: Encoded, wholes: list[Any], index: int) -> None:
         ranking, lengths = Ranking.from_row(encoded.row), encoded.lengths
         # Tokens show where a template makes two texts the same, but only in a row that was not cut.
         sides = ranking.sequences if tuple(map(len, ranking.sequences)) == lengths else wholes
         if any(sides[a] == sides[b] for a, b in ranking.comparisons()):
-            self._identical.append(index)
+            self.identical_pairs.append(index)
         wins = [lengths[a] > lengths[b] for a, b in ranking.comparisons()]
         self.comparisons, self.longer_wins = self.comparisons + len(wins), self.longer_wins + sum(wins)
 
@@ -154,12 +131,12 @@ def _split(record: Record) -> tuple[Any, list[Any]]:
         return record.prompt, []
     if record.is_conversation:
         turns = [turn for turn, entry in enumerate(wholes[0]) if entry["role"] == "assistant"]
-        end = min(turns[-1] if turns else len(wholes[0]), common_start_of_all(wholes))
+        end = min(turns[-1] if turns else len(wholes[0]), common_start(*wholes))
         return wholes[0][:end], list(record.responses)
     if record.prompt or len(wholes) == 1:
         return record.prompt, list(record.responses)
     # Whole texts may go on alike for a few words, so their prompt is taken to end with a line or a speaker's name.
-    shared = wholes[0][: common_start_of_all(wholes)]
+    shared = wholes[0][: common_start(*wholes)]
     line_start = shared.rfind("\n") + 1
     speaker, colon, _ = shared[line_start:].partition(":")
     end = line_start + len(speaker + colon) if line_start and colon and speaker.isalpha() else line_start

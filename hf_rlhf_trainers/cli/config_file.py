@@ -1,20 +1,12 @@
 """Options in a YAML file."""
 
 import re
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import yaml
 
 from .usage import UsageError
-
-
-class Entry(NamedTuple):
-    """An option's value in a file, and where it stands."""
-
-    value: Any
-    place: str
 
 
 class _Loader(yaml.SafeLoader):
@@ -24,8 +16,8 @@ class _Loader(yaml.SafeLoader):
 _Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?\d+\.?\d*[eE][-+]?\d+$"), "-+0123456789")
 
 
-def read_config(path: str) -> dict[str, Entry]:
-    """The file's options. A value stays text, as a flag's is, or YAML would make `save_strategy: no` a boolean."""
+def read_config(path: str) -> dict[str, tuple[object, str]]:
+    """Each option's value and place. It stays text, as a flag's is, or `save_strategy: no` would be a boolean."""
     if not Path(path).expanduser().is_file():
         raise UsageError(f"There is no config file {path}.")
     try:
@@ -33,29 +25,18 @@ def read_config(path: str) -> dict[str, Entry]:
         root = loader.get_single_node()
         if root is not None and not isinstance(root, yaml.MappingNode):
             raise UsageError(f"{path} must hold lines of `option: value`.")
-        entries: dict[str, Entry] = {}
+        entries: dict[str, tuple[object, str]] = {}
         for key, value in [] if root is None else root.value:
             name, place = str(key.value).replace("-", "_"), f"{path}, line {key.start_mark.line + 1}"
             if name in entries:
                 raise UsageError(f"{place}: {name} is set a second time.")
-            entries[name] = Entry(_as_given(loader, value), place)
+            entries[name] = (_as_given(loader, value), place)
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise UsageError(f"{path}{line}: this is not valid YAML: {error.problem}.") from None
     except yaml.YAMLError:
         raise UsageError(f"{path} is not text in UTF-8 or UTF-16.") from None
     return entries
-
-
-def write_config(path: Path, sections: Mapping[str, Mapping[str, Any]]) -> None:
-    """Write each section's options under its title, as a comment."""
-    parts = (
-        f"# {title}\n{yaml.safe_dump(dict(values), sort_keys=False, allow_unicode=True)}"
-        for title, values in sections.items()
-        if values
-    )
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text("\n".join(parts), encoding="utf-8")
 
 
 def _as_given(loader: _Loader, node: yaml.Node) -> Any:

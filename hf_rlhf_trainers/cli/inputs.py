@@ -1,7 +1,7 @@
 """The options that a command has besides its trainer's arguments."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import MISSING, dataclass
 from typing import Any
 
 from ..checkpoints.folder import SavedFolder
@@ -13,15 +13,11 @@ _DATA = "A JSON, JSON Lines, CSV, TSV or Parquet file, or hub_name:split."
 _LOADING = ("load_in_4bit", "load_in_8bit", "dtype", "attn_implementation", "revision", "trust_remote_code")
 
 
-def _required(description: str) -> Any:
-    return field(metadata={"help": description})
-
-
 @dataclass(kw_only=True)
 class ModelInputs:
     """A model, and how it is loaded."""
 
-    model: str = _required("A model's name or folder.")
+    model: str = option(MISSING, "A model's name or folder.")
     load_in_4bit: bool = option(False, "Quantise the frozen weights to NF4. With LoRA, that is QLoRA.")
     load_in_8bit: bool = option(False, "Quantise them with LLM.int8().")
     dtype: str | None = option(
@@ -46,7 +42,7 @@ class ModelInputs:
 class PredictInputs(ModelInputs):
     """What `predict` takes."""
 
-    data: str = _required(f"Prompts, with or without reference answers. {_DATA}")
+    data: str = option(MISSING, f"Prompts, with or without reference answers. {_DATA}")
     do_sample: bool | None = option(None, "Sample instead of taking the likeliest token. By default as the model says.")
     temperature: float | None = option(None, "What logits are divided by in sampling.")
     top_p: float | None = option(None, "Sample from the likeliest tokens that have this much probability.")
@@ -72,7 +68,7 @@ class PredictInputs(ModelInputs):
 class TrainingInputs(ModelInputs):
     """What every command that trains takes."""
 
-    train_data: str = _required(_DATA)
+    train_data: str = option(MISSING, _DATA)
     eval_data: str | None = option(None, "The same, for evaluation.")
     lora_rank: int | None = option(None, "Train a LoRA adapter of this rank instead of the whole model.")
     lora_alpha: float | None = option(None, "Its alpha. By default 16.")
@@ -110,7 +106,7 @@ class PolicyInputs(TrainingInputs):
 class OnlineInputs(PolicyInputs):
     """For a method that samples."""
 
-    reward_funcs: list[str] = _required("Each a module:function, a file.py:function, or a reward model.")
+    reward_funcs: list[str] = option(MISSING, "Each a module:function, a file.py:function, or a reward model.")
 
 
 @dataclass(kw_only=True)

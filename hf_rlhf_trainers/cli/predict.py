@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..checkpoints.failures import naming_failed_write
 from ..checkpoints.formats import find_ilql_heads
 from ..data.errors import printable
 from ..data.sources import check_source_name
@@ -14,8 +13,9 @@ from ..trainers.arguments import ILQLArguments, SFTArguments
 from ..trainers.ilql import ILQLTrainer
 from ..trainers.sft import SFTTrainer
 from .inputs import PredictInputs
-from .preflight import check_arguments, check_output
+from .preflight import check_arguments
 from .settings import Settings
+from .train import report_metrics
 from .usage import setting_up
 
 CONFIG_NAME = "predict_config.yaml"
@@ -34,7 +34,6 @@ def run(command: str, description: str, flags: Sequence[str]) -> int:
             raise ValueError(f"{saved} is a reward model, which writes no text. See hf-rlhf score.")
         is_steered = find_ilql_heads(saved) is not None
         args = settings.build(ILQLArguments if is_steered else SFTArguments)
-        check_output(args.output_dir)
         check_arguments(args)
         if (earlier := Path(args.output_dir, PREDICTIONS_NAME)).exists():
             raise ValueError(f"{earlier} holds earlier predictions. Choose another --output_dir.")
@@ -48,9 +47,7 @@ def run(command: str, description: str, flags: Sequence[str]) -> int:
 
     predictions = trainer.predict(inputs.data, metric_key_prefix="predict", **generation)
     file = trainer.save_predictions(predictions)
-    trainer.log_metrics("predict", predictions.metrics)
-    with naming_failed_write(Path(args.output_dir)):
-        trainer.save_metrics("predict", predictions.metrics)
+    report_metrics(trainer, "predict", predictions.metrics or {})
     if trainer.is_world_process_zero():
         settings.save(Path(args.output_dir, CONFIG_NAME))
         print(printable(f"Wrote {len(predictions.rows)} predictions to {file}."))

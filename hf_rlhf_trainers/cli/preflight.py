@@ -24,25 +24,20 @@ def check_model(saved: SavedFolder) -> SavedFolder:
         inside = sorted(Path(saved.name).glob("checkpoint-*"), key=lambda folder: (len(folder.name), folder.name))
         hint = f" Its latest checkpoint is {inside[-1]}." if inside else ""
         raise ValueError(f"{saved} holds no model: it has no {CONFIG_NAME} or {ADAPTER_CONFIG_NAME}.{hint}")
-    try:
+    with suppress(OSError, ValueError):
         if saved.file(CONFIG_NAME, ADAPTER_CONFIG_NAME):
             return saved
-    except (OSError, ValueError):
-        pass
     raise ValueError(
         f"There is no model {saved}: it is no folder, and the Hub has none by that name that you can reach."
     )
 
 
-def check_output(folder: str) -> None:
-    """Raise if nothing can be written into `folder`."""
-    existing = next(path for path in (Path(folder).absolute(), *Path(folder).absolute().parents) if path.exists())
-    if not existing.is_dir() or not os.access(existing, os.W_OK):
-        raise ValueError(f"--output_dir {folder} cannot be written: {existing} is a file, or is read-only.")
-
-
 def check_arguments(args: Any) -> None:
     """Raise for the stock arguments that transformers checks only when it comes to use them."""
+    folder = Path(args.output_dir).absolute()
+    existing = next(path for path in (folder, *folder.parents) if path.exists())
+    if not existing.is_dir() or not os.access(existing, os.W_OK):
+        raise ValueError(f"--output_dir {args.output_dir} cannot be written: {existing} is a file, or is read-only.")
     sizes = ("per_device_train_batch_size", "per_device_eval_batch_size", "gradient_accumulation_steps")
     check_ranges(args, positive=sizes, not_negative=("learning_rate", "dataloader_num_workers"))
     check_ranges(args, positive=[name for name in ("generation_num_beams",) if hasattr(args, name)])

@@ -4,16 +4,18 @@ import argparse
 import textwrap
 from collections.abc import Mapping, Sequence
 from dataclasses import MISSING, dataclass, fields
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import yaml
 from transformers import Seq2SeqTrainingArguments
 
 from .. import __version__
 from ..checkpoints.failures import naming_failed_write
 from ..dependencies import require
 from ..trainers.arguments import BaseArguments
-from .config_file import read_config, write_config
+from .config_file import read_config
 from .options import Option, options_of
 from .usage import Parser, UsageError, nearest
 
@@ -47,7 +49,11 @@ class Settings:
         if len(files) > 1:
             raise UsageError(f"Pass one config file, not {' and '.join(files)}.")
 
-        given = _from_file(files[0], options) if files else {}
+        given = {}
+        for name, (value, place) in read_config(files[0]).items() if files else ():
+            if name not in options:
+                raise UsageError(f"{place}: there is no option {name}.{nearest(name, options)}")
+            given[name] = options[name].read(value, f"{place}: {name}")
         for name, value in parsed.items():
             is_one_text = isinstance(value, list) and len(value) == 1
             given[name] = options[name].read(value[0] if is_one_text else value, f"--{name}")
@@ -76,17 +82,12 @@ class Settings:
         """Write every option's value, as a file that the command takes."""
         left_out = {*self.given, *_NOT_WRITTEN, "do_train"}  # Its default is false, which would mean not to train.
         rest = {name: each.default for name, each in self.options.items() if name not in left_out}
+        sections = {f"hf-rlhf {self.command}, version {__version__}": self.shareable, "Defaults": rest}
+        dump = partial(yaml.safe_dump, sort_keys=False, allow_unicode=True)
+        text = "\n".join(f"# {title}\n{dump(values)}" for title, values in sections.items() if values)
         with naming_failed_write(path):
-            write_config(path, {f"hf-rlhf {self.command}, version {__version__}": self.shareable, "Defaults": rest})
-
-
-def _from_file(path: str, options: Mapping[str, Option]) -> dict[str, Any]:
-    values = {}
-    for name, (value, place) in read_config(path).items():
-        if name not in options:
-            raise UsageError(f"{place}: there is no option {name}.{nearest(name, options)}")
-        values[name] = options[name].read(value, f"{place}: {name}")
-    return values
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(text, encoding="utf-8")
 
 
 def _parser(command: str, description: str, options: Mapping[str, Option], own: Sequence[str]) -> Parser:
@@ -117,9 +118,8 @@ def _parser(command: str, description: str, options: Mapping[str, Option], own: 
 def _add_flags(group: Any, option: Option) -> None:
     text = option.field.metadata.get("help", "").replace("%%", "%")
     text += f" One of {', '.join(option.choices)}." if option.choices else ""
-    text += (
-        "" if option.default is False or option.default in (MISSING, None, "", []) else f" (default: {option.default})"
-    )
+    if option.default is not False and option.default not in (MISSING, None, "", []):
+        text += f" (default: {option.default})"
     form = {"nargs": "?", "const": "true"} if option.is_switch else {"nargs": "+"} if option.takes(list) else {}
     group.add_argument(f"--{option.name}", help=text.replace("%", "%%"), **form)
     if option.default is True:

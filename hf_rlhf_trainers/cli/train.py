@@ -22,7 +22,7 @@ from .functions import reward_source
 from .inputs import CriticInputs, OnlineInputs, PolicyInputs, TrainingInputs
 from .interruption import interruptible
 from .plots import can_plot, draw_plots
-from .preflight import check_arguments, check_model, check_optimization, check_output
+from .preflight import check_arguments, check_model, check_optimization
 from .resuming import CONFIG_NAME, checkpoint_to_resume
 from .settings import Settings
 from .usage import UsageError, setting_up
@@ -67,7 +67,7 @@ def run(command: str, description: str, flags: Sequence[str]) -> int:
         except KeyboardInterrupt:
             raise KeyboardInterrupt(f"Training was complete, and the model is in {args.output_dir}.") from None
     else:
-        _report(trainer, "eval", trainer.evaluate())
+        report_metrics(trainer, "eval", trainer.evaluate())
         _predict(trainer, inputs.eval_data)
     trainer.accelerator.end_training()
     return 0
@@ -95,7 +95,7 @@ def _train(trainer: Any, settings: Settings) -> dict[str, float]:
         with setting_up() if beginning.step is None else nullcontext():
             raise
     if trainer.state.global_step > (beginning.step or 0):
-        return _report(trainer, "train", metrics)
+        return report_metrics(trainer, "train", metrics)
     if trainer.is_world_process_zero():
         logger.warning("The checkpoint was of the last step, so nothing was trained.")
     return SavedFolder(trainer.args.output_dir).json("train_results.json")
@@ -115,7 +115,7 @@ class _Beginning(TrainerCallback):
 def _finish(trainer: Any, settings: Settings, metrics: dict[str, float], card: Path, plots: bool) -> None:
     args, eval_data = trainer.args, settings.given.get("eval_data")
     if eval_data:
-        metrics = metrics | _report(trainer, "eval", trainer.evaluate())
+        metrics = metrics | report_metrics(trainer, "eval", trainer.evaluate())
     with naming_failed_write(Path(args.output_dir)):
         pictures = draw_plots(trainer) if plots else []
     _predict(trainer, eval_data)
@@ -146,15 +146,13 @@ def _check(inputs: Any, args: Any, trains: bool) -> None:
         needs = "--eval_data" + " and --predict_with_generate" * hasattr(args, "predict_with_generate")
         logger.warning(f"--do_predict needs {needs}, so no predictions will be written.")
         args.do_predict = False
-    check_output(args.output_dir)
     check_arguments(args)
     check_optimization(args)
     adapter, saved = inputs.adapter, inputs.saved(args.model_init_kwargs)
     if adapter and saved.adapter_config:
         raise ValueError(f"{saved} is an adapter. Leave out --lora_rank to train it on, or export it first.")
-    if Loading.parse(inputs.loading_options(args.model_init_kwargs)).quantizes and not (
-        adapter or saved.adapter_config
-    ):
+    quantizes = Loading.parse(inputs.loading_options(args.model_init_kwargs)).quantizes
+    if quantizes and not (adapter or saved.adapter_config):
         raise ValueError("Quantised weights cannot be trained. Add --lora_rank, to train an adapter on them.")
 
 
@@ -173,7 +171,8 @@ def _trainer_options(inputs: Any) -> dict[str, Any]:
     return options | models
 
 
-def _report(trainer: Any, split: str, metrics: dict[str, float]) -> dict[str, float]:
+def report_metrics(trainer: Any, split: str, metrics: dict[str, float]) -> dict[str, float]:
+    """Print a split's metrics and save them in the output folder."""
     trainer.log_metrics(split, metrics)
     with naming_failed_write(Path(trainer.args.output_dir)):
         trainer.save_metrics(split, metrics)

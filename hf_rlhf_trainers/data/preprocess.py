@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Iterator, Sized
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -76,10 +76,10 @@ class Preprocessor:
             stats.add(encoded)
             if warn_early and (encoded.cut_tokens or encoded.drop_reason or encoded.warning or encoded.error):
                 warn_early = False
-                self._report(stats, source, "so far, ")
+                self._report(stats, source, is_complete=False)
             if self._keeps(encoded):
                 yield encoded.row
-        self._close(stats, source)
+        self._report(stats, source)
 
     def encode(self, row: Any) -> Encoded:
         """What becomes of one row. A bad row gives an `error`, not an exception."""
@@ -94,9 +94,8 @@ class Preprocessor:
         strategy, limit = self.options.max_length_strategy, self.processor.limits.max_length
         if encoded.cut_tokens and strategy == "raise":
             too_long = f"it has {max(encoded.lengths)} tokens; expected at most max_length={limit}"
-            return Encoded(
-                {}, encoded.lengths, error=f"{too_long}, since max_length_strategy is 'raise'", is_final=True
-            )
+            reason = f"{too_long}, since max_length_strategy is 'raise'"
+            return Encoded({}, encoded.lengths, error=reason, is_final=True)
         if encoded.cut_tokens and strategy == "drop" and not self.keep_every_row:
             return encoded._replace(cut_tokens=0, drop_reason=f"it is longer than max_length={limit}")
         return encoded
@@ -116,13 +115,11 @@ class Preprocessor:
         table, restore = _as_table(source.rows)
 
         # Declared, because the first rows need not show every column, and a skipped row shows none.
-        features = {
-            **(table.features if "input_ids" in table.column_names else {}),
-            **self.processor.features(),
-        }
+        passed_through = table.features if "input_ids" in table.column_names else {}
+        features = {**passed_through, **self.processor.features()}
         arguments = {"restore": restore, "columns": list(features), "cache_key": code_digest()}
         features |= {column: datasets.Value(dtype) for column, dtype in _STATS_COLUMNS.items()}
-        function = Preprocessor(self.processor, self.options, self.keep_every_row)._encode_stored
+        function = replace(self, quiet=False)._encode_stored  # Every process must arrive at the same hash.
         in_memory = shared and not table.cache_files
         with _naming_rows(source):
             encoded = table.map(
@@ -143,7 +140,7 @@ class Preprocessor:
             kept[index], has_chat = self._keeps(outcome), has_chat or outcome.is_chat
         if has_chat:  # Workers and the cache leave this process's tokenizer without the template that it is to save.
             ensure_template(self.processor.tokenizer)
-        self._close(stats, source)
+        self._report(stats, source)
         if not self.processor.fits_table:
             indices = datasets.Dataset.from_dict({"input_ids": kept.nonzero()[0]})  # Until the transform reads them.
             return indices.with_transform(partial(self._encode_again, source, table, restore))
@@ -167,20 +164,16 @@ class Preprocessor:
             rows = [self._accepted(restore(table[index]), index).row for index in batch["input_ids"]]
         return {column: [row.get(column) for row in rows] for row in rows[:1] for column in row}
 
-    def _close(self, stats: PreprocessStats, source: RowSource) -> None:
-        if stats.rows and not stats.usable_rows and not self.keep_every_row:
-            raise DataError(f"No row of {source.name} is left: {self._summary(stats, source)}.")
-        self._report(stats, source)
-
-    def _report(self, stats: PreprocessStats, source: RowSource, opening: str = "") -> None:
-        if (summary := self._summary(stats, source)) and not self.quiet:
-            logger.warning(printable(f"{source.name}: {opening}{summary}."))
-
-    def _summary(self, stats: PreprocessStats, source: RowSource) -> str:
+    def _report(self, stats: PreprocessStats, source: RowSource, is_complete: bool = True) -> None:
+        """Log what became of the rows. Raises if all have been read and none is left."""
         parts = stats.findings(self.processor.limits.max_length, self.keep_every_row)
         for index, error in list(stats.errors.items())[:1]:
             parts.append(f"{stats.bad_rows} of {stats.rows} rows skipped as bad, first {source.place(index)}: {error}")
-        return "; ".join(parts)
+        summary = "; ".join(parts)
+        if is_complete and stats.rows and not stats.usable_rows and not self.keep_every_row:
+            raise DataError(f"No row of {source.name} is left: {summary}.")
+        if summary and not self.quiet:
+            logger.warning(printable(f"{source.name}: {'' if is_complete else 'so far, '}{summary}."))
 
 
 class EncodedRows(list[dict[str, Any]]):

@@ -59,12 +59,6 @@ class Ranking:
             return cls.from_scores(sequences, read_scores(row, len(sequences)), read_margin(row))
         return cls([unpadded(row, "input_ids")], [0])
 
-    def to_row(self, as_list: bool) -> dict[str, Any]:
-        """The row that `from_row` reads back, less its margin. A pair has TRL's column names unless `as_list`."""
-        if as_list:
-            return {"responses_ids": self.sequences, "scores": [-rank for rank in self.ranks]}
-        return dict(zip(_PAIR_COLUMNS[0] if len(self.sequences) == 2 else ["input_ids"], self.sequences, strict=True))
-
     def comparisons(self) -> list[tuple[int, int]]:
         """The indices of every (better, worse) pair."""
         ranks = list(enumerate(self.ranks))

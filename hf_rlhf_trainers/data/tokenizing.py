@@ -52,8 +52,8 @@ class _Answers(NamedTuple):
 class RecordTokenizer:
     """Tokenises records with a model's tokenizer and, for conversations, its chat template."""
 
-    def __init__(self, tokenizer: Any) -> None:
-        self.tokenizer = tokenizer
+    def __init__(self, tokenizer: Any, encoder_decoder: bool = False) -> None:
+        self.tokenizer, self.encoder_decoder = tokenizer, encoder_decoder
         bare, framed = self._encode("a"), tokenizer("a")["input_ids"]
         start = next(start for start in range(len(framed) + 1) if framed[start : start + len(bare)] == bare)
         self.opening: list[int] = framed[:start]  # BOS or CLS, where the tokenizer adds one.
@@ -88,9 +88,14 @@ class RecordTokenizer:
         answering = self.chat.render([*question, message("assistant", reply)], {}).partition(_PLACEHOLDER)[2]
         return self._whole(prompt.removesuffix(asking) + answering, is_conversation=True)
 
-    def for_decoder(self, record: Record) -> SFTExample:
-        """One sequence, labelled on the completion or on the assistant's turns, terminators included."""
+    def example(self, record: Record) -> SFTExample:
+        """The record's ids and labels, for this kind of model."""
         answers = self._answers(record)
+        ids, labels = self._for_encoder_decoder(answers) if self.encoder_decoder else self._for_decoder(answers, record)
+        return SFTExample(ids, labels, answers.prompt, answers.last_as_written, answers.warning)
+
+    def _for_decoder(self, answers: _Answers, record: Record) -> tuple[list[int], list[int]]:
+        """One sequence, labelled on the completion or on the assistant's turns, terminators included."""
         ids, labels = self._in_pieces(answers, self.chat if record.is_conversation else None)
         if answers.learnt and not record.is_conversation:
             answered = len(ids) - labels.count(IGNORE_INDEX)
@@ -99,17 +104,15 @@ class RecordTokenizer:
         if not record.is_conversation or self.chat.is_plain:
             ids = self._opened(ids)
             labels = [IGNORE_INDEX] * (len(ids) - len(labels)) + labels
-        return SFTExample(ids, labels, answers.prompt, answers.last_as_written, answers.warning)
+        return ids, labels
 
-    def for_encoder_decoder(self, record: Record) -> SFTExample:
+    def _for_encoder_decoder(self, answers: _Answers) -> tuple[list[int], list[int]]:
         """The prompt as the encoder's input, and the last answer as the labels."""
-        answers = self._answers(record)
         if not answers.prompt:
             raise DataError("an encoder-decoder needs a prompt to encode; use `prompt` + `completion` or `messages`")
         input_ids = self._closed(self._opened(self._encode(answers.prompt)), self.closing)
         labels = self._closed(self._opened(self._encode(answers.last_as_written)), self._ending)
-        labels = labels if answers.learnt else [IGNORE_INDEX]
-        return SFTExample(input_ids, labels, answers.prompt, answers.last_as_written, answers.warning)
+        return input_ids, labels if answers.learnt else [IGNORE_INDEX]
 
     def _whole(self, text: str, is_conversation: bool) -> list[int]:
         ids = self._encode(text)

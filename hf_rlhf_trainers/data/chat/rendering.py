@@ -49,9 +49,8 @@ class ChatRenderer:
         self.added_tokens: dict[str, int] = tokenizer.get_added_vocab()
         self.takes_system = MARKER in self._probe([message("system", MARKER), _QUESTION, message("assistant", "!")])
         # transformers documents a call's arguments as a dict, and DeepSeek's templates take only JSON.
-        as_dict, as_json = (
-            MARKER in self._probe([_QUESTION, call]) for call in (_CALLING, _arguments_as_json(_CALLING))
-        )
+        calls = (_CALLING, changing_calls(_CALLING, _arguments_as_json))
+        as_dict, as_json = (MARKER in self._probe([_QUESTION, call]) for call in calls)
         self._needs_json = as_json and not as_dict
 
         _, written, tail = self.render([_QUESTION, _ANSWER], {}).rpartition(MARKER)
@@ -77,7 +76,7 @@ class ChatRenderer:
     def adapt(self, messages: list[Message]) -> list[Message]:
         """A dataset's conversation in the form that this template takes."""
         if self._needs_json:
-            messages = [_arguments_as_json(entry) if "tool_calls" in entry else entry for entry in messages]
+            messages = [changing_calls(entry, _arguments_as_json) for entry in messages]
         return messages if self.takes_system else _without_system(messages)
 
     def mentions(self, pattern: str) -> bool:
@@ -129,6 +128,8 @@ def template_text(tokenizer: Any) -> str:
 
 def changing_calls(entry: Message, change: Callable[[dict[str, Any]], dict[str, Any]]) -> Message:
     """A message whose calls have had `change` applied to the dict that holds their `name` and `arguments`."""
+    if "tool_calls" not in entry:
+        return entry
     calls = [
         {**call, "function": change(call["function"])} if "function" in call else change(call)
         for call in entry["tool_calls"]
@@ -141,15 +142,10 @@ def _first_token(text: str, tokens: Iterable[str]) -> str | None:
     return min(found, key=lambda token: (text.index(token), -len(token)), default=None)
 
 
-def _arguments_as_json(entry: Message) -> Message:
-    def as_json(function: dict[str, Any]) -> dict[str, Any]:
-        arguments = function.get("arguments", {})
-        return {
-            **function,
-            "arguments": arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False),
-        }
-
-    return changing_calls(entry, as_json)
+def _arguments_as_json(function: dict[str, Any]) -> dict[str, Any]:
+    arguments = function.get("arguments", {})
+    text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+    return {**function, "arguments": text}
 
 
 def _without_system(messages: list[Message]) -> list[Message]:

@@ -85,9 +85,8 @@ class Transcript:
         except DataError:  # A tool's result may need its call.
             if "tool_calls" not in self.messages[turn]:
                 raise
-            marked[turn] = changing_calls(
-                {**self.messages[turn], "content": MARKER}, lambda call: {**call, "name": MARKER}
-            )
+            calling = {**self.messages[turn], "content": MARKER}
+            marked[turn] = changing_calls(calling, lambda call: {**call, "name": MARKER})
             other = self._renderer.render(marked, self._options, self._awaits_reply)
         if other == self.text:
             raise DataError(f"the chat template does not write message {turn}, whose role is {kept['role']!r}")
@@ -111,10 +110,7 @@ class Transcript:
         if calls := sum(len(entry.get("tool_calls", ())) for entry in self.messages):
             names = [f"{MARKER}{number}{MARKER}" for number in range(calls)]
             unused = iter(names)
-            marked = [
-                changing_calls(entry, lambda call: {**call, "name": next(unused)}) if "tool_calls" in entry else entry
-                for entry in self.messages
-            ]
+            marked = [changing_calls(entry, lambda call: {**call, "name": next(unused)}) for entry in self.messages]
             text = self._renderer.render(marked, self._options)
             if lost := sum(name not in text for name in names):
                 raise DataError(f"the chat template does not write {lost} of its {calls} tool calls")

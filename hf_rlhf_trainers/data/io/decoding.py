@@ -108,11 +108,8 @@ def _likely_code_pages(sample: bytes) -> list[str]:
     matches = list(charset_normalizer.from_bytes(sample, cp_isolation=_CODE_PAGES, preemptive_behaviour=False))
     if not matches:
         return []
-    best = matches[0]
-    rivals = [
-        match for match in matches if match.chaos <= best.chaos + 0.02 and match.coherence >= best.coherence - 0.1
-    ]
-    return [match.encoding for match in rivals]
+    max_chaos, min_coherence = matches[0].chaos + 0.02, matches[0].coherence - 0.1
+    return [match.encoding for match in matches if match.chaos <= max_chaos and match.coherence >= min_coherence]
 
 
 def _lines_beyond_ascii(path: Path) -> bytes:

@@ -58,12 +58,8 @@ class Table:
         names = [name for name in table.header if name]
         above = [other for other in candidates if other.header_line < table.header_line]
         # One known name in a line that is as full as those above it is more likely a cell than a header.
-        as_full = [
-            other
-            for other in above
-            if other.delimiter == table.delimiter and len([*filter(None, other.header)]) >= len(names)
-        ]
-        if not matches(table) or (matches(table) == 1 < len(names) and as_full):
+        widths = [len([*filter(None, other.header)]) for other in above if other.delimiter == table.delimiter]
+        if not matches(table) or (matches(table) == 1 < len(names) <= max(widths, default=0)):
             found = short(list(max(candidates[: 3 * len(_DELIMITERS)], key=lambda table: len(table.header)).header))
             raise DataError(f"found the header {found}; expected {EXPECTED_FORMATS}")
         if repeated := [name for name in names if names.count(name) > 1 and plain_name(name) in wanted]:

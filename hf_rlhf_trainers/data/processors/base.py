@@ -1,13 +1,16 @@
 """One dataset row in, one row of token ids out, with a count of what was cut."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 from datasets.features.features import FeatureType, List, Value
 
+from ...kernels.cross_entropy import IGNORE_INDEX
 from ..errors import DataError, short
+from ..formats import read_record
 from ..records import Record
 from ..stats import Encoded
 from ..tokenizing import RecordTokenizer
@@ -62,30 +65,31 @@ class RowProcessor(ABC):
 
     fits_table = True
 
-    def __init__(self, tokenizer: Any, limits: Limits) -> None:
-        self.tokenizer, self.limits = tokenizer, limits
+    def __init__(self, tokenizer: Any, limits: Limits, encoder_decoder: bool = False) -> None:
+        self.tokenizer, self.limits, self.encoder_decoder = tokenizer, limits, encoder_decoder
         openers = (getattr(tokenizer, name, None) for name in ("bos_token_id", "cls_token_id"))
         self._opening_ids = {token for token in openers if token is not None}
+        self._closing_ids = {getattr(tokenizer, "eos_token_id", IGNORE_INDEX)}
 
     @cached_property
     def records(self) -> RecordTokenizer:
         """The tokenizer step for raw rows."""
         if self.tokenizer is None:
             raise DataError("it is text, so the trainer needs a tokenizer; pass it as processing_class")
-        return RecordTokenizer(self.tokenizer)
+        return RecordTokenizer(self.tokenizer, self.encoder_decoder)
 
     @staticmethod
-    @abstractmethod
     def is_tokenized(row: Any) -> bool:
         """Whether `row` already holds token ids."""
+        return isinstance(row, Mapping) and "input_ids" in row
 
     @abstractmethod
     def __call__(self, row: Row) -> Encoded:
         """Encode one row, or raise a `DataError`."""
 
-    @abstractmethod
     def read(self, row: Row) -> Record:
         """A raw row's record, in the format that suits this processor if it fits several."""
+        return read_record(row, ranking=False)
 
     @abstractmethod
     def features(self) -> dict[str, FeatureType]:

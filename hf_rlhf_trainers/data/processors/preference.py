@@ -1,19 +1,18 @@
 """Ranked responses for a language model, which is scored on the responses' own tokens."""
 
 from dataclasses import replace
-from typing import Any
 
 from datasets.features.features import FeatureType, List
 
 from ...kernels.cross_entropy import IGNORE_INDEX
 from ..errors import DataError
-from ..prefixes import common_start_of_all, shared_start
+from ..prefixes import common_start, shared_start
 from ..ranking import LABELS_COLUMN, Ranking, prompt_ids
 from ..records import Record
 from ..stats import Encoded
 from ..truncation import keep_answers, keep_start
 from ..values import Row, read_list, read_token_ids
-from .base import TOKEN_IDS, Limits
+from .base import TOKEN_IDS
 from .reward import RewardProcessor, TrainingRewardProcessor
 
 Labels = list[list[int]]
@@ -26,16 +25,11 @@ class PreferenceProcessor(RewardProcessor):
     so that they are compared on equal terms, and it is computed once.
     """
 
-    def __init__(self, tokenizer: Any, limits: Limits, encoder_decoder: bool = False) -> None:
-        super().__init__(tokenizer, limits)
-        self.encoder_decoder = encoder_decoder
-
     def __call__(self, row: Row) -> Encoded:
         record = None if self.is_tokenized(row) else self.read(row)
         whole, labels, warning = (*self._from_token_ids(row), "") if record is None else self._from_record(record, row)
         if self.encoder_decoder:
-            closing = {getattr(self.tokenizer, "eos_token_id", IGNORE_INDEX)}
-            kept = [keep_start(ids, self.limits.max_length, closing) for ids in whole.sequences]
+            kept = [keep_start(ids, self.limits.max_length, self._closing_ids) for ids in whole.sequences]
             kept_labels = [self.limits.check(keep_start(each, self.limits.max_length)) for each in labels]
         else:
             kept, kept_labels = keep_answers(whole.sequences, labels, self.limits.max_length, self._opening_ids)
@@ -75,15 +69,14 @@ class PreferenceProcessor(RewardProcessor):
         whole, warning = self._tokenize(record, row)
         if record.is_conversation or self.encoder_decoder:
             record = record if record.prompt else _with_shared_prompt(record)
-            tokenize = self.records.for_encoder_decoder if self.encoder_decoder else self.records.for_decoder
-            examples = [tokenize(replace(record, responses=(response,))) for response in record.responses]
+            examples = [self.records.example(replace(record, responses=(response,))) for response in record.responses]
             if self.encoder_decoder and any(each.labels == [IGNORE_INDEX] for each in examples):
                 raise DataError("one of its responses has no assistant turn")
             whole = replace(whole, sequences=[each.input_ids for each in examples])
             return whole, [each.labels for each in examples], warning
         # As for a reward model, a text's tokens do not depend on where its prompt ends.
-        prompt = [self.records.for_decoder(replace(record, responses=())).input_ids] if record.prompt else []
-        start = common_start_of_all([*prompt, *whole.sequences]) if prompt else shared_start(whole.sequences)
+        prompt = [self.records.example(replace(record, responses=())).input_ids] if record.prompt else []
+        start = common_start(*prompt, *whole.sequences) if prompt else shared_start(whole.sequences)
         return whole, _labelled_from(start, whole.sequences), warning
 
 

@@ -43,15 +43,6 @@ class PromptProcessor(RowProcessor):
 
     fits_table = False
 
-    def __init__(self, tokenizer: Any, limits: Limits, encoder_decoder: bool = False) -> None:
-        super().__init__(tokenizer, limits)
-        self.encoder_decoder = encoder_decoder
-
-    @staticmethod
-    def is_tokenized(row: Any) -> bool:
-        """Whether `row` has `input_ids`."""
-        return isinstance(row, Mapping) and "input_ids" in row
-
     def __call__(self, row: Row) -> Encoded:
         if self.is_tokenized(row):
             ids, warning = unpadded(row, "input_ids"), ""
@@ -59,24 +50,19 @@ class PromptProcessor(RowProcessor):
             content = row.get("prompt") or self.records.tokenizer.decode(ids, skip_special_tokens=True)
         else:
             record = self.read(row)
-            example = (self.records.for_encoder_decoder if self.encoder_decoder else self.records.for_decoder)(record)
-            ids, content, warning = (
-                example.input_ids,
-                record.prompt,
-                overlooked_warning(record, _CONTEXT) or example.warning,
-            )
+            example, content = self.records.example(record), record.prompt
+            ids, warning = example.input_ids, overlooked_warning(record, _CONTEXT) or example.warning
         columns = {name: value for name, value in row.items() if name not in ("prompt", "input_ids", "attention_mask")}
         if taken := [name for name in _RESERVED if name in columns]:
             raise DataError(f"it has a column `{taken[0]}`, which is an argument of the reward functions; rename it")
 
         if self.encoder_decoder:
-            kept = keep_start(ids, self.limits.max_length, {self.tokenizer.eos_token_id})
+            kept = keep_start(ids, self.limits.max_length, self._closing_ids)
         else:
             kept = keep_end(ids, self.limits.max_length, self._opening_ids)
         encoded = {"input_ids": self.limits.check(kept), "content": content, "columns": columns}
-        return Encoded(
-            encoded, (len(ids),), len(ids) - len(kept), warning=warning, is_chat=not isinstance(content, str)
-        )
+        is_chat = not isinstance(content, str)
+        return Encoded(encoded, (len(ids),), len(ids) - len(kept), warning=warning, is_chat=is_chat)
 
     def read(self, row: Row) -> Record:
         """A raw row's record without its responses. A conversation's prompt is all before its last answer."""

@@ -1,7 +1,6 @@
 """Rows that a reward model reads: pairs, ranked responses and texts to score."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 from datasets.features.features import FeatureType, List, Value
@@ -44,8 +43,11 @@ class RewardProcessor(RowProcessor):
         return dict.fromkeys(("chosen_ids", "rejected_ids", "input_ids", CUT_COLUMN), TOKEN_IDS) | ranked
 
     def _row(self, row: Row, whole: Ranking, kept: list[list[int]], cuts: list[int]) -> dict[str, Any]:
-        is_list = len(kept) > 2 or any(row.get(column) is not None for column in ("responses", "responses_ids"))
-        encoded = replace(whole, sequences=[self.limits.check(ids) for ids in kept]).to_row(is_list)
+        """The row that `Ranking.from_row` reads back. A pair has TRL's column names, unless it came as a list."""
+        kept = [self.limits.check(ids) for ids in kept]
+        encoded: dict[str, object] = {"responses_ids": kept, "scores": [-rank for rank in whole.ranks]}
+        if len(kept) <= 2 and all(row.get(column) is None for column in ("responses", "responses_ids")):
+            encoded = {"chosen_ids": kept[0], "rejected_ids": kept[1]} if len(kept) == 2 else {"input_ids": kept[0]}
         encoded |= {CUT_COLUMN: cuts} if len(set(cuts)) > 1 else {}  # Or the longer response would no longer show.
         return encoded | ({"margin": whole.margin} if "margin" in row else {})
 

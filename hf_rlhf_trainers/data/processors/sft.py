@@ -1,6 +1,6 @@
 """Rows to fine-tune on or to generate from."""
 
-from collections.abc import Mapping, Sized
+from collections.abc import Sized
 from itertools import compress
 from typing import Any, TypedDict
 
@@ -8,7 +8,7 @@ from datasets.features.features import FeatureType, Value
 
 from ...kernels.cross_entropy import IGNORE_INDEX
 from ..errors import DataError
-from ..formats import overlooked_warning, read_record
+from ..formats import overlooked_warning
 from ..records import Record
 from ..stats import Encoded
 from ..truncation import keep_answer, keep_end, keep_start, last_answer_only, split_at_answer
@@ -63,38 +63,27 @@ class SFTProcessor(RowProcessor):
             raise ValueError(
                 "train_on='all' is for decoder-only models: an encoder-decoder does not predict its prompt."
             )
-        super().__init__(tokenizer, limits)
-        self.encoder_decoder, self.training = encoder_decoder, training
-        self.cut_tokenized, self.train_on = cut_tokenized, train_on
-
-    @staticmethod
-    def is_tokenized(row: Any) -> bool:
-        """Whether `row` has `input_ids`."""
-        return isinstance(row, Mapping) and "input_ids" in row
+        super().__init__(tokenizer, limits, encoder_decoder)
+        self.training, self.cut_tokenized, self.train_on = training, cut_tokenized, train_on
 
     def __call__(self, row: Row) -> Encoded:
         if self.is_tokenized(row):
             return self._from_token_ids(row) if self.cut_tokenized else Encoded(dict(row))
         record = self.read(row)
-        tokenize = self.records.for_encoder_decoder if self.encoder_decoder else self.records.for_decoder
         if self.training:
-            example = tokenize(record)
+            example = self.records.example(record)
             if set(example.labels) <= {IGNORE_INDEX}:
                 raise DataError(f"it has no completion or assistant turn to learn from{other_columns_hint(record)}")
             return self._described(self._fit(example.input_ids, example.labels), record, example.warning)
 
         question = record.awaiting_reply()
-        asked = tokenize(question)
+        asked = self.records.example(question)
         # A decoder is still scored on the earlier answers of a conversation that awaits a reply.
-        example = asked if question is record or self.encoder_decoder else tokenize(record)
+        example = asked if question is record or self.encoder_decoder else self.records.example(record)
         encoded, source = self._fit(example.input_ids, example.labels), self._source(asked.input_ids, asked.labels)
         stop = self.records.chat.terminator.rstrip() if record.is_conversation and not self.encoder_decoder else None
         encoded.row[SOURCE_COLUMN] = source | {"prompt": asked.prompt_text, "label": asked.label_text, "stop": stop}
         return self._described(encoded, record, example.warning)
-
-    def read(self, row: Row) -> Record:
-        """A raw row's record, as a single response if it holds one."""
-        return read_record(row, ranking=False)
 
     def read_tokenized(self, row: Row) -> tuple[list[int], list[int]]:
         """A tokenised row's prompt and last answer, uncut and without padding."""
@@ -174,7 +163,7 @@ class SFTProcessor(RowProcessor):
     def _fit(self, ids: list[int], labels: list[int]) -> Encoded:
         max_length = self.limits.max_length
         if self.encoder_decoder:
-            kept = keep_start(ids, max_length, {getattr(self.tokenizer, "eos_token_id", IGNORE_INDEX)})
+            kept = keep_start(ids, max_length, self._closing_ids)
             kept_labels = predicted = keep_start(labels, max_length)
             cut = len(ids) - len(kept) + len(labels) - len(kept_labels)
         else:
