@@ -3,7 +3,6 @@
 import sys
 from importlib import import_module
 from types import ModuleType
-from typing import Any
 
 
 def require(module: str, purpose: str) -> ModuleType:
@@ -18,7 +17,7 @@ def require(module: str, purpose: str) -> ModuleType:
         raise ModuleNotFoundError(message, name=package) from error
 
 
-def is_instance(value: Any, module: str, class_name: str) -> bool:
+def is_instance(value: object, module: str, class_name: str) -> bool:
     """`isinstance` that imports nothing: no value can belong to a library that was never imported."""
     library = sys.modules.get(module)
     return library is not None and isinstance(value, getattr(library, class_name))

@@ -3,9 +3,9 @@
 import os
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
+from transformers import PreTrainedTokenizerBase
 
 from ..data.chat.templates import adopt_template, template_tokens
 from ..data.collators import PairwiseDataCollator
@@ -18,7 +18,8 @@ from ..data.processors.preference import PreferenceProcessor, TrainingPreference
 from ..data.processors.prompt import PromptProcessor
 from ..data.processors.reward import RewardProcessor, ScoringProcessor, TrainingRewardProcessor
 from ..data.processors.sft import SFTProcessor
-from ..data.sources import RowSource, open_source
+from ..data.sources import Rows, RowSource, open_source
+from ..data.values import Row
 from ..introspection import is_encoder_decoder
 from ..models.limits import row_limits
 from ..models.loading import load_skeleton, load_tokenizer
@@ -37,8 +38,8 @@ _INFERENCE = ("predict", "score")
 def check_data(
     task: str,
     model: str | os.PathLike[str],
-    data: Any,
-    eval_data: Any = None,
+    data: Rows | str | os.PathLike[str],
+    eval_data: Rows | str | os.PathLike[str] | None = None,
     *,
     columns: str | Mapping[str, str] | None = None,
     max_length: int | None = None,
@@ -101,7 +102,7 @@ def check_data(
 
 
 def _processor(
-    task: str, tokenizer: Any, limits: Limits, encoder_decoder: bool, training: bool, train_on: str
+    task: str, tokenizer: PreTrainedTokenizerBase, limits: Limits, encoder_decoder: bool, training: bool, train_on: str
 ) -> RowProcessor:
     if task in _FINE_TUNING:
         sft_class = ILQLProcessor if task == "ilql" else SFTProcessor
@@ -158,7 +159,7 @@ def _report(survey: Survey, batch_size: int, evaluation: Survey | None = None) -
     )
 
 
-def _saved_share(rows: list[dict[str, Any]], processor: RowProcessor, batch_size: int) -> float | None:
+def _saved_share(rows: list[Row], processor: RowProcessor, batch_size: int) -> float | None:
     if not rows or processor.encoder_decoder or isinstance(processor, PromptProcessor):
         return None
     distinct = padded = 0

@@ -1,7 +1,8 @@
 """Encoded rows as text, with the tokens that matter marked."""
 
 from itertools import groupby
-from typing import Any
+
+from transformers import PreTrainedTokenizerBase
 
 from ..data.collators import SFTDataCollator
 from ..data.errors import printable
@@ -12,6 +13,7 @@ from ..data.processors.prompt import PromptProcessor
 from ..data.processors.reward import RewardProcessor
 from ..data.processors.sft import LABEL_MASKS
 from ..data.ranking import LABELS_COLUMN, Ranking
+from ..data.values import Row
 from ..kernels.cross_entropy import IGNORE_INDEX
 
 OPEN, CLOSE = "\N{MATHEMATICAL LEFT WHITE SQUARE BRACKET}", "\N{MATHEMATICAL RIGHT WHITE SQUARE BRACKET}"
@@ -19,7 +21,7 @@ _ESCAPED_MARKS = {ord(mark): ascii(mark)[1:-1] for mark in (OPEN, CLOSE)}
 _LONGEST_RUN = 400
 
 
-def marked(row: dict[str, Any], processor: RowProcessor) -> str:
+def marked(row: Row, processor: RowProcessor) -> str:
     """The text of a row that `processor` encoded."""
     tokenizer = processor.records.tokenizer
     if isinstance(processor, PreferenceProcessor):
@@ -33,7 +35,7 @@ def marked(row: dict[str, Any], processor: RowProcessor) -> str:
     return _marked_example(collated, tokenizer, processor.encoder_decoder)
 
 
-def _marked_example(row: dict[str, Any], tokenizer: Any, encoder_decoder: bool) -> str:
+def _marked_example(row: Row, tokenizer: PreTrainedTokenizerBase, encoder_decoder: bool) -> str:
     """The row's text, with each run of labelled tokens in marks."""
     ids, labels = row["input_ids"], row["labels"]
     if encoder_decoder or len(ids) != len(labels):
@@ -49,7 +51,7 @@ def _marked_example(row: dict[str, Any], tokenizer: Any, encoder_decoder: bool) 
     return "".join(pieces)
 
 
-def _marked_ranking(row: dict[str, Any], tokenizer: Any) -> str:
+def _marked_ranking(row: Row, tokenizer: PreTrainedTokenizerBase) -> str:
     """The tokens that the responses share, and then each one's own in marks, best first."""
     ranking = Ranking.from_row(row)
     first, *others = ranking.sequences
@@ -62,7 +64,7 @@ def _marked_ranking(row: dict[str, Any], tokenizer: Any) -> str:
     return "\n".join(lines)
 
 
-def _marked_preference(row: dict[str, Any], tokenizer: Any, encoder_decoder: bool) -> str:
+def _marked_preference(row: Row, tokenizer: PreTrainedTokenizerBase, encoder_decoder: bool) -> str:
     """Each response whole, best first, with the tokens that are scored in marks."""
     ranking = Ranking.from_row(row)
     responses = sorted(zip(ranking.ranks, _names(ranking), ranking.sequences, row[LABELS_COLUMN], strict=True))
@@ -77,11 +79,11 @@ def _names(ranking: Ranking) -> list[str]:
     return ["chosen:", "rejected:"] if ranking.ranks == [0, 1] else [f"rank {rank + 1}:" for rank in ranking.ranks]
 
 
-def _text(ids: list[int], tokenizer: Any, before: list[int] | None = None) -> str:
+def _text(ids: list[int], tokenizer: PreTrainedTokenizerBase, before: list[int] | None = None) -> str:
     """`ids` decoded on one line, so that no row can pass for a line of the report."""
 
     def decode(ids: list[int]) -> str:
-        return tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+        return str(tokenizer.decode(ids, clean_up_tokenization_spaces=False))
 
     # SentencePiece drops the space at the start of a text, so the token before is decoded too.
     context = (before or [])[-1:]

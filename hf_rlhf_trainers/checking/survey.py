@@ -5,7 +5,7 @@ import json
 import random
 from array import array
 from collections import Counter
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 from tqdm.auto import tqdm
@@ -17,9 +17,10 @@ from ..data.processors.base import RowProcessor
 from ..data.processors.prompt import PromptProcessor
 from ..data.processors.sft import SFTProcessor
 from ..data.ranking import Ranking
-from ..data.records import Record
+from ..data.records import Content, Record
 from ..data.sources import RowSource
 from ..data.stats import Encoded, PreprocessStats
+from ..data.values import Row
 
 SAMPLE_ROWS = 1024
 
@@ -47,8 +48,8 @@ class Survey:
         self.unread_columns: dict[str, None] = {}
         self.lengths = array("q")
         self.comparisons = self.longer_wins = 0
-        self.first_rows: dict[int, dict[str, Any]] = {}
-        self.sample: list[dict[str, Any]] = []
+        self.first_rows: dict[int, Row] = {}
+        self.sample: list[Row] = []
         self._indices, self._row_keys, self._prompt_keys = array("q"), array("Q"), array("Q")
         self.identical_pairs, self.empty_answers, self._random = array("q"), array("q"), random.Random(0)
 
@@ -76,7 +77,7 @@ class Survey:
         """The indices of the rows whose prompt `other` has too. Rows without a prompt are compared whole."""
         return np.asarray(self._indices)[np.isin(self._prompt_keys, other._prompt_keys)]
 
-    def _describe(self, row: Any, encoded: Encoded, index: int) -> None:
+    def _describe(self, row: Row, encoded: Encoded, index: int) -> None:
         processor = self.preprocessor.processor
         record = _token_record(row, processor) if processor.is_tokenized(row) else processor.read(row)
         self.formats[record.format] += 1
@@ -94,7 +95,7 @@ class Survey:
         stripped = prompt.strip() if isinstance(prompt, str) else prompt
         self._prompt_keys.append(_key(stripped if prompt else wholes))
 
-    def _compare(self, encoded: Encoded, wholes: list[Any], index: int) -> None:
+    def _compare(self, encoded: Encoded, wholes: Sequence[object], index: int) -> None:
         ranking, lengths = Ranking.from_row(encoded.row), encoded.lengths
         # Tokens show where a template makes two texts the same, but only in a row that was not cut.
         sides = ranking.sequences if tuple(map(len, ranking.sequences)) == lengths else wholes
@@ -110,7 +111,7 @@ class Survey:
             self.sample[slot] = encoded.row
 
 
-def _token_record(row: Any, processor: RowProcessor) -> Record:
+def _token_record(row: Row, processor: RowProcessor) -> Record:
     """A tokenised row as a record whose prompt and responses are lists of ids."""
     if isinstance(processor, SFTProcessor):
         prompt, answer = processor.read_tokenized(row)
@@ -124,7 +125,7 @@ def _token_record(row: Any, processor: RowProcessor) -> Record:
     return Record(first[:shared], tuple(ids[shared:] for ids in ranking.sequences), scores, format="tokenised")
 
 
-def _split(record: Record) -> tuple[Any, list[Any]]:
+def _split(record: Record) -> tuple[Content, Sequence[Content]]:
     """The prompt and what each response adds to it, also where the row does not give them apart."""
     wholes = record.wholes()
     if not record.responses:
@@ -132,9 +133,9 @@ def _split(record: Record) -> tuple[Any, list[Any]]:
     if record.is_conversation:
         turns = [turn for turn, entry in enumerate(wholes[0]) if entry["role"] == "assistant"]
         end = min(turns[-1] if turns else len(wholes[0]), common_start(*wholes))
-        return wholes[0][:end], list(record.responses)
+        return wholes[0][:end], record.responses
     if record.prompt or len(wholes) == 1:
-        return record.prompt, list(record.responses)
+        return record.prompt, record.responses
     # Whole texts may go on alike for a few words, so their prompt is taken to end with a line or a speaker's name.
     shared = wholes[0][: common_start(*wholes)]
     line_start = shared.rfind("\n") + 1
@@ -143,13 +144,13 @@ def _split(record: Record) -> tuple[Any, list[Any]]:
     return shared[:end], [whole[end:] for whole in wholes]
 
 
-def _is_empty(answer: Any) -> bool:
+def _is_empty(answer: Content | list[int]) -> bool:
     if isinstance(answer, str):
         return not answer.strip()
     replies = (entry for entry in answer if isinstance(entry, dict) and entry["role"] == "assistant")
     return not answer or any(not reply["content"].strip() and "tool_calls" not in reply for reply in replies)
 
 
-def _key(value: Any) -> int:
+def _key(value: object) -> int:
     text = json.dumps(value, sort_keys=True, default=str)
     return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest())

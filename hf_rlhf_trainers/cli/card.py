@@ -4,7 +4,6 @@ import re
 from collections.abc import Mapping, Sequence
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
 
 import yaml
 
@@ -15,6 +14,7 @@ from ..checkpoints.names import BASE_FOLDER
 from ..introspection import is_encoder_decoder
 from ..models.export import trained_task
 from ..models.towers import tower_names
+from ..trainers.base import BaseTrainer
 from .settings import Settings
 
 _GENERATED = (b"generated_from_trainer", b"Model Card for Model ID")  # Our tag, and the title of peft's blank card.
@@ -45,7 +45,7 @@ def card_path(folder: Path) -> Path:
 
 
 def write_card(
-    path: Path, settings: Settings, trainer: Any, metrics: Mapping[str, float], pictures: Sequence[Path]
+    path: Path, settings: Settings, trainer: BaseTrainer, metrics: Mapping[str, float], pictures: Sequence[Path]
 ) -> None:
     """Say what was trained on what, how to load it, and what came out."""
     saved, given = SavedFolder(path.parent), settings.shareable
@@ -74,7 +74,7 @@ def write_card(
     path.write_text("\n\n".join(parts) + "\n", encoding="utf-8")
 
 
-def _snippet(name: str, saved: SavedFolder, trainer: Any, trusts_code: bool) -> str:
+def _snippet(name: str, saved: SavedFolder, trainer: BaseTrainer, trusts_code: bool) -> str:
     """Code that opens the model with the most standard class that gives what was trained."""
     is_chat = getattr(trainer.processing_class, "chat_template", None) is not None
     trust = ", trust_remote_code=True" * trusts_code

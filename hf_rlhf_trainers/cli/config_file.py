@@ -2,7 +2,6 @@
 
 import re
 from pathlib import Path
-from typing import Any
 
 import yaml
 
@@ -39,7 +38,7 @@ def read_config(path: str) -> dict[str, tuple[object, str]]:
     return entries
 
 
-def _as_given(loader: _Loader, node: yaml.Node) -> Any:
+def _as_given(loader: _Loader, node: yaml.Node) -> object:
     if isinstance(node, yaml.SequenceNode):
         return [_as_given(loader, item) for item in node.value]
     is_text = isinstance(node, yaml.ScalarNode) and node.tag.startswith("tag:yaml.org,2002:")

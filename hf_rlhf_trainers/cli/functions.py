@@ -2,12 +2,12 @@
 
 import runpy
 import sys
+from collections.abc import Callable
 from importlib import import_module
 from pathlib import Path
-from typing import Any
 
 
-def reward_source(name: str) -> Any:
+def reward_source(name: str) -> str | Callable[..., object]:
     """The function that `module:function` or `file.py:function` names. Anything else is a reward model's name."""
     module, _, function = name.rpartition(":")
     if name.endswith(".py"):

@@ -2,7 +2,6 @@
 
 import re
 from dataclasses import MISSING, dataclass
-from typing import Any
 
 from ..checkpoints.folder import SavedFolder
 from ..models.options import Loading, Tuning
@@ -29,13 +28,13 @@ class ModelInputs:
     revision: str | None = option(None, "The model's branch, tag or commit on the Hub.")
     trust_remote_code: bool = option(False, "Run the code in the model's repository.")
 
-    def loading_options(self, model_init_kwargs: dict[str, Any] | None) -> dict[str, Any]:
+    def loading_options(self, model_init_kwargs: dict[str, object] | None) -> dict[str, object]:
         """`model_init_kwargs` with these options, which override it."""
         return (model_init_kwargs or {}) | {name: value for name in _LOADING if (value := getattr(self, name))}
 
-    def saved(self, model_init_kwargs: dict[str, Any] | None) -> SavedFolder:
+    def saved(self, loading_options: dict[str, object]) -> SavedFolder:
         """The model's files. Raises if there are none."""
-        return check_model(Loading.parse(self.loading_options(model_init_kwargs)).folder(self.model))
+        return check_model(Loading.parse(loading_options).folder(self.model))
 
 
 @dataclass(kw_only=True)
@@ -50,7 +49,7 @@ class PredictInputs(ModelInputs):
     repetition_penalty: float | None = option(None, "Above 1, tokens that have appeared become less likely.")
 
     @property
-    def generation_options(self) -> dict[str, Any]:
+    def generation_options(self) -> dict[str, object]:
         """Those that are set, for `generate`. An option of sampling implies `do_sample`."""
         given = {name: getattr(self, name) for name in ("temperature", "top_p", "top_k")}
         sampling = {name: value for name, value in given.items() if value is not None}
@@ -79,7 +78,7 @@ class TrainingInputs(ModelInputs):
     resume_from_checkpoint: bool | str | None = option(None, "A checkpoint. Without a value, the latest in output_dir.")
 
     @property
-    def adapter(self) -> dict[str, Any] | None:
+    def adapter(self) -> dict[str, object] | None:
         """The trainer's `peft_config`."""
         if (self.lora_rank or 0) < 0 or not 0 <= (self.lora_dropout or 0) < 1:
             raise ValueError("--lora_rank must not be negative, and --lora_dropout must be at least 0 and below 1.")

@@ -8,15 +8,15 @@ import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any
 
-from transformers import Trainer, TrainerCallback
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from ..checkpoints.resuming import last_whole_checkpoint
+from ..trainers.base import BaseTrainer
 
 
 @contextmanager
-def interruptible(trainer: Trainer) -> Iterator[None]:
+def interruptible(trainer: BaseTrainer) -> Iterator[None]:
     """Have a first Ctrl-C finish the step and save a checkpoint, and the `KeyboardInterrupt` say how to go on.
 
     A launcher kills its processes soon after a Ctrl-C, so several of them stop at once, at their last checkpoint.
@@ -41,7 +41,7 @@ class _SaveAndStop(TrainerCallback):
     def __init__(self, until_stopped: ExitStack) -> None:
         self._until_stopped, self._process, self._is_asked = until_stopped, os.getpid(), False
 
-    def ask(self, *_: Any) -> None:
+    def ask(self, *_: object) -> None:
         if os.getpid() != self._process:  # A loader's worker, which has to finish the step too.
             return
         if self._is_asked:
@@ -52,10 +52,10 @@ class _SaveAndStop(TrainerCallback):
         for descriptor in (1, 2):
             self._until_stopped.enter_context(_silenced_if_a_pipe(descriptor))
 
-    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
         control.should_save |= self._is_asked
 
-    def on_save(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
         if self._is_asked:
             raise KeyboardInterrupt
 

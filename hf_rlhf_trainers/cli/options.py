@@ -32,8 +32,8 @@ class Option:
         types: The members of its annotation, such as `str` and `list[str]` for `str | list[str]`.
     """
 
-    field: Field[Any]
-    types: tuple[Any, ...]
+    field: Field[object]
+    types: tuple[object, ...]
 
     @property
     def name(self) -> str:
@@ -41,7 +41,7 @@ class Option:
         return self.field.name
 
     @property
-    def default(self) -> Any:
+    def default(self) -> object:
         """The default as plain data, or `MISSING` if the option is required."""
         default = self.field.default if self.field.default_factory is MISSING else self.field.default_factory()
         return default.value if isinstance(default, Enum) else default
@@ -61,7 +61,7 @@ class Option:
         """Whether `kind`, or a generic one of that kind, is among its types."""
         return any((get_origin(each) or each) is kind for each in self.types)
 
-    def read(self, given: Any, label: str) -> Any:
+    def read(self, given: object, label: str) -> object:
         """The plain value of `given`: a text, a list of texts, a dict or None. `label` is what errors call it."""
         if given is None and type(None) in self.types:
             return "none" if self.name == "report_to" else None  # Some releases of transformers refuse None there.
@@ -79,11 +79,11 @@ class Option:
         expected = next((text for kind, text in _EXPECTED.items() if self.takes(kind)), "a mapping")
         raise UsageError(f"{label} must be {expected}; got {'nothing' if given is None else short(given)}.")
 
-    def built(self, value: Any) -> Any:
+    def built(self, value: object) -> Any:
         """What the dataclass takes for a plain `value`: a mapping may stand for a config object."""
         return self._config_classes[0](**value) if isinstance(value, dict) and self._config_classes else value
 
-    def _parsed(self, text: str) -> Any:
+    def _parsed(self, text: str) -> object:
         if self.is_switch and text.lower() in _BOOLEANS:
             return _BOOLEANS[text.lower()]
         for number in filter(self.takes, (int, float)):
@@ -111,7 +111,7 @@ def options_of(dataclass_type: type) -> dict[str, Option]:
     """The options for a dataclass's constructor, by name."""
     hints = get_type_hints(dataclass_type)
 
-    def members(hint: Any) -> tuple[Any, ...]:
+    def members(hint: object) -> tuple[object, ...]:
         return (hint,) if get_origin(hint) in (None, list, dict) else get_args(hint)
 
     return {each.name: Option(each, members(hints[each.name])) for each in fields(dataclass_type) if each.init}

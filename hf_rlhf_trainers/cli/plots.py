@@ -5,13 +5,18 @@ import math
 from collections.abc import Mapping, Sequence
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 from torch import Tensor
 
 from ..losses.preference import ABSENT
+from ..trainers.base import BaseTrainer
 from ..trainers.reward import RewardTrainer, scored_responses
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
 logger = logging.getLogger(__name__)
 
@@ -31,13 +36,14 @@ def can_plot(quiet: bool) -> bool:
     return is_there
 
 
-def draw_plots(trainer: Any) -> list[Path]:
+def draw_plots(trainer: BaseTrainer) -> list[Path]:
     """Draw the run into its folder, after its last evaluation, and return the files. Every process must call it."""
     scored = scored_responses(trainer) if isinstance(trainer, RewardTrainer) else None
     if not trainer.args.should_save:
         return []
     logs = trainer.state.log_history
-    if scored is not None and trainer.args.normalize_reward:  # The evaluation after training is on another scale.
+    # The evaluation after training is on another scale.
+    if scored is not None and getattr(trainer.args, "normalize_reward", False):
         logs = [*logs[:-1], {name: value for name, value in logs[-1].items() if name != "eval_margin"}]
     figures = {"curves": curves(logs)}
     if scored is not None:
@@ -48,7 +54,7 @@ def draw_plots(trainer: Any) -> list[Path]:
     return list(files)
 
 
-def curves(logs: Sequence[Mapping[str, Any]]) -> Any:
+def curves(logs: Sequence[Mapping[str, float]]) -> "Figure":
     """A figure with a panel for each main metric in a trainer's logs, in training and in evaluation."""
 
     def series(key: str) -> np.ndarray:
@@ -75,19 +81,19 @@ def curves(logs: Sequence[Mapping[str, Any]]) -> Any:
     return figure
 
 
-def score_distributions(title: str, scores: Tensor, ranks: Tensor) -> Any:
+def score_distributions(title: str, scores: Tensor, ranks: Tensor) -> "Figure":
     """Histograms of the chosen and the rejected responses' scores, from [examples, K] each."""
     figure, finite = _figure(6.4, 4), scores[(ranks != ABSENT) & scores.isfinite()].numpy()
     axes, bins = figure.add_subplot(), np.histogram_bin_edges(finite, int(np.clip(len(finite) ** 0.5 * 1.5, 8, 50)))
     for name, color, chosen in _sides(scores, ranks):
-        axes.hist(scores[chosen].numpy(), bins, color=color, alpha=0.55, label=f"{name} ({int(chosen.sum()):,})")
+        axes.hist(scores[chosen].numpy(), list(bins), color=color, alpha=0.55, label=f"{name} ({int(chosen.sum()):,})")
     axes.legend()
     axes.locator_params(axis="y", integer=True)
     _label(axes, f"Scores of {title}", "score", "responses")
     return figure
 
 
-def score_by_length(title: str, scores: Tensor, ranks: Tensor, lengths: Tensor) -> Any:
+def score_by_length(title: str, scores: Tensor, ranks: Tensor, lengths: Tensor) -> "Figure":
     """Each response's score against its row's tokens, with the correlation that shows a bias for length."""
     figure, shown = _figure(6.4, 4), (ranks != ABSENT) & scores.isfinite()
     axes, alpha = figure.add_subplot(), 0.6 if shown.sum() < 1000 else 0.25
@@ -113,13 +119,13 @@ def _smoothed(values: np.ndarray) -> np.ndarray:
     return np.convolve(np.where(is_finite, values, 0), window, "same") / np.where(counts, counts, np.nan)
 
 
-def _figure(width: float, height: float) -> Any:
+def _figure(width: float, height: float) -> "Figure":
     from matplotlib.figure import Figure  # Unlike pyplot, it chooses no backend and keeps no global state.
 
     return Figure((width, height), layout="constrained")
 
 
-def _label(axes: Any, title: str, x: str, y: str) -> None:
+def _label(axes: "Axes", title: str, x: str, y: str) -> None:
     axes.set(title=title, xlabel=x, ylabel=y, axisbelow=True)
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(alpha=0.25)

@@ -29,7 +29,8 @@ def run(command: str, description: str, flags: Sequence[str]) -> int:
         settings = Settings.parse(command, description, flags, PredictInputs, SFTArguments)
         inputs = settings.build(PredictInputs)
         check_source_name(inputs.data)
-        generation, saved = inputs.generation_options, inputs.saved(settings.given.get("model_init_kwargs"))
+        loading = inputs.loading_options(settings.given.get("model_init_kwargs"))
+        generation, saved = inputs.generation_options, inputs.saved(loading)
         if trained_task(saved, default="language") == "reward":
             raise ValueError(f"{saved} is a reward model, which writes no text. See hf-rlhf score.")
         is_steered = find_ilql_heads(saved) is not None
@@ -37,11 +38,11 @@ def run(command: str, description: str, flags: Sequence[str]) -> int:
         check_arguments(args)
         if (earlier := Path(args.output_dir, PREDICTIONS_NAME)).exists():
             raise ValueError(f"{earlier} holds earlier predictions. Choose another --output_dir.")
-        args.predict_with_generate, args.model_init_kwargs = True, inputs.loading_options(args.model_init_kwargs)
+        args.predict_with_generate, args.model_init_kwargs = True, loading
         if args.max_length is None:
             args.max_length = saved.metadata.max_length
         args.dataloader_pin_memory &= args.device.type != "cpu"  # Or torch warns about it.
-        is_bare_and_quantized = Loading.parse(args.model_init_kwargs).quantizes and not saved.adapter_config
+        is_bare_and_quantized = Loading.parse(loading).quantizes and not saved.adapter_config
         adapter = _IDLE_ADAPTER if is_bare_and_quantized else None
         trainer = (ILQLTrainer if is_steered else SFTTrainer)(inputs.model, args, peft_config=adapter)
 

@@ -3,15 +3,15 @@
 import os
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import torch
-from transformers import Trainer, get_scheduler
+from transformers import SchedulerType, Trainer, get_scheduler
 from transformers.integrations import INTEGRATION_TO_CALLBACK, get_available_reporting_integrations
 from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME
 
 from ..checkpoints.folder import SavedFolder
 from ..dependencies import require
+from ..trainers.arguments import BaseArguments
 from ..trainers.validation import check_ranges
 from .usage import not_a_choice
 
@@ -32,7 +32,7 @@ def check_model(saved: SavedFolder) -> SavedFolder:
     )
 
 
-def check_arguments(args: Any) -> None:
+def check_arguments(args: BaseArguments) -> None:
     """Raise for the stock arguments that transformers checks only when it comes to use them."""
     folder = Path(args.output_dir).absolute()
     existing = next(path for path in (folder, *folder.parents) if path.exists())
@@ -45,19 +45,20 @@ def check_arguments(args: Any) -> None:
         raise ValueError("--dataloader_persistent_workers needs --dataloader_num_workers.")
     if args.use_liger_kernel:
         require("liger_kernel", "--use_liger_kernel")
-    for name in sorted({*args.report_to} - {*get_available_reporting_integrations(), "all", "none"}):
+    for name in sorted({*(args.report_to or ())} - {*get_available_reporting_integrations(), "all", "none"}):
         if name not in INTEGRATION_TO_CALLBACK:
             raise ValueError(not_a_choice("--report_to", name, ["none", *INTEGRATION_TO_CALLBACK]))
         raise ValueError(f"--report_to {name} needs that library. Install it with: pip install {name}")
 
 
-def check_optimization(args: Any) -> None:
+def check_optimization(args: BaseArguments) -> None:
     """Raise if there is no step to take, or the optimizer's library or the schedule's keywords are wrong."""
     check_ranges(args, positive=["num_train_epochs"] if args.max_steps <= 0 else [])
     with suppress(ValueError):  # Some optimizers say no more without the model.
         Trainer.get_optimizer_cls_and_kwargs(args)
     optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], args.learning_rate or 1.0)
+    schedule, keywords = SchedulerType(args.lr_scheduler_type), args.lr_scheduler_kwargs
     try:
-        get_scheduler(args.lr_scheduler_type, optimizer, 0, 10**9, dict(args.lr_scheduler_kwargs or {}))
+        get_scheduler(schedule, optimizer, 0, 10**9, dict(keywords or {}))  # type: ignore[arg-type]  # JSON is parsed.
     except (TypeError, ValueError) as error:
-        raise ValueError(f"--lr_scheduler_kwargs do not fit {args.lr_scheduler_type.value}: {error}") from error
+        raise ValueError(f"--lr_scheduler_kwargs do not fit {schedule.value}: {error}") from error

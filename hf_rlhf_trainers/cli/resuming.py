@@ -3,13 +3,14 @@
 import logging
 import re
 from pathlib import Path
-from typing import Any
 
 from ..checkpoints.folder import SavedFolder
 from ..checkpoints.names import METADATA_NAME
 from ..checkpoints.resuming import check_whole, last_whole_checkpoint
 from ..data.errors import printable
 from ..metrics.output_files import PREDICTIONS_NAME
+from ..trainers.arguments import BaseArguments
+from .inputs import TrainingInputs
 
 logger = logging.getLogger(__name__)
 
@@ -17,7 +18,7 @@ CONFIG_NAME = "run_config.yaml"
 _EARLIER_RUN = (METADATA_NAME, "*.safetensors", "pytorch_model*.bin", "adapter_model.bin", "checkpoint-*")
 
 
-def checkpoint_to_resume(command: str, inputs: Any, args: Any) -> str | bool | None:
+def checkpoint_to_resume(command: str, inputs: TrainingInputs, args: BaseArguments) -> str | bool | None:
     """What `train` is to resume from, or None. Raises if the run would overwrite another, or is not its run."""
     folder, asked, is_first = Path(args.output_dir), inputs.resume_from_checkpoint, args.process_index == 0
     is_used = any(any(folder.glob(pattern)) for pattern in (*_EARLIER_RUN, *[PREDICTIONS_NAME] * args.do_predict))
@@ -35,7 +36,7 @@ def checkpoint_to_resume(command: str, inputs: Any, args: Any) -> str | bool | N
     return asked  # Only the trainer knows which files of its own the latest checkpoint must have.
 
 
-def _check_same_run(checkpoint: Path, command: str, adapter: dict[str, Any] | None) -> None:
+def _check_same_run(checkpoint: Path, command: str, adapter: dict[str, object] | None) -> None:
     config = checkpoint.resolve().with_name(CONFIG_NAME)
     title = re.match(rb"# hf-rlhf (\w+),", config.read_bytes()) if config.is_file() else None
     if title and (earlier := title[1].decode()) != command:

@@ -6,7 +6,7 @@ import sys
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import redirect_stdout
-from typing import Any
+from typing import Any, BinaryIO
 
 from ..metrics.output_files import json_line
 from .usage import Parser, UsageError, setting_up
@@ -31,51 +31,50 @@ def run(command: str, description: str, flags: Sequence[str]) -> int:
     options, output = vars(parser.parse_args(flags)), sys.stdout.buffer
     if int(os.environ.get("WORLD_SIZE", "1")) > 1:
         raise UsageError("Every process would print every score. Start it without a launcher.")
-
-    from tqdm.auto import tqdm
-
-    from ..models.scorer import score_rows
-
-    totals: Counter[str] = Counter()
     with redirect_stdout(sys.stderr):  # Whatever a library prints is no JSON.
-        with setting_up():
-            scorer, source, data_options = _opened(**options)
-        with tqdm(desc="Scoring", total=len(source.rows), unit=" rows", leave=False, disable=None) as bar:
-            for rows in score_rows(scorer, source, data_options):
-                lines = "".join(json_line(row, default=str) for row in rows)
-                with bar.external_write_mode():
-                    output.write(lines.encode(errors="backslashreplace"))  # UTF-8, whatever the terminal's encoding.
-                    output.flush()
-                bar.update(len(rows))
-                for row in rows:
-                    totals.update(_counts(row))
+        totals = _score(output, **options)
     print(_summary(totals), file=sys.stderr)
     return 0
 
 
-def _opened(model: str, data: str, columns: str | None = None, data_encoding: str | None = None, **options: Any) -> Any:
+def _score(
+    out: BinaryIO, model: str, data: str, columns: str | None = None, data_encoding: str | None = None, **options: Any
+) -> Counter[str]:
     import torch
+    from tqdm.auto import tqdm
 
     from ..data.columns import ColumnMapping
     from ..data.options import DataOptions
     from ..data.sources import open_source
     from ..models.options import Loading
-    from ..models.scorer import RewardScorer
+    from ..models.scorer import RewardScorer, score_rows
     from .preflight import check_model
 
-    try:
-        torch.empty(0, device=options.get("device"))
-    except (RuntimeError, AssertionError) as error:
-        raise ValueError(f"--device {options['device']} cannot be used: {error}") from error
-    if "base_model" not in options:  # Trainable parameters come without a config.
-        check_model(Loading.parse(options).folder(model))
-    data_options = DataOptions(ColumnMapping.parse(columns), data_encoding)
-    source = open_source(data, "data", data_options)
-    data_options.columns.check(source, source.name)
-    return RewardScorer.from_pretrained(model, **options), source, data_options
+    with setting_up():
+        try:
+            torch.empty(0, device=options.get("device"))
+        except (RuntimeError, AssertionError) as error:
+            raise ValueError(f"--device {options['device']} cannot be used: {error}") from error
+        if "base_model" not in options:  # Trainable parameters come without a config.
+            check_model(Loading.parse(options).folder(model))
+        data_options = DataOptions(ColumnMapping.parse(columns), data_encoding)
+        source = open_source(data, "data", data_options)
+        data_options.columns.check(source, source.name)
+        scorer = RewardScorer.from_pretrained(model, **options)
+    totals: Counter[str] = Counter()
+    with tqdm(desc="Scoring", total=len(source.rows), unit=" rows", leave=False, disable=None) as bar:
+        for rows in score_rows(scorer, source, data_options):
+            lines = "".join(json_line(row, default=str) for row in rows)
+            with bar.external_write_mode():
+                out.write(lines.encode(errors="backslashreplace"))  # UTF-8, whatever the terminal's encoding.
+                out.flush()
+            bar.update(len(rows))
+            for row in rows:
+                totals.update(_counts(row))
+    return totals
 
 
-def _counts(row: dict[str, Any]) -> dict[str, Any]:
+def _counts(row: dict[str, float]) -> dict[str, float]:
     if "score" in row:
         return {"rows": 1, "texts": 1, "score": row["score"]}
     return {"rows": 1, "pairs": 1, "wins": row["chosen"] > row["rejected"]} if "chosen" in row else {"rows": 1}

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import MISSING, dataclass, fields
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import yaml
 from transformers import Seq2SeqTrainingArguments
@@ -16,9 +16,11 @@ from ..checkpoints.failures import naming_failed_write
 from ..dependencies import require
 from ..trainers.arguments import BaseArguments
 from .config_file import read_config
+from .inputs import ModelInputs
 from .options import Option, options_of
 from .usage import Parser, UsageError, nearest
 
+_Built = TypeVar("_Built", bound=ModelInputs | BaseArguments)
 _NOT_WRITTEN = ("hub_token", "local_rank", "resume_from_checkpoint")  # A secret, and what holds for one start only.
 
 
@@ -65,7 +67,7 @@ class Settings:
             require("deepspeed", "--deepspeed")
         return cls(command, options, given)
 
-    def build(self, dataclass_type: type) -> Any:
+    def build(self, dataclass_type: type[_Built]) -> _Built:
         """An instance of one of the two dataclasses."""
         names = {each.name for each in fields(dataclass_type)} & self.given.keys()
         try:
@@ -115,13 +117,13 @@ def _parser(command: str, description: str, options: Mapping[str, Option], own: 
     return parser
 
 
-def _add_flags(group: Any, option: Option) -> None:
+def _add_flags(group: argparse._ArgumentGroup, option: Option) -> None:
     text = option.field.metadata.get("help", "").replace("%%", "%")
     text += f" One of {', '.join(option.choices)}." if option.choices else ""
     if option.default is not False and option.default not in (MISSING, None, "", []):
         text += f" (default: {option.default})"
-    form = {"nargs": "?", "const": "true"} if option.is_switch else {"nargs": "+"} if option.takes(list) else {}
-    group.add_argument(f"--{option.name}", help=text.replace("%", "%%"), **form)
+    nargs, const = ("?", "true") if option.is_switch else ("+" if option.takes(list) else None, None)
+    group.add_argument(f"--{option.name}", help=text.replace("%", "%%"), nargs=nargs, const=const)
     if option.default is True:
         group.add_argument(
             f"--no_{option.name}", dest=option.name, action="store_const", const="false", help=argparse.SUPPRESS

@@ -5,9 +5,8 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
-from transformers import ProgressCallback, TrainerCallback
+from transformers import ProgressCallback, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 import hf_rlhf_trainers
 
@@ -16,6 +15,8 @@ from ..checkpoints.folder import SavedFolder
 from ..data.errors import printable
 from ..data.sources import check_source_name
 from ..models.options import Loading
+from ..trainers.arguments import BaseArguments
+from ..trainers.base import BaseTrainer
 from ..trainers.base.divergence import check_ended_well
 from .card import card_path, write_card
 from .functions import reward_source
@@ -29,7 +30,7 @@ from .usage import UsageError, setting_up
 
 logger = logging.getLogger(__name__)
 
-_METHODS: dict[str, tuple[str, type]] = {
+_METHODS: dict[str, tuple[str, type[TrainingInputs]]] = {
     "sft": ("SFT", TrainingInputs),
     "reward": ("Reward", TrainingInputs),
     "dpo": ("DPO", PolicyInputs),
@@ -47,11 +48,12 @@ def run(command: str, description: str, flags: Sequence[str]) -> int:
         settings = _logging_often(Settings.parse(command, description, flags, inputs_class, arguments_class))
         inputs, args = settings.build(inputs_class), settings.build(arguments_class)
         trains = settings.given.get("do_train", True)
-        _check(inputs, args, trains)
+        loading = inputs.loading_options(settings.given.get("model_init_kwargs"))
+        _check(inputs, args, trains, loading)
         args.resume_from_checkpoint = checkpoint_to_resume(command, inputs, args)
-        args.model_init_kwargs = inputs.loading_options(args.model_init_kwargs) or None
+        args.model_init_kwargs = loading or None
         if not trains and args.max_length is None:
-            args.max_length = inputs.saved(args.model_init_kwargs).metadata.max_length
+            args.max_length = inputs.saved(loading).metadata.max_length
         args.dataloader_pin_memory &= args.device.type != "cpu"  # Or torch warns about it.
         trainer = getattr(hf_rlhf_trainers, f"{method}Trainer")(inputs.model, args, **_trainer_options(inputs))
 
@@ -81,9 +83,9 @@ def _logging_often(settings: Settings) -> Settings:
     return replace(settings, given={**settings.given, "logging_steps": 10})
 
 
-def _train(trainer: Any, settings: Settings) -> dict[str, float]:
+def _train(trainer: BaseTrainer, settings: Settings) -> dict[str, float]:
     """Until the loop begins, a failure is blamed on the settings, and those of an earlier run are kept."""
-    trainer.add_callback(beginning := _Beginning(settings))
+    trainer.add_callback(beginning := _Beginning(settings, Path(trainer.args.output_dir, CONFIG_NAME)))
     try:
         with interruptible(trainer):
             metrics = trainer.train(resume_from_checkpoint=trainer.args.resume_from_checkpoint).metrics
@@ -102,17 +104,19 @@ def _train(trainer: Any, settings: Settings) -> dict[str, float]:
 
 
 class _Beginning(TrainerCallback):
-    def __init__(self, settings: Settings) -> None:
-        self.settings = settings
+    def __init__(self, settings: Settings, path: Path) -> None:
+        self.settings, self.path = settings, path
         self.step: int | None = None
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+    def on_train_begin(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object
+    ) -> None:
         self.step = state.global_step
         if args.should_save:
-            self.settings.save(Path(args.output_dir, CONFIG_NAME))
+            self.settings.save(self.path)
 
 
-def _finish(trainer: Any, settings: Settings, metrics: dict[str, float], card: Path, plots: bool) -> None:
+def _finish(trainer: BaseTrainer, settings: Settings, metrics: dict[str, float], card: Path, plots: bool) -> None:
     args, eval_data = trainer.args, settings.given.get("eval_data")
     if eval_data:
         metrics = metrics | report_metrics(trainer, "eval", trainer.evaluate())
@@ -124,16 +128,16 @@ def _finish(trainer: Any, settings: Settings, metrics: dict[str, float], card: P
             write_card(card, settings, trainer, metrics, pictures)
         print(printable(f"The model is in {args.output_dir}. {card} says how to load it."))
     if args.push_to_hub:
-        trainer.create_model_card = lambda **_: None  # It would replace the one above.
+        trainer.create_model_card = lambda **_: None  # type: ignore[method-assign]  # It would replace the one above.
         trainer.push_to_hub()
 
 
-def _predict(trainer: Any, data: str | None) -> None:
+def _predict(trainer: BaseTrainer, data: str | None) -> None:
     if trainer.args.do_predict:
         trainer.save_predictions(trainer.predict(data))
 
 
-def _check(inputs: Any, args: Any, trains: bool) -> None:
+def _check(inputs: TrainingInputs, args: BaseArguments, trains: bool, loading: dict[str, object]) -> None:
     for name in filter(None, (inputs.train_data, inputs.eval_data)):
         check_source_name(name)
     if not inputs.eval_data and (args.eval_strategy != "no" or args.eval_on_start or not trains):
@@ -148,30 +152,25 @@ def _check(inputs: Any, args: Any, trains: bool) -> None:
         args.do_predict = False
     check_arguments(args)
     check_optimization(args)
-    adapter, saved = inputs.adapter, inputs.saved(args.model_init_kwargs)
+    adapter, saved = inputs.adapter, inputs.saved(loading)
     if adapter and saved.adapter_config:
         raise ValueError(f"{saved} is an adapter. Leave out --lora_rank to train it on, or export it first.")
-    quantizes = Loading.parse(inputs.loading_options(args.model_init_kwargs)).quantizes
-    if quantizes and not (adapter or saved.adapter_config):
+    if Loading.parse(loading).quantizes and not (adapter or saved.adapter_config):
         raise ValueError("Quantised weights cannot be trained. Add --lora_rank, to train an adapter on them.")
 
 
-def _trainer_options(inputs: Any) -> dict[str, Any]:
-    options = {
-        "train_dataset": inputs.train_data,
-        "eval_dataset": inputs.eval_data or None,
-        "peft_config": inputs.adapter,
-    }
+def _trainer_options(inputs: TrainingInputs) -> dict[str, object]:
+    data = {"train_dataset": inputs.train_data, "eval_dataset": inputs.eval_data or None}
     models = {name: getattr(inputs, name) for name in ("ref_model", "value_model") if hasattr(inputs, name)}
-    if isinstance(inputs, OnlineInputs):
-        options["reward_funcs"] = list(map(reward_source, inputs.reward_funcs))
-    for name in (*models.values(), *options.get("reward_funcs", ())):
+    rewards = list(map(reward_source, inputs.reward_funcs)) if isinstance(inputs, OnlineInputs) else []
+    for name in (*models.values(), *rewards):
         if isinstance(name, str):
             check_model(SavedFolder(name))
-    return options | models
+    options = {**data, **models, "peft_config": inputs.adapter}
+    return options | {"reward_funcs": rewards} if isinstance(inputs, OnlineInputs) else options
 
 
-def report_metrics(trainer: Any, split: str, metrics: dict[str, float]) -> dict[str, float]:
+def report_metrics(trainer: BaseTrainer, split: str, metrics: dict[str, float]) -> dict[str, float]:
     """Print a split's metrics and save them in the output folder."""
     trainer.log_metrics(split, metrics)
     with naming_failed_write(Path(trainer.args.output_dir)):

@@ -94,7 +94,7 @@ class Parser(argparse.ArgumentParser):
         """Raise a `UsageError`."""
         raise UsageError(message if message[0].isupper() else f"{message}. See {self.prog} --help.")
 
-    def _check_value(self, action: argparse.Action, value: Any) -> None:
+    def _check_value(self, action: argparse.Action, value: str) -> None:
         if action.choices is not None and value not in action.choices and value != argparse.SUPPRESS:
             name = action.option_strings[0] if action.option_strings else f"The {action.dest}"
             raise UsageError(not_a_choice(name, value, list(action.choices)))

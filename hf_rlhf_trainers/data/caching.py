@@ -4,7 +4,6 @@ import hashlib
 import logging
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 import datasets
 from datasets.fingerprint import Hasher
@@ -26,7 +25,7 @@ def cache_folder() -> Path:
     return folder
 
 
-def shared_cache_file(*inputs: Any) -> str | None:
+def shared_cache_file(*inputs: object) -> str | None:
     """A file that every process with equal `inputs` arrives at. None if they cannot be hashed."""
     try:
         key = Hasher.hash(inputs)

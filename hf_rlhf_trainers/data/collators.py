@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import default_data_collator
+from transformers import PreTrainedTokenizerBase, default_data_collator
 
 from ..kernels.cross_entropy import IGNORE_INDEX
 from ..losses.preference import ABSENT
@@ -18,7 +18,7 @@ from .values import Row
 
 @dataclass
 class _PaddingCollator:
-    tokenizer: Any = None
+    tokenizer: PreTrainedTokenizerBase | None = None
     _: KW_ONLY
     pad_token_id: int | None = None
     pad_to_multiple_of: int | None = None
@@ -28,7 +28,7 @@ class _PaddingCollator:
         from_tokenizer = (getattr(self.tokenizer, name, None) for name in ("pad_token_id", "eos_token_id"))
         return next(id_ for id_ in (self.pad_token_id, *from_tokenizer, 0) if id_ is not None)
 
-    def _padded(self, rows: Sequence[Any], value: int) -> Tensor:
+    def _padded(self, rows: Sequence[Sequence[int] | Tensor], value: int) -> Tensor:
         multiple = self.pad_to_multiple_of or 1
         width = -(-max(map(len, rows)) // multiple) * multiple
         batch = torch.full((len(rows), width), value)
@@ -93,7 +93,7 @@ class SFTDataCollator(_PaddingCollator):
     _: KW_ONLY
     label_inputs: bool = True
 
-    def __call__(self, features: Sequence[Row]) -> dict[str, Any]:
+    def __call__(self, features: Sequence[Row]) -> dict[str, Tensor]:
         if not all("input_ids" in feature for feature in features):
             raise DataError(f"SFTDataCollator needs `input_ids` in every row; found {sorted(features[0])}.")
         rows = [self._completed(feature) for feature in features]

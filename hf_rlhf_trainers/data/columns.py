@@ -8,11 +8,12 @@ from typing import Any
 from .errors import DataError, short
 from .formats import OPTIONAL_COLUMNS, PROMPT_COLUMNS, RESPONSE_COLUMNS
 from .ranking import TOKENIZED_COLUMNS
+from .values import Row
 
 KNOWN_COLUMNS = frozenset({*PROMPT_COLUMNS, *RESPONSE_COLUMNS, *OPTIONAL_COLUMNS, *TOKENIZED_COLUMNS, "labels"})
 
 
-def plain_name(column: Any) -> str:
+def plain_name(column: object) -> str:
     """A column's name in lower case, with underscores between its words."""
     return "_".join(str(column).lower().replace("-", " ").split())
 
@@ -48,7 +49,7 @@ class ColumnMapping:
         displaced -= {"chosen", "rejected", "conversations"} if {"chosen", "rejected"} & {*sources} else set()
         displaced |= {"prompt"} if "instruction" in sources else set()
 
-        renamed: dict[str, Any] = {}
+        renamed: dict[str, object] = {}
         for name in row:
             plain = plain_name(name)
             if name in sources.values() or plain in displaced or plain in sources:
@@ -68,7 +69,7 @@ class ColumnMapping:
         """A column that the mapping names and `row` lacks."""
         return next((source for _, source in self.pairs if _find(source, row) is None), None)
 
-    def check(self, rows: Iterable[Any], name: str) -> None:
+    def check(self, rows: Iterable[object], name: str) -> None:
         """Raise if no row has a mapped column under either of its names, which a single row may well lack."""
         missing = list(self.pairs)
         found: list[str] = []
@@ -81,7 +82,7 @@ class ColumnMapping:
             raise DataError(f"{name} has no column {missing[0][1]!r}, which `columns` asks for; it has {short(found)}.")
 
 
-def _find(column: str, row: Mapping[str, Any]) -> str | None:
+def _find(column: str, row: Row) -> str | None:
     if column in row:
         return column
     matches = [name for name in row if plain_name(name) == plain_name(column)]

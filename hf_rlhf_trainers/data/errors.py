@@ -2,7 +2,6 @@
 
 import re
 import reprlib
-from typing import Any
 
 # Control characters but for tab and newline, line separators, overrides of the writing direction, lone surrogates.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -22,11 +21,11 @@ def printable(text: str) -> str:
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
-def short(value: Any) -> str:
+def short(value: object) -> str:
     """A `repr` that fits in a message."""
     return _SHORT.repr(value)
 
 
-def unexpected(column: str, value: Any, expected: str) -> DataError:
+def unexpected(column: str, value: object, expected: str) -> DataError:
     """The error for a field that holds the wrong thing."""
     return DataError(f"`{column}` holds {short(value)}; expected {expected}")

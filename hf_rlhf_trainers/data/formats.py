@@ -33,7 +33,7 @@ EXPECTED_FORMATS = (
 )
 
 
-def is_raw(row: Any) -> bool:
+def is_raw(row: object) -> bool:
     """Whether `row` has columns that `read_record` reads."""
     if not isinstance(row, Mapping):
         return False
@@ -58,7 +58,7 @@ def read_record(row: Row, ranking: bool = True) -> Record:
         prompt_column = None  # It was taken for a copy of the conversations' start, and is none.
         del fields.read["prompt"]
 
-    options: dict[str, Any] = {}
+    options: Row = {}
     if not isinstance(prompt, str):
         prompt, options = _system_message(fields, prompt or responses[0]) + prompt, _template_options(fields)
     scores, margin = _scores(fields, column, len(responses)), read_margin(fields) if len(responses) > 1 else 0.0
@@ -78,20 +78,20 @@ def overlooked_warning(record: Record, suspects: tuple[str, ...] = ()) -> str:
     return "have no text in any response" if record.responses and not any(record.responses) else ""
 
 
-def _is_left_out(value: Any, content: Any) -> bool:
-    is_messages = isinstance(value, list) and all(isinstance(item, Mapping) for item in value)
-    texts = texts_in([item.get("content") for item in value] if is_messages else value)
-    return any(not any(text.strip() in kept for kept in texts_in(content)) for text in texts)
+def _is_left_out(value: object, content: object) -> bool:
+    if isinstance(value, list) and all(isinstance(item, Mapping) for item in value):
+        value = [item.get("content") for item in value]
+    return any(not any(text.strip() in kept for kept in texts_in(content)) for text in texts_in(value))
 
 
-class _Fields(dict[str, Any]):
+class _Fields(dict[str, object]):
     """A row that remembers which of its fields were asked for with `get`."""
 
     def __init__(self, row: Row) -> None:
         super().__init__(row)
-        self.read: dict[str, Any] = {}
+        self.read: dict[str, object] = {}
 
-    def get(self, column: str, default: Any = None) -> Any:
+    def get(self, column: str, default: object = None) -> object:
         self.read[column] = super().get(column, default)
         return self.read[column]
 
@@ -156,7 +156,7 @@ def _alpaca_prompt(fields: _Fields) -> list[Message]:
     return read_messages([*turns, message("user", "\n".join(filter(None, parts)))], "history")
 
 
-def _content(value: Any, column: str) -> Content:
+def _content(value: object, column: str) -> Content:
     if isinstance(value, str):
         return value
     value = read_structure(value, column, "")
@@ -190,8 +190,8 @@ def _system_message(fields: _Fields, opening: list[Message]) -> list[Message]:
     return [message("system", read_text(fields.get("system"), "system"))]
 
 
-def _template_options(fields: _Fields) -> dict[str, Any]:
-    options: dict[str, Any] = {}
+def _template_options(fields: _Fields) -> Row:
+    options: dict[str, object] = {}
     if not is_blank(keywords := fields.get("chat_template_kwargs")):
         if not isinstance(keywords := read_structure(keywords, "chat_template_kwargs", "a dict"), Mapping):
             raise unexpected("chat_template_kwargs", keywords, "a dict")

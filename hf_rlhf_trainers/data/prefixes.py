@@ -1,10 +1,9 @@
 """What texts, conversations or lists of ids start with alike."""
 
 from collections.abc import Sequence
-from typing import Any
 
 
-def common_start(first: Any, *others: Any) -> int:
+def common_start(first: Sequence[object], *others: Sequence[object]) -> int:
     """The length of the start that texts or lists share."""
     low, high = 0, min(map(len, (first, *others)))
     while low < high:  # By halves, since comparing slices is far quicker than comparing items.
@@ -14,6 +13,6 @@ def common_start(first: Any, *others: Any) -> int:
     return low
 
 
-def shared_start(sequences: Sequence[list[Any]]) -> int:
+def shared_start(sequences: Sequence[Sequence[object]]) -> int:
     """How many items all the sequences start with, leaving each at least one. A single sequence shares none."""
     return common_start(*(each[:-1] for each in sequences)) if len(sequences) > 1 else 0

@@ -1,11 +1,11 @@
 """A whole dataset through a `RowProcessor`, with one line on what was cut, dropped or skipped."""
 
 import logging
-from collections.abc import Callable, Iterator, Sized
+from collections.abc import Callable, Iterator, Sequence, Sized
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import TypeAlias
 
 import datasets
 import numpy as np
@@ -14,14 +14,16 @@ import torch
 from .caching import code_digest, shared_cache_file
 from .chat.rendering import ensure_template
 from .errors import DataError, printable
-from .io.reading import FileRows
+from .io.reading import FileData, FileRows
 from .options import DataOptions
 from .processors.base import RowProcessor
 from .sources import RowSource, without_filler
 from .stats import Encoded, PreprocessStats
+from .values import Row
 
 logger = logging.getLogger(__name__)
 
+_Prepared: TypeAlias = "EncodedRows | EncodedStream | datasets.Dataset"
 _STATS_COLUMNS = {
     "_cut_tokens": "int64",
     "_drop_reason": "string",
@@ -51,7 +53,7 @@ class Preprocessor:
     keep_every_row: bool = False
     quiet: bool = False
 
-    def apply(self, source: RowSource, num_proc: int | None = None, shared: bool = False) -> Any:
+    def apply(self, source: RowSource, num_proc: int | None = None, shared: bool = False) -> _Prepared:
         """Return the encoded dataset: lazily for a stream, and otherwise after checking every row.
 
         Args:
@@ -67,7 +69,7 @@ class Preprocessor:
             return self._map(source, num_proc, shared)
         return EncodedRows(self.encode_rows(source))
 
-    def encode_rows(self, source: RowSource, warn_early: bool = False) -> Iterator[dict[str, Any]]:
+    def encode_rows(self, source: RowSource, warn_early: bool = False) -> Iterator[Row]:
         """Yield the encoded rows and report at the end; with `warn_early`, also at the first finding."""
         stats = PreprocessStats()
         for index, row in enumerate(source):
@@ -81,7 +83,7 @@ class Preprocessor:
                 yield encoded.row
         self._report(stats, source)
 
-    def encode(self, row: Any) -> Encoded:
+    def encode(self, row: object) -> Encoded:
         """What becomes of one row. A bad row gives an `error`, not an exception."""
         if isinstance(row, DataError):
             return Encoded({}, error=str(row))
@@ -100,7 +102,7 @@ class Preprocessor:
             return encoded._replace(cut_tokens=0, drop_reason=f"it is longer than max_length={limit}")
         return encoded
 
-    def _accepted(self, row: Any, index: int) -> Encoded:
+    def _accepted(self, row: object, index: int) -> Encoded:
         encoded = self.encode(row)
         if encoded.error and (not self.options.skip_bad_rows or encoded.is_final):
             raise _BadRowError(index, encoded.error)
@@ -111,7 +113,7 @@ class Preprocessor:
     def _keeps(self, encoded: Encoded) -> bool:
         return self.keep_every_row or not (encoded.drop_reason or encoded.error)
 
-    def _map(self, source: RowSource, num_proc: int | None, shared: bool) -> Any:
+    def _map(self, source: RowSource, num_proc: int | None, shared: bool) -> datasets.Dataset:
         table, restore = _as_table(source.rows)
 
         # Declared, because the first rows need not show every column, and a skipped row shows none.
@@ -138,7 +140,8 @@ class Preprocessor:
             outcome = Encoded({}, **{column[1:]: value for column, value in stored.items()})
             stats.add(outcome)
             kept[index], has_chat = self._keeps(outcome), has_chat or outcome.is_chat
-        if has_chat:  # Workers and the cache leave this process's tokenizer without the template that it is to save.
+        # Workers and the cache leave this process's tokenizer without the template that it is to save.
+        if has_chat and self.processor.tokenizer is not None:
             ensure_template(self.processor.tokenizer)
         self._report(stats, source)
         if not self.processor.fits_table:
@@ -149,16 +152,16 @@ class Preprocessor:
         return encoded if kept.all() else encoded.select(kept.nonzero()[0], keep_in_memory=True)
 
     def _encode_stored(
-        self, stored: Any, index: int, restore: Callable[[Any], Any], columns: list[str], cache_key: str
-    ) -> dict[str, Any]:
+        self, stored: Row, index: int, restore: Callable[[Row], object], columns: list[str], cache_key: str
+    ) -> Row:
         """`cache_key` is there for `datasets`, which hashes the arguments."""
         encoded = self._accepted(restore(stored), index)
         stats = {column: getattr(encoded, column[1:]) for column in _STATS_COLUMNS}
         return {column: encoded.row.get(column) for column in columns} | stats
 
     def _encode_again(
-        self, source: RowSource, table: Any, restore: Callable[[Any], Any], batch: dict[str, list[int]]
-    ) -> dict[str, list[Any]]:
+        self, source: RowSource, table: datasets.Dataset, restore: Callable[[Row], object], batch: dict[str, list[int]]
+    ) -> dict[str, list[object]]:
         """The encoded rows at the indices in `batch`, by column."""
         with _naming_rows(source):
             rows = [self._accepted(restore(table[index]), index).row for index in batch["input_ids"]]
@@ -176,18 +179,18 @@ class Preprocessor:
             logger.warning(printable(f"{source.name}: {'' if is_complete else 'so far, '}{summary}."))
 
 
-class EncodedRows(list[dict[str, Any]]):
+class EncodedRows(list[Row]):
     """Encoded rows in memory. Unlike a plain list, it can be referred to weakly."""
 
 
-class EncodedStream(torch.utils.data.IterableDataset):
+class EncodedStream(torch.utils.data.IterableDataset[Row]):
     """A stream whose rows are encoded as they pass."""
 
     def __init__(self, source: RowSource, preprocessor: Preprocessor) -> None:
         self.source, self.preprocessor = source, preprocessor
         self._has_template = torch.zeros((), dtype=torch.bool).share_memory_()  # Written by the loader's workers.
 
-    def __iter__(self) -> Iterator[dict[str, Any]]:
+    def __iter__(self) -> Iterator[Row]:
         for row in self.preprocessor.encode_rows(self.source, warn_early=True):
             if getattr(self.preprocessor.processor.tokenizer, "chat_template", None) is not None:
                 self._has_template.fill_(True)
@@ -195,8 +198,8 @@ class EncodedStream(torch.utils.data.IterableDataset):
 
     def take_workers_template(self) -> None:
         """If a worker's copy of the tokenizer was given the plain template, give it to this process's too."""
-        if self._has_template:
-            ensure_template(self.preprocessor.processor.tokenizer)
+        if self._has_template and (tokenizer := self.preprocessor.processor.tokenizer) is not None:
+            ensure_template(tokenizer)
 
     def set_epoch(self, epoch: int) -> None:
         """Let a shuffled source reshuffle."""
@@ -220,7 +223,7 @@ def _naming_rows(source: RowSource) -> Iterator[None]:
         raise DataError(f"{source.place(index)}: {reason}.") from None
 
 
-def _as_table(rows: Any) -> tuple[Any, Callable[[Any], Any]]:
+def _as_table(rows: FileData | Sequence[object]) -> tuple[datasets.Dataset, Callable[[Row], object]]:
     """A `datasets.Dataset` to map over, and the function that gives the source's row for each of its rows."""
     if isinstance(rows, FileRows):
         return rows.table, FileRows.restore
@@ -229,5 +232,5 @@ def _as_table(rows: Any) -> tuple[Any, Callable[[Any], Any]]:
     return datasets.Dataset.from_dict({"index": np.arange(len(rows))}), partial(_row_at, rows=rows)
 
 
-def _row_at(stored: Any, rows: Any) -> Any:
+def _row_at(stored: Row, rows: Sequence[object]) -> object:
     return rows[stored["index"]]

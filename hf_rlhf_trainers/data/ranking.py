@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from .errors import DataError, short
 from .values import Row, read_list, read_margin, read_scores, read_token_ids
@@ -65,7 +64,7 @@ class Ranking:
         return [(better, worse) for better, first in ranks for worse, second in ranks if first < second]
 
 
-def is_tokenized(row: Any) -> bool:
+def is_tokenized(row: object) -> bool:
     """Whether `Ranking.from_row` reads this row's columns."""
     return isinstance(row, Mapping) and any(column in row for column in _ID_COLUMNS)
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from .chat.messages import Message
+from .values import Row
 
 Content = str | list[Message]
 
@@ -26,9 +27,9 @@ class Record:
     responses: tuple[Any, ...]
     scores: tuple[float, ...] | None = None
     margin: float = 0.0
-    template_options: dict[str, Any] = field(default_factory=dict)
+    template_options: Row = field(default_factory=dict)
     format: str = field(default="", compare=False)
-    other_columns: dict[str, Any] = field(default_factory=dict, compare=False)
+    other_columns: Row = field(default_factory=dict, compare=False)
 
     @property
     def is_conversation(self) -> bool:

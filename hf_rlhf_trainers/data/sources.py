@@ -3,21 +3,26 @@
 import os
 import random
 import re
-from collections.abc import Iterator, Mapping, Sized
+from collections.abc import Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeAlias
 
 import datasets
 import numpy as np
 import torch
+from datasets.features.features import FeatureType
 
 from ..dependencies import is_instance
 from .columns import KNOWN_COLUMNS, plain_name
 from .errors import DataError, short
 from .io.reading import SUFFIXES, FileRows, read_file
 from .options import DataOptions
+from .values import Row
+
+Rows: TypeAlias = Sequence[Row] | FileRows | torch.utils.data.Dataset[Row] | datasets.Dataset | datasets.IterableDataset
+"""A dataset or a stream of any kind."""
 
 UNREAD = object()
 """Stands for the first row of a stream that reading might use up."""
@@ -36,7 +41,7 @@ class RowSource:
     """
 
     name: str
-    rows: Any
+    rows: Any  # `Rows`, but torch's `Dataset` declares neither a length nor iteration.
     is_file: bool = False
 
     @property
@@ -60,7 +65,7 @@ class RowSource:
         return f"row {number}" + (f" (line {line})" if line not in (0, number) else "")
 
     @cached_property
-    def first_row(self) -> Any:
+    def first_row(self) -> object:
         """The first row that could be parsed, or `UNREAD`."""
         if self.is_stream and not isinstance(self.rows, datasets.IterableDataset):
             return UNREAD
@@ -75,7 +80,7 @@ class RowSource:
             np.random.set_state(numpy_state)
 
 
-def open_source(dataset: Any, name: str, options: DataOptions, quiet: bool = False) -> RowSource:
+def open_source(dataset: object, name: str, options: DataOptions, quiet: bool = False) -> RowSource:
     """Open a file, a folder from `save_to_disk`, or `hub_name[:config]:split`. A dataset is taken as it is."""
     if isinstance(dataset, str | os.PathLike):
         name, path = os.fspath(dataset), Path(dataset).expanduser()
@@ -99,14 +104,14 @@ def check_source_name(name: str) -> None:
         _hub_parts(name)
 
 
-def without_filler(row: Any, features: Any) -> Any:
+def without_filler(row: object, features: FeatureType) -> object:
     """Arrow gives nested dicts each other's keys, as None, and a chat template would write those into tool calls."""
     if not isinstance(features, dict) or not isinstance(row, Mapping):
         return row
     return {column: _without_filler(row[column], features.get(column)) for column in row}
 
 
-def _without_filler(value: Any, feature: Any) -> Any:
+def _without_filler(value: object, feature: FeatureType) -> object:
     if isinstance(feature, dict) and isinstance(value, dict):
         return {key: _without_filler(entry, feature.get(key)) for key, entry in value.items() if entry is not None}
     item = getattr(feature, "feature", None)
@@ -115,7 +120,7 @@ def _without_filler(value: Any, feature: Any) -> Any:
     return value
 
 
-def _saved_dataset(folder: Path) -> Any:
+def _saved_dataset(folder: Path) -> datasets.Dataset | datasets.DatasetDict:
     if not folder.is_dir():
         raise DataError(f"{folder} is a pipe or a device, and data is read more than once; save it to a file.")
     if (folder / "state.json").is_file() or (folder / "dataset_dict.json").is_file():
@@ -131,7 +136,7 @@ def _hub_parts(name: str) -> re.Match[str]:
     return parts
 
 
-def _named_split(name: str) -> Any:
+def _named_split(name: str) -> datasets.Dataset:
     parts = _hub_parts(name)
     try:
         return datasets.load_dataset(parts["name"], parts["config"], split=parts["split"])

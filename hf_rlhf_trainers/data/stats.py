@@ -2,7 +2,9 @@
 
 from collections import Counter
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+from .values import Row
 
 _LISTED_ERRORS = 10
 
@@ -21,7 +23,7 @@ class Encoded(NamedTuple):
         is_chat: Whether it went through the chat template.
     """
 
-    row: dict[str, Any]
+    row: Row
     lengths: tuple[int, ...] = ()
     cut_tokens: int = 0
     drop_reason: str = ""

@@ -3,7 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+from transformers import PreTrainedTokenizerBase
 
 from ..kernels.cross_entropy import IGNORE_INDEX
 from .chat.messages import message
@@ -52,7 +54,7 @@ class _Answers(NamedTuple):
 class RecordTokenizer:
     """Tokenises records with a model's tokenizer and, for conversations, its chat template."""
 
-    def __init__(self, tokenizer: Any, encoder_decoder: bool = False) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, encoder_decoder: bool = False) -> None:
         self.tokenizer, self.encoder_decoder = tokenizer, encoder_decoder
         bare, framed = self._encode("a"), tokenizer("a")["input_ids"]
         start = next(start for start in range(len(framed) + 1) if framed[start : start + len(bare)] == bare)
@@ -188,6 +190,6 @@ class RecordTokenizer:
         return ids if ids[len(ids) - len(ending) :] == ending else [*ids, *ending]
 
 
-def stop_token_ids(tokenizer: Any) -> list[int]:
+def stop_token_ids(tokenizer: PreTrainedTokenizerBase) -> list[int]:
     """The tokens that end an answer here: EOS, and the terminators of the chat template if there is one."""
     return [id_ for id_ in (tokenizer.eos_token_id, *template_stop_ids(tokenizer)) if id_ is not None]

@@ -24,19 +24,19 @@ _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?")
 _MAYBE_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
 
 
-def is_blank(value: Any) -> bool:
+def is_blank(value: object) -> bool:
     """Whether an optional field was left out, as None or as an empty cell."""
     return value is None or (isinstance(value, str) and not value.strip())
 
 
-def read_text(value: Any, column: str) -> str:
+def read_text(value: object, column: str) -> str:
     """Text, exactly as it is."""
     if not isinstance(value, str):
         raise unexpected(column, value, "text")
     return value
 
 
-def read_number(value: Any, column: str) -> float:
+def read_number(value: object, column: str) -> float:
     """A finite number, or its text with a decimal point or comma."""
     number = value.tolist() if hasattr(value, "tolist") else value
     if isinstance(number, str) and _NUMBER.fullmatch(text := number.strip().replace("\N{MINUS SIGN}", "-")):
@@ -49,14 +49,14 @@ def read_number(value: Any, column: str) -> float:
     raise unexpected(column, value, "a finite number")
 
 
-def read_fp32(value: Any, column: str) -> float:
+def read_fp32(value: object, column: str) -> float:
     """A number that goes into a loss."""
     if abs(number := read_number(value, column)) > LARGEST_FP32:
         raise unexpected(column, value, "a number that is finite in fp32")
     return number
 
 
-def read_structure(value: Any, column: str, expected: str) -> Any:
+def read_structure(value: object, column: str, expected: str) -> Any:
     """A field that is never text, from an array, a tensor or its JSON."""
     if not isinstance(value, str):
         return value.tolist() if hasattr(value, "tolist") else value
@@ -69,7 +69,7 @@ def read_structure(value: Any, column: str, expected: str) -> Any:
     raise unexpected(column, value, f"{expected}, or its JSON")
 
 
-def read_python_literal(text: str) -> Any:
+def read_python_literal(text: str) -> object:
     """Lists, dicts, text and numbers as Python prints them. Nothing is executed; anything else is a `ValueError`."""
     try:
         with warnings.catch_warnings(action="ignore"):
@@ -78,7 +78,7 @@ def read_python_literal(text: str) -> Any:
         raise ValueError(str(error)) from error
 
 
-def read_list(value: Any, column: str, expected: str = "a list that is not empty") -> list[Any]:
+def read_list(value: object, column: str, expected: str = "a list that is not empty") -> list[Any]:
     """A list with at least one item."""
     items = read_structure(value, column, expected)
     if not isinstance(items, list | tuple) or not items:
@@ -86,7 +86,7 @@ def read_list(value: Any, column: str, expected: str = "a list that is not empty
     return list(items)
 
 
-def read_token_ids(value: Any, column: str) -> list[int]:
+def read_token_ids(value: object, column: str) -> list[int]:
     """A list, array or tensor of token ids as a list."""
     ids = read_list(value, column, "a list of token ids")
     if len(ids) > MAX_ROW_SIZE:
@@ -111,7 +111,7 @@ def read_margin(row: Row) -> float:
     return 0.0 if is_blank(row.get("margin")) else read_fp32(row["margin"], "margin")
 
 
-def texts_in(value: Any) -> Iterator[str]:
+def texts_in(value: object) -> Iterator[str]:
     """Every string in nested lists and dicts."""
     pending = [value]
     while pending:

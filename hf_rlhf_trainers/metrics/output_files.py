@@ -4,7 +4,6 @@ import json
 import math
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any
 
 PREDICTIONS_NAME = "generated_predictions.jsonl"
 
@@ -12,14 +11,14 @@ PREDICTIONS_NAME = "generated_predictions.jsonl"
 _ESCAPES = {code: f"\\u{code:04x}" for code in (*range(0x7F, 0xA0), *range(0x2028, 0x202F), *range(0x2066, 0x206A))}
 
 
-def scores_row(scores: list[float], ranks: list[int]) -> dict[str, Any]:
+def scores_row(scores: list[float], ranks: list[int]) -> dict[str, float | list[float]]:
     """The row for the scores of a single text, of a pair, or of ranked responses."""
     if len(scores) == 1:
         return {"score": scores[0]}
     return {"chosen": scores[0], "rejected": scores[1]} if ranks == [0, 1] else {"scores": scores}
 
 
-def write_predictions(rows: Iterable[Mapping[str, Any]], path: Path) -> None:
+def write_predictions(rows: Iterable[Mapping[str, object]], path: Path) -> None:
     """Write `rows` as JSON Lines in unescaped UTF-8. An earlier file is replaced only by a complete one."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.partial")
@@ -31,7 +30,7 @@ def write_predictions(rows: Iterable[Mapping[str, Any]], path: Path) -> None:
         partial.unlink(missing_ok=True)
 
 
-def append_lines(rows: Iterable[Mapping[str, Any]], path: Path) -> None:
+def append_lines(rows: Iterable[Mapping[str, object]], path: Path) -> None:
     """Add `rows` to a file in the same form."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("a", encoding="utf-8", newline="\n") as file:
@@ -46,12 +45,12 @@ def drop_steps_from(step: int, path: Path) -> None:
         write_predictions([row for row in rows if row["step"] < step], path)
 
 
-def json_line(row: Mapping[str, Any], default: Callable[[Any], Any] | None = None) -> str:
+def json_line(row: Mapping[str, object], default: Callable[[object], object] | None = None) -> str:
     """One row as a line of such a file. `default` converts what JSON has no type for."""
     return json.dumps(_finite(row), ensure_ascii=False, default=default).translate(_ESCAPES) + "\n"
 
 
-def _finite(value: Any) -> Any:
+def _finite(value: object) -> object:
     """JSON has no NaN or infinity, so they become null."""
     if isinstance(value, Mapping):
         return {key: _finite(entry) for key, entry in value.items()}

@@ -1,7 +1,6 @@
 """ROUGE and BLEU as `evaluate` metrics that need no network and read any script."""
 
 from statistics import fmean
-from typing import Any
 
 import datasets
 import evaluate
@@ -17,11 +16,11 @@ _HAN = regex.compile(r"\p{Han}")
 
 
 class _TextMetric(evaluate.Metric):
-    def __init__(self, **options: Any) -> None:
+    def __init__(self, **options: object) -> None:
         # In memory, or runs that share a machine would wait for one another's cache file.
         super().__init__(**{"keep_in_memory": True, **options})
 
-    def _info(self) -> Any:
+    def _info(self) -> evaluate.MetricInfo:
         columns = {"predictions": datasets.Value("string"), "references": datasets.Value("string")}
         return evaluate.MetricInfo(description=self.__doc__ or "", citation="", features=datasets.Features(columns))
 

@@ -1,11 +1,11 @@
 """Messages in anyone's spelling as the `role` and `content` dicts that chat templates take."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 from ..errors import DataError, unexpected
-from ..values import read_list, read_structure
+from ..values import Row, read_list, read_structure
 
 Message = dict[str, Any]
 
@@ -24,7 +24,7 @@ def message(role: str, content: str) -> Message:
     return {"role": role, "content": content}
 
 
-def read_messages(value: Any, column: str) -> list[Message]:
+def read_messages(value: object, column: str) -> list[Message]:
     """A list of messages, or a single one, with `role` + `content` or ShareGPT's `from` + `value`."""
     items = [value] if isinstance(value, Mapping) else read_list(value, column, "a list of messages")
     if len(items) > MAX_MESSAGES:
@@ -32,7 +32,7 @@ def read_messages(value: Any, column: str) -> list[Message]:
     return [_read_message(item, f"{column}[{turn}]") for turn, item in enumerate(items)]
 
 
-def _read_message(item: Any, field: str) -> Message:
+def _read_message(item: object, field: str) -> Message:
     # Templates test for keys such as `tool_calls`, so one without a value has to go.
     entries = item.items() if isinstance(item, Mapping) else ()
     present = {_KEYS.get(str(key).strip().lower(), str(key)): entry for key, entry in entries if entry is not None}
@@ -50,16 +50,15 @@ def _read_message(item: Any, field: str) -> Message:
     return {**present, **message(ROLES.get(role, role), _read_content(present.get("content", ""), field))}
 
 
-def _read_content(content: Any, field: str) -> str:
+def _read_content(content: object, field: str) -> str:
     if isinstance(content, str):
         return content
-    parts: list[Any] = content if isinstance(content, list) else [None]
-    if not all(isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in parts):
-        raise unexpected(f"{field}.content", content, "text, or a list of text parts")
-    return "".join(part["text"] for part in parts)
+    if isinstance(content, list) and all(isinstance(p, Mapping) and isinstance(p.get("text"), str) for p in content):
+        return "".join(part["text"] for part in content)
+    raise unexpected(f"{field}.content", content, "text, or a list of text parts")
 
 
-def _read_tool_calls(value: Any, field: str) -> list[dict[str, Any]]:
+def _read_tool_calls(value: object, field: str) -> Sequence[Row]:
     """Calls, each with its `arguments` as the dict that templates expect, not as that dict's JSON."""
     expected = "a tool call with `name` and `arguments`"
     parsed, calls = read_structure(value, field, expected), []

@@ -5,9 +5,11 @@ import logging
 import re
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from typing import Any
+
+from transformers import PreTrainedTokenizerBase
 
 from ..errors import DataError
+from ..values import Row
 from .messages import Message, message
 
 logger = logging.getLogger(__name__)
@@ -42,7 +44,7 @@ class ChatRenderer:
         takes_system: Whether it writes a system message.
     """
 
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
         ensure_template(tokenizer)
         self.tokenizer = tokenizer
         self.is_plain = tokenizer.chat_template == _PLAIN_TEMPLATE
@@ -64,12 +66,11 @@ class ChatRenderer:
         stops = [token for token in self.terminators if token == self.terminator or token not in within]
         self.stop_ids = [self.added_tokens[token] for token in stops if token in self.added_tokens]
 
-    def render(self, messages: list[Message], options: dict[str, Any], generation_prompt: bool = False) -> str:
+    def render(self, messages: list[Message], options: Row, generation_prompt: bool = False) -> str:
         """The text of `messages`, optionally followed by the opening of an assistant's turn."""
         try:
-            return self.tokenizer.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=generation_prompt, **options
-            )
+            apply = self.tokenizer.apply_chat_template
+            return str(apply(messages, tokenize=False, add_generation_prompt=generation_prompt, **options))
         except Exception as error:  # A template is a program of its own, and raises what it likes.
             raise DataError(f"the chat template refuses the conversation: {error!s:.300}") from error
 
@@ -106,27 +107,27 @@ class ChatRenderer:
         return [earlier, next(filter(through_call.endswith, special), None) or _first_token(before_result, special)]
 
 
-def ensure_template(tokenizer: Any) -> None:
+def ensure_template(tokenizer: PreTrainedTokenizerBase) -> None:
     """Give the plain template to a tokenizer that has none."""
     if tokenizer.chat_template is None:
         tokenizer.chat_template = _PLAIN_TEMPLATE
         logger.warning("The tokenizer has no chat template, so it now has a plain 'User: ... Assistant: ...' one.")
 
 
-def template_stop_ids(tokenizer: Any) -> list[int]:
+def template_stop_ids(tokenizer: PreTrainedTokenizerBase) -> list[int]:
     """The `stop_ids` of the tokenizer's template; none if it has no template that works, which plain text allows."""
     with suppress(DataError):
         return [] if tokenizer.chat_template is None else ChatRenderer(tokenizer).stop_ids
     return []
 
 
-def template_text(tokenizer: Any) -> str:
+def template_text(tokenizer: PreTrainedTokenizerBase) -> str:
     """The source of the tokenizer's chat template, or of all of them if it has several."""
     templates = tokenizer.chat_template or ""
     return templates if isinstance(templates, str) else "".join(templates.values())
 
 
-def changing_calls(entry: Message, change: Callable[[dict[str, Any]], dict[str, Any]]) -> Message:
+def changing_calls(entry: Message, change: Callable[[Row], Row]) -> Message:
     """A message whose calls have had `change` applied to the dict that holds their `name` and `arguments`."""
     if "tool_calls" not in entry:
         return entry
@@ -142,7 +143,7 @@ def _first_token(text: str, tokens: Iterable[str]) -> str | None:
     return min(found, key=lambda token: (text.index(token), -len(token)), default=None)
 
 
-def _arguments_as_json(function: dict[str, Any]) -> dict[str, Any]:
+def _arguments_as_json(function: Row) -> Row:
     arguments = function.get("arguments", {})
     text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
     return {**function, "arguments": text}

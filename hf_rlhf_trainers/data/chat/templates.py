@@ -2,16 +2,15 @@
 
 import re
 from pathlib import Path
-from typing import Any
 
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, PreTrainedTokenizerBase
 
 from .rendering import template_text
 
 _MARKUP = re.compile(r"<([|\uff5c])[^<>\s'\"{}]+?\1>")  # <|im_start|>, also with full-width bars.
 
 
-def adopt_template(tokenizer: Any, template_path: str) -> None:
+def adopt_template(tokenizer: PreTrainedTokenizerBase, template_path: str) -> None:
     """Set the template of a `.jinja` file or of another tokenizer, and add its special tokens that are missing."""
     if Path(template_path).is_file():
         template = Path(template_path).read_text(encoding="utf-8-sig")
@@ -29,7 +28,7 @@ def adopt_template(tokenizer: Any, template_path: str) -> None:
     tokenizer.chat_template = template
 
 
-def template_tokens(tokenizer: Any) -> dict[str, int]:
+def template_tokens(tokenizer: PreTrainedTokenizerBase) -> dict[str, int]:
     """The added tokens that the tokenizer's chat template spells out or names, with their ids, in order."""
     template = template_text(tokenizer)
     named = {str(token) for name, token in tokenizer.special_tokens_map.items() if name in template}
@@ -37,7 +36,7 @@ def template_tokens(tokenizer: Any) -> dict[str, int]:
     return {token: id_ for token, id_ in added if token.strip() and (token in template or token in named)}
 
 
-def _load(name: str) -> Any:
+def _load(name: str) -> PreTrainedTokenizerBase:
     expected = "chat_template_path must be a .jinja file or a tokenizer with a chat template"
     if name.endswith((".jinja", ".j2")):
         raise ValueError(f"{expected}; there is no file {name}.")

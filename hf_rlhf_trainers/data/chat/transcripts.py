@@ -2,10 +2,10 @@
 
 import re
 from contextlib import suppress
-from typing import Any
 
 from ..errors import DataError, unexpected
 from ..prefixes import common_start
+from ..values import Row
 from .messages import ROLES, Message
 from .rendering import MARKER, ChatRenderer, changing_calls
 
@@ -25,7 +25,7 @@ class Transcript:
     """
 
     def __init__(
-        self, renderer: ChatRenderer, messages: list[Message], options: dict[str, Any], awaits_reply: bool = False
+        self, renderer: ChatRenderer, messages: list[Message], options: Row, awaits_reply: bool = False
     ) -> None:
         self._renderer, self._options, self._awaits_reply = renderer, options, awaits_reply
         self.messages = renderer.adapt(messages)

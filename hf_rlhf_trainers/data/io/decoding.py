@@ -6,7 +6,7 @@ import io
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, TextIO
+from typing import TextIO
 
 import charset_normalizer
 
@@ -41,7 +41,7 @@ def is_gzipped(path: Path) -> bool:
         return file.read(2) == b"\x1f\x8b"
 
 
-def open_bytes(path: Path) -> Any:
+def open_bytes(path: Path) -> gzip.GzipFile | io.BufferedReader:
     """The file's content, unpacked if it is gzipped."""
     return gzip.open(path) if is_gzipped(path) else path.open("rb")
 

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Iterator
 from itertools import chain, islice
-from typing import Any, TextIO
+from typing import TextIO
 
 from ..errors import DataError, short
 from ..values import MAX_ROW_SIZE
@@ -30,7 +30,7 @@ def json_rows(file: TextIO) -> Iterator[ParsedRow]:
     return chain(first, rows)
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
     fields = dict(pairs)
     if len(fields) < len(pairs):
         seen: set[str] = set()
@@ -88,7 +88,7 @@ class _Scanner:
             if self.position < len(self.text) or not self._read_more():
                 return self.text[self.position : self.position + 1]
 
-    def _value(self) -> Any:
+    def _value(self) -> object:
         while True:
             try:
                 value, end = _DECODER.raw_decode(self.text, self.position)

@@ -1,7 +1,7 @@
 """What the parsers of text files share."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple, TextIO
+from typing import NamedTuple, TextIO
 
 from ..values import MAX_ROW_SIZE
 from .decoding import CHUNK
@@ -13,7 +13,7 @@ class ParsedRow(NamedTuple):
     """A row and the line that it starts on (0 if unknown), or why it could not be parsed."""
 
     line: int
-    fields: Any = None
+    fields: object = None
     error: str = ""
 
 

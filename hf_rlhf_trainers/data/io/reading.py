@@ -9,7 +9,7 @@ import tempfile
 import zlib
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
-from typing import Any, TextIO
+from typing import TextIO, TypeAlias
 
 import datasets
 
@@ -35,7 +35,7 @@ class FileRows:
         table: A `datasets.Dataset` with each row as JSON, so that no column needs a type.
     """
 
-    def __init__(self, table: Any) -> None:
+    def __init__(self, table: datasets.Dataset) -> None:
         self.table = table
 
     def __len__(self) -> int:
@@ -57,7 +57,10 @@ class FileRows:
         return DataError(stored["error"]) if stored["error"] else json.loads(stored["fields"])
 
 
-def read_file(path: Path, encoding: str | None, wanted_columns: Collection[str], quiet: bool = False) -> Any:
+FileData: TypeAlias = FileRows | datasets.Dataset
+
+
+def read_file(path: Path, encoding: str | None, wanted_columns: Collection[str], quiet: bool = False) -> FileData:
     """Return `FileRows`, or for Parquet a `datasets.Dataset`.
 
     Args:
@@ -78,7 +81,7 @@ def read_file(path: Path, encoding: str | None, wanted_columns: Collection[str],
         raise DataError(f"{path}: it is damaged, or in another encoding ({error}).") from None
 
 
-def _read(path: Path, encoding: str | None, wanted_columns: Collection[str], say: Callable[[str], None]) -> Any:
+def _read(path: Path, encoding: str | None, wanted_columns: Collection[str], say: Callable[[str], None]) -> FileData:
     suffix, start = Path(path.name.lower().removesuffix(".gz")).suffix, next(chunks(path), b"")
     if start.startswith(b"PAR1") or suffix == ".parquet":
         return _read_parquet(path)
@@ -97,10 +100,10 @@ def _read(path: Path, encoding: str | None, wanted_columns: Collection[str], say
     return FileRows(_stored(path, encoding, table))
 
 
-def _stored(path: Path, encoding: str, table: Table | None) -> Any:
+def _stored(path: Path, encoding: str, table: Table | None) -> datasets.Dataset:
     parse: Callable[[TextIO], Iterator[ParsedRow]] = json_rows if table is None else table.rows
 
-    def generate() -> Iterator[dict[str, Any]]:
+    def generate() -> Iterator[Row]:
         stored = None
         with open_text(path, encoding) as file:
             for row in parse(file):
@@ -116,7 +119,7 @@ def _stored(path: Path, encoding: str, table: Table | None) -> Any:
         raise error.__cause__ or error from None
 
 
-def _read_parquet(path: Path) -> Any:
+def _read_parquet(path: Path) -> datasets.Dataset:
     if is_gzipped(path):  # Parquet is read from its end, so it has to be unpacked first.
         packed, path = path, cache_folder() / f"{_content_key(path)}.parquet"
         if not path.is_file():
@@ -129,7 +132,7 @@ def _read_parquet(path: Path) -> Any:
         raise DataError(f"it cannot be read as Parquet: {str(error.__cause__ or error).rstrip('.')}") from None
 
 
-def _content_key(path: Path, *settings: Any) -> str:
+def _content_key(path: Path, *settings: object) -> str:
     """A cache key from the file's content, which can change without its size or time changing."""
     digest = hashlib.sha256(ascii((code_digest(), *settings)).encode())
     for chunk in chunks(path):

@@ -8,7 +8,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from itertools import islice
-from typing import Any, TextIO
+from typing import Final, TextIO
 
 from ..chat.messages import ROLES
 from ..columns import plain_name
@@ -111,7 +111,7 @@ class Table:
 
     def _cells(self, file: TextIO) -> Iterator[tuple[int, list[str]]]:
         file.seek(0)
-        quoting: Any = csv.QUOTE_MINIMAL if self.quoted else csv.QUOTE_NONE
+        quoting: Final = csv.QUOTE_MINIMAL if self.quoted else csv.QUOTE_NONE
         lines = _refusing_long(islice(limited_lines(file), self.header_line, None))
         reader = csv.reader(lines, delimiter=self.delimiter, quoting=quoting, skipinitialspace=self.spaced, strict=True)
         while True:
@@ -169,7 +169,7 @@ def _cells_of_any_size() -> Iterator[None]:
         csv.field_size_limit(previous)
 
 
-def _text_or_messages(cell: str, column: str) -> Any:
+def _text_or_messages(cell: str, column: str) -> object:
     """A cell that spells out messages, in JSON or as pandas and `datasets` write them, is those messages."""
     if not _MESSAGES_START.match(cell):
         return cell
@@ -183,9 +183,9 @@ def _text_or_messages(cell: str, column: str) -> Any:
     return cell
 
 
-def _python_literal(cell: str) -> Any:
+def _python_literal(cell: str) -> object:
     return read_python_literal(_NUMPY_SEPARATOR.sub("}, {", cell.strip()))
 
 
-def _is_message(item: Any) -> bool:
+def _is_message(item: object) -> bool:
     return isinstance(item, dict) and str(item.get("role", item.get("from"))).lower() in ROLES

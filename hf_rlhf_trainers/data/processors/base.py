@@ -4,9 +4,9 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any
 
 from datasets.features.features import FeatureType, List, Value
+from transformers import PreTrainedTokenizerBase
 
 from ...kernels.cross_entropy import IGNORE_INDEX
 from ..errors import DataError, short
@@ -65,7 +65,9 @@ class RowProcessor(ABC):
 
     fits_table = True
 
-    def __init__(self, tokenizer: Any, limits: Limits, encoder_decoder: bool = False) -> None:
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerBase | None, limits: Limits, encoder_decoder: bool = False
+    ) -> None:
         self.tokenizer, self.limits, self.encoder_decoder = tokenizer, limits, encoder_decoder
         openers = (getattr(tokenizer, name, None) for name in ("bos_token_id", "cls_token_id"))
         self._opening_ids = {token for token in openers if token is not None}
@@ -79,7 +81,7 @@ class RowProcessor(ABC):
         return RecordTokenizer(self.tokenizer, self.encoder_decoder)
 
     @staticmethod
-    def is_tokenized(row: Any) -> bool:
+    def is_tokenized(row: object) -> bool:
         """Whether `row` already holds token ids."""
         return isinstance(row, Mapping) and "input_ids" in row
 

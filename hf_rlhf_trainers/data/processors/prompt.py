@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 from datasets.features.features import FeatureType
 
@@ -32,7 +31,7 @@ class Prompt:
 
     ids: list[int]
     content: Content
-    columns: dict[str, Any]
+    columns: Row
 
 
 class PromptProcessor(RowProcessor):

@@ -1,7 +1,6 @@
 """Rows that a reward model reads: pairs, ranked responses and texts to score."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 from datasets.features.features import FeatureType, List, Value
 
@@ -42,7 +41,7 @@ class RewardProcessor(RowProcessor):
         ranked = {"responses_ids": List(TOKEN_IDS), "scores": TOKEN_IDS, "margin": Value("float64")}
         return dict.fromkeys(("chosen_ids", "rejected_ids", "input_ids", CUT_COLUMN), TOKEN_IDS) | ranked
 
-    def _row(self, row: Row, whole: Ranking, kept: list[list[int]], cuts: list[int]) -> dict[str, Any]:
+    def _row(self, row: Row, whole: Ranking, kept: list[list[int]], cuts: list[int]) -> dict[str, object]:
         """The row that `Ranking.from_row` reads back. A pair has TRL's column names, unless it came as a list."""
         kept = [self.limits.check(ids) for ids in kept]
         encoded: dict[str, object] = {"responses_ids": kept, "scores": [-rank for rank in whole.ranks]}
@@ -52,7 +51,7 @@ class RewardProcessor(RowProcessor):
         return encoded | ({"margin": whole.margin} if "margin" in row else {})
 
     @staticmethod
-    def _drop_reason_of_cut(whole: Ranking, before: Sequence[Any], after: Sequence[Any]) -> str:
+    def _drop_reason_of_cut(whole: Ranking, before: Sequence[object], after: Sequence[object]) -> str:
         if any(after[a] == after[b] and before[a] != before[b] for a, b in whole.comparisons()):
             return "max_length cuts off all that its responses differ in"
         return ""
@@ -93,6 +92,6 @@ class ScoringProcessor(RewardProcessor):
         return super().read({"prompt": row.get("prompt"), "completion": row["predict"]} if is_prediction(row) else row)
 
 
-def is_prediction(row: Any) -> bool:
+def is_prediction(row: object) -> bool:
     """Whether `row` is a line of a predictions file."""
     return isinstance(row, Mapping) and "predict" in row

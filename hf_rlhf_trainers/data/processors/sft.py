@@ -2,9 +2,10 @@
 
 from collections.abc import Sized
 from itertools import compress
-from typing import Any, TypedDict
+from typing import TypedDict
 
 from datasets.features.features import FeatureType, Value
+from transformers import PreTrainedTokenizerBase
 
 from ...kernels.cross_entropy import IGNORE_INDEX
 from ..errors import DataError
@@ -51,7 +52,7 @@ class SFTProcessor(RowProcessor):
 
     def __init__(
         self,
-        tokenizer: Any,
+        tokenizer: PreTrainedTokenizerBase | None,
         limits: Limits,
         *,
         encoder_decoder: bool = False,
@@ -82,8 +83,8 @@ class SFTProcessor(RowProcessor):
         example = asked if question is record or self.encoder_decoder else self.records.example(record)
         encoded, source = self._fit(example.input_ids, example.labels), self._source(asked.input_ids, asked.labels)
         stop = self.records.chat.terminator.rstrip() if record.is_conversation and not self.encoder_decoder else None
-        encoded.row[SOURCE_COLUMN] = source | {"prompt": asked.prompt_text, "label": asked.label_text, "stop": stop}
-        return self._described(encoded, record, example.warning)
+        source |= {"prompt": asked.prompt_text, "label": asked.label_text, "stop": stop}
+        return self._described(encoded._replace(row={**encoded.row, SOURCE_COLUMN: source}), record, example.warning)
 
     def read_tokenized(self, row: Row) -> tuple[list[int], list[int]]:
         """A tokenised row's prompt and last answer, uncut and without padding."""
