@@ -36,11 +36,6 @@ class Option:
     types: tuple[object, ...]
 
     @property
-    def name(self) -> str:
-        """The field's name."""
-        return self.field.name
-
-    @property
     def default(self) -> object:
         """The default as plain data, or `MISSING` if the option is required."""
         default = self.field.default if self.field.default_factory is MISSING else self.field.default_factory()
@@ -64,7 +59,9 @@ class Option:
     def read(self, given: object, label: str) -> object:
         """The plain value of `given`: a text, a list of texts, a dict or None. `label` is what errors call it."""
         if given is None and type(None) in self.types:
-            return "none" if self.name == "report_to" else None  # Some releases of transformers refuse None there.
+            return (
+                "none" if self.field.name == "report_to" else None
+            )  # Some releases of transformers refuse None there.
         if isinstance(given, dict) and self._takes_mapping:
             return given
         if self.takes(list) and (isinstance(given, list) or (isinstance(given, str) and not self.takes(str))):
@@ -93,10 +90,10 @@ class Option:
             try:
                 mapping = json.loads(text)
             except ValueError as error:
-                raise UsageError(f"{self.name} is not valid JSON: {error}.") from None
+                raise UsageError(f"{self.field.name} is not valid JSON: {error}.") from None
             # `TrainingArguments` reads such a text itself, and then converts the quoted numbers in it.
-            return text if self.takes(str) and self.name in TrainingArguments.__dataclass_fields__ else mapping
-        return text if (self.takes(str) or self.choices) and not self.name.endswith("_kwargs") else MISSING
+            return text if self.takes(str) and self.field.name in TrainingArguments.__dataclass_fields__ else mapping
+        return text if (self.takes(str) or self.choices) and not self.field.name.endswith("_kwargs") else MISSING
 
     @property
     def _takes_mapping(self) -> bool:

@@ -1,24 +1,17 @@
-"""Pictures of a run, if matplotlib is installed."""
+"""Pictures of a run. Import it only if matplotlib is installed."""
 
-import logging
 import math
 from collections.abc import Mapping, Sequence
-from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure  # Unlike pyplot, it chooses no backend and keeps no global state.
 from torch import Tensor
 
 from ..losses.preference import ABSENT
 from ..trainers.base import BaseTrainer
 from ..trainers.reward import RewardTrainer, scored_responses
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-    from matplotlib.figure import Figure
-
-logger = logging.getLogger(__name__)
 
 # In the order of their panels. A run has only some of them.
 _CURVES = (
@@ -27,13 +20,6 @@ _CURVES = (
 )
 _BLUE, _ORANGE = "#0072b2", "#d55e00"  # Distinct under every common colour blindness.
 _MANY_POINTS = 40
-
-
-def can_plot(quiet: bool) -> bool:
-    """Whether matplotlib is there. If not, say what to install."""
-    if not (is_there := find_spec("matplotlib") is not None) and not quiet:
-        logger.warning('Curves need matplotlib, so none will be drawn. Install "hf-rlhf-trainers[plots]".')
-    return is_there
 
 
 def draw_plots(trainer: BaseTrainer) -> list[Path]:
@@ -54,7 +40,7 @@ def draw_plots(trainer: BaseTrainer) -> list[Path]:
     return list(files)
 
 
-def curves(logs: Sequence[Mapping[str, float]]) -> "Figure":
+def curves(logs: Sequence[Mapping[str, float]]) -> Figure:
     """A figure with a panel for each main metric in a trainer's logs, in training and in evaluation."""
 
     def series(key: str) -> np.ndarray:
@@ -63,7 +49,7 @@ def curves(logs: Sequence[Mapping[str, float]]) -> "Figure":
     names = [name for name in _CURVES if series(name).size or series(f"eval_{name}").size] or ["loss"]
     columns = min(len(names), 2 if len(names) == 4 else 3)
     rows = math.ceil(len(names) / columns)
-    figure = _figure(4.2 * columns, 3 * rows)
+    figure = Figure((4.2 * columns, 3 * rows), layout="constrained")
     for number, name in enumerate(names, 1):
         axes = figure.add_subplot(rows, columns, number)
         steps, values = series(name if series(name).size else f"train_{name}")  # A short run has only its mean.
@@ -81,9 +67,9 @@ def curves(logs: Sequence[Mapping[str, float]]) -> "Figure":
     return figure
 
 
-def score_distributions(title: str, scores: Tensor, ranks: Tensor) -> "Figure":
+def score_distributions(title: str, scores: Tensor, ranks: Tensor) -> Figure:
     """Histograms of the chosen and the rejected responses' scores, from [examples, K] each."""
-    figure, finite = _figure(6.4, 4), scores[(ranks != ABSENT) & scores.isfinite()].numpy()
+    figure, finite = Figure((6.4, 4), layout="constrained"), scores[(ranks != ABSENT) & scores.isfinite()].numpy()
     axes, bins = figure.add_subplot(), np.histogram_bin_edges(finite, int(np.clip(len(finite) ** 0.5 * 1.5, 8, 50)))
     for name, color, chosen in _sides(scores, ranks):
         axes.hist(scores[chosen].numpy(), list(bins), color=color, alpha=0.55, label=f"{name} ({int(chosen.sum()):,})")
@@ -93,9 +79,9 @@ def score_distributions(title: str, scores: Tensor, ranks: Tensor) -> "Figure":
     return figure
 
 
-def score_by_length(title: str, scores: Tensor, ranks: Tensor, lengths: Tensor) -> "Figure":
+def score_by_length(title: str, scores: Tensor, ranks: Tensor, lengths: Tensor) -> Figure:
     """Each response's score against its row's tokens, with the correlation that shows a bias for length."""
-    figure, shown = _figure(6.4, 4), (ranks != ABSENT) & scores.isfinite()
+    figure, shown = Figure((6.4, 4), layout="constrained"), (ranks != ABSENT) & scores.isfinite()
     axes, alpha = figure.add_subplot(), 0.6 if shown.sum() < 1000 else 0.25
     for name, color, chosen in _sides(scores, ranks):
         axes.scatter(lengths[chosen], scores[chosen], s=14, color=color, alpha=alpha, linewidths=0, label=name)
@@ -119,13 +105,7 @@ def _smoothed(values: np.ndarray) -> np.ndarray:
     return np.convolve(np.where(is_finite, values, 0), window, "same") / np.where(counts, counts, np.nan)
 
 
-def _figure(width: float, height: float) -> "Figure":
-    from matplotlib.figure import Figure  # Unlike pyplot, it chooses no backend and keeps no global state.
-
-    return Figure((width, height), layout="constrained")
-
-
-def _label(axes: "Axes", title: str, x: str, y: str) -> None:
+def _label(axes: Axes, title: str, x: str, y: str) -> None:
     axes.set(title=title, xlabel=x, ylabel=y, axisbelow=True)
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(alpha=0.25)

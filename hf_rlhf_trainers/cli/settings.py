@@ -123,10 +123,14 @@ def _add_flags(group: argparse._ArgumentGroup, option: Option) -> None:
     if option.default is not False and option.default not in (MISSING, None, "", []):
         text += f" (default: {option.default})"
     nargs, const = ("?", "true") if option.is_switch else ("+" if option.takes(list) else None, None)
-    group.add_argument(f"--{option.name}", help=text.replace("%", "%%"), nargs=nargs, const=const)
+    group.add_argument(f"--{option.field.name}", help=text.replace("%", "%%"), nargs=nargs, const=const)
     if option.default is True:
         group.add_argument(
-            f"--no_{option.name}", dest=option.name, action="store_const", const="false", help=argparse.SUPPRESS
+            f"--no_{option.field.name}",
+            dest=option.field.name,
+            action="store_const",
+            const="false",
+            help=argparse.SUPPRESS,
         )
 
 

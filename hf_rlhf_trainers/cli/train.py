@@ -4,6 +4,7 @@ import logging
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import replace
+from importlib.util import find_spec
 from pathlib import Path
 
 from transformers import ProgressCallback, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
@@ -22,7 +23,6 @@ from .card import card_path, write_card
 from .functions import reward_source
 from .inputs import CriticInputs, OnlineInputs, PolicyInputs, TrainingInputs
 from .interruption import interruptible
-from .plots import can_plot, draw_plots
 from .preflight import check_arguments, check_model, check_optimization
 from .resuming import CONFIG_NAME, checkpoint_to_resume
 from .settings import Settings
@@ -75,6 +75,13 @@ def run(command: str, description: str, flags: Sequence[str]) -> int:
     return 0
 
 
+def can_plot(quiet: bool) -> bool:
+    """Whether matplotlib is there. If not, say what to install."""
+    if not (is_there := find_spec("matplotlib") is not None) and not quiet:
+        logger.warning('Curves need matplotlib, so none will be drawn. Install "hf-rlhf-trainers[plots]".')
+    return is_there
+
+
 def _logging_often(settings: Settings) -> Settings:
     """The stock 500 steps would leave most runs without a curve. But evaluation may take its interval from there."""
     is_shared = settings.given.get("eval_strategy") == "steps" and not settings.given.get("eval_steps")
@@ -120,8 +127,12 @@ def _finish(trainer: BaseTrainer, settings: Settings, metrics: dict[str, float],
     args, eval_data = trainer.args, settings.given.get("eval_data")
     if eval_data:
         metrics = metrics | report_metrics(trainer, "eval", trainer.evaluate())
-    with naming_failed_write(Path(args.output_dir)):
-        pictures = draw_plots(trainer) if plots else []
+    pictures = []
+    if plots:
+        from .plots import draw_plots
+
+        with naming_failed_write(Path(args.output_dir)):
+            pictures = draw_plots(trainer)
     _predict(trainer, eval_data)
     if args.should_save:
         with naming_failed_write(card):

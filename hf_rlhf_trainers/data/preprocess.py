@@ -24,13 +24,8 @@ from .values import Row
 logger = logging.getLogger(__name__)
 
 _Prepared: TypeAlias = "EncodedRows | EncodedStream | datasets.Dataset"
-_STATS_COLUMNS = {
-    "_cut_tokens": "int64",
-    "_drop_reason": "string",
-    "_warning": "string",
-    "_error": "string",
-    "_is_chat": "bool",
-}
+_STATS_COLUMNS = {"_cut_tokens": datasets.Value("int64"), "_is_chat": datasets.Value("bool")}
+_STATS_COLUMNS |= dict.fromkeys(("_drop_reason", "_warning", "_error"), datasets.Value("string"))
 
 
 class _BadRowError(Exception):
@@ -120,7 +115,7 @@ class Preprocessor:
         passed_through = table.features if "input_ids" in table.column_names else {}
         features = {**passed_through, **self.processor.features()}
         arguments = {"restore": restore, "columns": list(features), "cache_key": code_digest()}
-        features |= {column: datasets.Value(dtype) for column, dtype in _STATS_COLUMNS.items()}
+        features |= _STATS_COLUMNS
         function = replace(self, quiet=False)._encode_stored  # Every process must arrive at the same hash.
         in_memory = shared and not table.cache_files
         with _naming_rows(source):

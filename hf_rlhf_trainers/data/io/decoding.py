@@ -1,4 +1,4 @@
-"""A file's bytes as text, gzipped or not, in whichever encoding."""
+"""A file's bytes as text and lines for the parsers, gzipped or not, in whichever encoding."""
 
 import codecs
 import gzip
@@ -6,13 +6,15 @@ import io
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import TextIO
+from typing import NamedTuple, TextIO
 
 import charset_normalizer
 
 from ..errors import DataError, short
+from ..values import MAX_ROW_SIZE
 
 CHUNK = 1 << 16  # Decoding megabytes at a time leaves holes in the heap that add up to the file's size.
+TOO_LARGE = f"the row is longer than the limit of {MAX_ROW_SIZE:,} characters"
 _SAMPLE_BYTES = 1 << 16
 _MARKS = {
     codecs.BOM_UTF32_LE: "utf-32",  # Before UTF-16's mark, with which it starts.
@@ -35,6 +37,14 @@ _WESTERN_ALPHABETS = ("àâçéèêëîïôœùûüÿ", "äöüßé", "áéíñ�
 _CENTRAL_ALPHABETS = ("áéíóöőúüű", "ăâîşţ", "čćđšž", "áäčďéěíĺľňóôŕřšťúůýž", "ąćęłńóśźż")
 
 
+class ParsedRow(NamedTuple):
+    """A row and the line that it starts on (0 if unknown), or why it could not be parsed."""
+
+    line: int
+    fields: object = None
+    error: str = ""
+
+
 def is_gzipped(path: Path) -> bool:
     """Whether the file's content says so, whatever its name."""
     with path.open("rb") as file:
@@ -55,6 +65,17 @@ def chunks(path: Path) -> Iterator[bytes]:
 def open_text(path: Path, encoding: str) -> TextIO:
     """The file with any line ending as a newline. Bytes that do not decode spoil only their own row."""
     return io.TextIOWrapper(open_bytes(path), encoding, errors="surrogateescape")
+
+
+def limited_lines(file: TextIO) -> Iterator[str | None]:
+    """The file's lines, with None for one that is too long to hold."""
+    while line := file.readline(MAX_ROW_SIZE + 1):
+        if len(line) <= MAX_ROW_SIZE or line.endswith("\n"):
+            yield line
+            continue
+        yield None
+        while line and not line.endswith("\n"):
+            line = file.readline(CHUNK)
 
 
 def find_encoding(path: Path, fallback: str | None, say: Callable[[str], None]) -> str:

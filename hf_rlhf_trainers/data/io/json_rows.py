@@ -8,8 +8,7 @@ from typing import TextIO
 
 from ..errors import DataError, short
 from ..values import MAX_ROW_SIZE
-from .decoding import CHUNK
-from .lines import TOO_LARGE, ParsedRow, limited_lines
+from .decoding import CHUNK, TOO_LARGE, ParsedRow, limited_lines
 
 _WRAPPERS = ("data", "rows", "records", "examples", "items")
 _BLANK = " \t\n\ufeff\x1a"  # Joined files have byte-order marks inside, and DOS ends a file with Ctrl-Z.

@@ -16,9 +16,8 @@ import datasets
 from ..caching import cache_folder, code_digest
 from ..errors import DataError, printable
 from ..values import Row
-from .decoding import chunks, find_encoding, is_gzipped, open_text
+from .decoding import ParsedRow, chunks, find_encoding, is_gzipped, open_text
 from .json_rows import json_rows
-from .lines import ParsedRow
 from .table_rows import Table
 
 logger = logging.getLogger(__name__)

@@ -15,7 +15,7 @@ from ..columns import plain_name
 from ..errors import DataError, short, unexpected
 from ..formats import EXPECTED_FORMATS
 from ..values import MAX_ROW_SIZE, read_python_literal
-from .lines import TOO_LARGE, ParsedRow, limited_lines
+from .decoding import TOO_LARGE, ParsedRow, limited_lines
 
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"  # With one column, a comma is text whether or not its cell is quoted.
@@ -173,18 +173,14 @@ def _text_or_messages(cell: str, column: str) -> object:
     """A cell that spells out messages, in JSON or as pandas and `datasets` write them, is those messages."""
     if not _MESSAGES_START.match(cell):
         return cell
-    for parse in (json.loads, _python_literal):
+    for parse, text in ((json.loads, cell), (read_python_literal, _NUMPY_SEPARATOR.sub("}, {", cell.strip()))):
         with suppress(ValueError, RecursionError):
-            value = parse(cell)
+            value = parse(text)
             items = value if isinstance(value, list) else [value]
             return value if any(map(_is_message, items)) else cell
     if cell.lstrip().startswith("[") and re.search(r"""["'](user|human|assistant|gpt)["']""", cell):
         raise unexpected(column, cell, "these messages to be complete JSON")
     return cell
-
-
-def _python_literal(cell: str) -> object:
-    return read_python_literal(_NUMPY_SEPARATOR.sub("}, {", cell.strip()))
 
 
 def _is_message(item: object) -> bool:

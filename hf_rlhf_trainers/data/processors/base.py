@@ -93,9 +93,9 @@ class RowProcessor(ABC):
         """A raw row's record, in the format that suits this processor if it fits several."""
         return read_record(row, ranking=False)
 
-    @abstractmethod
     def features(self) -> dict[str, FeatureType]:
         """The type of every column that an encoded row may have."""
+        return {"input_ids": TOKEN_IDS}
 
 
 def other_columns_hint(record: Record) -> str:

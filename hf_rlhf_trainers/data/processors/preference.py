@@ -35,7 +35,8 @@ class PreferenceProcessor(RewardProcessor):
             kept, kept_labels = keep_answers(whole.sequences, labels, self.limits.max_length, self._opening_ids)
 
         before, after = (list(zip(*each, strict=True)) for each in ((whole.sequences, labels), (kept, kept_labels)))
-        lengths, kept_lengths = ([self._length(*each) for each in responses] for responses in (before, after))
+        lengths = [len(ids) + self.encoder_decoder * len(targets) for ids, targets in before]
+        kept_lengths = [len(ids) + self.encoder_decoder * len(targets) for ids, targets in after]
         drop_reason = self._drop_reason_of_cut(whole, before, after)
         if any(set(each[0 if self.encoder_decoder else 1 :]) <= {IGNORE_INDEX} for each in kept_labels):
             drop_reason = "a response has no token to score"
@@ -47,9 +48,6 @@ class PreferenceProcessor(RewardProcessor):
     def features(self) -> dict[str, FeatureType]:
         """A ranking's columns, and the labels."""
         return {**super().features(), LABELS_COLUMN: List(TOKEN_IDS)}
-
-    def _length(self, ids: list[int], labels: list[int]) -> int:
-        return len(ids) + self.encoder_decoder * len(labels)
 
     def _from_token_ids(self, row: Row) -> tuple[Ranking, Labels]:
         whole, prompt = Ranking.from_row(row), prompt_ids(row)

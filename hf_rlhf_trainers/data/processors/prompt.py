@@ -4,8 +4,6 @@ import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from datasets.features.features import FeatureType
-
 from ..errors import DataError
 from ..formats import PROMPT_COLUMNS, RESPONSE_COLUMNS, overlooked_warning, read_record
 from ..ranking import unpadded
@@ -13,7 +11,7 @@ from ..records import Content, Record
 from ..stats import Encoded
 from ..truncation import keep_end, keep_start
 from ..values import Row
-from .base import TOKEN_IDS, Limits, RowProcessor
+from .base import Limits, RowProcessor
 
 _RESERVED = ("prompts", "completions", "completion_ids")
 _CONTEXT = ("system", "system_prompt", "history")  # Any other column may be meant for the reward functions alone.
@@ -74,10 +72,6 @@ class PromptProcessor(RowProcessor):
         if not turns:
             raise DataError("it has no prompt. If another column holds it, set `columns`, as in prompt=text")
         return replace(record, prompt=turns, responses=())
-
-    def features(self) -> dict[str, FeatureType]:
-        """The ids alone."""
-        return {"input_ids": TOKEN_IDS}
 
 
 def collate_prompts(rows: Sequence[Row]) -> dict[str, list[Prompt]]:
