@@ -19,7 +19,7 @@ from .options import DataOptions
 from .processors.base import RowProcessor
 from .sources import RowSource, without_filler
 from .stats import Encoded, PreprocessStats
-from .values import Row
+from .values import Row, is_blank, read_fp32
 
 logger = logging.getLogger(__name__)
 
@@ -41,12 +41,14 @@ class Preprocessor:
         options: How columns are named, and what happens to bad and to over-long rows.
         keep_every_row: Neither drop nor skip a row, so that predictions line up with inputs.
         quiet: Leave the report to another process.
+        number_columns: Columns that the loss reads, kept as numbers unless the processor makes one of that name.
     """
 
     processor: RowProcessor
     options: DataOptions = field(default_factory=DataOptions)
     keep_every_row: bool = False
     quiet: bool = False
+    number_columns: tuple[str, ...] = ()
 
     def apply(self, source: RowSource, num_proc: int | None = None, shared: bool = False) -> _Prepared:
         """Return the encoded dataset: lazily for a stream, and otherwise after checking every row.
@@ -83,7 +85,7 @@ class Preprocessor:
         if isinstance(row, DataError):
             return Encoded({}, error=str(row))
         try:
-            encoded = self.processor(self.options.columns(row))
+            encoded = self._processed(self.options.columns(row))
         except DataError as error:
             return Encoded({}, error=str(error))
         if absent := self.options.columns.absent(row):
@@ -96,6 +98,16 @@ class Preprocessor:
         if encoded.cut_tokens and strategy == "drop" and not self.keep_every_row:
             return encoded._replace(cut_tokens=0, drop_reason=f"it is longer than max_length={limit}")
         return encoded
+
+    def _processed(self, row: Row) -> Encoded:
+        encoded, numbers = self.processor(row), {}
+        for name in self.number_columns:
+            # A tokenised row's other columns may pass through the processor unread.
+            if encoded.row.get(name, value := row.get(name)) is value:
+                if is_blank(value) and not self.keep_every_row:
+                    raise DataError(f"it has no `{name}`, which the loss reads")
+                numbers[name] = np.nan if is_blank(value) else read_fp32(value, name)
+        return encoded._replace(row={**encoded.row, **numbers})
 
     def _accepted(self, row: object, index: int) -> Encoded:
         encoded = self.encode(row)
@@ -113,7 +125,8 @@ class Preprocessor:
 
         # Declared, because the first rows need not show every column, and a skipped row shows none.
         passed_through = table.features if "input_ids" in table.column_names else {}
-        features = {**passed_through, **self.processor.features()}
+        numbers = dict.fromkeys(self.number_columns, datasets.Value("float64"))
+        features = {**passed_through, **numbers, **self.processor.features()}
         arguments = {"restore": restore, "columns": list(features), "cache_key": code_digest()}
         features |= _STATS_COLUMNS
         function = replace(self, quiet=False)._encode_stored  # Every process must arrive at the same hash.
