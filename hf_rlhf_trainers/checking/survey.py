@@ -63,7 +63,10 @@ class Survey:
             if encoded.row:
                 self._describe(preprocessor.options.columns(row), encoded, index)
             if encoded.row and not encoded.drop_reason:
-                self._use(encoded)
+                if len(self.sample) < SAMPLE_ROWS:
+                    self.sample.append(encoded.row)
+                elif (slot := self._random.randrange(self.stats.usable_rows)) < SAMPLE_ROWS:
+                    self.sample[slot] = encoded.row
                 self.first_rows |= {index: encoded.row} if len(self.first_rows) < shown_rows else {}
         self._random.shuffle(self.sample)
 
@@ -103,12 +106,6 @@ class Survey:
             self.identical_pairs.append(index)
         wins = [lengths[a] > lengths[b] for a, b in ranking.comparisons()]
         self.comparisons, self.longer_wins = self.comparisons + len(wins), self.longer_wins + sum(wins)
-
-    def _use(self, encoded: Encoded) -> None:
-        if len(self.sample) < SAMPLE_ROWS:
-            self.sample.append(encoded.row)
-        elif (slot := self._random.randrange(self.stats.usable_rows)) < SAMPLE_ROWS:
-            self.sample[slot] = encoded.row
 
 
 def _token_record(row: Row, processor: RowProcessor) -> Record:

@@ -1,7 +1,7 @@
 """Mistakes that would otherwise show only after a model has loaded."""
 
 import os
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
 import torch
@@ -18,15 +18,13 @@ from .usage import not_a_choice
 
 def check_model(saved: SavedFolder) -> SavedFolder:
     """Return `saved`, or raise if no model has that name."""
-    if saved.is_local:
+    with nullcontext() if saved.is_local else suppress(OSError, ValueError):
         if saved.file(CONFIG_NAME, ADAPTER_CONFIG_NAME):
             return saved
+    if saved.is_local:
         inside = sorted(Path(saved.name).glob("checkpoint-*"), key=lambda folder: (len(folder.name), folder.name))
         hint = f" Its latest checkpoint is {inside[-1]}." if inside else ""
         raise ValueError(f"{saved} holds no model: it has no {CONFIG_NAME} or {ADAPTER_CONFIG_NAME}.{hint}")
-    with suppress(OSError, ValueError):
-        if saved.file(CONFIG_NAME, ADAPTER_CONFIG_NAME):
-            return saved
     raise ValueError(
         f"There is no model {saved}: it is no folder, and the Hub has none by that name that you can reach."
     )

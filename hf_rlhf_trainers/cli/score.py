@@ -69,15 +69,13 @@ def _score(
                 out.write(lines.encode(errors="backslashreplace"))  # UTF-8, whatever the terminal's encoding.
                 out.flush()
             bar.update(len(rows))
+            totals["rows"] += len(rows)
             for row in rows:
-                totals.update(_counts(row))
+                if "score" in row:
+                    totals.update(texts=1, score=row["score"])
+                elif "chosen" in row:
+                    totals.update(pairs=1, wins=row["chosen"] > row["rejected"])
     return totals
-
-
-def _counts(row: dict[str, float]) -> dict[str, float]:
-    if "score" in row:
-        return {"rows": 1, "texts": 1, "score": row["score"]}
-    return {"rows": 1, "pairs": 1, "wins": row["chosen"] > row["rejected"]} if "chosen" in row else {"rows": 1}
 
 
 def _summary(totals: Counter[str]) -> str:

@@ -20,8 +20,7 @@ from ..trainers.arguments import BaseArguments
 from ..trainers.base import BaseTrainer
 from ..trainers.base.divergence import check_ended_well
 from .card import card_path, write_card
-from .functions import reward_source
-from .inputs import CriticInputs, OnlineInputs, PolicyInputs, TrainingInputs
+from .inputs import CriticInputs, OnlineInputs, PolicyInputs, TrainingInputs, reward_source
 from .interruption import interruptible
 from .preflight import check_arguments, check_model, check_optimization
 from .resuming import CONFIG_NAME, checkpoint_to_resume

@@ -46,10 +46,6 @@ class _Answers(NamedTuple):
     last_as_written: str = ""
     warning: str = ""
 
-    @property
-    def prompt(self) -> str:
-        return self.text[: self.learnt[-1][0]] if self.learnt else self.text
-
 
 class RecordTokenizer:
     """Tokenises records with a model's tokenizer and, for conversations, its chat template."""
@@ -93,10 +89,11 @@ class RecordTokenizer:
     def example(self, record: Record) -> SFTExample:
         """The record's ids and labels, for this kind of model."""
         answers = self._answers(record)
-        ids, labels = self._for_encoder_decoder(answers) if self.encoder_decoder else self._for_decoder(answers, record)
-        return SFTExample(ids, labels, answers.prompt, answers.last_as_written, answers.warning)
+        prompt = answers.text[: answers.learnt[-1][0]] if answers.learnt else answers.text
+        ids, labels = self._for_seq2seq(prompt, answers) if self.encoder_decoder else self._for_decoder(record, answers)
+        return SFTExample(ids, labels, prompt, answers.last_as_written, answers.warning)
 
-    def _for_decoder(self, answers: _Answers, record: Record) -> tuple[list[int], list[int]]:
+    def _for_decoder(self, record: Record, answers: _Answers) -> tuple[list[int], list[int]]:
         """One sequence, labelled on the completion or on the assistant's turns, terminators included."""
         ids, labels = self._in_pieces(answers, self.chat if record.is_conversation else None)
         if answers.learnt and not record.is_conversation:
@@ -108,11 +105,11 @@ class RecordTokenizer:
             labels = [IGNORE_INDEX] * (len(ids) - len(labels)) + labels
         return ids, labels
 
-    def _for_encoder_decoder(self, answers: _Answers) -> tuple[list[int], list[int]]:
+    def _for_seq2seq(self, prompt: str, answers: _Answers) -> tuple[list[int], list[int]]:
         """The prompt as the encoder's input, and the last answer as the labels."""
-        if not answers.prompt:
+        if not prompt:
             raise DataError("an encoder-decoder needs a prompt to encode; use `prompt` + `completion` or `messages`")
-        input_ids = self._closed(self._opened(self._encode(answers.prompt)), self.closing)
+        input_ids = self._closed(self._opened(self._encode(prompt)), self.closing)
         labels = self._closed(self._opened(self._encode(answers.last_as_written)), self._ending)
         return input_ids, labels if answers.learnt else [IGNORE_INDEX]
 

@@ -127,10 +127,8 @@ def _fits_one(text: str, alphabets: tuple[str, ...]) -> bool:
 def _likely_code_pages(sample: bytes) -> list[str]:
     """The code pages that read `sample` about equally well, as different texts."""
     matches = list(charset_normalizer.from_bytes(sample, cp_isolation=_CODE_PAGES, preemptive_behaviour=False))
-    if not matches:
-        return []
-    max_chaos, min_coherence = matches[0].chaos + 0.02, matches[0].coherence - 0.1
-    return [match.encoding for match in matches if match.chaos <= max_chaos and match.coherence >= min_coherence]
+    rivals = [match for match in matches if match.chaos <= matches[0].chaos + 0.02]
+    return [match.encoding for match in rivals if match.coherence >= matches[0].coherence - 0.1]
 
 
 def _lines_beyond_ascii(path: Path) -> bytes:

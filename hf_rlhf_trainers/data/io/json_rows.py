@@ -44,9 +44,8 @@ _DECODER = json.JSONDecoder(object_pairs_hook=_without_repeats)
 def _describe(error: Exception) -> str:
     if isinstance(error, json.JSONDecodeError):
         found = error.doc[error.pos : error.pos + 30].partition("\n")[0]
-        return (
-            f"found {short(found) if found else 'the end of the line'}; expected JSON ({error.msg.removesuffix(' at')})"
-        )
+        reason = error.msg.removesuffix(" at")
+        return f"found {short(found) if found else 'the end of the line'}; expected JSON ({reason})"
     return "it is nested too deeply" if isinstance(error, RecursionError) else str(error)
 
 

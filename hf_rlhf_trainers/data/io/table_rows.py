@@ -177,11 +177,8 @@ def _text_or_messages(cell: str, column: str) -> object:
         with suppress(ValueError, RecursionError):
             value = parse(text)
             items = value if isinstance(value, list) else [value]
-            return value if any(map(_is_message, items)) else cell
+            roles = (str(item.get("role", item.get("from"))).lower() for item in items if isinstance(item, dict))
+            return value if any(role in ROLES for role in roles) else cell
     if cell.lstrip().startswith("[") and re.search(r"""["'](user|human|assistant|gpt)["']""", cell):
         raise unexpected(column, cell, "these messages to be complete JSON")
     return cell
-
-
-def _is_message(item: object) -> bool:
-    return isinstance(item, dict) and str(item.get("role", item.get("from"))).lower() in ROLES

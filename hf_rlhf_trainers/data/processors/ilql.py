@@ -13,11 +13,10 @@ class ILQLProcessor(SFTProcessor):
 
     def __call__(self, row: Row) -> Encoded:
         encoded = super().__call__(row)
-        if not is_blank(row.get("reward")):
-            return encoded._replace(row={**encoded.row, "reward": read_fp32(row["reward"], "reward")})
-        if self.training:
+        if (is_missing := is_blank(row.get("reward"))) and self.training:
             raise DataError("it has no `reward`. If another column holds it, set `columns`, as in reward=score")
-        return encoded._replace(row={**encoded.row, "reward": float("nan")})
+        reward = float("nan") if is_missing else read_fp32(row["reward"], "reward")
+        return encoded._replace(row={**encoded.row, "reward": reward})
 
     def features(self) -> dict[str, FeatureType]:
         """An SFT example's columns, and the reward."""
