@@ -143,7 +143,7 @@ def first_position(model: Any) -> int:
 
 
 def final_width(config: Any) -> int:
-    """The width of the decoder's final states. OPT-350m projects them to less than its layers have."""
+    """The width of the decoder's last hidden state. OPT-350m projects them to less than its layers have."""
     config = config.get_text_config(decoder=True) if hasattr(config, "get_text_config") else config
     if not (width := getattr(config, "word_embed_proj_dim", None) or getattr(config, "hidden_size", None)):
         raise ValueError(f"{type(config).__name__} has no hidden_size, so the width of a head is unknown.")

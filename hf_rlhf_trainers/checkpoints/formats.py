@@ -46,7 +46,7 @@ class StoredHead:
 
 
 def find_head(saved: SavedFolder, name: str | None = None) -> StoredHead | None:
-    """The head in any layout, or None. `name` is one more name to look under."""
+    """The head in any checkpoint format, or None. `name` is one more name to look under."""
     settings = saved.metadata.head
     named = settings.name if settings else saved.json(CONFIG_NAME).get("value_head_prefix")
     names = list(dict.fromkeys(filter(None, (named, name, *_VALUE_HEAD_NAMES, STOCK_HEAD, "value_head"))))

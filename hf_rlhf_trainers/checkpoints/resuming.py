@@ -32,7 +32,7 @@ def last_whole_checkpoint(output_dir: str | Path, quiet: bool = False, needs: Se
     pattern = re.compile(rf"{PREFIX_CHECKPOINT_DIR}-(\d+)")
     folders = (folder for folder in Path(output_dir).glob("*") if folder.is_dir())
     steps = {int(match[1]): folder for folder in folders if (match := pattern.fullmatch(folder.name))}
-    faults = []
+    errors = []
     for step in sorted(steps, reverse=True):
         try:
             check_whole(steps[step])
@@ -41,13 +41,13 @@ def last_whole_checkpoint(output_dir: str | Path, quiet: bool = False, needs: Se
                 saved.required(*names)
         except NewerFormatError:
             raise
-        except ValueError as fault:
-            faults.append(str(fault))
+        except ValueError as error:
+            errors.append(str(error))
         else:
-            if faults and not quiet:
-                logger.warning(f"Resuming from {steps[step]}, since what came later is incomplete: {' '.join(faults)}")
+            if errors and not quiet:
+                logger.warning(f"Resuming from {steps[step]}, since what came later is incomplete: {' '.join(errors)}")
             return str(steps[step])
-    raise ValueError(" ".join([f"No valid checkpoint found in output directory ({output_dir}).", *faults]))
+    raise ValueError(" ".join([f"No valid checkpoint found in output directory ({output_dir}).", *errors]))
 
 
 def check_whole(folder: str | Path, need_optimizer: bool = True) -> None:
@@ -68,7 +68,7 @@ def check_whole(folder: str | Path, need_optimizer: bool = True) -> None:
             saved.json(file.name)
         elif _is_training_state(file) and not zipfile.is_zipfile(file):
             raise ValueError(f"{file} is truncated or damaged.")
-    if _engine_of(folder) is None:
+    if _backend_of(folder) is None:
         _check_weights_exist(saved)
         if Path(folder, CRITIC_FOLDER).is_dir():
             _check_weights_exist(saved.subfolder(CRITIC_FOLDER))
@@ -78,8 +78,8 @@ def check_whole(folder: str | Path, need_optimizer: bool = True) -> None:
 
 
 def check_engine(folder: str | Path, running: str | None) -> None:
-    """Raise if the `running` engine, `DeepSpeed`, `FSDP` or None, cannot read the checkpoint's optimizer."""
-    wrote = _engine_of(folder)
+    """Raise if the `running` distributed backend (`DeepSpeed`, `FSDP` or None) cannot read the saved optimizer."""
+    wrote = _backend_of(folder)
     if wrote != running and has_optimizer(folder):
         raise ValueError(
             f"{folder} was saved {f'under {wrote}' if wrote else 'without DeepSpeed or FSDP'}, and its optimizer "
@@ -89,18 +89,18 @@ def check_engine(folder: str | Path, running: str | None) -> None:
 
 def has_optimizer(folder: str | Path) -> bool:
     """Whether the checkpoint holds an optimizer's state, in any form."""
-    return _engine_of(folder) is not None or Path(folder, OPTIMIZER_NAME).is_file()
+    return _backend_of(folder) is not None or Path(folder, OPTIMIZER_NAME).is_file()
 
 
-def _engine_of(folder: str | Path) -> str | None:
-    """`DeepSpeed` or `FSDP` if the checkpoint's optimizer is in that engine's own files."""
+def _backend_of(folder: str | Path) -> str | None:
+    """`DeepSpeed` or `FSDP` if the checkpoint's optimizer is in that backend's own files."""
     patterns = {
         "global_step*": "DeepSpeed",
         "pytorch_model_fsdp*": "FSDP",
         "optimizer.bin": "FSDP",
         "optimizer_0": "FSDP",
     }
-    return next((engine for pattern, engine in patterns.items() if any(Path(folder).glob(pattern))), None)
+    return next((backend for pattern, backend in patterns.items() if any(Path(folder).glob(pattern))), None)
 
 
 def _is_training_state(file: Path) -> bool:

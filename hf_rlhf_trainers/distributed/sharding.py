@@ -124,7 +124,7 @@ def loading_with(deepspeed_config: Mapping[str, Any] | str | os.PathLike[str] | 
 
 @contextmanager
 def loading_whole() -> Iterator[None]:
-    """Have transformers load all of a model in this process, whatever engine is set up."""
+    """Have transformers load all of a model in this process, whatever distributed backend is set up."""
     frugal = os.environ.pop(_FRUGAL_FSDP, None)
     try:
         with loading_with(None):

@@ -1,1 +1,1 @@
-"""Loading models, and running them on the fast or the plain path."""
+"""Loading, adapting and saving models, with or without a head."""

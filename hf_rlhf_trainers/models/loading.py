@@ -1,4 +1,4 @@
-"""The model that a trainer or a scorer needs, from a name or a folder of any layout."""
+"""The model that a trainer or a scorer needs, from a name or a folder in any checkpoint format."""
 
 import copy
 import logging

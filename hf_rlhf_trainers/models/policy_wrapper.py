@@ -19,7 +19,7 @@ class PolicyWrapper(SavableWrapper):
 
     Attributes:
         reference: What an adapter offers for one.
-        companions: The models that a trainer runs beside this one.
+        companions: The auxiliary models that a trainer runs beside this one.
     """
 
     def __init__(self, pretrained_model: Any) -> None:
@@ -36,7 +36,7 @@ class PolicyWrapper(SavableWrapper):
         return self.pretrained_model(*args, **inputs) if within is None else within()
 
     def num_parameters(self, only_trainable: bool = False, exclude_embeddings: bool = False) -> int:
-        """The language model's, without the `companions`."""
+        """The language model's, without the auxiliary models."""
         return self.pretrained_model.num_parameters(only_trainable, exclude_embeddings)
 
     def add_peft_adapter(

@@ -1,4 +1,4 @@
-"""The transformers model under a saved folder of any layout, with every weight accounted for."""
+"""The transformers model under a saved folder in any checkpoint format, with every weight accounted for."""
 
 import copy
 import logging
@@ -48,7 +48,7 @@ class Opened:
 
     def check(self, may_be_new: Collection[str] = ()) -> None:
         """Raise if a tensor is random, unless it belongs to a module with one of these names."""
-        for names, fault in (
+        for names, error in (
             (self.misshapen, "holds {} in another shape than its config says"),
             (self.missing, "lacks {}"),
         ):
@@ -58,7 +58,7 @@ class Opened:
                     if self.source.file(PICKLED_HEAD_NAME)
                     else ""
                 )
-                raise ValueError(f"{self.source.place(lost[0])} {fault.format(lost[:5])}.{hint}")
+                raise ValueError(f"{self.source.place(lost[0])} {error.format(lost[:5])}.{hint}")
 
 
 def open_model(auto_class: Any, saved: SavedFolder, loading: Loading) -> Opened:

@@ -100,9 +100,9 @@ def test_models_reload_in_a_new_process_under_another_seed():
     four_bit = {"num_labels": 1, "quantization_config": transformers.BitsAndBytesConfig(load_in_4bit=True)}
     runs |= {
         "qlora": (AutoModelForSequenceClassification.from_pretrained(decoder, **four_bit), tiny.lora()),
-        "headed": (RewardModel.from_backbone(encoder), None),
-        "headed_lora": (RewardModel.from_backbone(decoder), tiny.lora()),
-        "headed_qlora": (RewardModel.from_backbone(decoder, load_in_4bit=True, lora_rank=2), None),
+        "with_head": (RewardModel.from_backbone(encoder), None),
+        "with_head_lora": (RewardModel.from_backbone(decoder), tiny.lora()),
+        "with_head_qlora": (RewardModel.from_backbone(decoder, load_in_4bit=True, lora_rank=2), None),
         "value_head_8bit": (AutoModelForCausalLMWithValueHead.from_pretrained(decoder, load_in_8bit=True), tiny.lora()),
     }
     expected = {folder: scores(trained(*run, output_dir=folder)) for folder, run in runs.items()}

@@ -60,7 +60,7 @@ def ilql():
     return full("pytorch_model.bin", "base_model.", mlp(), "ilql_heads.v_head.", **tensors)
 
 
-LAYOUTS = {
+FORMATS = {
     "trl": lambda: full("model.safetensors", "", linear(), "v_head.summary."),
     "trl_pickle": lambda: full("pytorch_model.bin", "", linear(), "v_head.summary."),
     "trl_zero3": lambda: full("model.safetensors", "pretrained_model.", linear(), "v_head.summary."),
@@ -93,12 +93,12 @@ def assert_opens_as(model, head, **options):
     return ours
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
-def test_a_layout_opens_and_is_saved_again_as_a_standard_one(layout, notices):
-    model, head = LAYOUTS[layout]()
+@pytest.mark.parametrize("checkpoint_format", FORMATS)
+def test_a_format_opens_and_is_saved_again_as_a_standard_one(checkpoint_format, notices):
+    model, head = FORMATS[checkpoint_format]()
     torch.save(Trap(), "saved/training_args.bin")
     ours = assert_opens_as(model, head)
-    assert any("Q heads are left out" in notice for notice in notices()) == (layout == "trlx_ilql")
+    assert any("Q heads are left out" in notice for notice in notices()) == (checkpoint_format == "trlx_ilql")
 
     ours.save_pretrained("again")
     torch.testing.assert_close(AutoModelForCausalLM.from_pretrained("again")(IDS).logits, model(IDS).logits)
@@ -174,10 +174,10 @@ def test_a_lora_save_of_openrlhf_is_refused_because_it_lacks_the_head(load):
         load("saved")
 
 
-@pytest.mark.parametrize("layout", ["trl_pickle", "trl_peft", "chatglm_peft", "trlx"])
+@pytest.mark.parametrize("checkpoint_format", ["trl_pickle", "trl_peft", "chatglm_peft", "trlx"])
 @pytest.mark.parametrize("load", [Causal.from_pretrained, RewardScorer.from_pretrained])
-def test_a_pickle_of_more_than_tensors_is_never_run(layout, load):
-    LAYOUTS[layout]()
+def test_a_pickle_of_more_than_tensors_is_never_run(checkpoint_format, load):
+    FORMATS[checkpoint_format]()
     file = next(Path("saved").glob("*.bin"))
     torch.save({**torch.load(file), "trap": Trap()}, file)
     with pytest.raises(ValueError, match=f"{file.name} .* never run"):

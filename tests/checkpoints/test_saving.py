@@ -92,7 +92,7 @@ def test_trainable_parameters_include_those_that_the_loss_never_reaches():
     torch.testing.assert_close(tiny.weights(resumed.model), tiny.weights(model), rtol=0, atol=0)
 
 
-def test_a_checkpoint_of_another_engine_is_not_resumed_without_its_optimizer():
+def test_a_checkpoint_of_another_backend_is_not_resumed_without_its_optimizer():
     trainer(base()).train()
     Path("out/checkpoint-2/global_step2").mkdir()
     with pytest.raises(ValueError, match="saved under DeepSpeed"):

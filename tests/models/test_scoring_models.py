@@ -103,10 +103,10 @@ def test_the_backbones_states_come_back_in_the_places_of_the_input():
     alone = [model.pretrained_model(torch.tensor([row]), output_hidden_states=True) for row in ROWS]
     for batch in batches(ROWS):
         rewards, output = model(**batch, return_output=True, output_hidden_states=True)
-        real = batch.get("attention_mask", torch.ones_like(batch["input_ids"])).bool()
+        mask = batch.get("attention_mask", torch.ones_like(batch["input_ids"])).bool()
         torch.testing.assert_close(rewards, model(**batch))
-        torch.testing.assert_close(output.last_hidden_state[real], torch.cat([each[0][0] for each in alone]))
-        torch.testing.assert_close(output.hidden_states[1][real], torch.cat([o.hidden_states[1][0] for o in alone]))
+        torch.testing.assert_close(output.last_hidden_state[mask], torch.cat([each[0][0] for each in alone]))
+        torch.testing.assert_close(output.hidden_states[1][mask], torch.cat([o.hidden_states[1][0] for o in alone]))
 
 
 def test_a_mixture_of_experts_returns_the_language_models_own_balancing_loss():

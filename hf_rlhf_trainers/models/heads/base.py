@@ -60,7 +60,7 @@ class ModelWithHead(SavableWrapper, ABC):
         """Raise unless the head gives one value for each token, as a reward or a critic needs."""
 
     def weights_beside_head(self) -> list[nn.Parameter]:
-        """The weights that read the final states as the head does, and so have no effect on it."""
+        """The weights that read the last hidden state as the head does, and so have no effect on it."""
         model = self.transformers_model
         readers = [each for each in (model.get_output_embeddings(), getattr(model, "pooler", None)) if each is not None]
         tied = {id(weight) for weight in model.get_input_embeddings().parameters()}

@@ -40,7 +40,7 @@ class PolicyWithILQLHeads(LanguageModelWithHead):
         """Open a language model, with its saved ILQL heads if it has them, or else with new ones.
 
         Args:
-            source: A name or a folder, in our layout or trlx's; or a live model, which is not copied.
+            source: A name or a folder, in our format or trlx's; or a live model, which is not copied.
             two_qs: Whether there are two Q heads or one. By default two, or as many as were saved.
             **options: `peft_config` and the other keywords of `Tuning` and `Loading`. The rest go to transformers.
         """

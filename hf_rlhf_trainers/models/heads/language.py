@@ -26,10 +26,10 @@ class LanguageModelWithHead(ModelWithHead):
     """A causal language model or an encoder-decoder, and a head.
 
     Every `forward` takes `within=f`, and then returns just `f()`. A trainer thereby makes several passes through the
-    model's parts, and through its `companions`, in what DDP, DeepSpeed and FSDP see as one.
+    model's parts, and through the auxiliary models, in what DDP, DeepSpeed and FSDP see as one.
 
     Attributes:
-        companions: The models that a trainer runs beside this one, such as a critic. Only that trainer saves them.
+        companions: A trainer's auxiliary models, such as a critic. Only that trainer saves them.
     """
 
     _is_encoder_decoder: bool

@@ -8,7 +8,7 @@ from torch import Tensor
 
 
 def unpack_rows(
-    input_ids: Tensor, real: Tensor, lengths: Sequence[int] | Tensor, inputs: Mapping[str, Any]
+    input_ids: Tensor, attention_mask: Tensor, lengths: Sequence[int] | Tensor, inputs: Mapping[str, Any]
 ) -> tuple[Tensor, Tensor, dict[str, Any]]:
     """Turn `input_ids` [1, N], its mask and other inputs of that shape into right-padded rows [rows, longest].
 
@@ -17,15 +17,16 @@ def unpack_rows(
     lengths = torch.as_tensor(lengths, device=input_ids.device).flatten()
     if len(input_ids) != 1 or "decoder_input_ids" in inputs:
         raise ValueError("With packed_seq_lens, input_ids must be one row [1, N], and the only sequence of tokens.")
-    if len(lengths) == 0 or lengths.min() < 1 or lengths.sum() != real.sum():
+    if len(lengths) == 0 or lengths.min() < 1 or lengths.sum() != attention_mask.sum():
         raise ValueError(
-            f"packed_seq_lens must be positive and add up to the {int(real.sum())} real tokens; got {lengths.tolist()}."
+            f"packed_seq_lens must be positive and add up to the {int(attention_mask.sum())} real tokens; "
+            f"got {lengths.tolist()}."
         )
     rows = torch.arange(int(lengths.max()), device=lengths.device) < lengths[:, None]
 
     def unpacked(value: Any) -> Any:
-        is_per_token = isinstance(value, Tensor) and value.shape == real.shape
-        return value.new_zeros(rows.shape).masked_scatter(rows, value[real]) if is_per_token else value
+        is_per_token = isinstance(value, Tensor) and value.shape == attention_mask.shape
+        return value.new_zeros(rows.shape).masked_scatter(rows, value[attention_mask]) if is_per_token else value
 
     # Positions that restart with each row say nothing new, and would keep the batch off the fast path.
     inputs = {name: unpacked(value) for name, value in inputs.items()}

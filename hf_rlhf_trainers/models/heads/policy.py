@@ -62,7 +62,7 @@ class PolicyWithValueHead(LanguageModelWithHead):
         """Open a language model, with its saved head and reference if it has them, or else with a new head.
 
         Args:
-            source: A name or a folder, in our layout or another library's; or a live model, which is not copied.
+            source: A name or a folder, in our format or another library's; or a live model, which is not copied.
             num_layers_unfrozen: Train only this many top layers, and keep a frozen copy of them as the reference.
             value_head_type: `linear`, the default for a new head, or `mlp`.
             summary_dropout_prob: Dropout in front of the head. By default none, or what was saved.
@@ -111,7 +111,7 @@ class PolicyWithValueHead(LanguageModelWithHead):
         return_dict: bool | None = None,
         **inputs: Any,
     ) -> Any:
-        """Run the language model once, and the head on its final states.
+        """Run the language model once, and the head on its last hidden state.
 
         Args:
             input_ids: [rows, width].

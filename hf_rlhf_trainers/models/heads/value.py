@@ -31,7 +31,7 @@ class Fp32Linear(nn.Linear):
 
 
 class ValueHead(nn.Module):
-    """Maps a language model's final states [..., H] to values [..., 1], in fp32.
+    """Maps a language model's last hidden state [..., H] to values [..., 1], in fp32.
 
     Args:
         config: The model's config, or the width H itself.

@@ -1,7 +1,7 @@
 """The untrained policy as a frozen copy of its top layers, over the trunk that both share.
 
 There is no forward code for any architecture here. The reference is a second pass through the model's own `forward`,
-in which the copies stand in for the top layers and the trunk's layers hand back what they gave in the first.
+in which the top layers are patched with the copies and the trunk's layers hand back what they gave in the first.
 """
 
 import logging
