@@ -4,10 +4,10 @@ import inspect
 from typing import Any
 
 import torch
+from peft import PeftModel
 from torch import Tensor, nn
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
-from .dependencies import is_instance
 from .wrapper import ModelWrapper
 
 _NO_LIMIT = 10**9  # Tokenizers without a limit report 1e30.
@@ -15,7 +15,7 @@ _NO_LIMIT = 10**9  # Tokenizers without a limit report 1e30.
 
 def is_peft_model(model: Any) -> bool:
     """Whether `model` is a `PeftModel`, or wraps one."""
-    return is_instance(unwrap_head(model), "peft", "PeftModel")
+    return isinstance(unwrap_head(model), PeftModel)
 
 
 def unwrap_head(model: Any) -> Any:

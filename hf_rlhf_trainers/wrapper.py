@@ -7,8 +7,6 @@ from peft import PeftModel
 from torch import nn
 from transformers import PreTrainedModel
 
-from .dependencies import is_instance
-
 _PRIVATE_AND_WANTED = ("_no_split_modules", "_keys_to_ignore_on_save")
 
 
@@ -54,7 +52,7 @@ class ModelWrapper(nn.Module):
     @property
     def _hf_peft_config_loaded(self) -> bool:
         """Without this `Trainer` would refuse a quantised model, for want of an adapter."""
-        return is_instance(self.pretrained_model, "peft", "PeftModel")
+        return isinstance(self.pretrained_model, PeftModel)
 
     def num_parameters(self, only_trainable: bool = False, exclude_embeddings: bool = False) -> int:
         """As in transformers, with the wrapper's own parameters."""

@@ -11,21 +11,23 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule
+from torch.distributed.tensor import DTensor, distribute_tensor
 from transformers.integrations import deepspeed as integration
 
-from ..dependencies import is_instance, require
+from ..dependencies import require
 
 _FRUGAL_FSDP = "FSDP_CPU_RAM_EFFICIENT_LOADING"  # Leaves all but the first process without weights.
 
 
 def is_sharded(tensor: Tensor) -> bool:
     """Whether this process holds only a part of the tensor."""
-    return _is_zero3(tensor) or _is_dtensor(tensor)
+    return _is_zero3(tensor) or isinstance(tensor, DTensor)
 
 
 def has_shards(model: nn.Module) -> bool:
     """Whether running the model takes weights from other processes."""
-    return any(map(is_sharded, model.parameters())) or is_instance(model, "torch.distributed.fsdp", "FSDPModule")
+    return any(map(is_sharded, model.parameters())) or isinstance(model, FSDPModule)
 
 
 def meta_state_dict(model: nn.Module, prefix: str = "") -> dict[str, Tensor]:
@@ -41,7 +43,7 @@ def local_part(tensor: Any) -> Tensor:
     """As much of the tensor as this process holds, without a gradient."""
     if _is_zero3(tensor):
         return tensor.ds_tensor.detach()
-    return tensor.detach().to_local() if _is_dtensor(tensor) else tensor.detach()
+    return tensor.detach().to_local() if isinstance(tensor, DTensor) else tensor.detach()
 
 
 def full_tensor(tensor: Tensor) -> Tensor:
@@ -77,7 +79,7 @@ def accepting_whole_tensors(model: nn.Module) -> Iterator[None]:
 
     def load_shards(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
         for name, weight in module.named_parameters(recurse=False):
-            if is_sharded(weight) and prefix + name in state and not _is_dtensor(state[prefix + name]):
+            if is_sharded(weight) and prefix + name in state and not isinstance(state[prefix + name], DTensor):
                 _assign(weight, state[prefix + name])
                 state[prefix + name] = weight.detach()  # What remains to be done is then nothing.
 
@@ -151,9 +153,7 @@ def without_weights() -> Iterator[None]:
 
 
 def _assign(weight: Any, value: Tensor) -> None:
-    if _is_dtensor(weight):
-        from torch.distributed.tensor import distribute_tensor
-
+    if isinstance(weight, DTensor):
         value = distribute_tensor(value, weight.device_mesh, weight.placements, src_data_rank=None)
     with gathered([weight], to_change=True), torch.no_grad():
         weight.copy_(value)
@@ -161,7 +161,3 @@ def _assign(weight: Any, value: Tensor) -> None:
 
 def _is_zero3(tensor: Tensor) -> bool:
     return hasattr(tensor, "ds_id")
-
-
-def _is_dtensor(tensor: Tensor) -> bool:
-    return is_instance(tensor, "torch.distributed.tensor", "DTensor")

@@ -7,6 +7,8 @@ import copy
 import logging
 from typing import Any
 
+from peft import inject_adapter_in_model
+from peft.utils import ModulesToSaveWrapper
 from transformers import PreTrainedModel
 from transformers.utils import CONFIG_NAME
 
@@ -14,7 +16,7 @@ from ..checkpoints.folder import SavedFolder
 from ..checkpoints.formats import ADAPTER_PREFIX
 from ..checkpoints.tensor_files import tensor_shapes
 from ..introspection import is_peft_model, text_config, unwrap_head, unwrap_peft
-from .peft.setup import import_peft, keeping_trainable
+from .peft.setup import keeping_trainable
 from .peft.targets import adapted_modules
 from .precision import upcast_adapter
 from .reference.hydra import Hydra
@@ -61,9 +63,9 @@ def _adapt_towers(model: Any, tensor_names: list[str], saved: SavedFolder) -> No
     )
     with keeping_trainable(model):
         if config.target_modules:
-            import_peft().inject_adapter_in_model(config, base, name)
+            inject_adapter_in_model(config, base, name)
         for each in copied:
-            base.set_submodule(each, import_peft().utils.ModulesToSaveWrapper(base.get_submodule(each), name))
+            base.set_submodule(each, ModulesToSaveWrapper(base.get_submodule(each), name))
     for weight in model.parameters():
         weight.requires_grad |= id(weight) not in known
     upcast_adapter(model)

@@ -14,7 +14,7 @@ from hf_rlhf_trainers import AutoModelForCausalLMWithValueHead as Causal
 from hf_rlhf_trainers import AutoModelForSeq2SeqLMWithValueHead as Seq2Seq
 from hf_rlhf_trainers import SFTTrainer, ValueHead
 
-from .. import launching, tiny
+from .. import tiny
 
 KINDS = [*tiny.PACKABLE, "granite", "gemma2", "gemma3_text", "llama4_text", "bloom", "mamba", "lfm2", "t5", "bart"]
 
@@ -244,44 +244,6 @@ def test_prefix_tuning_and_a_trainers_gradient_checkpointing_are_refused():
     for each in (model, Causal.from_pretrained(model)):
         with pytest.raises(ValueError, match="does not work with gradient checkpointing"):
             SFTTrainer(each, tiny.arguments(gradient_checkpointing=True))
-
-
-@pytest.mark.launch
-def test_without_peft_everything_but_adapters_works():
-    tiny.saved(tiny.language_model())
-    launching.run(
-        "-c",
-        """
-import sys
-sys.modules["peft"] = None  # As if it were not installed.
-import pytest, torch
-from hf_rlhf_trainers import *
-from hf_rlhf_trainers.cli import main
-from tests import tiny
-
-policy = AutoModelForCausalLMWithValueHead.from_pretrained("base", num_layers_unfrozen=1)
-for trainer_class, model, rows in [
-    (SFTTrainer, policy, tiny.completions()), (RewardTrainer, RewardModel.from_backbone("base"), tiny.pairs())
-]:
-    name = trainer_class.__name__
-    args = tiny.arguments(output_dir=name, save_strategy="steps", save_steps=1)
-    trainer = trainer_class(model, args, train_dataset=rows)
-    trainer.train()
-    trainer.train(resume_from_checkpoint=f"{name}/checkpoint-1")
-    trainer.save_model()
-    assert main(["export", "--model", name, "--output_dir", f"{name}-plain"]) == 0
-ids = torch.tensor([[5, 6, 7]])
-reloaded = AutoModelForCausalLMWithValueHead.from_pretrained("SFTTrainer")
-assert torch.equal(reloaded.forward_hydra(ids).logits, policy.forward_hydra(ids).logits)
-assert reloaded.generate(ids, max_new_tokens=1).shape == (1, 4)
-assert CriticModel.from_pretrained("RewardTrainer")(ids, num_actions=2).shape == (1, 2)
-assert len(RewardScorer.from_pretrained("RewardTrainer")(["cat"])) == 1
-
-for load in (AutoModelForCausalLMWithValueHead.from_pretrained, RewardModel.from_backbone, SFTTrainer):
-    with pytest.raises(ModuleNotFoundError, match="pip install peft"):
-        load("base", peft_config={"r": 2})
-""",
-    )
 
 
 def test_top_layers_train_under_checkpointing_in_a_model_whose_stack_decides_on_the_cache():

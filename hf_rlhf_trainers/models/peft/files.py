@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from peft import PeftConfig, get_peft_model_state_dict, set_peft_model_state_dict
 from torch import Tensor
 from transformers.utils import ADAPTER_SAFE_WEIGHTS_NAME
 
@@ -17,11 +18,10 @@ from ...checkpoints.formats import ADAPTER_PREFIX, STOCK_HEAD, no_head_error
 from ...checkpoints.lineage import vocabulary_as_loaded
 from ...checkpoints.names import PROMPT_ENCODER_NAME
 from ...checkpoints.tensor_files import check_complete, check_shapes, read_tensors, under, write_tensors
-from ...dependencies import require
 from ...distributed.sharding import accepting_whole_tensors, full_state_dict, meta_state_dict
 from ...introspection import embedding_rows, head_names, token_tables
 from ..towers import renaming_for, tower_names
-from .setup import add_adapter, import_peft, wrap_in_adapter
+from .setup import add_adapter, wrap_in_adapter
 from .targets import fit_saved_targets
 
 _ENCODER = "prompt_encoder."
@@ -38,8 +38,7 @@ def load_adapter(base: Any, saved: SavedFolder, task_type: str, trainable: bool,
         new_head: The name of a classifier's score layer that `base` has no weights for. If the adapter has none
             either, it is a language model's, which can only go on training, together with a new head.
     """
-    peft = require("peft", "Loading an adapter")
-    config = peft.PeftConfig.from_pretrained(saved.name, **saved.hub_options)
+    config = PeftConfig.from_pretrained(saved.name, **saved.hub_options)
     stored, was_classifier = read_tensors(saved.adapter_file), config.task_type == "SEQ_CLS"
     weights = renamed_for(base, stored)
     config.task_type, config.inference_mode, config.base_model_name_or_path = task_type, False, None
@@ -57,7 +56,7 @@ def load_adapter(base: Any, saved: SavedFolder, task_type: str, trainable: bool,
             raise no_head_error(saved)
         model = add_adapter(base, config, task_type, adapts_towers=True)
         new = full_state_dict(model, lambda name, each: each.requires_grad or not heads.isdisjoint(name.split(".")))
-        weights = peft.get_peft_model_state_dict(model, new, save_embedding_layers=False) | weights
+        weights = get_peft_model_state_dict(model, new, save_embedding_layers=False) | weights
     else:
         model = wrap_in_adapter(base, config)
 
@@ -76,9 +75,7 @@ def write_adapter(model: Any, state: Mapping[str, Tensor], folder: Path, score: 
     """Write a `PeftModel`'s active adapter; given the weight [1, H] of a `score`, as the stock classifier's."""
     name, base = model.active_adapter, model.get_base_model()
     tables = resized_tables(model)
-    weights = import_peft().get_peft_model_state_dict(
-        model, dict(state), name, save_embedding_layers=bool(tables) or "auto"
-    )
+    weights = get_peft_model_state_dict(model, dict(state), name, save_embedding_layers=bool(tables) or "auto")
     weights |= {key: state[key] for table in tables for key in [f"{table}.weight"] if key in state}
     config = copy.deepcopy(model.peft_config[name])
     config.inference_mode, config.base_model_name_or_path = True, base.name_or_path or None
@@ -109,20 +106,20 @@ def write_prompt_encoder(model: Any, state: Mapping[str, Tensor], folder: Path) 
 
 def adapter_weights(model: Any, name: str, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """All that makes up the adapter called `name`, in the form that `set_adapter_weights` takes."""
-    weights = import_peft().get_peft_model_state_dict(model, dict(state), name, save_embedding_layers=False)
+    weights = get_peft_model_state_dict(model, dict(state), name, save_embedding_layers=False)
     return weights | {f"{_ENCODER}{key}": each for key, each in under(f"{_ENCODER}{name}.", state).items()}
 
 
 def set_adapter_weights(model: Any, name: str, weights: Mapping[str, Tensor], file: Path) -> None:
     """Load all of the adapter called `name`, or raise an error that names `file`."""
-    peft, encoder, weights = import_peft(), under(_ENCODER, weights), renamed_for(model.get_base_model(), weights)
+    encoder, weights = under(_ENCODER, weights), renamed_for(model.get_base_model(), weights)
     weights = {key: each for key, each in weights.items() if not key.startswith(_ENCODER)}
-    expected = peft.get_peft_model_state_dict(model, meta_state_dict(model), name, save_embedding_layers=False)
+    expected = get_peft_model_state_dict(model, meta_state_dict(model), name, save_embedding_layers=False)
     if not hasattr(model.peft_config[name], "target_r"):  # AdaLoRA resizes itself to what was saved.
         check_shapes(file, {key: each.shape for key, each in weights.items()}, expected)
     try:
         with accepting_whole_tensors(model):
-            report = peft.set_peft_model_state_dict(model, weights, name)
+            report = set_peft_model_state_dict(model, weights, name)
     except KeyError as error:
         raise ValueError(f"{file} lacks {error}.") from error
     except RuntimeError as error:

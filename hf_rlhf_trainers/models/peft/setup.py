@@ -4,13 +4,12 @@ import copy
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from types import ModuleType
 from typing import Any
 
+from peft import get_peft_config, get_peft_model
 from torch import nn
 
 from ...checkpoints.lineage import changed_since_loading, find_revision, forget_name, hub_options, source_of
-from ...dependencies import require
 from ...distributed.sharding import agree_on_new_weights, gathered, has_shards, loading_with
 from ...introspection import head_names, is_encoder_decoder, is_language_model, is_peft_model, unwrap_peft
 from ..precision import upcast_adapter
@@ -19,11 +18,6 @@ from .targets import fit_new_targets
 logger = logging.getLogger(__name__)
 
 BACKBONE_TASK = "FEATURE_EXTRACTION"
-
-
-def import_peft() -> ModuleType:
-    """peft, which nothing without an adapter needs."""
-    return require("peft", "peft_config")
 
 
 def language_task(model: Any) -> str:
@@ -47,11 +41,10 @@ def add_adapter(
     A classifier's head trains with it, and so do the embeddings of `new_token_ids`. Vision and audio towers get no
     adapter, unless it `adapts_towers`.
     """
-    peft = import_peft()
     if is_peft_model(model):
         raise ValueError("The model already has an adapter. Leave out peft_config to go on training that one.")
     if isinstance(peft_config, Mapping):
-        config = peft.get_peft_config({"peft_type": "LORA", **peft_config})
+        config = get_peft_config({"peft_type": "LORA", **peft_config})
     else:
         config = copy.deepcopy(peft_config)
     if task_type == BACKBONE_TASK and config.task_type == "SEQ_CLS":  # What a reward model's adapter is usually given.
@@ -79,7 +72,7 @@ def wrap_in_adapter(model: Any, config: Any) -> Any:
             ends = filter(None, (model.get_input_embeddings(), model.get_output_embeddings()))
             stack.enter_context(gathered(weight for end in ends for weight in end.parameters()))
             stack.enter_context(loading_with(None))
-        model = import_peft().get_peft_model(model, config)
+        model = get_peft_model(model, config)
     if config.is_prompt_learning and model.word_embeddings is None:  # peft looked for them in Llama 4's tower.
         model.word_embeddings = model.get_base_model().get_input_embeddings()
     upcast_adapter(model)
