@@ -47,6 +47,10 @@ class SavableWrapper(ModelWrapper, PushToHubMixin):
         task_type = language_task(self.pretrained_model)
         self.pretrained_model = add_adapter(self.pretrained_model, peft_config, task_type, new_token_ids, adapts_towers)
         self.train(self.training)
+        self._adapter_added()
+
+    def _adapter_added(self) -> None:
+        """Bring up to date what a subclass keeps about `pretrained_model`."""
 
     def enable_checkpointing(self) -> None:
         """Switch gradient checkpointing on, under the name that this release of transformers has for it."""

@@ -1,6 +1,6 @@
 """A language model that trains beside its reference, and needs no head."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -39,11 +39,7 @@ class PolicyWrapper(SavableWrapper):
         """The language model's, without the auxiliary models."""
         return self.pretrained_model.num_parameters(only_trainable, exclude_embeddings)
 
-    def add_peft_adapter(
-        self, peft_config: Any, new_token_ids: Sequence[int] = (), adapts_towers: bool = False
-    ) -> None:
-        """Freeze the language model under a new adapter, which also learns the embeddings of `new_token_ids`."""
-        super().add_peft_adapter(peft_config, new_token_ids, adapts_towers)
+    def _adapter_added(self) -> None:
         self._take_reference(under_new_adapter(self.pretrained_model))
 
     def renew_reference(self) -> None:
