@@ -1,6 +1,5 @@
 """What reward models, critics and policies with a value head share: a head that is saved and restored."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -21,8 +20,10 @@ from ..options import Tuning
 from ..saving import describe, write_model
 from .value import load_layers
 
+BUILDING_OPTIONS = ("dtype", "attn_implementation", "trust_remote_code")
 
-class ModelWithHead(SavableWrapper, ABC):
+
+class ModelWithHead(SavableWrapper):
     """A transformers model or `PeftModel`, and a head that stays outside any adapter and always trains.
 
     But for ILQL's, `forward` takes `values_only=True`, and then returns just `{"value": [rows, width]}`: the head's
@@ -52,9 +53,9 @@ class ModelWithHead(SavableWrapper, ABC):
         return self._modules[self.head_name]
 
     @property
-    @abstractmethod
     def head_layers(self) -> nn.Module:
         """The part of the head that has weights."""
+        return self.head
 
     def check_gives_values(self) -> None:
         """Raise unless the head gives one value for each token, as a reward or a critic needs."""
@@ -89,7 +90,7 @@ class ModelWithHead(SavableWrapper, ABC):
         weight, drawn = next(iter(head.values())), self._drawn_weight
         is_new = drawn is not None and torch.equal(drawn.to(weight), weight)
         settings = HeadSettings(self._public_name(), self.head_name, is_new=is_new, gives_rewards=self.gives_rewards)
-        settings = self._write_other_parts(folder, state, only_trainable, settings)
+        settings = replace(settings, **self._write_other_parts(folder, state, only_trainable))
         metadata = replace(describe(self, self.max_length), head=settings)
         backbone, score = under(BACKBONE_PREFIX, state), self._stock_score(head)
         write_model(self.pretrained_model, backbone, folder, metadata, only_trainable, score, **options)
@@ -113,11 +114,9 @@ class ModelWithHead(SavableWrapper, ABC):
             raise no_head_error(saved)
         return stored
 
-    def _write_other_parts(
-        self, folder: Path, state: Mapping[str, Tensor], only_trainable: bool, settings: HeadSettings
-    ) -> HeadSettings:
-        """Write what a subclass has besides its head, and add that to `settings`."""
-        return settings
+    def _write_other_parts(self, folder: Path, state: Mapping[str, Tensor], only_trainable: bool) -> dict[str, Any]:
+        """Write what a subclass has besides its head, and return the `HeadSettings` fields that describe it."""
+        return {}
 
     def _stock_score(self, head: Mapping[str, Tensor]) -> Tensor | None:
         """The weight with which the stock classifier would be this model, or None."""
@@ -140,6 +139,6 @@ class ModelWithHead(SavableWrapper, ABC):
 
 def refuse_loading_options(source: Any, options: Mapping[str, Any]) -> None:
     """Raise if keywords were given that apply only while weights are read."""
-    allowed = ("dtype", "attn_implementation", "trust_remote_code") if isinstance(source, PreTrainedConfig) else ()
+    allowed = BUILDING_OPTIONS if isinstance(source, PreTrainedConfig) else ()
     if given := sorted(name for name, value in options.items() if value not in (None, False) and name not in allowed):
         raise ValueError(f"{', '.join(given)} can be applied only to a model that is loaded by name.")

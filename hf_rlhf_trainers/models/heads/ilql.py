@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -10,13 +9,11 @@ from torch import Tensor, nn, stack
 
 from ...checkpoints.folder import SavedFolder
 from ...checkpoints.formats import ILQL_HEADS, StoredHead, find_ilql_heads
-from ...checkpoints.metadata import HeadSettings
 from ...checkpoints.names import HEAD_NAME
 from ...forward.hooks import last_hidden_state
 from ...introspection import final_width, vocabulary_size
-from ..options import Loading, Tuning
-from .base import refuse_loading_options
-from .language import LanguageModelWithHead, check_live_model, extended_output
+from ..options import Tuning
+from .language import LanguageModelWithHead, extended_output
 from .q_heads import ILQLHeads
 from .value import load_layers
 
@@ -44,32 +41,21 @@ class PolicyWithILQLHeads(LanguageModelWithHead):
             two_qs: Whether there are two Q heads or one. By default two, or as many as were saved.
             **options: `peft_config` and the other keywords of `Tuning` and `Loading`. The rest go to transformers.
         """
-        tuning, stored, count = Tuning.take(options), None, 1 if two_qs is False else 2
-        if isinstance(source, str | os.PathLike):
-            loading = Loading.parse(options)
-            saved = loading.folder(source)
-            source, stored = cls._open_language_model(saved, loading)[0], find_ilql_heads(saved)
-        else:
-            refuse_loading_options(source, options)
-            check_live_model(source)
-        if stored is not None:
+        tuning, count = Tuning.take(options), 1 if two_qs is False else 2
+        policy, saved, _ = cls._open_language_model(source, options)
+        if (stored := find_ilql_heads(saved) if saved else None) is not None:
             saved_count = 2 if "q_heads.1.0.weight" in stored.tensors else 1
             if two_qs is not None and count != saved_count:
                 raise ValueError(f"two_qs is {two_qs}, but {stored.file} holds {saved_count} Q heads.")
             count = saved_count
-        model = cls(source, ILQLHeads(final_width(getattr(source, "config", None)), vocabulary_size(source), count))
-        if stored is None:
+        model = cls(policy, ILQLHeads(final_width(policy.config), vocabulary_size(policy), count))
+        if saved is None or stored is None:
             model._mark_head_as_new()
         else:
             load_layers(model.head, stored)
             model.take_settings(saved)
         model._tune(tuning)
         return model
-
-    @property
-    def head_layers(self) -> nn.Module:
-        """All the heads."""
-        return self.head
 
     def forward(
         self,
@@ -140,10 +126,8 @@ class PolicyWithILQLHeads(LanguageModelWithHead):
         if (settings := saved.metadata.head) is not None and settings.beta is not None:
             self.beta = settings.beta
 
-    def _write_other_parts(
-        self, folder: Path, state: Mapping[str, Tensor], only_trainable: bool, settings: HeadSettings
-    ) -> HeadSettings:
-        return replace(settings, beta=self.beta)
+    def _write_other_parts(self, folder: Path, state: Mapping[str, Tensor], only_trainable: bool) -> dict[str, Any]:
+        return {"beta": self.beta}
 
 
 class AutoModelForCausalLMWithILQLHeads(PolicyWithILQLHeads):

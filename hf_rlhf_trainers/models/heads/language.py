@@ -1,6 +1,6 @@
 """What language models with heads of ours share: opening, running and generating."""
 
-from abc import abstractmethod
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import field, make_dataclass
 from functools import cache
@@ -9,7 +9,7 @@ from typing import Any, Self
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
-from ...checkpoints.folder import SavedFolder
+from ...checkpoints.folder import SavedFolder, is_name
 from ...forward.hooks import in_eval_mode
 from ...introspection import check_has_decoder, is_encoder_decoder, is_language_model, virtual_tokens
 from ..classes import language_model_class
@@ -19,10 +19,10 @@ from ..peft.setup import language_task
 from ..policy_wrapper import unwrapped
 from ..pretrained import build_model, open_model, read_config
 from ..quantization import prepare_quantized
-from .base import ModelWithHead
+from .base import BUILDING_OPTIONS, ModelWithHead, refuse_loading_options
 
 
-class LanguageModelWithHead(ModelWithHead):
+class LanguageModelWithHead(ModelWithHead, ABC):
     """A causal language model or an encoder-decoder, and a head.
 
     Every `forward` takes `within=f`, and then returns just `f()`. A trainer thereby makes several passes through the
@@ -47,9 +47,7 @@ class LanguageModelWithHead(ModelWithHead):
     def from_config(cls, config: PreTrainedConfig, **options: Any) -> Self:
         """Build a model with random weights. `options` are those of `from_pretrained` that need no saved weights."""
         cls._check_kind(config)
-        building = {
-            name: options.pop(name) for name in ("dtype", "attn_implementation", "trust_remote_code") if name in options
-        }
+        building = {name: options.pop(name) for name in BUILDING_OPTIONS if name in options}
         return cls.from_pretrained(build_model(language_model_class(config), config, **building), **options)
 
     @classmethod
@@ -80,27 +78,31 @@ class LanguageModelWithHead(ModelWithHead):
         check_has_decoder(config)
 
     @classmethod
-    def _open_language_model(cls, saved: SavedFolder, loading: Loading) -> tuple[Any, Mapping[str, Tensor]]:
-        """The model with its adapter, and `Opened.overwritten`."""
+    def _open_language_model(
+        cls, source: Any, options: dict[str, Any]
+    ) -> tuple[Any, SavedFolder | None, Mapping[str, Tensor]]:
+        """The model with its adapter, its folder unless it is a live one, and `Opened.overwritten`."""
+        if not is_name(source):
+            refuse_loading_options(source, options)
+            if not hasattr(source, "config"):
+                raise TypeError(f"Expected a name or a model, not {type(source).__name__}. from_config takes a config.")
+            return source, None, {}
+        loading = Loading.parse(options)
+        saved = loading.folder(source)
         cls._check_kind(config := read_config(saved, loading))
         opened = open_model(language_model_class(config), saved, loading)
         opened.check()
         if not saved.adapter_config:
-            return opened.model, opened.overwritten
+            return opened.model, saved, opened.overwritten
         prepare_quantized(opened.model)
-        return load_adapter(opened.model, saved, language_task(opened.model), trainable=True).eval(), opened.overwritten
+        adapted = load_adapter(opened.model, saved, language_task(opened.model), trainable=True)
+        return adapted.eval(), saved, opened.overwritten
 
     def _without_prompt(self, values: Tensor, inputs: Mapping[str, Any]) -> Tensor:
         """[rows, length, ...] without what prompt tuning put in front."""
         names = ("decoder_input_ids", "decoder_inputs_embeds", "labels") if is_encoder_decoder(self) else ()
         tokens = next((inputs[name] for name in (*names, "input_ids", "inputs_embeds") if name in inputs), None)
         return values[:, -tokens.shape[1] :] if virtual_tokens(self) and tokens is not None else values
-
-
-def check_live_model(source: Any) -> None:
-    """Raise unless `source`, which is no name, is a model."""
-    if not hasattr(source, "config"):
-        raise TypeError(f"Expected a name or a model, not {type(source).__name__}. from_config takes a config.")
 
 
 def extended_output(output_class: Any, added: tuple[str, ...], fields: Mapping[str, Any]) -> Any:

@@ -4,7 +4,6 @@ import logging
 import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -14,17 +13,15 @@ from transformers.modeling_outputs import CausalLMOutput
 
 from ...checkpoints.folder import SavedFolder
 from ...checkpoints.formats import VALUE_HEAD, find_head
-from ...checkpoints.metadata import HeadSettings
 from ...checkpoints.names import REFERENCE_NAME
 from ...checkpoints.tensor_files import read_tensors, tensor_shapes, under, write_tensors
 from ...forward.hooks import in_eval_mode, last_hidden_state
 from ...introspection import final_width, is_encoder_decoder, is_peft_model, virtual_tokens
-from ..options import Loading, Tuning
+from ..options import Tuning
 from ..quantization import is_quantized
 from ..reference.adapters import AdapterCopy, AdapterOff, Reference, copy_of_adapter, under_new_adapter
 from ..reference.hydra import Hydra, trlx_layer_count
-from .base import refuse_loading_options
-from .language import LanguageModelWithHead, check_live_model, extended_output
+from .language import LanguageModelWithHead, extended_output
 from .value import ValueHead, stored_layers
 
 logger = logging.getLogger(__name__)
@@ -71,21 +68,11 @@ class PolicyWithValueHead(LanguageModelWithHead):
         """
         tuning = Tuning.take(options)
         count = None if num_layers_unfrozen == -1 else num_layers_unfrozen  # trlx's word for all of them.
-        if isinstance(source, str | os.PathLike):
-            loading = Loading.parse(options)
-            saved = loading.folder(source)
-            model, overwritten = cls._open(saved, loading, value_head_type, summary_dropout_prob)
-            if new_reference or find_head(saved) is None or not model._open_reference(saved, count, overwritten):
-                model._start_reference(count)
-                model._reference_is_in_base = count is not None and not overwritten
-        else:
-            refuse_loading_options(source, options)
-            check_live_model(source)
-            head_type = value_head_type or "linear"
-            head = ValueHead(source.config, value_head_type=head_type, summary_dropout_prob=summary_dropout_prob)
-            model = cls(source, head)
-            model._mark_head_as_new()
+        policy, saved, overwritten = cls._open_language_model(source, options)
+        model = cls._with_head(policy, saved, value_head_type, summary_dropout_prob)
+        if new_reference or not saved or not find_head(saved) or not model._open_reference(saved, count, overwritten):
             model._start_reference(count)
+            model._reference_is_in_base = saved is not None and count is not None and not overwritten
         model._tune(tuning)
         return model
 
@@ -191,12 +178,9 @@ class PolicyWithValueHead(LanguageModelWithHead):
         self._load_reference(saved)
 
     @classmethod
-    def _open(
-        cls, saved: SavedFolder, loading: Loading, head_type: str | None, dropout: float | None
-    ) -> tuple[Self, Mapping[str, Tensor]]:
-        """The model without a reference, and `Opened.overwritten`."""
-        policy, overwritten = cls._open_language_model(saved, loading)
-        settings, stored = saved.metadata.head, find_head(saved)
+    def _with_head(cls, policy: Any, saved: SavedFolder | None, head_type: str | None, dropout: float | None) -> Self:
+        """`policy` with its saved head or a new one, and without a reference."""
+        settings, stored = (saved.metadata.head, find_head(saved)) if saved else (None, None)
         dropout = settings.dropout if dropout is None and settings is not None else dropout
         head = ValueHead(policy.config, value_head_type=head_type or "linear", summary_dropout_prob=dropout)
         if stored is not None:
@@ -205,13 +189,13 @@ class PolicyWithValueHead(LanguageModelWithHead):
                 raise ValueError(f"value_head_type is {head_type!r}, but {stored.file} holds the other type of head.")
             head.summary = layers
         model = cls(policy, head)
-        if stored is None:
+        if saved is None or stored is None:
             model._mark_head_as_new()
-        else:
-            model.take_settings(saved)
-        if stored is not None and any(name.startswith("ilql_heads.") for name in tensor_shapes(stored.file)):
+            return model
+        model.take_settings(saved)
+        if any(name.startswith("ilql_heads.") for name in tensor_shapes(stored.file)):
             logger.warning(f"{saved} has ILQL heads. Its V head is now the value head, and its Q heads are left out.")
-        return model, overwritten
+        return model
 
     def _start_reference(self, count: int | None) -> None:
         """Take the model as it is now for the reference."""
@@ -266,19 +250,16 @@ class PolicyWithValueHead(LanguageModelWithHead):
                 "the model as that run did."
             )
 
-    def _write_other_parts(
-        self, folder: Path, state: Mapping[str, Tensor], only_trainable: bool, settings: HeadSettings
-    ) -> HeadSettings:
+    def _write_other_parts(self, folder: Path, state: Mapping[str, Tensor], only_trainable: bool) -> dict[str, Any]:
         is_in_base = only_trainable and self._reference_is_in_base
         if tensors := {} if is_in_base else self.reference.tensors(self.pretrained_model, state):
             write_tensors(folder / REFERENCE_NAME, tensors)
-        return replace(
-            settings,
-            dropout=self.head.summary_dropout_prob,
-            reference=self.reference.kind,
-            reference_is_saved=bool(tensors),
-            num_layers_unfrozen=self.num_layers_unfrozen,
-        )
+        return {
+            "dropout": self.head.summary_dropout_prob,
+            "reference": self.reference.kind,
+            "reference_is_saved": bool(tensors),
+            "num_layers_unfrozen": self.num_layers_unfrozen,
+        }
 
     def _reference_logits(self, inputs: Mapping[str, Any], shared: Any = None) -> Tensor:
         if inputs.keys() & {"past_key_values", "cache"}:
