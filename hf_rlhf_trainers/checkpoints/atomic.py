@@ -21,13 +21,8 @@ from .names import EXTRA_WEIGHTS, PICKLED_HEAD_NAME
 STAGING_NAME = "_saving"  # `Trainer` uploads nothing that starts with an underscore.
 _MANIFEST_NAME = "_manifest.json"
 _FULL_WEIGHTS = re.compile(r"(model|pytorch_model)(-\d{5}-of-\d{5})?\.(safetensors|bin)(\.index\.json)?")
-_OTHER_WEIGHTS = {
-    ADAPTER_CONFIG_NAME,
-    ADAPTER_SAFE_WEIGHTS_NAME,
-    ADAPTER_WEIGHTS_NAME,
-    PICKLED_HEAD_NAME,
-    *EXTRA_WEIGHTS,
-}
+_ADAPTER_FILES = (ADAPTER_CONFIG_NAME, ADAPTER_SAFE_WEIGHTS_NAME, ADAPTER_WEIGHTS_NAME)
+_OTHER_WEIGHTS = {*_ADAPTER_FILES, PICKLED_HEAD_NAME, *EXTRA_WEIGHTS}
 
 
 @contextmanager

@@ -117,12 +117,10 @@ class SavedFolder:
 
     def place(self, tensor_name: str) -> Path:
         """For an error: the file that holds a full model's tensor, or else the one that should list it."""
-        return Path(self.name, self.stored.get(tensor_name) or self._listing)
-
-    @property
-    def _listing(self) -> str:
-        file = self.file(SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME, WEIGHTS_NAME, WEIGHTS_INDEX_NAME)
-        return SAFE_WEIGHTS_NAME if file is None else file.name
+        if name := self.stored.get(tensor_name):
+            return Path(self.name, name)
+        listing = self.file(SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME, WEIGHTS_NAME, WEIGHTS_INDEX_NAME)
+        return Path(self.name, SAFE_WEIGHTS_NAME if listing is None else listing.name)
 
 
 def is_name(source: Any) -> bool:

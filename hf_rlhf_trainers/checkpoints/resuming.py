@@ -62,11 +62,12 @@ def check_whole(folder: str | Path, need_optimizer: bool = True) -> None:
         raise ValueError(f"{sentinel} says that the checkpoint was not finished.")
     saved.required(TRAINER_STATE_NAME)
     for file in sorted([*Path(folder).iterdir(), *Path(folder).glob(f"{CRITIC_FOLDER}/*")]):
+        is_training_state = file.name in (OPTIMIZER_NAME, SCHEDULER_NAME) or file.match("rng_state*.pth")
         if file.suffix == ".safetensors":
             tensor_shapes(file)
         elif file.name in (TRAINER_STATE_NAME, ARGUMENTS_NAME, ROLLOUT_STATE_NAME, GIVEN_REFERENCE_NAME):
             saved.json(file.name)
-        elif _is_training_state(file) and not zipfile.is_zipfile(file):
+        elif is_training_state and not zipfile.is_zipfile(file):
             raise ValueError(f"{file} is truncated or damaged.")
     if _backend_of(folder) is None:
         _check_weights_exist(saved)
@@ -94,17 +95,8 @@ def has_optimizer(folder: str | Path) -> bool:
 
 def _backend_of(folder: str | Path) -> str | None:
     """`DeepSpeed` or `FSDP` if the checkpoint's optimizer is in that backend's own files."""
-    patterns = {
-        "global_step*": "DeepSpeed",
-        "pytorch_model_fsdp*": "FSDP",
-        "optimizer.bin": "FSDP",
-        "optimizer_0": "FSDP",
-    }
-    return next((backend for pattern, backend in patterns.items() if any(Path(folder).glob(pattern))), None)
-
-
-def _is_training_state(file: Path) -> bool:
-    return file.name in (OPTIMIZER_NAME, SCHEDULER_NAME) or file.match("rng_state*.pth")
+    patterns = {"DeepSpeed": ["global_step*"], "FSDP": ["pytorch_model_fsdp*", "optimizer.bin", "optimizer_0"]}
+    return next((backend for backend in patterns for each in patterns[backend] if any(Path(folder).glob(each))), None)
 
 
 def _check_weights_exist(saved: SavedFolder) -> None:

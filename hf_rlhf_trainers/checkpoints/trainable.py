@@ -13,7 +13,7 @@ from ..distributed.sharding import load_state, meta_state_dict
 from .folder import SavedFolder
 from .lineage import changed_since_loading, find_revision, hub_options
 from .names import TRAINABLE_NAME
-from .tensor_files import check_complete, check_shapes, write_tensors
+from .tensor_files import check_shapes, write_tensors
 from .weights import absent_parameters
 
 _SAMPLES = 64
@@ -75,12 +75,6 @@ def load_trainable(model: Any, tensors: Mapping[str, Tensor], file: Path) -> Non
         raise ValueError(f"{file} holds {strangers[:5]}, which {type(model).__name__} does not have.")
     check_shapes(file, {name: tensor.shape for name, tensor in tensors.items()}, state)
     load_state(model, tensors)
-
-
-def restore_trainable(model: Any, tensors: Mapping[str, Tensor], file: Path) -> None:
-    """As `load_trainable`, for a run that goes on: everything that trains must be there."""
-    check_complete(file, tensors, {name: each for name, each in model.named_parameters() if each.requires_grad})
-    load_trainable(model, tensors, file)
 
 
 def frozen_digest(model: Any, state: Mapping[str, Tensor], written: Collection[str]) -> str:

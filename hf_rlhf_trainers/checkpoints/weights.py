@@ -9,13 +9,6 @@ from .folder import SavedFolder
 from .tensor_files import check_shapes, read_tensors, tensor_shapes
 
 
-def check_stored_shapes(model: Any, saved: SavedFolder) -> None:
-    """Raise if a file is truncated, or holds one of the model's tensors in another shape."""
-    state = meta_state_dict(model)
-    for file in saved.stored_files:
-        check_shapes(file, tensor_shapes(file), state)
-
-
 def absent_parameters(model: Any, names: Collection[str]) -> list[str]:
     """The parameters of `model` that are not among `names`, under any name that they have in memory."""
     state = model.state_dict(keep_vars=True)
@@ -29,7 +22,9 @@ def restore_weights(model: Any, saved: SavedFolder) -> None:
     """Load a full model's folder into `model`."""
     if not saved.stored:
         raise ValueError(f"{saved.place('')} is missing.")
-    check_stored_shapes(model, saved)
+    state = meta_state_dict(model)
+    for file in saved.stored_files:  # Before anything is loaded, so that a damaged file leaves the model as it was.
+        check_shapes(file, tensor_shapes(file), state)
     if absent_parameters(model, saved.stored):
         _restore_converted(model, saved)
     else:

@@ -15,9 +15,8 @@ def without_dropout(model: nn.Module) -> Iterator[None]:
 
     Setting every `nn.Dropout` to 0 would miss functional dropout, router jitter and int8's other kernel.
     """
-    layers = [
-        each for each in model.train().modules() if isinstance(each, GradientCheckpointingLayer) and each.training
-    ]
+    model.train()
+    layers = [each for each in model.modules() if isinstance(each, GradientCheckpointingLayer) and each.training]
     with in_eval_mode(model), ExitStack() as stack:
         model.training = True
         for layer in layers:

@@ -2,6 +2,7 @@
 
 import os
 from dataclasses import dataclass, field, replace
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -159,9 +160,7 @@ def _as_classifier(name: str, options: dict[str, Any], tokenizer: Any, export: E
         # Folded into the mean, the bias is not lost on `RewardScorer`.
         folded = replace(applied, mean=applied.mean - bias, std=applied.divisor)
         folded.store(classifier.config)
-        causes = [
-            cause for cause, applies in (("head's bias", bias), ("normalisation", applied is normalization)) if applies
-        ]
+        causes = compress(("head's bias", "normalisation"), (bias, applied is normalization))
         export.differences.append(
             f"The stock class has no place for the {' or the '.join(causes)}. The trained score is "
             f"(logit - mean) / std, with mean = {folded.mean:.9g} and std = {folded.std:.9g}; rankings are the same. "

@@ -14,7 +14,7 @@ from ..checkpoints.folder import SavedFolder, is_name
 from ..checkpoints.formats import VALUE_HEAD, find_head, no_head_error
 from ..checkpoints.lineage import hub_options, source_of
 from ..distributed.sharding import without_weights
-from ..introspection import head_names, is_encoder_decoder, unwrap_peft
+from ..introspection import head_names, unwrap_peft
 from .classes import backbone_class, has_classifier, language_model_class
 from .heads.base import ModelWithHead
 from .heads.policy import AutoModelForCausalLMWithValueHead, AutoModelForSeq2SeqLMWithValueHead
@@ -37,7 +37,7 @@ def load_language_model(name: Name, **options: Any) -> Any:
     loading = Loading.parse(options)
     saved = loading.folder(name)
     if (head := find_head(saved)) is not None and head.name == VALUE_HEAD:
-        return _load_policy(name, options)
+        return with_heads(VALUE_HEAD_CLASSES, name, **options)
     opened = open_model(language_model_class(read_config(saved, loading)), saved, loading)
     opened.check(may_be_new=head_names(opened.model))
     if new := sorted(opened.missing | opened.misshapen):
@@ -69,7 +69,9 @@ def load_reward_model(name: Name, for_training: bool, **options: Any) -> Any:
         logger.warning(f"The head of {name} was saved as it was drawn, untrained, so its scores are random.")
     elif not for_training and head.name == VALUE_HEAD and saved.metadata.head and not saved.metadata.head.gives_rewards:
         logger.warning(f"{name} is a policy, so its scores are the values that it expects, and no learnt reward.")
-    return _load_policy(name, options) if head.name == VALUE_HEAD else RewardModel.from_pretrained(name, **options)
+    if head.name == VALUE_HEAD:
+        return with_heads(VALUE_HEAD_CLASSES, name, **options)
+    return RewardModel.from_pretrained(name, **options)
 
 
 def build_reward_model(config: Any, **options: Any) -> Any:
@@ -90,12 +92,8 @@ def with_heads(classes: tuple[Any, Any], source: Any, **options: Any) -> Any:
     if isinstance(source, PreTrainedConfig):
         return classes[source.is_encoder_decoder].from_config(source, **options)
     loading = Loading.parse(options)
-    is_seq2seq = (
-        read_config(loading.folder(source), loading).is_encoder_decoder
-        if is_name(source)
-        else is_encoder_decoder(source)
-    )
-    return classes[bool(is_seq2seq)].from_pretrained(source, **options)
+    config = read_config(loading.folder(source), loading) if is_name(source) else getattr(source, "config", None)
+    return classes[bool(getattr(config, "is_encoder_decoder", False))].from_pretrained(source, **options)
 
 
 def load_critic(source: Any) -> CriticModel:
@@ -156,10 +154,6 @@ def load_processor_files(model: Any, tokenizer: Any, saved: SavedFolder | None =
 def own_tokenizer(model: Any) -> Any:
     """The tokenizer that was saved where a live model was read, or None."""
     return load_tokenizer(getattr(model, "name_or_path", ""), **hub_options(model))
-
-
-def _load_policy(name: Name, options: dict[str, Any]) -> Any:
-    return with_heads(VALUE_HEAD_CLASSES, name, **options)
 
 
 def _load_classifier(saved: SavedFolder, loading: Loading, for_training: bool) -> Any:

@@ -58,9 +58,8 @@ def _adapt_towers(model: Any, tensor_names: list[str], saved: SavedFolder) -> No
     config.target_modules, config.exclude_modules = adapted_modules(base, tensor_names), None
     if not copied and not config.target_modules:
         return
-    vars(config).update(
-        dict.fromkeys({"modules_to_save", "target_parameters", "trainable_token_indices"} & {*vars(own)})
-    )
+    for option in {"modules_to_save", "target_parameters", "trainable_token_indices"} & {*vars(own)}:
+        setattr(config, option, None)
     with keeping_trainable(model):
         if config.target_modules:
             inject_adapter_in_model(config, base, name)

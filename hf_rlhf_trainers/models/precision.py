@@ -1,6 +1,7 @@
 """Keeping what is trained in a precision that can be trained."""
 
 import logging
+from functools import partial
 from itertools import compress
 from typing import Any
 
@@ -90,18 +91,12 @@ def compute_in_fp32(module: nn.Module, output_dtype: torch.dtype | None) -> None
     """Hold `module` in fp32 inside a half-precision model, to which it hands back `output_dtype` if that is given."""
     module.float().register_forward_pre_hook(_inputs_to_fp32)
     if output_dtype is not None:
-        module.register_forward_hook(_OutputTo(output_dtype))
+        module.register_forward_hook(partial(_output_to, output_dtype))
 
 
 def _inputs_to_fp32(_module: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
-    return tuple(
-        value.float() if isinstance(value, Tensor) and value.is_floating_point() else value for value in inputs
-    )
+    return tuple(each.float() if isinstance(each, Tensor) and each.is_floating_point() else each for each in inputs)
 
 
-class _OutputTo:
-    def __init__(self, dtype: torch.dtype) -> None:
-        self.dtype = dtype
-
-    def __call__(self, _module: nn.Module, _inputs: Any, output: Any) -> Any:
-        return output.to(self.dtype) if isinstance(output, Tensor) else output
+def _output_to(dtype: torch.dtype, _module: nn.Module, _inputs: Any, output: Any) -> Any:
+    return output.to(dtype) if isinstance(output, Tensor) else output

@@ -27,6 +27,8 @@ from .options import Loading
 from .quantization import is_quantized, quantization_config, saved_quantization_config
 from .towers import drop_towers, has_text_only_class, in_towers
 
+_BASE_HINT = " If it holds only trainable parameters, pass base_model."
+
 
 @dataclass
 class Opened:
@@ -48,16 +50,10 @@ class Opened:
 
     def check(self, may_be_new: Collection[str] = ()) -> None:
         """Raise if a tensor is random, unless it belongs to a module with one of these names."""
-        for names, error in (
-            (self.misshapen, "holds {} in another shape than its config says"),
-            (self.missing, "lacks {}"),
-        ):
+        errors = ("holds {} in another shape than its config says", "lacks {}")
+        for names, error in zip((self.misshapen, self.missing), errors, strict=True):
             if lost := sorted(name for name in names if not {*may_be_new, "pooler"} & set(name.split("."))):
-                hint = (
-                    " If it holds only trainable parameters, pass base_model."
-                    if self.source.file(PICKLED_HEAD_NAME)
-                    else ""
-                )
+                hint = _BASE_HINT if self.source.file(PICKLED_HEAD_NAME) else ""
                 raise ValueError(f"{self.source.place(lost[0])} {error.format(lost[:5])}.{hint}")
 
 
@@ -90,7 +86,7 @@ def base_of(saved: SavedFolder, loading: Loading) -> SavedFolder | None:
         name: Any = loading.base_model
     elif not is_partial:
         if saved.is_local and not saved.file(CONFIG_NAME):
-            hint = " If it holds only trainable parameters, pass base_model." if saved.stored else ""
+            hint = _BASE_HINT if saved.stored else ""
             raise ValueError(f"{Path(saved.name, CONFIG_NAME)} is missing.{hint}")
         return None
     elif not (name := saved.adapter_config.get("base_model_name_or_path") or saved.metadata.base_model):
@@ -135,11 +131,6 @@ def restore_normalization(model: Any, saved: SavedFolder) -> None:
     Normalization(**saved.metadata.normalization or {}).store(model.config)
 
 
-def trainable_file(saved: SavedFolder) -> Path:
-    """The file of a folder that holds only trainable parameters."""
-    return saved.required(TRAINABLE_NAME if saved.metadata.base_model else WEIGHTS_NAME)
-
-
 def _open_full(auto_class: Any, saved: SavedFolder, loading: Loading, config: Any) -> Opened:
     options = {"dtype": loading.dtype or "auto", **loading.model_options}
     if (quantization := _quantization(saved, loading)) is not None:
@@ -181,7 +172,8 @@ def _open_full(auto_class: Any, saved: SavedFolder, loading: Loading, config: An
 def _open_trainable(auto_class: Any, saved: SavedFolder, base: SavedFolder, loading: Loading) -> Opened:
     if _quantization(saved, loading) is not None:
         raise ValueError(f"{saved} holds only trainable parameters, which cannot be quantised. Export it first.")
-    file, metadata = trainable_file(saved), saved.metadata
+    metadata = saved.metadata
+    file = saved.required(TRAINABLE_NAME if metadata.base_model else WEIGHTS_NAME)
     if base_of(base, loading) is None and metadata.base_model:
         opened = _open_full(auto_class, base, loading, read_config(saved, replace(loading, base_model=base.name)))
     else:
@@ -189,9 +181,8 @@ def _open_trainable(auto_class: Any, saved: SavedFolder, base: SavedFolder, load
     model = opened.model
     tensors = _fit_names(model, read_tensors(file))
     state = model.state_dict(keep_vars=True)
-    opened.overwritten = {
-        name: full_tensor(state[name]) for name in tensors if name in state and not state[name].is_meta
-    }
+    loaded = (name for name in tensors if name in state and not state[name].is_meta)
+    opened.overwritten = {name: full_tensor(state[name]) for name in loaded}
     load_trainable(model, tensors, file)
     frozen = set(absent_parameters(model, tensors))
     for name, parameter in model.named_parameters():
@@ -219,9 +210,8 @@ def _fit_names(model: Any, tensors: dict[str, torch.Tensor]) -> dict[str, torch.
 def _is_as_saved(model: Any, saved: SavedFolder) -> bool:
     is_whole = not has_shards(model) and not any(parameter.is_meta for parameter in model.parameters())
     is_same_class = saved.json(CONFIG_NAME).get("architectures") == [type(model).__name__]
-    return (
-        is_whole and is_same_class and not is_quantized(model) and str(model.dtype) == f"torch.{saved.metadata.dtype}"
-    )
+    is_same_dtype = str(model.dtype) == f"torch.{saved.metadata.dtype}"
+    return is_whole and is_same_class and is_same_dtype and not is_quantized(model)
 
 
 def _quantized_as_trained(saved: SavedFolder, base: SavedFolder, loading: Loading) -> Loading:
@@ -238,9 +228,8 @@ def _quantization(saved: SavedFolder, loading: Loading) -> Any:
     dtype = loading.dtype
     if dtype in (None, "auto"):
         dtype = read_config(saved, loading).dtype or torch.float32
-    return quantization_config(
-        4 if loading.load_in_4bit else 8, getattr(torch, dtype) if isinstance(dtype, str) else dtype
-    )
+    compute_dtype = getattr(torch, dtype) if isinstance(dtype, str) else dtype
+    return quantization_config(4 if loading.load_in_4bit else 8, compute_dtype)
 
 
 def _layers_of_a_deep_head(config: Any, loading: Loading) -> list[str] | None:

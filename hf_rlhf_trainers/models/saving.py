@@ -14,8 +14,8 @@ from ..checkpoints.formats import STOCK_HEAD
 from ..checkpoints.lineage import hub_options
 from ..checkpoints.metadata import Metadata
 from ..checkpoints.names import BASE_FOLDER, TRAINABLE_NAME
-from ..checkpoints.tensor_files import is_shard, read_tensors
-from ..checkpoints.trainable import origin, restore_trainable, write_trainable
+from ..checkpoints.tensor_files import check_complete, is_shard, read_tensors
+from ..checkpoints.trainable import load_trainable, origin, write_trainable
 from ..checkpoints.weights import absent_parameters, restore_weights
 from ..distributed.sharding import full_state_dict, without_weights
 from ..introspection import is_language_model, is_peft_model, text_config, token_tables, unwrap_peft
@@ -111,10 +111,13 @@ def complete_adapter(model: Any, state: Mapping[str, Tensor], folder: Path) -> N
 def restore_model(model: Any, saved: SavedFolder) -> None:
     """Load what `write_model` or the stock classes wrote into a live model of the same build."""
     if is_peft_model(model):
-        restore_adapter(model, saved)
+        restore_adapter(model, read_tensors(saved.adapter_file), saved)
     elif saved.metadata.base_model:
         file = saved.required(TRAINABLE_NAME)
-        restore_trainable(model, read_tensors(file), file)
+        tensors = read_tensors(file)
+        # The run goes on, so everything that trains must be there.
+        check_complete(file, tensors, {name: each for name, each in model.named_parameters() if each.requires_grad})
+        load_trainable(model, tensors, file)
     elif not is_quantized(model):  # Which cannot have changed.
         restore_weights(model, saved)
 

@@ -25,6 +25,7 @@ from .setup import add_adapter, wrap_in_adapter
 from .targets import fit_saved_targets
 
 _ENCODER = "prompt_encoder."
+_SCORE = f"{ADAPTER_PREFIX}{STOCK_HEAD}."
 
 
 def load_adapter(base: Any, saved: SavedFolder, task_type: str, trainable: bool, new_head: str | None = None) -> Any:
@@ -45,9 +46,7 @@ def load_adapter(base: Any, saved: SavedFolder, task_type: str, trainable: bool,
     fit_saved_targets(config, base, under(ADAPTER_PREFIX, weights), is_renamed=weights.keys() != stored.keys())
     if was_classifier and task_type != "SEQ_CLS":
         config.modules_to_save = [name for name in config.modules_to_save or () if name != STOCK_HEAD] or None
-        weights = {
-            name: each for name, each in weights.items() if not name.startswith(f"{ADAPTER_PREFIX}{STOCK_HEAD}.")
-        }
+        weights = {name: each for name, each in weights.items() if not name.startswith(_SCORE)}
     _match_vocabulary(base, weights)
 
     heads = {*head_names(base), "pooler"}
@@ -62,13 +61,8 @@ def load_adapter(base: Any, saved: SavedFolder, task_type: str, trainable: bool,
 
     if _prompt_encoder(model, model.active_adapter) and not saved.file(PROMPT_ENCODER_NAME):
         config.inference_mode = not trainable  # It then reads the saved prompt itself.
-    _set(model, weights, saved)
+    restore_adapter(model, weights, saved)
     return model if trainable else model.requires_grad_(False)
-
-
-def restore_adapter(model: Any, saved: SavedFolder) -> None:
-    """Load the weights in `saved` into the active adapter of a `PeftModel`."""
-    _set(model, read_tensors(saved.adapter_file), saved)
 
 
 def write_adapter(model: Any, state: Mapping[str, Tensor], folder: Path, score: Tensor | None = None) -> None:
@@ -80,8 +74,9 @@ def write_adapter(model: Any, state: Mapping[str, Tensor], folder: Path, score: 
     config = copy.deepcopy(model.peft_config[name])
     config.inference_mode, config.base_model_name_or_path = True, base.name_or_path or None
     if score is not None and not config.is_prompt_learning:
-        weights = {f"{_task_prefix(base)}{key}": each for key, each in under(ADAPTER_PREFIX, weights).items()}
-        weights[f"{ADAPTER_PREFIX}{STOCK_HEAD}.weight"] = score
+        prefix = f"{ADAPTER_PREFIX}{base.base_model_prefix}."
+        weights = {f"{prefix}{key}": each for key, each in under(ADAPTER_PREFIX, weights).items()}
+        weights[f"{_SCORE}weight"] = score
         config.task_type, config.modules_to_save = "SEQ_CLS", [*(config.modules_to_save or ()), STOCK_HEAD]
         if isinstance(getattr(config, "target_modules", None), str):  # A pattern is matched against the whole name.
             config.target_modules = list(model.targeted_module_names)
@@ -145,7 +140,8 @@ def base_weights(model: Any, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return weights
 
 
-def _set(model: Any, weights: dict[str, Tensor], saved: SavedFolder) -> None:
+def restore_adapter(model: Any, weights: Mapping[str, Tensor], saved: SavedFolder) -> None:
+    """Load `weights`, which come from `saved`, and any prompt encoder into the active adapter of a `PeftModel`."""
     name = model.active_adapter
     set_adapter_weights(model, name, weights, saved.adapter_file)
     if (expected := _prompt_encoder(model, name)) and not model.active_peft_config.inference_mode:
@@ -169,10 +165,6 @@ def renamed_for(base: Any, weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
     rename, inner = renaming_for(base), under(ADAPTER_PREFIX, weights)
     others = {name: tensor for name, tensor in weights.items() if not name.startswith(ADAPTER_PREFIX)}
     return others | {f"{ADAPTER_PREFIX}{rename(name)}": tensor for name, tensor in inner.items()}
-
-
-def _task_prefix(backbone: Any) -> str:
-    return f"{ADAPTER_PREFIX}{backbone.base_model_prefix}."
 
 
 def _match_vocabulary(base: Any, weights: Mapping[str, Any]) -> None:

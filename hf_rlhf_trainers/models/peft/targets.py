@@ -83,12 +83,8 @@ def _fused_weights(module: nn.Module) -> list[str]:
 def _unadaptable_layers(model: Any) -> list[str]:
     """Llama 4's and Phi-MoE's routers return tuples, and Mamba's kernels never call `out_proj`."""
     is_mamba = model.config.model_type in _MAMBA_TYPES
-    linear = ((name, layer) for name, layer in model.named_modules() if isinstance(layer, nn.Linear))
-    return [
-        name
-        for name, layer in linear
-        if type(layer).__name__.endswith("Router") or (is_mamba and name.endswith(".out_proj"))
-    ]
+    linear = {name: type(layer).__name__ for name, layer in model.named_modules() if isinstance(layer, nn.Linear)}
+    return [name for name in linear if linear[name].endswith("Router") or (is_mamba and name.endswith(".out_proj"))]
 
 
 def _leave_out_towers(config: Any, model: Any, towers: list[str]) -> None:

@@ -26,6 +26,7 @@ from .adapters import Reference, check_frozen
 logger = logging.getLogger(__name__)
 
 _FINAL_NORMS = ("norm", "ln_f", "final_layer_norm")
+_DEPTH_NAMES = ("num_hidden_layers", "num_decoder_layers", "decoder_layers")
 
 
 class Hydra(Reference):
@@ -58,9 +59,8 @@ class Hydra(Reference):
             self._copy(policy, f"{self.layers_name}.{index}")
         if count:
             decoder = policy.get_decoder() if is_encoder_decoder(policy) else policy
-            (layers[self.depth - 1] if self.depth else decoder.get_input_embeddings()).register_forward_hook(
-                _start_of_graph
-            )
+            trunk_end = layers[self.depth - 1] if self.depth else decoder.get_input_embeddings()
+            trunk_end.register_forward_hook(_start_of_graph)
 
     def top_layers(self, policy: Any) -> nn.Module:
         """The layers that train."""
@@ -185,10 +185,7 @@ def _decoder_layers(policy: Any) -> tuple[str, nn.ModuleList]:
     is_in_tower = in_towers(policy)
     modules = ((name, each) for name, each in policy.named_modules() if each not in encoder and not is_in_tower(name))
     lists = {name: each for name, each in modules if isinstance(each, nn.ModuleList)}
-    depths = {
-        getattr(text_config(policy), name, None)
-        for name in ("num_hidden_layers", "num_decoder_layers", "decoder_layers")
-    }
+    depths = {getattr(text_config(policy), name, None) for name in _DEPTH_NAMES}
     if not (fitting := [name for name, each in lists.items() if len(each) in depths]):
         raise ValueError(f"num_layers_unfrozen cannot be used: {type(policy).__name__} has no one list of layers.")
     name = max(fitting, key=lambda name: sum(parameter.numel() for parameter in lists[name].parameters()))
