@@ -1,50 +1,52 @@
 """Facts about a model, whatever its architecture and whether or not peft or a head of ours wraps it."""
 
 import inspect
-from typing import Any
+from typing import TypeGuard, cast
 
 import torch
 from peft import PeftModel
 from torch import Tensor, nn
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
-from .wrapper import ModelWrapper
+from .wrapper import InnerModel, Model, ModelWrapper
 
 _NO_LIMIT = 10**9  # Tokenizers without a limit report 1e30.
 
 
-def is_peft_model(model: Any) -> bool:
-    """Whether `model` is a `PeftModel`, or wraps one."""
+def is_peft_model(model: nn.Module) -> TypeGuard[PeftModel]:
+    """Whether `model` is a `PeftModel`, or wraps one and so answers for it."""
     return isinstance(unwrap_head(model), PeftModel)
 
 
-def unwrap_head(model: Any) -> Any:
+def unwrap_head(model: nn.Module) -> InnerModel:
     """The transformers model or `PeftModel` under a head of ours, or `model` itself."""
-    return model.pretrained_model if isinstance(model, ModelWrapper) else model
+    return model.pretrained_model if isinstance(model, ModelWrapper) else cast(InnerModel, model)
 
 
-def unwrap_peft(model: Any) -> Any:
+def unwrap_peft(model: nn.Module) -> PreTrainedModel:
     """The transformers model inside a `PeftModel` and under a head of ours, or `model` itself."""
-    return unwrap_head(model).get_base_model() if is_peft_model(model) else unwrap_head(model)
+    inner = unwrap_head(model)
+    return cast(PreTrainedModel, inner.get_base_model()) if isinstance(inner, PeftModel) else inner
 
 
-def text_config(model: Any) -> Any:
+def text_config(model: nn.Module) -> PreTrainedConfig | None:
     """The config of the model's text part, or None for a module that transformers did not build."""
     config = getattr(model, "config", None)
     return config.get_text_config() if config is not None and hasattr(config, "get_text_config") else None
 
 
-def is_encoder_decoder(model: Any) -> bool:
+def is_encoder_decoder(model: nn.Module) -> bool:
     """Whether the model has an encoder and a decoder."""
     return bool(getattr(getattr(model, "config", None), "is_encoder_decoder", False))
 
 
-def is_language_model(model: Any) -> bool:
+def is_language_model(model: nn.Module) -> bool:
     """Whether the model is a transformers model that generates text."""
     return hasattr(model, "can_generate") and bool(unwrap_peft(model).can_generate())
 
 
-def is_checkpointing(model: Any) -> bool:
+def is_checkpointing(model: nn.Module) -> bool:
     """Whether gradient checkpointing is on, under the name that this release of transformers has for it."""
     names = ("is_activation_checkpointing", "is_gradient_checkpointing")
     return next((bool(getattr(model, name)) for name in names if hasattr(model, name)), False)
@@ -62,7 +64,7 @@ def check_reentrant_checkpointing(model: nn.Module) -> None:
             )
 
 
-def check_has_decoder(config: Any) -> None:
+def check_has_decoder(config: PreTrainedConfig) -> None:
     """Raise if `config` is an encoder's, although transformers would build a language model from it."""
     has_decoder = config.is_encoder_decoder or getattr(config, "is_decoder", False)
     if config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not has_decoder:
@@ -70,23 +72,23 @@ def check_has_decoder(config: Any) -> None:
         raise ValueError(f"{name} is an encoder, which would see the tokens that it is to predict.")
 
 
-def virtual_tokens(model: Any) -> int:
+def virtual_tokens(model: nn.Module) -> int:
     """How many positions prompt or prefix tuning takes up in front of each row."""
     return getattr(model.active_peft_config, "num_virtual_tokens", 0) if is_peft_model(model) else 0
 
 
-def embedding_rows(model: Any) -> int | None:
+def embedding_rows(model: nn.Module) -> int | None:
     """How many token ids the model can embed. Unlike the weight's shape, this survives sharding."""
     config = text_config(model)
-    if not getattr(config, "vocab_size", None):
+    if config is None or not getattr(config, "vocab_size", None):
         return None
     try:
-        return getattr(model.get_input_embeddings(), "num_embeddings", config.vocab_size)
+        return getattr(unwrap_head(model).get_input_embeddings(), "num_embeddings", config.vocab_size)
     except NotImplementedError:
         return config.vocab_size
 
 
-def token_tables(model: Any) -> list[nn.Module]:
+def token_tables(model: Model) -> list[nn.Module]:
     """The layers that have a row for each token. Gemma 4 has such a table for its layers too."""
     rows, ends = embedding_rows(model), (model.get_input_embeddings(), model.get_output_embeddings())
     others = (each for each in model.modules() if isinstance(each, nn.Embedding) and each.num_embeddings == rows)
@@ -94,12 +96,12 @@ def token_tables(model: Any) -> list[nn.Module]:
     return [*(end for end in ends if end is not None), *(each for each in others if each not in inside_ends)]
 
 
-def vocabulary_size(model: Any) -> int:
+def vocabulary_size(model: nn.Module) -> int:
     """How many logits the model gives, or for a backbone how many tokens it embeds."""
     return getattr(unwrap_peft(model).get_output_embeddings(), "out_features", None) or embedding_rows(model) or 0
 
 
-def decoder_start(model: Any) -> int:
+def decoder_start(model: nn.Module) -> int:
     """The token that an encoder-decoder's decoder starts from."""
     model = unwrap_peft(model)
     configs = (model.config, getattr(model, "generation_config", None))
@@ -114,7 +116,7 @@ def id_list(ids: int | list[int] | Tensor | None) -> list[int]:
     return [] if ids is None else torch.as_tensor(ids).flatten().tolist()
 
 
-def check_token_ids(model: Any, token_ids: Tensor) -> None:
+def check_token_ids(model: nn.Module, token_ids: Tensor) -> None:
     """Raise unless the model has an embedding for each of `token_ids`, which may have any shape."""
     rows = embedding_rows(model)
     if rows is not None and len(unknown := token_ids[(token_ids < 0) | (token_ids >= rows)]):
@@ -124,7 +126,7 @@ def check_token_ids(model: Any, token_ids: Tensor) -> None:
         )
 
 
-def context_length(model: Any, tokenizer: Any = None) -> int | None:
+def context_length(model: nn.Module, tokenizer: PreTrainedTokenizerBase | None = None) -> int | None:
     """The longest row that the model was built for, or None if neither it nor its tokenizer says."""
     config = text_config(model)
     positions = getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None)
@@ -134,7 +136,7 @@ def context_length(model: Any, tokenizer: Any = None) -> int | None:
     return positions - first_position(model)
 
 
-def first_position(model: Any) -> int:
+def first_position(model: nn.Module) -> int:
     """The position of a row's first token: after any virtual tokens, and in RoBERTa after the padding index."""
     backbone = getattr(unwrap_peft(model), "base_model", None)
     table = getattr(getattr(backbone, "embeddings", None), "position_embeddings", None)
@@ -142,7 +144,7 @@ def first_position(model: Any) -> int:
     return reserved + virtual_tokens(model)
 
 
-def final_width(config: Any) -> int:
+def final_width(config: PreTrainedConfig) -> int:
     """The width of the decoder's last hidden state. OPT-350m projects them to less than its layers have."""
     config = config.get_text_config(decoder=True) if hasattr(config, "get_text_config") else config
     if not (width := getattr(config, "word_embed_proj_dim", None) or getattr(config, "hidden_size", None)):
@@ -150,17 +152,17 @@ def final_width(config: Any) -> int:
     return width
 
 
-def forward_parameters(model: Any) -> set[str]:
+def forward_parameters(model: nn.Module) -> set[str]:
     """The names of the arguments that the model's `forward` declares."""
     return set(inspect.signature(unwrap_peft(model).forward).parameters)
 
 
-def position_limit(model: Any) -> int | None:
+def position_limit(model: nn.Module) -> int | None:
     """The longest row that the model can run at all. Rotary and relative positions have no such limit."""
     return None if getattr(text_config(model), "rope_parameters", None) else context_length(model)
 
 
-def head_names(model: Any) -> list[str]:
+def head_names(model: nn.Module) -> list[str]:
     """The names of the modules with parameters that a task class adds to its backbone."""
     model = unwrap_peft(model)
     children = () if model.base_model is model else model.named_children()
@@ -178,7 +180,7 @@ def rescales_positions(model: nn.Module) -> bool:
     return any("dynamic" in kind or "longrope" in kind for kind in kinds)
 
 
-def sample_batch(model: Any, device: torch.device) -> tuple[Tensor, Tensor]:
+def sample_batch(model: nn.Module, device: torch.device) -> tuple[Tensor, Tensor]:
     """Right-padded `input_ids` and `attention_mask` [4, 12] of unequal rows, three of which share a prefix."""
     rows, pad_id = embedding_rows(model) or 0, getattr(text_config(model), "pad_token_id", None)
     # Special tokens lie at the two ends of a vocabulary.

@@ -1,11 +1,14 @@
 """A module around a transformers model that `Trainer` and scripts can treat as that model."""
 
 import inspect
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 from peft import PeftModel
 from torch import nn
-from transformers import PreTrainedModel
+from transformers import GenerationConfig, PreTrainedModel
+
+InnerModel: TypeAlias = PreTrainedModel | PeftModel
+"""A transformers model, with or without an adapter."""
 
 _PRIVATE_AND_WANTED = ("_no_split_modules", "_keys_to_ignore_on_save")
 
@@ -13,7 +16,7 @@ _PRIVATE_AND_WANTED = ("_no_split_modules", "_keys_to_ignore_on_save")
 class ModelWrapper(nn.Module):
     """Holds `pretrained_model`, with or without an adapter, and answers for it where it has no answer of its own."""
 
-    def __init__(self, pretrained_model: Any) -> None:
+    def __init__(self, pretrained_model: InnerModel) -> None:
         super().__init__()
         self.pretrained_model = pretrained_model
 
@@ -29,17 +32,18 @@ class ModelWrapper(nn.Module):
             return getattr(self.pretrained_model, name)
 
     @property
-    def transformers_model(self) -> Any:
+    def transformers_model(self) -> PreTrainedModel:
         """`pretrained_model` without its `PeftModel`."""
-        return self.pretrained_model.get_base_model() if self._hf_peft_config_loaded else self.pretrained_model
+        model = self.pretrained_model
+        return cast(PreTrainedModel, model.get_base_model()) if isinstance(model, PeftModel) else model
 
     @property
-    def generation_config(self) -> Any:
+    def generation_config(self) -> GenerationConfig:
         """That of `pretrained_model`, also when it is set."""
         return self.pretrained_model.generation_config
 
     @generation_config.setter
-    def generation_config(self, config: Any) -> None:
+    def generation_config(self, config: GenerationConfig) -> None:
         self.pretrained_model.generation_config = self.transformers_model.generation_config = config
 
     @property
@@ -56,8 +60,8 @@ class ModelWrapper(nn.Module):
 
     def num_parameters(self, only_trainable: bool = False, exclude_embeddings: bool = False) -> int:
         """As in transformers, with the wrapper's own parameters."""
-        return PreTrainedModel.num_parameters(self, only_trainable, exclude_embeddings)
+        return PreTrainedModel.num_parameters(self, only_trainable, exclude_embeddings)  # type: ignore[arg-type]
 
 
-Model: TypeAlias = PreTrainedModel | PeftModel | ModelWrapper
+Model: TypeAlias = InnerModel | ModelWrapper
 """A transformers model, with or without an adapter or a wrapper of ours."""

@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 from torch import Tensor
 from transformers.utils import (
@@ -109,7 +109,7 @@ class SavedFolder:
         """The files of a full model."""
         return [self.required(name) for name in sorted(set(self.stored.values()))]
 
-    def read(self, wanted: Callable[[str], Any] = lambda _name: True) -> dict[str, Tensor]:
+    def read(self, wanted: Callable[[str], object] = lambda _name: True) -> dict[str, Tensor]:
         """A full model's tensors whose names are `wanted`."""
         names = {name for name in self.stored if wanted(name)}
         files = map(self.required, sorted({self.stored[name] for name in names}))
@@ -123,6 +123,6 @@ class SavedFolder:
         return Path(self.name, SAFE_WEIGHTS_NAME if listing is None else listing.name)
 
 
-def is_name(source: Any) -> bool:
+def is_name(source: object) -> TypeGuard[str | os.PathLike[str]]:
     """Whether `source` is a folder or a Hub name, not a model or a config."""
     return isinstance(source, str | os.PathLike)

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from huggingface_hub import CacheNotFound, scan_cache_dir
+from torch import nn
 from transformers import PreTrainedModel
 from transformers.utils import CONFIG_NAME
 
@@ -15,23 +16,23 @@ from .folder import SavedFolder
 from .tensor_files import read_first_rows, tensor_shapes
 
 
-def remember_source(model: Any, saved: SavedFolder) -> None:
+def remember_source(model: PreTrainedModel, saved: SavedFolder) -> None:
     """Keep with a model where on the Hub it was read, since its name does not say."""
     names = () if saved.is_local else ("cache_dir", "revision", "subfolder")
-    model.hub_options = {name: value for name in names if (value := saved.hub_options.get(name))}
+    vars(model)["hub_options"] = {name: value for name in names if (value := saved.hub_options.get(name))}
 
 
-def hub_options(model: Any) -> dict[str, Any]:
+def hub_options(model: nn.Module) -> dict[str, Any]:
     """What `remember_source` kept."""
     return getattr(model, "hub_options", {})
 
 
-def source_of(model: Any) -> SavedFolder | None:
+def source_of(model: nn.Module) -> SavedFolder | None:
     """Where the model was read, or None if it was built from a config."""
     return SavedFolder(name, **hub_options(model)) if (name := getattr(model, "name_or_path", "")) else None
 
 
-def vocabulary_as_loaded(model: Any) -> int | None:
+def vocabulary_as_loaded(model: PreTrainedModel) -> int | None:
     """The vocabulary size where the model was read, or None if that is not known."""
     with suppress(OSError, ValueError, AttributeError):  # A live model's name may lead nowhere.
         if (source := source_of(model)) is not None and source.file(CONFIG_NAME):
@@ -39,7 +40,7 @@ def vocabulary_as_loaded(model: Any) -> int | None:
     return None
 
 
-def forget_name(model: Any) -> None:
+def forget_name(model: nn.Module) -> None:
     """Keep checkpoints from naming as their base a model that does not have this one's weights."""
     for module in model.modules():
         if isinstance(module, PreTrainedModel):
@@ -48,7 +49,7 @@ def forget_name(model: Any) -> None:
             vars(module).pop("hub_options", None)
 
 
-def find_revision(model: Any, names: Collection[str], stated: str | None = None) -> None:
+def find_revision(model: PreTrainedModel, names: Collection[str], stated: str | None = None) -> None:
     """Find the revision of a model that transformers loaded: the `stated` one, or a cached one with its weights.
 
     `names` are the parameters that are still as they were loaded.
@@ -68,7 +69,7 @@ def find_revision(model: Any, names: Collection[str], stated: str | None = None)
 
 
 def changed_since_loading(
-    model: Any, source: SavedFolder | None, names: Collection[str], or_resized: bool = False
+    model: PreTrainedModel, source: SavedFolder | None, names: Collection[str], or_resized: bool = False
 ) -> list[str]:
     """Those of the parameters called `names` whose first row is no longer what the model at `source` has.
 

@@ -62,7 +62,7 @@ class Metadata:
     dtype: str | None = None
     pad_token_id: int | None = None
     normalization: dict[str, Any] | None = None
-    quantization: dict[str, Any] | None = None
+    quantization: dict[str, object] | None = None
     base_model: str | None = None
     base_place: dict[str, str] | None = None
     frozen_digest: str | None = None

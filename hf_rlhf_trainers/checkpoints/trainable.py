@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 from transformers.utils import CONFIG_NAME
 
 from ..distributed.sharding import load_state, meta_state_dict
@@ -27,12 +28,12 @@ class Origin(NamedTuple):
     names: frozenset[str] = frozenset()
 
 
-def origin(model: Any) -> Origin:
+def origin(model: PreTrainedModel) -> Origin:
     """What a save of the model's trainable parameters builds on. That is never such a save, which may be deleted."""
-    return getattr(model, "trainable_origin", None) or Origin(model.name_or_path, hub_options(model))
+    return getattr(model, "trainable_origin", None) or Origin(model.name_or_path or "", hub_options(model))
 
 
-def saved_names(model: Any) -> list[str]:
+def saved_names(model: PreTrainedModel) -> list[str]:
     """What such a save holds. That includes the state's buffers, which may have changed too."""
     names: dict[int, str] = {}
     earlier = origin(model).names
@@ -42,7 +43,7 @@ def saved_names(model: Any) -> list[str]:
     return list(names.values())
 
 
-def check_base(model: Any, folder: str | os.PathLike[str]) -> None:
+def check_base(model: PreTrainedModel, folder: str | os.PathLike[str]) -> None:
     """Raise unless a save of the model's trainable parameters into `folder` could be opened again."""
     if not (base := origin(model).base):
         raise ValueError(
@@ -59,7 +60,7 @@ def check_base(model: Any, folder: str | os.PathLike[str]) -> None:
         raise ValueError(f"{changed[:3]} are frozen, but no longer what {base} has. Save all of the model.")
 
 
-def write_trainable(model: Any, state: Mapping[str, Tensor], folder: Path) -> str:
+def write_trainable(model: PreTrainedModel, state: Mapping[str, Tensor], folder: Path) -> str:
     """Write the trainable part of `state`, and the config. Return a fingerprint of what was left out."""
     names = saved_names(model)
     write_tensors(folder / TRAINABLE_NAME, {name: state[name] for name in names})
@@ -68,7 +69,7 @@ def write_trainable(model: Any, state: Mapping[str, Tensor], folder: Path) -> st
     return frozen_digest(model, state, names)
 
 
-def load_trainable(model: Any, tensors: Mapping[str, Tensor], file: Path) -> None:
+def load_trainable(model: PreTrainedModel, tensors: Mapping[str, Tensor], file: Path) -> None:
     """Put the `tensors` of `file` into `model`, which must have a place for each."""
     state = meta_state_dict(model)
     if strangers := sorted(tensors.keys() - state.keys()):
@@ -77,7 +78,7 @@ def load_trainable(model: Any, tensors: Mapping[str, Tensor], file: Path) -> Non
     load_state(model, tensors)
 
 
-def frozen_digest(model: Any, state: Mapping[str, Tensor], written: Collection[str]) -> str:
+def frozen_digest(model: PreTrainedModel, state: Mapping[str, Tensor], written: Collection[str]) -> str:
     """A hash of a few numbers from each parameter that was not saved, to tell another base from the right one."""
     samples = []
     for name in absent_parameters(model, written):

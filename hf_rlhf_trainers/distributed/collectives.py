@@ -5,12 +5,14 @@ A pass through a sharded model is a collective call. A process that makes one fe
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from .sharding import has_shards
+
+_Value = TypeVar("_Value")
 
 
 def all_reduce_max(count: int, device: torch.device) -> int:
@@ -20,14 +22,14 @@ def all_reduce_max(count: int, device: torch.device) -> int:
     return int(largest)
 
 
-def everywhere(holds: Any, model: nn.Module, device: torch.device) -> bool:
+def everywhere(holds: bool | Tensor, model: nn.Module, device: torch.device) -> bool:
     """Whether a finding about `model` `holds`; for a sharded model, whether it does in every process."""
     return not all_reduce_max(not holds, device) if has_shards(model) else bool(holds)
 
 
-def all_gather_objects(value: Any) -> list[Any]:
+def all_gather_objects(value: _Value) -> list[_Value]:
     """Each process's `value`, in the order of their ranks."""
-    values = [None] * torch.distributed.get_world_size()
+    values = [value] * torch.distributed.get_world_size()
     torch.distributed.all_gather_object(values, value)
     return values
 

@@ -7,7 +7,7 @@ import copy
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +18,7 @@ from transformers.integrations import deepspeed as integration
 from ..dependencies import require
 
 _FRUGAL_FSDP = "FSDP_CPU_RAM_EFFICIENT_LOADING"  # Leaves all but the first process without weights.
+_Module = TypeVar("_Module", bound=nn.Module)
 
 
 def is_sharded(tensor: Tensor) -> bool:
@@ -39,11 +40,11 @@ def meta_state_dict(model: nn.Module, prefix: str = "") -> dict[str, Tensor]:
     }
 
 
-def local_part(tensor: Any) -> Tensor:
+def local_part(tensor: Tensor) -> Tensor:
     """As much of the tensor as this process holds, without a gradient."""
     if _is_zero3(tensor):
-        return tensor.ds_tensor.detach()
-    return tensor.detach().to_local() if isinstance(tensor, DTensor) else tensor.detach()
+        return cast(Any, tensor).ds_tensor.detach()
+    return cast(DTensor, tensor.detach()).to_local() if isinstance(tensor, DTensor) else tensor.detach()
 
 
 def full_tensor(tensor: Tensor) -> Tensor:
@@ -77,7 +78,7 @@ def load_state(model: nn.Module, tensors: Mapping[str, Tensor]) -> None:
 def accepting_whole_tensors(model: nn.Module) -> Iterator[None]:
     """Have `load_state_dict` take this process's part out of each tensor that is meant for a sharded weight."""
 
-    def load_shards(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    def load_shards(module: nn.Module, state: dict[str, Tensor], prefix: str, *_: object) -> None:
         for name, weight in module.named_parameters(recurse=False):
             if is_sharded(weight) and prefix + name in state and not isinstance(state[prefix + name], DTensor):
                 _assign(weight, state[prefix + name])
@@ -89,7 +90,7 @@ def accepting_whole_tensors(model: nn.Module) -> Iterator[None]:
         yield
 
 
-def gathered(weights: Iterable[Tensor], to_change: bool = False) -> AbstractContextManager[Any]:
+def gathered(weights: Iterable[Tensor], to_change: bool = False) -> AbstractContextManager[None]:
     """Make ZeRO-3's weights whole for a while. With `to_change`, the first process's changes are kept."""
     if not (sharded := list(filter(_is_zero3, weights))):
         return nullcontext()
@@ -110,7 +111,7 @@ def agree_on_new_weights(model: nn.Module) -> None:
 
 
 @contextmanager
-def loading_with(deepspeed_config: Mapping[str, Any] | str | os.PathLike[str] | None) -> Iterator[None]:
+def loading_with(deepspeed_config: Mapping[str, object] | str | os.PathLike[str] | None) -> Iterator[None]:
     """Have transformers build models under this DeepSpeed config, or under none, and then under the earlier one."""
     earlier = integration._hf_deepspeed_config_weak_ref  # There is a public way to set it, but none to read it.
     try:
@@ -135,7 +136,7 @@ def loading_whole() -> Iterator[None]:
         os.environ.update({} if frugal is None else {_FRUGAL_FSDP: frugal})
 
 
-def copy_of(module: nn.Module, shared: Mapping[int, Any] | None = None) -> Any:
+def copy_of(module: _Module, shared: Mapping[int, object] | None = None) -> _Module:
     """A deep copy, but for the objects in `shared`, by their ids. ZeRO-3's weights are copied one at a time."""
     copies = dict(shared or {})
     for weight in filter(_is_zero3, module.parameters()):
@@ -152,7 +153,7 @@ def without_weights() -> Iterator[None]:
         yield
 
 
-def _assign(weight: Any, value: Tensor) -> None:
+def _assign(weight: Tensor, value: Tensor) -> None:
     if isinstance(weight, DTensor):
         value = distribute_tensor(value, weight.device_mesh, weight.placements, src_data_rank=None)
     with gathered([weight], to_change=True), torch.no_grad():

@@ -16,7 +16,8 @@ from ..checkpoints.tensor_files import under
 from ..checkpoints.trainable import check_base
 from ..distributed.sharding import has_shards
 from ..introspection import is_peft_model, unwrap_peft
-from ..wrapper import ModelWrapper
+from ..wrapper import InnerModel, ModelWrapper
+from .options import AdapterConfig
 from .peft.setup import add_adapter, check_checkpointing, language_task
 from .precision import check_finite
 from .quantization import prepare_quantized
@@ -33,7 +34,7 @@ class SavableWrapper(ModelWrapper, PushToHubMixin):
         max_length: The length that rows were cut to in training, if that is known.
     """
 
-    def __init__(self, pretrained_model: Any) -> None:
+    def __init__(self, pretrained_model: InnerModel) -> None:
         if not isinstance(unwrap_peft(pretrained_model), PreTrainedModel) or isinstance(pretrained_model, ModelWrapper):
             raise TypeError(f"Expected a transformers model or a PeftModel, not {type(pretrained_model).__name__}.")
         super().__init__(pretrained_model)
@@ -41,7 +42,7 @@ class SavableWrapper(ModelWrapper, PushToHubMixin):
         prepare_quantized(self.transformers_model)
 
     def add_peft_adapter(
-        self, peft_config: Any, new_token_ids: Sequence[int] = (), adapts_towers: bool = False
+        self, peft_config: AdapterConfig, new_token_ids: Sequence[int] = (), adapts_towers: bool = False
     ) -> None:
         """Freeze `pretrained_model` under a new adapter, which also learns the embeddings of `new_token_ids`."""
         task_type = language_task(self.pretrained_model)
@@ -88,7 +89,7 @@ class SavableWrapper(ModelWrapper, PushToHubMixin):
             is_main_process = is_main_process and torch.distributed.get_rank() == 0
             state_dict = state_to_save(self, keep=is_main_process)
         if only_trainable and not is_peft_model(self):
-            check_base(self.pretrained_model, save_directory)
+            check_base(self.transformers_model, save_directory)
         if is_main_process:
             with replacing(save_directory) as staging:
                 self.write_files(staging, state_dict, only_trainable, max_shard_size=max_shard_size)

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoModelForSequenceClassification
+from transformers import AutoModelForSequenceClassification, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.utils import CONFIG_NAME
 
 from ..checkpoints.atomic import replacing
@@ -19,6 +19,7 @@ from ..distributed.sharding import without_weights
 from ..forward.hooks import evaluating
 from ..forward.pad_token import separate_pad_token
 from ..introspection import is_encoder_decoder, is_peft_model, sample_batch, unwrap_head, unwrap_peft
+from ..wrapper import Model
 from .classes import has_classifier
 from .heads.base import ModelWithHead
 from .heads.reward_critic import RewardModel
@@ -65,11 +66,13 @@ def export_model(name: str, output_dir: str | os.PathLike[str], task: str | None
     saved, export = SavedFolder(name), Export()
     _check_mergeable(saved, loading := Loading.parse(options))
     tokenizer = load_tokenizer(name, **options)
-    if (task or trained_task(saved)) == "reward":
-        is_stock = has_classifier(read_config(saved, loading))
-        model, expected = (_as_classifier if is_stock else _as_reward_model)(name, options, tokenizer, export)
-    else:
+    model: Model
+    if (task or trained_task(saved)) != "reward":
         model, expected = _as_language_model(name, options, export)
+    elif has_classifier(read_config(saved, loading)):
+        model, expected = _as_classifier(name, options, tokenizer, export)
+    else:
+        model, expected = _as_reward_model(name, options, export)
 
     if saved.metadata.quantization is not None:
         bits = 4 if saved.metadata.quantization.get("load_in_4bit") else 8
@@ -120,7 +123,7 @@ def trained_task(saved: SavedFolder, default: str | None = None) -> str:
     return "reward" if head or is_classifier or saved.adapter_config.get("task_type") == "SEQ_CLS" else "language"
 
 
-def _as_language_model(name: str, options: dict[str, Any], export: Export) -> tuple[Any, Tensor]:
+def _as_language_model(name: str, options: dict[str, Any], export: Export) -> tuple[PreTrainedModel, Tensor]:
     """The plain model, and what it should give on the sample."""
     if (head := find_head(SavedFolder(name))) is not None and head.name != VALUE_HEAD:
         raise ValueError(f"{name} is a reward model, which has no trained vocabulary projection.")
@@ -136,7 +139,9 @@ def _as_language_model(name: str, options: dict[str, Any], export: Export) -> tu
     return _merged(unwrap_head(model)), expected
 
 
-def _as_classifier(name: str, options: dict[str, Any], tokenizer: Any, export: Export) -> tuple[Any, Tensor]:
+def _as_classifier(
+    name: str, options: dict[str, Any], tokenizer: PreTrainedTokenizerBase | None, export: Export
+) -> tuple[PreTrainedModel, Tensor]:
     """The stock classifier, and what it should give on the sample."""
     head = find_head(SavedFolder(name))
     if head is None or head.is_stock:
@@ -169,7 +174,7 @@ def _as_classifier(name: str, options: dict[str, Any], tokenizer: Any, export: E
     return classifier, expected
 
 
-def _as_reward_model(name: str, options: dict[str, Any], tokenizer: Any, export: Export) -> tuple[Any, Tensor]:
+def _as_reward_model(name: str, options: dict[str, Any], export: Export) -> tuple[RewardModel, Tensor]:
     """A `RewardModel` without an adapter, and what it should give on the sample."""
     model = RewardModel.from_pretrained(name, **options)
     expected, model.pretrained_model = _sample_outputs(model), _merged(model.pretrained_model)
@@ -191,7 +196,7 @@ def _score_layer(model: RewardModel) -> nn.Linear:
     return model.head
 
 
-def _classifier(backbone: Any, weight: Tensor) -> Any:
+def _classifier(backbone: PreTrainedModel, weight: Tensor) -> PreTrainedModel:
     vars(backbone.config).pop("value_head_prefix", None)
     with without_weights():
         classifier = AutoModelForSequenceClassification.from_config(backbone.config, dtype=backbone.dtype)
@@ -200,10 +205,10 @@ def _classifier(backbone: Any, weight: Tensor) -> Any:
     return classifier
 
 
-def _merged(model: Any) -> Any:
-    if not is_peft_model(model):
-        return model
+def _merged(model: Model) -> PreTrainedModel:
     base = unwrap_peft(model)
+    if not is_peft_model(model):
+        return base
     dtype = getattr(torch, str(describe(model, None).dtype))
     _untie_adapted_embeddings(base)
     try:
@@ -221,17 +226,17 @@ def _merged(model: Any) -> Any:
     return merged
 
 
-def _untie_adapted_embeddings(model: Any) -> None:
+def _untie_adapted_embeddings(model: PreTrainedModel) -> None:
     """Merged into a weight that both ends share, one end's update would change the other too."""
     ends = (model.get_input_embeddings(), model.get_output_embeddings())
     if ends[1] is None or not any(hasattr(end, "lora_A") for end in ends):
         return
     embedding, projection = (getattr(end, "base_layer", end) for end in ends)
     if embedding.weight is projection.weight:
-        projection.weight = nn.Parameter(projection.weight.detach().clone(), requires_grad=False)
+        projection.weight = nn.Parameter(projection.get_parameter("weight").detach().clone(), requires_grad=False)
 
 
-def _sample(model: Any) -> tuple[Tensor, Tensor]:
+def _sample(model: Model) -> tuple[Tensor, Tensor]:
     """Rows without padding, which every class reads alike."""
     input_ids, mask = (tensor[:, :6] for tensor in sample_batch(model, torch.device("cpu")))
     if is_encoder_decoder(model) and isinstance(model.config.eos_token_id, int):
@@ -239,7 +244,7 @@ def _sample(model: Any) -> tuple[Tensor, Tensor]:
     return input_ids, mask
 
 
-def _sample_outputs(model: Any) -> Tensor:
+def _sample_outputs(model: Model) -> Tensor:
     input_ids, mask = _sample(model)
     decoder = {"decoder_input_ids": input_ids} if is_encoder_decoder(model) else {}
     with evaluating(model):

@@ -4,10 +4,12 @@ import copy
 import logging
 import os
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
-from transformers import AutoModelForSequenceClassification, AutoTokenizer, PreTrainedConfig
+from torch import nn
+from transformers import AutoModelForSequenceClassification, AutoTokenizer, PreTrainedConfig, PreTrainedModel
+from transformers.tokenization_utils_base import PreTrainedTokenizerBase
 from transformers.utils import CONFIG_NAME
 
 from ..checkpoints.folder import SavedFolder, is_name
@@ -15,8 +17,10 @@ from ..checkpoints.formats import VALUE_HEAD, find_head, no_head_error
 from ..checkpoints.lineage import hub_options, source_of
 from ..distributed.sharding import without_weights
 from ..introspection import head_names, unwrap_peft
+from ..wrapper import InnerModel, Model
 from .classes import backbone_class, has_classifier, language_model_class
 from .heads.base import ModelWithHead
+from .heads.language import LanguageModelWithHead
 from .heads.policy import AutoModelForCausalLMWithValueHead, AutoModelForSeq2SeqLMWithValueHead
 from .heads.reward_critic import CriticModel, RewardModel
 from .options import Loading
@@ -29,10 +33,11 @@ from .towers import tower_names
 logger = logging.getLogger(__name__)
 
 Name = str | os.PathLike[str]
+_WithHead = TypeVar("_WithHead", bound=LanguageModelWithHead)
 VALUE_HEAD_CLASSES = (AutoModelForCausalLMWithValueHead, AutoModelForSeq2SeqLMWithValueHead)
 
 
-def load_language_model(name: Name, **options: Any) -> Any:
+def load_language_model(name: Name, **options: Any) -> Model:
     """Load a decoder-only or encoder-decoder language model for training, with its value head if it has one."""
     loading = Loading.parse(options)
     saved = loading.folder(name)
@@ -47,12 +52,12 @@ def load_language_model(name: Name, **options: Any) -> Any:
     return load_adapter(opened.model, saved, language_task(opened.model), trainable=True)
 
 
-def build_language_model(config: Any, **options: Any) -> Any:
+def build_language_model(config: PreTrainedConfig, **options: Any) -> PreTrainedModel:
     """A decoder-only or encoder-decoder language model with random weights."""
     return build_model(language_model_class(config), config, **options)
 
 
-def load_reward_model(name: Name, for_training: bool, **options: Any) -> Any:
+def load_reward_model(name: Name, for_training: bool, **options: Any) -> Model:
     """Load a model that gives one score. Only `for_training` may its head be new.
 
     That is the stock classifier, unless there is none, or the folder has a head that only a class of ours reads.
@@ -74,7 +79,7 @@ def load_reward_model(name: Name, for_training: bool, **options: Any) -> Any:
     return RewardModel.from_pretrained(name, **options)
 
 
-def build_reward_model(config: Any, **options: Any) -> Any:
+def build_reward_model(config: PreTrainedConfig, **options: Any) -> PreTrainedModel | RewardModel:
     """The stock classifier with one output, or else a `RewardModel`, with random weights."""
     if not has_classifier(config):
         return RewardModel.from_backbone(config, **options)
@@ -83,7 +88,9 @@ def build_reward_model(config: Any, **options: Any) -> Any:
     return build_model(AutoModelForSequenceClassification, config, **options)
 
 
-def with_heads(classes: tuple[Any, Any], source: Any, **options: Any) -> Any:
+def with_heads(
+    classes: tuple[type[_WithHead], type[_WithHead]], source: Name | PreTrainedConfig | nn.Module, **options: Any
+) -> _WithHead:
     """A name, a config or a live language model as whichever of a causal and an encoder-decoder class fits it."""
     if isinstance(source, classes):
         return source
@@ -96,26 +103,26 @@ def with_heads(classes: tuple[Any, Any], source: Any, **options: Any) -> Any:
     return classes[bool(getattr(config, "is_encoder_decoder", False))].from_pretrained(source, **options)
 
 
-def load_critic(source: Any) -> CriticModel:
+def load_critic(source: Name | SavedFolder | nn.Module) -> CriticModel:
     """A critic itself, a copy of a live reward model, or a saved model: with its head, or else a new one."""
     if isinstance(source, CriticModel):
         return source
-    saved = SavedFolder(source) if is_name(source) else source
-    if not isinstance(saved, SavedFolder):
+    if not isinstance(source, str | os.PathLike | SavedFolder):
         return CriticModel.from_pretrained(source)
+    saved = source if isinstance(source, SavedFolder) else SavedFolder(source)
     options: dict[str, Any] = saved.hub_options | ({} if saved.adapter_config else {"dtype": torch.float32})
     load = CriticModel.from_backbone if find_head(saved) is None else CriticModel.from_pretrained
     return load(saved.name, **options)
 
 
-def load_skeleton(name: Name) -> Any:
+def load_skeleton(name: Name) -> PreTrainedModel:
     """The backbone of a model, or of an adapter's base, with its shapes and without any weights."""
     config = read_config(SavedFolder(name), Loading())
     with without_weights():
         return backbone_class(config).from_config(config, trust_remote_code=False)
 
 
-def load_tokenizer(name: Name, **options: Any) -> Any:
+def load_tokenizer(name: Name, **options: Any) -> PreTrainedTokenizerBase | None:
     """The tokenizer saved with a model, or else with its base. None if there is none."""
     loading = Loading.parse(options)
     saved = loading.folder(name) if name else None
@@ -136,7 +143,9 @@ def load_tokenizer(name: Name, **options: Any) -> Any:
     return None
 
 
-def load_processor_files(model: Any, tokenizer: Any, saved: SavedFolder | None = None) -> ProcessorFiles:
+def load_processor_files(
+    model: nn.Module, tokenizer: PreTrainedTokenizerBase | None, saved: SavedFolder | None = None
+) -> ProcessorFiles:
     """The processor of a model with towers, from `saved` or else from where the model was read.
 
     Its chat template is left out if `tokenizer` has been given another than it came with.
@@ -151,12 +160,12 @@ def load_processor_files(model: Any, tokenizer: Any, saved: SavedFolder | None =
     return {}
 
 
-def own_tokenizer(model: Any) -> Any:
+def own_tokenizer(model: nn.Module) -> PreTrainedTokenizerBase | None:
     """The tokenizer that was saved where a live model was read, or None."""
     return load_tokenizer(getattr(model, "name_or_path", ""), **hub_options(model))
 
 
-def _load_classifier(saved: SavedFolder, loading: Loading, for_training: bool) -> Any:
+def _load_classifier(saved: SavedFolder, loading: Loading, for_training: bool) -> InnerModel:
     loading = replace(loading, model_options={**loading.model_options, "num_labels": 1})
     opened = open_model(AutoModelForSequenceClassification, saved, loading)
     model, new = opened.model, opened.missing | opened.misshapen

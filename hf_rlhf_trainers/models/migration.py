@@ -5,17 +5,17 @@ Such a run may have trained the text-only class of a multimodal model, or have h
 
 import copy
 import logging
-from typing import Any
 
-from peft import inject_adapter_in_model
+from peft import PeftModel, inject_adapter_in_model
 from peft.utils import ModulesToSaveWrapper
+from torch import nn
 from transformers import PreTrainedModel
 from transformers.utils import CONFIG_NAME
 
 from ..checkpoints.folder import SavedFolder
 from ..checkpoints.formats import ADAPTER_PREFIX
 from ..checkpoints.tensor_files import tensor_shapes
-from ..introspection import is_peft_model, text_config, unwrap_head, unwrap_peft
+from ..introspection import is_peft_model, unwrap_head, unwrap_peft
 from .peft.setup import keeping_trainable
 from .peft.targets import adapted_modules
 from .precision import upcast_adapter
@@ -27,15 +27,15 @@ logger = logging.getLogger(__name__)
 _SELECTIONS = ("target_modules", "exclude_modules", "modules_to_save")
 
 
-def match_checkpoint(model: Any, saved: SavedFolder, by_name: bool) -> None:
+def match_checkpoint(model: nn.Module, saved: SavedFolder, by_name: bool) -> None:
     """Change `model` in place. `by_name` says that the optimizer's state knows an adapter's weights by their names."""
-    base = unwrap_peft(model)
-    if is_peft_model(model) and saved.adapter_config:
+    base, inner = unwrap_peft(model), unwrap_head(model)
+    if is_peft_model(inner) and saved.adapter_config:
         names = [name.removeprefix(ADAPTER_PREFIX) for name in tensor_shapes(saved.adapter_file)]
         is_text_only = by_name and list(map(renaming_for(base), names)) != names
-        _adapt_towers(unwrap_head(model), list(filter(in_towers(base), names)), saved)
+        _adapt_towers(inner, list(filter(in_towers(base), names)), saved)
     else:
-        is_text_only = saved.json(CONFIG_NAME).get("model_type") == text_config(base).model_type
+        is_text_only = saved.json(CONFIG_NAME).get("model_type") == base.config.get_text_config().model_type
     if is_text_only and has_text_only_class(base):
         logger.warning(f"{saved} is of the text-only class of {type(base).__name__}, so the run goes on in that class.")
         for each in [module for module in model.modules() if isinstance(module, PreTrainedModel)]:
@@ -45,9 +45,9 @@ def match_checkpoint(model: Any, saved: SavedFolder, by_name: bool) -> None:
             hydra.rename(renaming_for(base))
 
 
-def _adapt_towers(model: Any, tensor_names: list[str], saved: SavedFolder) -> None:
+def _adapt_towers(model: PeftModel, tensor_names: list[str], saved: SavedFolder) -> None:
     """Give a `PeftModel`'s active adapter the layers that these tensors of its towers belong to."""
-    base, name, own = model.get_base_model(), model.active_adapter, model.active_peft_config
+    base, name, own = unwrap_peft(model), model.active_adapter, model.active_peft_config
     adapted = (each.split(".") for each in base.state_dict() if name in each.split("."))
     present = tuple({".".join(path[: path.index(name) - 1]) + "." for path in adapted})
     tensor_names = [each for each in tensor_names if not each.startswith(present)]
@@ -69,5 +69,5 @@ def _adapt_towers(model: Any, tensor_names: list[str], saved: SavedFolder) -> No
         weight.requires_grad |= id(weight) not in known
     upcast_adapter(model)
     vars(own).update({key: saved.adapter_config.get(key) for key in _SELECTIONS})
-    base.peft_config = model.peft_config
+    vars(base)["peft_config"] = model.peft_config
     model.peft_config[name] = own

@@ -2,9 +2,9 @@
 
 import math
 from dataclasses import asdict, dataclass
-from typing import Any
 
 from torch import Tensor
+from transformers import PreTrainedConfig
 
 _ROUNDING = 1e-6
 
@@ -28,7 +28,7 @@ class Normalization:
             raise ValueError(f"Rewards cannot be normalised with a mean of {self.mean} and a deviation of {self.std}.")
 
     @classmethod
-    def of(cls, config: Any, normalize_reward: bool | None = None) -> "Normalization":
+    def of(cls, config: PreTrainedConfig | None, normalize_reward: bool | None = None) -> "Normalization":
         """What `config` says, but for `normalize_reward` if that is given."""
         stored = getattr(config, "normalize_reward", None)
         # Without that field, another kind of model may mean something else by the other two.
@@ -38,7 +38,7 @@ class Normalization:
         applies = stored if normalize_reward is None else normalize_reward
         return cls(bool(applies), float(mean or 0.0), 1.0 if std is None else float(std))
 
-    def store(self, config: Any) -> None:
+    def store(self, config: PreTrainedConfig) -> None:
         """Write the fields into `config`, or remove them if they say nothing."""
         if self != Normalization():
             vars(config).update(asdict(self))

@@ -1,12 +1,17 @@
 """The keywords with which a model is loaded and made ready to train."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
+from peft import PeftConfig
+from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from ..checkpoints.folder import HUB_OPTIONS, SavedFolder
+
+AdapterConfig: TypeAlias = PeftConfig | Mapping[str, object]
 
 
 @dataclass(frozen=True)
@@ -18,7 +23,7 @@ class Loading:
         base_model: Where the base of an adapter or of trainable parameters is, if not where they say.
         load_in_4bit: NF4 with double quantisation. By default an adapter's base is quantised as it was in training.
         load_in_8bit: LLM.int8(), likewise.
-        quantization_config: Any other quantisation.
+        quantization_config: QuantizationConfigMixin | dict[str, object] | None other quantisation.
         deepspeed: A DeepSpeed config, or its file. Under ZeRO-3 the weights are sharded as they load.
         trust_remote_code: Run the code in the model's repository.
         hub_options: Where the files are fetched from.
@@ -29,8 +34,8 @@ class Loading:
     base_model: str | os.PathLike[str] | None = None
     load_in_4bit: bool | None = None
     load_in_8bit: bool | None = None
-    quantization_config: Any = None
-    deepspeed: dict[str, Any] | str | os.PathLike[str] | None = None
+    quantization_config: QuantizationConfigMixin | dict[str, object] | None = None
+    deepspeed: Mapping[str, object] | str | os.PathLike[str] | None = None
     trust_remote_code: bool = False
     hub_options: dict[str, Any] = field(default_factory=dict)
     model_options: dict[str, Any] = field(default_factory=dict)
@@ -73,7 +78,7 @@ class Tuning:
         gradient_checkpointing: Recompute activations in the backward pass instead of keeping them.
     """
 
-    peft_config: Any = None
+    peft_config: AdapterConfig | None = None
     lora_rank: int | None = None
     lora_alpha: float | None = None
     lora_dropout: float | None = None
@@ -92,7 +97,7 @@ class Tuning:
         return cls(**{name: options.pop(name) for name in _names(cls) if name in options})
 
     @property
-    def adapter(self) -> Any:
+    def adapter(self) -> AdapterConfig | None:
         """The config of the adapter to add, or None."""
         if not self.lora_rank:
             return self.peft_config

@@ -2,16 +2,19 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar, cast
 
+from peft import PeftModel
 from torch import Tensor, nn
 
 from ..introspection import is_language_model, is_peft_model
+from ..wrapper import InnerModel
 from .base import SavableWrapper
 from .reference.adapters import AdapterCopy, AdapterOff, Reference, under_new_adapter
 from .saving import state_to_save
 
 _IS_COPY = "_is_bare_policy_reference"  # On an adapter's config, since the script may pass on the model without us.
+_Module = TypeVar("_Module", bound=nn.Module)
 
 
 class PolicyWrapper(SavableWrapper):
@@ -22,7 +25,7 @@ class PolicyWrapper(SavableWrapper):
         companions: The auxiliary models that a trainer runs beside this one.
     """
 
-    def __init__(self, pretrained_model: Any) -> None:
+    def __init__(self, pretrained_model: InnerModel) -> None:
         if not is_language_model(pretrained_model):
             raise ValueError(f"Expected a language model, not {type(pretrained_model).__name__}.")
         if getattr(pretrained_model, "_hf_peft_config_loaded", False):
@@ -31,7 +34,7 @@ class PolicyWrapper(SavableWrapper):
         self.reference, self.companions = Reference(), nn.ModuleDict()
         self.training = pretrained_model.training
 
-    def forward(self, *args: Any, within: Callable[[], Any] | None = None, **inputs: Any) -> Any:
+    def forward(self, *args: Any, within: Callable[[], object] | None = None, **inputs: Any) -> Any:
         """The language model's own output, or `within()`."""
         return self.pretrained_model(*args, **inputs) if within is None else within()
 
@@ -40,7 +43,7 @@ class PolicyWrapper(SavableWrapper):
         return self.pretrained_model.num_parameters(only_trainable, exclude_embeddings)
 
     def _adapter_added(self) -> None:
-        self._take_reference(under_new_adapter(self.pretrained_model))
+        self._take_reference(under_new_adapter(cast(PeftModel, self.pretrained_model)))
 
     def renew_reference(self) -> None:
         """Take the adapter as it is now for the reference."""
@@ -62,10 +65,10 @@ class PolicyWrapper(SavableWrapper):
             setattr(reference.config, _IS_COPY, True)
 
 
-def unwrapped(model: Any) -> Any:
+def unwrapped(model: _Module) -> _Module | InnerModel:
     """The model without a `PolicyWrapper` around it, and without the copy of its adapter that one has left in it."""
-    model = model.pretrained_model if isinstance(model, PolicyWrapper) else model
-    for name, config in list(model.peft_config.items()) if is_peft_model(model) else []:
-        if hasattr(config, _IS_COPY):
-            model.delete_adapter(name)
-    return model
+    inner = model.pretrained_model if isinstance(model, PolicyWrapper) else model
+    if is_peft_model(inner):
+        for name in [name for name, config in inner.peft_config.items() if hasattr(config, _IS_COPY)]:
+            inner.delete_adapter(name)
+    return inner

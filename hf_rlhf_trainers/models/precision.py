@@ -3,7 +3,6 @@
 import logging
 from functools import partial
 from itertools import compress
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -25,7 +24,7 @@ def loading_dtype(frozen_base: bool, device: torch.device) -> torch.dtype:
     return torch.bfloat16 if use_bf16 else torch.float32
 
 
-def leave_fp16(model: Any) -> None:
+def leave_fp16(model: nn.Module) -> None:
     """Move trainable fp16 weights to fp32. Adam's epsilon and most updates are below what fp16 can hold."""
     if not any(parameter.requires_grad and parameter.dtype == torch.float16 for parameter in model.parameters()):
         return
@@ -38,7 +37,7 @@ def leave_fp16(model: Any) -> None:
             model.config.dtype = torch.float32
 
 
-def share_rounded_away(optimizer: Any) -> float:
+def share_rounded_away(optimizer: torch.optim.Optimizer) -> float:
     """The share of the optimizer's weights that are bf16, and so coarse that a step of the learning rate is lost.
 
     That is about the size of Adam's steps. It is estimated on a sample of this process's weights.
@@ -72,7 +71,7 @@ def check_finite(model: nn.Module, occasion: str) -> None:
         )
 
 
-def upcast_adapter(model: Any) -> None:
+def upcast_adapter(model: nn.Module) -> None:
     """Hold a `PeftModel`'s own weights in fp32 over a half-precision base, with or without autocast."""
     base = unwrap_peft(model)
     heads = {module for name in head_names(base) for module in getattr(base, name).modules()}
@@ -94,9 +93,9 @@ def compute_in_fp32(module: nn.Module, output_dtype: torch.dtype | None) -> None
         module.register_forward_hook(partial(_output_to, output_dtype))
 
 
-def _inputs_to_fp32(_module: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+def _inputs_to_fp32(_module: nn.Module, inputs: tuple[object, ...]) -> tuple[object, ...]:
     return tuple(each.float() if isinstance(each, Tensor) and each.is_floating_point() else each for each in inputs)
 
 
-def _output_to(dtype: torch.dtype, _module: nn.Module, _inputs: Any, output: Any) -> Any:
+def _output_to(dtype: torch.dtype, _module: nn.Module, _inputs: object, output: object) -> object:
     return output.to(dtype) if isinstance(output, Tensor) else output

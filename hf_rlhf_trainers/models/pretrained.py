@@ -6,11 +6,12 @@ from collections.abc import Collection, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 import transformers
-from transformers import AutoConfig, AutoModelForSequenceClassification, GenerationConfig
+from transformers import AutoConfig, AutoModelForSequenceClassification, GenerationConfig, PreTrainedModel
+from transformers.configuration_utils import PreTrainedConfig
 from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME, GENERATION_CONFIG_NAME, WEIGHTS_NAME
 
 from ..checkpoints.folder import SavedFolder
@@ -21,7 +22,8 @@ from ..checkpoints.tensor_files import read_tensors, tensor_shapes
 from ..checkpoints.trainable import frozen_digest, load_trainable, origin
 from ..checkpoints.weights import absent_parameters
 from ..distributed.sharding import full_tensor, has_shards, loading_with, without_weights
-from ..introspection import head_names, is_language_model, text_config
+from ..introspection import head_names, is_language_model
+from ..wrapper import Model
 from .normalization import Normalization
 from .options import Loading
 from .quantization import is_quantized, quantization_config, saved_quantization_config
@@ -42,7 +44,7 @@ class Opened:
         overwritten: If only trainable parameters were saved, the values that their base has for them.
     """
 
-    model: Any
+    model: PreTrainedModel
     source: SavedFolder
     missing: set[str]
     misshapen: set[str]
@@ -71,7 +73,7 @@ def open_model(auto_class: Any, saved: SavedFolder, loading: Loading) -> Opened:
         if not is_named:
             forget_name(opened.model)  # The checkpoint may be deleted, so later saves need their own copy.
         if metadata.pad_token_id is not None:
-            text_config(opened.model).pad_token_id = metadata.pad_token_id
+            opened.model.config.get_text_config().pad_token_id = metadata.pad_token_id
         restore_normalization(opened.model, saved)
     _take_generation_config(opened.model, saved)
     return opened
@@ -111,7 +113,7 @@ def base_of(saved: SavedFolder, loading: Loading) -> SavedFolder | None:
     return base
 
 
-def read_config(saved: SavedFolder, loading: Loading) -> Any:
+def read_config(saved: SavedFolder, loading: Loading) -> PreTrainedConfig:
     """The config of a model, or of an adapter's base."""
     base = base_of(saved, loading)
     if base is not None and not saved.metadata.base_model:
@@ -119,19 +121,19 @@ def read_config(saved: SavedFolder, loading: Loading) -> Any:
     return AutoConfig.from_pretrained(saved.name, trust_remote_code=loading.trust_remote_code, **saved.hub_options)
 
 
-def build_model(auto_class: Any, config: Any, **options: Any) -> Any:
+def build_model(auto_class: Any, config: PreTrainedConfig, **options: Any) -> PreTrainedModel:
     """A model with random weights. It is no longer the model that `config` may have been read from."""
     model = auto_class.from_config(copy.deepcopy(config), **{"trust_remote_code": False, **options})
     forget_name(model)
     return model
 
 
-def restore_normalization(model: Any, saved: SavedFolder) -> None:
+def restore_normalization(model: Model, saved: SavedFolder) -> None:
     """Give the model's config the reward statistics that were saved beside its weights."""
     Normalization(**saved.metadata.normalization or {}).store(model.config)
 
 
-def _open_full(auto_class: Any, saved: SavedFolder, loading: Loading, config: Any) -> Opened:
+def _open_full(auto_class: Any, saved: SavedFolder, loading: Loading, config: PreTrainedConfig | None) -> Opened:
     options = {"dtype": loading.dtype or "auto", **loading.model_options}
     if (quantization := _quantization(saved, loading)) is not None:
         options["quantization_config"] = quantization
@@ -152,8 +154,8 @@ def _open_full(auto_class: Any, saved: SavedFolder, loading: Loading, config: An
     with sharding, _without_load_report():  # It would call a new head an accident; `Opened.check` finds a real one.
         if reads_itself:  # With `key_mapping` instead, saving would put the prefix back.
             with without_weights():
-                model_class = type(build_model(auto_class, config, trust_remote_code=loading.trust_remote_code))
-            model, report = model_class.from_pretrained(None, state_dict=read_backbone(saved), **options)
+                model = build_model(auto_class, options["config"], trust_remote_code=loading.trust_remote_code)
+            model, report = cast(Any, type(model)).from_pretrained(None, state_dict=read_backbone(saved), **options)
             model.name_or_path = model.config.name_or_path = saved.name
             _take_generation_config(model, saved)
         else:
@@ -193,13 +195,13 @@ def _open_trainable(auto_class: Any, saved: SavedFolder, base: SavedFolder, load
     if is_comparable and frozen_digest(model, model.state_dict(), tensors) != metadata.frozen_digest:
         raise ValueError(f"{file} was trained on other frozen weights than {base} has. Pass the right base_model.")
     restore_normalization(model, saved)
-    model.trainable_origin = origin(model)._replace(names=origin(model).names.union(tensors))
+    vars(model)["trainable_origin"] = origin(model)._replace(names=origin(model).names.union(tensors))
     remember_source(model, saved)
     model.name_or_path = model.config.name_or_path = saved.name
     return opened
 
 
-def _fit_names(model: Any, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+def _fit_names(model: PreTrainedModel, tensors: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     """A task model's tensors for the bare backbone, which has neither the prefix nor the head."""
     prefix = f"{model.base_model_prefix}."
     if model.base_model is not model or not any(name.startswith(prefix) for name in tensors):
@@ -207,7 +209,7 @@ def _fit_names(model: Any, tensors: dict[str, torch.Tensor]) -> dict[str, torch.
     return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
 
 
-def _is_as_saved(model: Any, saved: SavedFolder) -> bool:
+def _is_as_saved(model: PreTrainedModel, saved: SavedFolder) -> bool:
     is_whole = not has_shards(model) and not any(parameter.is_meta for parameter in model.parameters())
     is_same_class = saved.json(CONFIG_NAME).get("architectures") == [type(model).__name__]
     is_same_dtype = str(model.dtype) == f"torch.{saved.metadata.dtype}"
@@ -232,7 +234,7 @@ def _quantization(saved: SavedFolder, loading: Loading) -> Any:
     return quantization_config(4 if loading.load_in_4bit else 8, compute_dtype)
 
 
-def _layers_of_a_deep_head(config: Any, loading: Loading) -> list[str] | None:
+def _layers_of_a_deep_head(config: PreTrainedConfig, loading: Loading) -> list[str] | None:
     """An encoder's pooler and head train whole, and transformers leaves only the last layer unquantised by itself."""
     with without_weights():
         model = build_model(AutoModelForSequenceClassification, config, trust_remote_code=loading.trust_remote_code)
@@ -242,7 +244,7 @@ def _layers_of_a_deep_head(config: Any, loading: Loading) -> list[str] | None:
     return layers if len(layers) > 1 else None
 
 
-def _take_generation_config(model: Any, saved: SavedFolder) -> None:
+def _take_generation_config(model: PreTrainedModel, saved: SavedFolder) -> None:
     if is_language_model(model) and saved.file(GENERATION_CONFIG_NAME):
         model.generation_config = GenerationConfig.from_pretrained(saved.name, **saved.hub_options)
 

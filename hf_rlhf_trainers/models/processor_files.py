@@ -4,17 +4,16 @@ import json
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
-from transformers import ProcessorMixin
+from transformers import PreTrainedTokenizerBase, ProcessorMixin
 
 from ..checkpoints.folder import SavedFolder
 from ..checkpoints.names import PROCESSOR_NAMES, PROCESSOR_TEMPLATE_NAMES
 
-ProcessorFiles = Mapping[str, Mapping[str, Any]]
+ProcessorFiles = Mapping[str, Mapping[str, object]]
 
 
-def with_processor_template(tokenizer: Any, saved: SavedFolder) -> Any:
+def with_processor_template(tokenizer: PreTrainedTokenizerBase, saved: SavedFolder) -> PreTrainedTokenizerBase:
     """Give a tokenizer without a chat template the one that the processor in `saved` has, if any."""
     if tokenizer.chat_template is None:
         templates = (saved.json(name).get("chat_template") for name in PROCESSOR_TEMPLATE_NAMES)
@@ -22,7 +21,7 @@ def with_processor_template(tokenizer: Any, saved: SavedFolder) -> Any:
     return tokenizer
 
 
-def share_template(processor: Any) -> None:
+def share_template(processor: object) -> None:
     """The same for the tokenizer inside a live processor."""
     if isinstance(processor, ProcessorMixin) and getattr(processor, "tokenizer", None) is not None:
         processor.tokenizer.chat_template = processor.tokenizer.chat_template or processor.chat_template

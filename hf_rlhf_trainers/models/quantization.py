@@ -1,17 +1,16 @@
 """A frozen base in 4 or 8 bits, through bitsandbytes."""
 
-from typing import Any
-
 import torch
 from torch import nn
 from transformers import BitsAndBytesConfig
 
 from ..dependencies import require
 from ..introspection import unwrap_peft
+from ..wrapper import Model
 from .precision import HALF, compute_in_fp32
 
 
-def quantization_config(bits: int, compute_dtype: torch.dtype) -> Any:
+def quantization_config(bits: int, compute_dtype: torch.dtype) -> BitsAndBytesConfig:
     """NF4 with double quantisation, as in QLoRA (Dettmers et al. 2023, arXiv 2305.14314), or LLM.int8()."""
     require("bitsandbytes", f"load_in_{bits}bit")
     if bits == 8:
@@ -24,13 +23,13 @@ def quantization_config(bits: int, compute_dtype: torch.dtype) -> Any:
     )
 
 
-def saved_quantization_config(settings: dict[str, Any]) -> Any:
+def saved_quantization_config(settings: dict[str, object]) -> BitsAndBytesConfig:
     """The config that `quantization_settings` described."""
     require("bitsandbytes", "This adapter was trained on a quantised base, which")
     return BitsAndBytesConfig.from_dict(settings)
 
 
-def quantization_settings(model: Any) -> dict[str, Any] | None:
+def quantization_settings(model: nn.Module) -> dict[str, object] | None:
     """How bitsandbytes quantised the model, or None."""
     config = getattr(getattr(unwrap_peft(model), "config", None), "quantization_config", None)
     if not is_quantized(model) or not isinstance(config, BitsAndBytesConfig):
@@ -38,12 +37,12 @@ def quantization_settings(model: Any) -> dict[str, Any] | None:
     return {name: value for name, value in config.to_dict().items() if not name.startswith("_")}
 
 
-def is_quantized(model: Any) -> bool:
+def is_quantized(model: nn.Module) -> bool:
     """Whether any method quantised the model."""
     return bool(getattr(unwrap_peft(model), "is_quantized", False))
 
 
-def prepare_quantized(model: Any) -> None:
+def prepare_quantized(model: Model) -> None:
     """Make a quantised transformers model ready for an adapter. Others stay as they are."""
     if not is_quantized(model):
         return

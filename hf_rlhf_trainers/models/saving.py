@@ -7,7 +7,9 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
+from peft import PeftModel
+from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from ..checkpoints.folder import SavedFolder
 from ..checkpoints.formats import STOCK_HEAD
@@ -18,7 +20,8 @@ from ..checkpoints.tensor_files import check_complete, is_shard, read_tensors
 from ..checkpoints.trainable import load_trainable, origin, write_trainable
 from ..checkpoints.weights import absent_parameters, restore_weights
 from ..distributed.sharding import full_state_dict, without_weights
-from ..introspection import is_language_model, is_peft_model, text_config, token_tables, unwrap_peft
+from ..introspection import is_language_model, is_peft_model, text_config, token_tables, unwrap_head, unwrap_peft
+from ..wrapper import InnerModel
 from .normalization import Normalization
 from .peft.files import base_weights, restore_adapter, write_adapter, write_prompt_encoder
 from .peft.setup import changes_its_base
@@ -27,7 +30,7 @@ from .quantization import is_quantized, quantization_settings
 logger = logging.getLogger(__name__)
 
 
-def describe(model: Any, max_length: int | None) -> Metadata:
+def describe(model: nn.Module, max_length: int | None) -> Metadata:
     """What a reload of `model` has to match."""
     base = unwrap_peft(model)
     # An adapter's own weights may be wider than the frozen base.
@@ -43,7 +46,7 @@ def describe(model: Any, max_length: int | None) -> Metadata:
     )
 
 
-def state_to_save(model: Any, keep: bool = True) -> dict[str, Tensor]:
+def state_to_save(model: nn.Module, keep: bool = True) -> dict[str, Tensor]:
     """Gather what a save needs of a sharded model, with or without a head of ours: for an adapter, not its base."""
     base = unwrap_peft(model)
     # peft saves the embeddings too if they were resized, and biases if they train. A head of ours may be frozen.
@@ -59,13 +62,13 @@ def state_to_save(model: Any, keep: bool = True) -> dict[str, Tensor]:
             return False
         if not is_adapter or tensor.requires_grad or name.startswith(always):
             return True
-        return not model.peft_config.keys().isdisjoint(name.split("."))
+        return not unwrap_head(model).peft_config.keys().isdisjoint(name.split("."))
 
     return full_state_dict(model, is_needed, keep)
 
 
 def write_model(
-    model: Any,
+    model: InnerModel,
     state: Mapping[str, Tensor],
     folder: Path,
     metadata: Metadata,
@@ -84,7 +87,7 @@ def write_model(
         score: [1, H] the head with which the stock classifier would be this model.
         **options: For `save_pretrained` of a full model.
     """
-    if is_peft_model(model):
+    if isinstance(model, PeftModel):
         write_adapter(model, state, folder, score)
         complete_adapter(model, state, folder)
     elif only_trainable:
@@ -99,7 +102,7 @@ def write_model(
     metadata.save(folder)
 
 
-def complete_adapter(model: Any, state: Mapping[str, Tensor], folder: Path) -> None:
+def complete_adapter(model: PeftModel, state: Mapping[str, Tensor], folder: Path) -> None:
     """Add to an adapter's folder what peft leaves out and a reload needs."""
     base = unwrap_peft(model)
     write_prompt_encoder(model, state, folder)
@@ -108,9 +111,9 @@ def complete_adapter(model: Any, state: Mapping[str, Tensor], folder: Path) -> N
         logger.warning("The checkpoint holds only the adapter, and its base was never saved. Save the base too.")
 
 
-def restore_model(model: Any, saved: SavedFolder) -> None:
+def restore_model(model: InnerModel, saved: SavedFolder) -> None:
     """Load what `write_model` or the stock classes wrote into a live model of the same build."""
-    if is_peft_model(model):
+    if isinstance(model, PeftModel):
         restore_adapter(model, read_tensors(saved.adapter_file), saved)
     elif saved.metadata.base_model:
         file = saved.required(TRAINABLE_NAME)
@@ -122,16 +125,16 @@ def restore_model(model: Any, saved: SavedFolder) -> None:
         restore_weights(model, saved)
 
 
-def _place(options: Mapping[str, Any]) -> dict[str, str] | None:
+def _place(options: Mapping[str, str]) -> dict[str, str] | None:
     return {name: options[name] for name in ("revision", "subfolder") if name in options} or None
 
 
-def _write_generation_config(model: Any, folder: Path) -> None:
+def _write_generation_config(model: PreTrainedModel, folder: Path) -> None:
     if is_language_model(model):
         model.generation_config.save_pretrained(folder)
 
 
-def _write_base(model: Any, state: Mapping[str, Tensor], folder: Path) -> bool:
+def _write_base(model: PeftModel, state: Mapping[str, Tensor], folder: Path) -> bool:
     """Save the base of an adapter that has none to name, if it can be had back from `state`."""
     base, weights = unwrap_peft(model), base_weights(model, state)
     if is_quantized(base) or changes_its_base(model.active_peft_config):

@@ -1,7 +1,6 @@
 """Models that are published with a vision or an audio tower beside their text decoder."""
 
 from collections.abc import Callable
-from typing import Any
 
 from torch import nn
 from transformers import AutoModelForCausalLM, PreTrainedModel
@@ -21,14 +20,14 @@ _DECODER_NAMES = ("model.language_model", "language_model.model", "language_mode
 _PROJECTION_NAMES = ("lm_head", "language_model.lm_head")
 
 
-def decoder_name(model: Any) -> str:
+def decoder_name(model: PreTrainedModel) -> str:
     """The name of the innermost transformers model that holds the token embeddings; empty if that is `model`."""
     embedding = model.get_input_embeddings()
     inner = ((name, module) for name, module in model.named_modules() if isinstance(module, PreTrainedModel))
     return [name for name, module in inner if embedding in module.modules()][-1]
 
 
-def tower_names(model: Any) -> list[str]:
+def tower_names(model: nn.Module) -> list[str]:
     """The names of the modules and weights that text never reaches: all beside the text decoder but the task's head."""
     model = unwrap_peft(model)
     if not isinstance(model, PreTrainedModel) or is_encoder_decoder(model) or text_config(model) is model.config:
@@ -49,19 +48,19 @@ def tower_names(model: Any) -> list[str]:
     return names
 
 
-def in_towers(model: Any) -> Callable[[str], bool]:
+def in_towers(model: nn.Module) -> Callable[[str], bool]:
     """A test of whether a module's or a tensor's name lies in one of the model's towers."""
     prefixes = tuple(f"{name}." for name in tower_names(model))
     return lambda name: f"{name}.".startswith(prefixes)
 
 
-def tower_weights(model: Any) -> list[nn.Parameter]:
+def tower_weights(model: nn.Module) -> list[nn.Parameter]:
     """The towers' parameters, with those of any adapter on them."""
     is_in_tower = in_towers(model)
     return [weight for name, weight in unwrap_peft(model).named_parameters() if is_in_tower(name)]
 
 
-def renaming_for(model: Any) -> Callable[[str], str]:
+def renaming_for(model: PreTrainedModel) -> Callable[[str], str]:
     """A function from a name in any class of the architecture to the name that the same thing has in `model`.
 
     Those classes are the bare backbone, the task models, and each of these with and without its towers.
@@ -84,7 +83,7 @@ def renaming_for(model: Any) -> Callable[[str], str]:
     return rename
 
 
-def has_text_only_class(model: Any) -> bool:
+def has_text_only_class(model: PreTrainedModel) -> bool:
     """Whether `model` is a language model with towers, and `AutoModelForCausalLM` opens its folder without them."""
     if not tower_names(model) or not is_language_model(model):
         return False
@@ -92,7 +91,7 @@ def has_text_only_class(model: Any) -> bool:
     return text_class is not None and text_class != MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES.get(model.config.model_type)
 
 
-def drop_towers(model: Any) -> None:
+def drop_towers(model: PreTrainedModel) -> None:
     """Turn a language model into the text-only class of its architecture, in place, so that its holders follow."""
     with without_weights():
         text_only = AutoModelForCausalLM.from_config(text_config(model))

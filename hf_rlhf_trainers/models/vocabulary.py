@@ -3,14 +3,15 @@
 import logging
 from collections.abc import Iterable, Mapping
 from functools import cache
-from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ..checkpoints.lineage import vocabulary_as_loaded
 from ..distributed.sharding import full_tensor, is_sharded
 from ..introspection import embedding_rows, id_list, is_encoder_decoder, is_language_model, is_peft_model, unwrap_peft
+from ..wrapper import Model
 from .loading import own_tokenizer
 
 logger = logging.getLogger(__name__)
@@ -18,7 +19,7 @@ logger = logging.getLogger(__name__)
 _SAME_ROW = 0.02  # As a share of a typical row's distance from the mean.
 
 
-def embed_new_tokens(model: Any, tokenizer_size: int, tokens: Mapping[str, int]) -> list[int]:
+def embed_new_tokens(model: Model, tokenizer_size: int, tokens: Mapping[str, int]) -> list[int]:
     """Grow the embeddings to `tokenizer_size` if one of `tokens` has none, and return the ids of the new rows."""
     rows = embedding_rows(model)
     if rows is None or not (missing := [token for token, id_ in tokens.items() if id_ >= rows]):
@@ -33,7 +34,7 @@ def embed_new_tokens(model: Any, tokenizer_size: int, tokens: Mapping[str, int])
     return list(range(rows, tokenizer_size))
 
 
-def foreign_token_ids(model: Any, tokens: Mapping[str, int]) -> list[int]:
+def foreign_token_ids(model: nn.Module, tokens: Mapping[str, int]) -> list[int]:
     """The ids of those `tokens` that the model's own tokenizer lacks, whose embeddings were therefore never trained."""
     own = own_tokenizer(model) if tokens else None
     if own is None:
@@ -42,7 +43,7 @@ def foreign_token_ids(model: Any, tokens: Mapping[str, int]) -> list[int]:
     return [id_ for token, id_ in tokens.items() if vocabulary.get(token) != id_]
 
 
-def frozen_untrained_tokens(model: Any, tokenizer: Any) -> list[int]:
+def frozen_untrained_tokens(model: nn.Module, tokenizer: PreTrainedTokenizerBase | None) -> list[int]:
     """The ids of added tokens with an input or output embedding that was never trained, and does not train now.
 
     If the model is sharded, every process must ask.
@@ -65,7 +66,7 @@ def frozen_untrained_tokens(model: Any, tokenizer: Any) -> list[int]:
     return sorted(found - {getattr(base.get_input_embeddings(), "padding_idx", None)})
 
 
-def stop_at(model: Any, token_ids: list[int]) -> None:
+def stop_at(model: nn.Module, token_ids: list[int]) -> None:
     """Add tokens to those that end a decoder's generation, so that the saved model stops there too."""
     if not token_ids or not is_language_model(model) or is_encoder_decoder(model):
         return
@@ -87,6 +88,6 @@ def _placeholder_rows(weight: Tensor, added_ids: Iterable[int]) -> list[int]:
     return is_placeholder.nonzero()[:, 0].tolist()
 
 
-def _new_token_ids(model: Any, added: Mapping[str, int], rows: int) -> list[int]:
+def _new_token_ids(model: PreTrainedModel, added: Mapping[str, int], rows: int) -> list[int]:
     """The ids that the model has got since it was read, whether its embeddings grew for them or had spare rows."""
     return [*range(vocabulary_as_loaded(model) or rows, rows), *foreign_token_ids(model, added)]

@@ -1,13 +1,15 @@
 """The bare backbone under a scoring head, from a folder or from a live model."""
 
 import copy
-from typing import Any
+from typing import Any, cast
 
-from transformers import AutoModel
+from torch import nn
+from transformers import AutoModel, PreTrainedConfig, PreTrainedModel
 
 from ...checkpoints.folder import SavedFolder
 from ...distributed.sharding import has_shards, without_weights
 from ...introspection import head_names, is_encoder_decoder, is_peft_model, unwrap_head, unwrap_peft
+from ...wrapper import InnerModel
 from ..classes import backbone_class
 from ..options import Loading
 from ..peft.files import load_adapter
@@ -20,7 +22,7 @@ _LOADING_NOTES = ["hub_options", "hf_device_map", "hf_quantizer", "is_quantized"
 _LOADING_NOTES += ["is_loaded_in_4bit", "is_loaded_in_8bit"]
 
 
-def open_backbone(saved: SavedFolder, loading: Loading) -> Any:
+def open_backbone(saved: SavedFolder, loading: Loading) -> InnerModel:
     """The saved model without its task's head, under its adapter if it has one."""
     opened = open_model(backbone_class(read_config(saved, loading)), saved, loading)
     opened.check(may_be_new=head_names(opened.model))
@@ -28,15 +30,15 @@ def open_backbone(saved: SavedFolder, loading: Loading) -> Any:
     if not saved.adapter_config:
         return backbone
     prepare_quantized(backbone)
-    return load_adapter(backbone, saved, BACKBONE_TASK, trainable=True).eval()
+    return load_adapter(unwrap_peft(backbone), saved, BACKBONE_TASK, trainable=True).eval()
 
 
-def build_backbone(config: Any, **options: Any) -> Any:
+def build_backbone(config: PreTrainedConfig, **options: Any) -> InnerModel:
     """The same with random weights."""
     return live_backbone(build_model(backbone_class(config), config, **options))
 
 
-def live_backbone(model: Any) -> Any:
+def live_backbone(model: nn.Module) -> InnerModel:
     """The same of a live model, with the very same weights."""
     model = unwrap_head(model)
     inner = unwrap_peft(model)
@@ -60,7 +62,7 @@ def live_backbone(model: Any) -> Any:
     return _as_loaded(backbone, inner).train(inner.training)
 
 
-def copy_of_backbone(model: Any) -> Any:
+def copy_of_backbone(model: nn.Module) -> InnerModel:
     """`live_backbone` with weights of its own, which train."""
     if has_shards(model):
         raise ValueError("A sharded model cannot be copied. Save it, and pass its folder.")
@@ -70,14 +72,15 @@ def copy_of_backbone(model: Any) -> Any:
     return backbone
 
 
-def _as_loaded(backbone: Any, model: Any) -> Any:
+def _as_loaded(part: nn.Module, model: PreTrainedModel) -> PreTrainedModel:
     """transformers notes only on the outer model where it was read, and how it was quantised and placed."""
+    backbone = cast(PreTrainedModel, part)
     backbone.name_or_path = backbone.config.name_or_path = model.name_or_path
     vars(backbone).update({name: vars(model)[name] for name in _LOADING_NOTES if name in vars(model)})
     return backbone
 
 
-def _unfreeze(backbone: Any) -> None:
+def _unfreeze(backbone: InnerModel) -> None:
     """A reward model is usually frozen by the time that a critic starts from it."""
     if is_peft_model(backbone):
         for name, parameter in backbone.named_parameters():

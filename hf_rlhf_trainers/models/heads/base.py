@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +15,7 @@ from ...checkpoints.metadata import HeadSettings
 from ...checkpoints.names import HEAD_NAME
 from ...checkpoints.tensor_files import under, write_tensors
 from ...distributed.sharding import agree_on_new_weights, full_tensor, load_state
+from ...wrapper import InnerModel
 from ..base import BACKBONE_PREFIX, SavableWrapper
 from ..options import Tuning
 from ..saving import describe, write_model
@@ -35,7 +36,7 @@ class ModelWithHead(SavableWrapper):
         gives_rewards: Whether `RewardTrainer` has had the model.
     """
 
-    def __init__(self, pretrained_model: Any, head: nn.Module, head_name: str) -> None:
+    def __init__(self, pretrained_model: InnerModel, head: nn.Module, head_name: str) -> None:
         super().__init__(pretrained_model)
         if not head_name.isidentifier() or hasattr(type(self), head_name) or head_name in ("config", *self._modules):
             raise ValueError(f"A head cannot be called {head_name!r}.")
@@ -48,9 +49,9 @@ class ModelWithHead(SavableWrapper):
         self.train(pretrained_model.training)
 
     @property
-    def head(self) -> Any:
+    def head(self) -> nn.Module:
         """The head, whatever it is called."""
-        return self._modules[self.head_name]
+        return cast(nn.Module, self._modules[self.head_name])
 
     @property
     def head_layers(self) -> nn.Module:
@@ -137,7 +138,7 @@ class ModelWithHead(SavableWrapper):
         return next(base.__name__ for base in cls.__mro__ if base.__module__.startswith(__package__))
 
 
-def refuse_loading_options(source: Any, options: Mapping[str, Any]) -> None:
+def refuse_loading_options(source: object, options: Mapping[str, object]) -> None:
     """Raise if keywords were given that apply only while weights are read."""
     allowed = BUILDING_OPTIONS if isinstance(source, PreTrainedConfig) else ()
     if given := sorted(name for name, value in options.items() if value not in (None, False) and name not in allowed):

@@ -12,6 +12,7 @@ from ...checkpoints.formats import ILQL_HEADS, StoredHead, find_ilql_heads
 from ...checkpoints.names import HEAD_NAME
 from ...forward.hooks import last_hidden_state
 from ...introspection import final_width, vocabulary_size
+from ...wrapper import InnerModel
 from ..options import Tuning
 from .language import LanguageModelWithHead, extended_output
 from .q_heads import ILQLHeads
@@ -26,7 +27,7 @@ class PolicyWithILQLHeads(LanguageModelWithHead):
         beta: How far `generate` follows the advantages, unless it is told. It is saved with the model.
     """
 
-    def __init__(self, pretrained_model: Any, heads: ILQLHeads) -> None:
+    def __init__(self, pretrained_model: InnerModel, heads: ILQLHeads) -> None:
         super().__init__(pretrained_model, heads, ILQL_HEADS)
         self.beta = 1.0
 
@@ -64,7 +65,7 @@ class PolicyWithILQLHeads(LanguageModelWithHead):
         *,
         labels: Tensor | None = None,
         action_positions: Tensor | None = None,
-        within: Callable[[], Any] | None = None,
+        within: Callable[[], object] | None = None,
         **inputs: Any,
     ) -> Any:
         """Run the language model once, and the heads where an action is chosen.
@@ -91,7 +92,7 @@ class PolicyWithILQLHeads(LanguageModelWithHead):
         fields = {**output, "logits": self._without_prompt(output.logits, inputs)}
         if action_positions is not None:
             states = self._without_prompt(read_states(), inputs)
-            states, heads = states[action_positions.to(states.device).bool()], self.head
+            states, heads = states[action_positions.to(states.device).bool()], self.ilql_heads
             fields["value"], fields["target_q"] = heads.value(states), heads.target_q(states)
             fields["qs"] = stack([head(states) for head in heads.q_heads])
         return extended_output(type(output), ("qs", "target_q", "value"), fields)
@@ -102,9 +103,9 @@ class PolicyWithILQLHeads(LanguageModelWithHead):
         if any(options.get(name) is not None for name in ("assistant_model", "prompt_lookup_num_tokens")):
             raise ValueError("Assisted generation reads several tokens' logits at once, and only the last are shifted.")
 
-        def shift(_model: nn.Module, _inputs: Any, output: Any) -> None:
+        def shift(_model: nn.Module, _inputs: object, output: Any) -> None:
             states = read_states()[:, -1]
-            advantages = self.head.target_q(states) - self.head.value(states)[:, None]
+            advantages = self.ilql_heads.target_q(states) - self.ilql_heads.value(states)[:, None]
             output["logits"] = output.logits[:, -1:].float() + beta * advantages[:, None].to(output.logits.device)
 
         model = self.transformers_model

@@ -1,17 +1,21 @@
 """What language models with heads of ours share: opening, running and generating."""
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import field, make_dataclass
 from functools import cache
-from typing import Any, Self
+from typing import Any, Self, cast
 
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
+from transformers.generation import BaseStreamer
+from transformers.utils import ModelOutput
 
 from ...checkpoints.folder import SavedFolder, is_name
 from ...forward.hooks import in_eval_mode
 from ...introspection import check_has_decoder, is_encoder_decoder, is_language_model, virtual_tokens
+from ...wrapper import InnerModel
 from ..classes import language_model_class
 from ..options import Loading
 from ..peft.files import load_adapter
@@ -34,7 +38,7 @@ class LanguageModelWithHead(ModelWithHead, ABC):
 
     _is_encoder_decoder: bool
 
-    def __init__(self, pretrained_model: Any, head: nn.Module, head_name: str) -> None:
+    def __init__(self, pretrained_model: InnerModel, head: nn.Module, head_name: str) -> None:
         super().__init__(unwrapped(pretrained_model), head, head_name)
         if not is_language_model(pretrained_model):
             raise ValueError(
@@ -52,7 +56,7 @@ class LanguageModelWithHead(ModelWithHead, ABC):
 
     @classmethod
     @abstractmethod
-    def from_pretrained(cls, source: Any, **options: Any) -> Self:
+    def from_pretrained(cls, source: str | os.PathLike[str] | nn.Module, **options: Any) -> Self:
         """Open a name or a folder, or wrap a live model."""
 
     def generate(self, inputs: Tensor | None = None, *args: Any, **options: Any) -> Any:
@@ -68,10 +72,10 @@ class LanguageModelWithHead(ModelWithHead, ABC):
         if options.get("streamer") is not None:
             options["streamer"] = _Uncopied(options["streamer"])
         with in_eval_mode(self):  # In training mode, checkpointed layers drop the cache.
-            return self.pretrained_model.generate(**options)
+            return cast(Any, self.pretrained_model).generate(**options)
 
     @classmethod
-    def _check_kind(cls, config: Any) -> None:
+    def _check_kind(cls, config: PreTrainedConfig) -> None:
         if bool(config.is_encoder_decoder) != cls._is_encoder_decoder:
             own, other = ("Seq2Seq", "Causal") if cls._is_encoder_decoder else ("Causal", "Seq2Seq")
             raise ValueError(f"A {config.model_type} model needs {cls._public_name().replace(own, other)}.")
@@ -79,14 +83,14 @@ class LanguageModelWithHead(ModelWithHead, ABC):
 
     @classmethod
     def _open_language_model(
-        cls, source: Any, options: dict[str, Any]
-    ) -> tuple[Any, SavedFolder | None, Mapping[str, Tensor]]:
+        cls, source: str | os.PathLike[str] | nn.Module, options: dict[str, Any]
+    ) -> tuple[InnerModel, SavedFolder | None, Mapping[str, Tensor]]:
         """The model with its adapter, its folder unless it is a live one, and `Opened.overwritten`."""
         if not is_name(source):
             refuse_loading_options(source, options)
             if not hasattr(source, "config"):
                 raise TypeError(f"Expected a name or a model, not {type(source).__name__}. from_config takes a config.")
-            return source, None, {}
+            return cast(InnerModel, source), None, {}
         loading = Loading.parse(options)
         saved = loading.folder(source)
         cls._check_kind(config := read_config(saved, loading))
@@ -105,14 +109,14 @@ class LanguageModelWithHead(ModelWithHead, ABC):
         return values[:, -tokens.shape[1] :] if virtual_tokens(self) and tokens is not None else values
 
 
-def extended_output(output_class: Any, added: tuple[str, ...], fields: Mapping[str, Any]) -> Any:
+def extended_output(output_class: type, added: tuple[str, ...], fields: Mapping[str, object]) -> ModelOutput:
     """The language model's own kind of output, whose fields differ by architecture and release, with `added` ones."""
     return _extended(output_class, added)(**fields)
 
 
 @cache
 def _extended(output_class: type, added: tuple[str, ...]) -> type:
-    fields: list[Any] = [(name, Tensor | None, field(default=None)) for name in added]
+    fields = [(name, Tensor | None, field(default=None)) for name in added]
     pickling = {"__reduce__": lambda output: (extended_output, (output_class, added, dict(output)))}
     return make_dataclass(f"{output_class.__name__}WithValue", fields, bases=(output_class,), namespace=pickling)
 
@@ -120,8 +124,8 @@ def _extended(output_class: type, added: tuple[str, ...]) -> type:
 class _Uncopied:
     """A streamer that survives peft's deep copy of `generate`'s keywords, whose copy nobody would be reading."""
 
-    def __init__(self, streamer: Any) -> None:
+    def __init__(self, streamer: BaseStreamer) -> None:
         self.put, self.end = streamer.put, streamer.end
 
-    def __deepcopy__(self, _memo: Any) -> Self:
+    def __deepcopy__(self, _memo: object) -> Self:
         return self

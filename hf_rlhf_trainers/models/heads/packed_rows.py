@@ -24,12 +24,12 @@ def unpack_rows(
         )
     rows = torch.arange(int(lengths.max()), device=lengths.device) < lengths[:, None]
 
-    def unpacked(value: Any) -> Any:
-        is_per_token = isinstance(value, Tensor) and value.shape == attention_mask.shape
+    def unpacked(value: Tensor) -> Tensor:
+        is_per_token = value.shape == attention_mask.shape
         return value.new_zeros(rows.shape).masked_scatter(rows, value[attention_mask]) if is_per_token else value
 
     # Positions that restart with each row say nothing new, and would keep the batch off the fast path.
-    inputs = {name: unpacked(value) for name, value in inputs.items()}
+    inputs = {name: unpacked(value) if isinstance(value, Tensor) else value for name, value in inputs.items()}
     if "position_ids" in inputs and torch.equal(inputs["position_ids"], (rows.cumsum(1) - 1) * rows):
         del inputs["position_ids"]
     return unpacked(input_ids), rows, inputs

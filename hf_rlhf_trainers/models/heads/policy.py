@@ -5,9 +5,10 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, cast
 
 import torch
+from peft import PeftModel
 from torch import Tensor, nn
 from transformers.modeling_outputs import CausalLMOutput
 
@@ -17,7 +18,8 @@ from ...checkpoints.names import REFERENCE_NAME
 from ...checkpoints.tensor_files import read_tensors, tensor_shapes, under, write_tensors
 from ...forward.hooks import in_eval_mode, last_hidden_state
 from ...introspection import final_width, is_encoder_decoder, is_peft_model, virtual_tokens
-from ..options import Tuning
+from ...wrapper import InnerModel
+from ..options import AdapterConfig, Tuning
 from ..quantization import is_quantized
 from ..reference.adapters import AdapterCopy, AdapterOff, Reference, copy_of_adapter, under_new_adapter
 from ..reference.hydra import Hydra, trlx_layer_count
@@ -39,7 +41,7 @@ class PolicyWithValueHead(LanguageModelWithHead):
         reference: What `forward_hydra` runs.
     """
 
-    def __init__(self, pretrained_model: Any, v_head: ValueHead) -> None:
+    def __init__(self, pretrained_model: InnerModel, v_head: ValueHead) -> None:
         super().__init__(pretrained_model, v_head, VALUE_HEAD)
         self.reference = Reference(_NO_REFERENCE)
         self._reference_is_in_base = False
@@ -79,7 +81,7 @@ class PolicyWithValueHead(LanguageModelWithHead):
     @property
     def head_layers(self) -> nn.Module:
         """The head without its dropout."""
-        return self.head.summary
+        return self.v_head.summary
 
     @property
     def num_layers_unfrozen(self) -> int | None:
@@ -94,7 +96,7 @@ class PolicyWithValueHead(LanguageModelWithHead):
         labels: Tensor | None = None,
         with_reference: bool | Literal["only"] = False,
         values_only: bool = False,
-        within: Callable[[], Any] | None = None,
+        within: Callable[[], object] | None = None,
         return_dict: bool | None = None,
         **inputs: Any,
     ) -> Any:
@@ -141,7 +143,7 @@ class PolicyWithValueHead(LanguageModelWithHead):
 
     def forward_hydra(
         self, input_ids: Tensor | None = None, attention_mask: Tensor | None = None, **inputs: Any
-    ) -> Any:
+    ) -> CausalLMOutput:
         """Return an output with the untrained reference's `logits`, computed without dropout or gradients."""
         return self(input_ids, attention_mask, with_reference="only", **inputs)
 
@@ -151,18 +153,18 @@ class PolicyWithValueHead(LanguageModelWithHead):
         if isinstance(hydra := self._modules.get("reference"), Hydra):
             hydra.eval()
             self.pretrained_model.eval()
-            hydra.top_layers(self.pretrained_model).train(mode)
+            hydra.top_layers(self.transformers_model).train(mode)
             self.pretrained_model.disable_input_require_grads()  # Checkpointing would have the trunk keep its graph.
         return self
 
     def add_peft_adapter(
-        self, peft_config: Any, new_token_ids: Sequence[int] = (), adapts_towers: bool = False
+        self, peft_config: AdapterConfig, new_token_ids: Sequence[int] = (), adapts_towers: bool = False
     ) -> None:
         """Freeze the language model under a new adapter, which also learns the embeddings of `new_token_ids`."""
         if isinstance(self.reference, Hydra):
             raise ValueError("A model trains either its top layers (num_layers_unfrozen) or an adapter, not both.")
         super().add_peft_adapter(peft_config, new_token_ids, adapts_towers)
-        self.reference, self._may_have_trained = under_new_adapter(self.pretrained_model), False
+        self.reference, self._may_have_trained = under_new_adapter(cast(PeftModel, self.pretrained_model)), False
         self.train(self.training)
 
     def renew_reference(self) -> None:
@@ -178,7 +180,9 @@ class PolicyWithValueHead(LanguageModelWithHead):
         self._load_reference(saved)
 
     @classmethod
-    def _with_head(cls, policy: Any, saved: SavedFolder | None, head_type: str | None, dropout: float | None) -> Self:
+    def _with_head(
+        cls, policy: InnerModel, saved: SavedFolder | None, head_type: str | None, dropout: float | None
+    ) -> Self:
         """`policy` with its saved head or a new one, and without a reference."""
         settings, stored = (saved.metadata.head, find_head(saved)) if saved else (None, None)
         dropout = settings.dropout if dropout is None and settings is not None else dropout
@@ -204,14 +208,14 @@ class PolicyWithValueHead(LanguageModelWithHead):
         if count and is_quantized(self):
             raise ValueError("Quantised layers cannot be trained, so use peft_config instead of num_layers_unfrozen.")
         if count is not None:
-            self.reference = Hydra(self.pretrained_model, count)
-        elif is_peft_model(self):
+            self.reference = Hydra(self.transformers_model, count)
+        elif is_peft_model(self.pretrained_model):
             self.reference = copy_of_adapter(self.pretrained_model)
         self.train(self.training)
 
     def _open_reference(self, saved: SavedFolder, count: int | None, overwritten: Mapping[str, Tensor]) -> bool:
         """Bring back the reference that was saved, and say whether there was one."""
-        settings, policy = saved.metadata.head, self.pretrained_model
+        settings, policy = saved.metadata.head, self.transformers_model
         trlx = under("frozen_head.", saved.read(lambda name: name.startswith("frozen_head.")))
         saved_count = trlx_layer_count(trlx) if trlx else getattr(settings, "num_layers_unfrozen", None)
         if saved_count is not None and not is_peft_model(self):
@@ -255,13 +259,13 @@ class PolicyWithValueHead(LanguageModelWithHead):
         if tensors := {} if is_in_base else self.reference.tensors(self.pretrained_model, state):
             write_tensors(folder / REFERENCE_NAME, tensors)
         return {
-            "dropout": self.head.summary_dropout_prob,
+            "dropout": self.v_head.summary_dropout_prob,
             "reference": self.reference.kind,
             "reference_is_saved": bool(tensors),
             "num_layers_unfrozen": self.num_layers_unfrozen,
         }
 
-    def _reference_logits(self, inputs: Mapping[str, Any], shared: Any = None) -> Tensor:
+    def _reference_logits(self, inputs: Mapping[str, Any], shared: Mapping[nn.Module, object] | None = None) -> Tensor:
         if inputs.keys() & {"past_key_values", "cache"}:
             raise ValueError("The reference cannot read the policy's cache. Pass whole sequences.")
         # An encoder-decoder makes its decoder's input from the labels.

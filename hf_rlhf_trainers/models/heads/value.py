@@ -1,10 +1,9 @@
 """Heads that give one number for each token, in fp32."""
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
+from transformers import PreTrainedConfig
 
 from ...checkpoints.formats import StoredHead
 from ...checkpoints.tensor_files import check_complete
@@ -40,7 +39,11 @@ class ValueHead(nn.Module):
     """
 
     def __init__(
-        self, config: Any, *, value_head_type: str = "linear", summary_dropout_prob: float | None = None
+        self,
+        config: PreTrainedConfig | int,
+        *,
+        value_head_type: str = "linear",
+        summary_dropout_prob: float | None = None,
     ) -> None:
         super().__init__()
         if value_head_type not in HEAD_TYPES:

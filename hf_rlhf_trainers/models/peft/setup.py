@@ -2,16 +2,19 @@
 
 import copy
 import logging
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from peft import get_peft_config, get_peft_model
+from peft import PeftConfig, PeftModel, get_peft_config, get_peft_model
 from torch import nn
+from transformers import PreTrainedModel
 
 from ...checkpoints.lineage import changed_since_loading, find_revision, forget_name, hub_options, source_of
 from ...distributed.sharding import agree_on_new_weights, gathered, has_shards, loading_with
 from ...introspection import head_names, is_encoder_decoder, is_language_model, is_peft_model, unwrap_peft
+from ...wrapper import InnerModel
+from ..options import AdapterConfig
 from ..precision import upcast_adapter
 from .targets import fit_new_targets
 
@@ -20,28 +23,32 @@ logger = logging.getLogger(__name__)
 BACKBONE_TASK = "FEATURE_EXTRACTION"
 
 
-def language_task(model: Any) -> str:
+def language_task(model: nn.Module) -> str:
     """peft's `task_type` for a language model or a bare backbone."""
     if not is_language_model(model):
         return BACKBONE_TASK
     return "SEQ_2_SEQ_LM" if is_encoder_decoder(model) else "CAUSAL_LM"
 
 
-def changes_its_base(config: Any) -> bool:
+def changes_its_base(config: PeftConfig) -> bool:
     """Whether a new adapter moves a part of the base's weights into itself, as PiSSA does."""
     start = getattr(config, "init_lora_weights", None)
     return isinstance(start, str) and start.lower().startswith(("pissa", "olora", "corda", "loftq", "lora_ga"))
 
 
 def add_adapter(
-    model: Any, peft_config: Any, task_type: str, new_token_ids: Sequence[int] = (), adapts_towers: bool = False
-) -> Any:
+    model: InnerModel,
+    peft_config: AdapterConfig,
+    task_type: str,
+    new_token_ids: Sequence[int] = (),
+    adapts_towers: bool = False,
+) -> PeftModel:
     """Wrap `model` in a new adapter, from a `PeftConfig` or its dict.
 
     A classifier's head trains with it, and so do the embeddings of `new_token_ids`. Vision and audio towers get no
     adapter, unless it `adapts_towers`.
     """
-    if is_peft_model(model):
+    if isinstance(model, PeftModel):
         raise ValueError("The model already has an adapter. Leave out peft_config to go on training that one.")
     if isinstance(peft_config, Mapping):
         config = get_peft_config({"peft_type": "LORA", **peft_config})
@@ -60,11 +67,10 @@ def add_adapter(
     if new_token_ids:
         _train_tokens(config, model, new_token_ids)
     _check_lineage(model, config)
-
     return wrap_in_adapter(model, config)
 
 
-def wrap_in_adapter(model: Any, config: Any) -> Any:
+def wrap_in_adapter(model: PreTrainedModel, config: PeftConfig) -> PeftModel:
     """`get_peft_model`, with the adapter's weights in fp32 and the same in every process."""
     config.revision = hub_options(model).get("revision")
     with ExitStack() as stack:
@@ -72,16 +78,16 @@ def wrap_in_adapter(model: Any, config: Any) -> Any:
             ends = filter(None, (model.get_input_embeddings(), model.get_output_embeddings()))
             stack.enter_context(gathered(weight for end in ends for weight in end.parameters()))
             stack.enter_context(loading_with(None))
-        model = get_peft_model(model, config)
-    if config.is_prompt_learning and model.word_embeddings is None:  # peft looked for them in Llama 4's tower.
-        model.word_embeddings = model.get_base_model().get_input_embeddings()
-    upcast_adapter(model)
-    agree_on_new_weights(model)
-    return model
+        adapted = get_peft_model(model, config)
+    if config.is_prompt_learning and adapted.word_embeddings is None:  # peft looked for them in Llama 4's tower.
+        adapted.word_embeddings = model.get_input_embeddings()
+    upcast_adapter(adapted)
+    agree_on_new_weights(adapted)
+    return adapted
 
 
 @contextmanager
-def keeping_trainable(model: Any) -> Iterator[None]:
+def keeping_trainable(model: nn.Module) -> Iterator[None]:
     """peft changes which parameters train whenever it adds or switches an adapter."""
     trainable = {id(parameter) for parameter in model.parameters() if parameter.requires_grad}
     try:
@@ -91,13 +97,13 @@ def keeping_trainable(model: Any) -> Iterator[None]:
             parameter.requires_grad_(id(parameter) in trainable)
 
 
-def check_checkpointing(model: Any) -> None:
+def check_checkpointing(model: nn.Module) -> None:
     """Raise if the model's adapter cannot work with gradient checkpointing. peft checks only while it is added."""
     if is_peft_model(model) and model.active_peft_config.peft_type == "PREFIX_TUNING":
         raise ValueError("Prefix tuning lives in the cache, so it does not work with gradient checkpointing.")
 
 
-def check_head_is_saved(model: Any) -> None:
+def check_head_is_saved(model: nn.Module) -> None:
     """Raise unless the adapter's checkpoint will hold the layer that gives the score."""
     base, name = unwrap_peft(model), score_layer_name(model)
     parts = name.split(".")
@@ -109,7 +115,7 @@ def check_head_is_saved(model: Any) -> None:
         )
 
 
-def score_layer_name(model: Any) -> str:
+def score_layer_name(model: nn.Module) -> str:
     """The name of the last linear layer outside a classifier's backbone."""
     base = unwrap_peft(model)
     layers = (layer for head in head_names(base) for layer in getattr(base, head).named_modules(prefix=head))
@@ -119,7 +125,7 @@ def score_layer_name(model: Any) -> str:
     return names[-1]
 
 
-def _check_lineage(model: Any, config: Any) -> None:
+def _check_lineage(model: PreTrainedModel, config: PeftConfig) -> None:
     """A model keeps its name when it is trained or has an adapter merged, and the name says nothing of its revision."""
     saved_modules = set(getattr(config, "modules_to_save", None) or ())
     frozen = {name for name, _ in model.named_parameters() if saved_modules.isdisjoint(name.split("."))}
@@ -132,7 +138,7 @@ def _check_lineage(model: Any, config: Any) -> None:
         forget_name(model)
 
 
-def _train_tokens(config: Any, model: Any, token_ids: Sequence[int]) -> None:
+def _train_tokens(config: Any, model: PreTrainedModel, token_ids: Sequence[int]) -> None:
     """Make `config` train these rows of the input and output embeddings, unless it trains all their rows."""
     if not hasattr(config, "trainable_token_indices"):
         raise ValueError(f"The chat template brings new tokens, which {type(config).__name__} cannot learn. Use LoRA.")
@@ -142,7 +148,7 @@ def _train_tokens(config: Any, model: Any, token_ids: Sequence[int]) -> None:
     asked = config.trainable_token_indices or {}
     indices = dict(asked) if isinstance(asked, Mapping) else {names[embedding]: asked}
 
-    def named_in(suffixes: Any, layer: nn.Module) -> str | None:
+    def named_in(suffixes: Iterable[str] | None, layer: nn.Module) -> str | None:
         return next((suffix for suffix in suffixes or () if f".{names[layer]}".endswith(f".{suffix}")), None)
 
     layers = [layer for layer in (embedding, projection) if layer is not None]

@@ -1,10 +1,11 @@
-"""Which of a model's modules an adapter's config selects."""
+"""Which of a model's modules an adapter's config selects. Each of peft's config classes has its own options."""
 
 import re
 from collections.abc import Collection, Iterable
 from typing import Any
 
 from torch import nn
+from transformers import PreTrainedModel
 
 from ...introspection import head_names, is_peft_model, unwrap_peft
 from ..towers import decoder_name, in_towers, renaming_for, tower_names
@@ -12,7 +13,7 @@ from ..towers import decoder_name, in_towers, renaming_for, tower_names
 _MAMBA_TYPES = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")  # peft's own list, which is private.
 
 
-def fit_new_targets(config: Any, model: Any, adapts_towers: bool) -> None:
+def fit_new_targets(config: Any, model: PreTrainedModel, adapts_towers: bool) -> None:
     """Fit a new adapter's `config` to `model`, for whose text-only class it may have been written."""
     targets: Any = getattr(config, "target_modules", None)
     if tower_names(model):
@@ -27,7 +28,7 @@ def fit_new_targets(config: Any, model: Any, adapts_towers: bool) -> None:
         _leave_out_towers(config, model, tower_names(model))
 
 
-def fit_saved_targets(config: Any, model: Any, tensor_names: Collection[str], is_renamed: bool) -> None:
+def fit_saved_targets(config: Any, model: PreTrainedModel, tensor_names: Collection[str], is_renamed: bool) -> None:
     """Have a saved adapter's `config` select in `model` just the modules that it has tensors for.
 
     Args:
@@ -48,7 +49,7 @@ def fit_saved_targets(config: Any, model: Any, tensor_names: Collection[str], is
     _leave_out_towers(config, model, bare)
 
 
-def adapted_modules(model: Any, tensor_names: Iterable[str]) -> set[str]:
+def adapted_modules(model: nn.Module, tensor_names: Iterable[str]) -> set[str]:
     """The modules of `model` to which an adapter with these tensors adds layers. Fused experts are none."""
     modules, paths = dict(model.named_modules()), (name.split(".") for name in tensor_names)
     steps = ((".".join(path[:end]), path[end]) for path in paths for end in range(1, len(path)))
@@ -56,7 +57,7 @@ def adapted_modules(model: Any, tensor_names: Iterable[str]) -> set[str]:
     return {name for name in adapted if not _fused_weights(modules[name])}
 
 
-def frozen_experts(model: Any) -> list[str]:
+def frozen_experts(model: nn.Module) -> list[str]:
     """The `target_parameters` of fused experts that an adapter leaves out, though it names them or every layer."""
     if not is_peft_model(model) or not (targets := getattr(model.active_peft_config, "target_modules", None)):
         return []
@@ -80,14 +81,14 @@ def _fused_weights(module: nn.Module) -> list[str]:
     return [name for name, weight in weights if len(getattr(weight, "ds_shape", weight.shape)) == 3]
 
 
-def _unadaptable_layers(model: Any) -> list[str]:
+def _unadaptable_layers(model: PreTrainedModel) -> list[str]:
     """Llama 4's and Phi-MoE's routers return tuples, and Mamba's kernels never call `out_proj`."""
     is_mamba = model.config.model_type in _MAMBA_TYPES
     linear = {name: type(layer).__name__ for name, layer in model.named_modules() if isinstance(layer, nn.Linear)}
     return [name for name in linear if linear[name].endswith("Router") or (is_mamba and name.endswith(".out_proj"))]
 
 
-def _leave_out_towers(config: Any, model: Any, towers: list[str]) -> None:
+def _leave_out_towers(config: Any, model: PreTrainedModel, towers: list[str]) -> None:
     _exclude(config, model, towers)
     prefixes, saved = tuple(f"{tower}." for tower in towers), []
     for suffix in getattr(config, "modules_to_save", None) or ():  # `exclude_modules` does not apply to these.
@@ -97,11 +98,11 @@ def _leave_out_towers(config: Any, model: Any, towers: list[str]) -> None:
         config.modules_to_save = saved
 
 
-def _is_pattern(selection: Any) -> bool:
+def _is_pattern(selection: object) -> bool:
     return isinstance(selection, str) and selection != "all-linear"
 
 
-def _rename_selections(config: Any, model: Any) -> None:
+def _rename_selections(config: Any, model: PreTrainedModel) -> None:
     rename = renaming_for(model)
     for option in ("target_modules", "target_parameters", "modules_to_save", "exclude_modules"):
         if isinstance(names := getattr(config, option, None), list | set):
@@ -115,7 +116,7 @@ def _rename_selections(config: Any, model: Any) -> None:
         config.trainable_token_indices = {name: indices[name] for name in present} or None
 
 
-def _exclude(config: Any, model: Any, names: Collection[str]) -> None:
+def _exclude(config: Any, model: PreTrainedModel, names: Collection[str]) -> None:
     """Leave these modules out with all that they hold, in the backbone and in any task model around it."""
     if not names or not hasattr(config, "exclude_modules"):
         return

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from peft import PeftConfig, PeftModel
 from torch import Tensor, nn
 
 from ...checkpoints.tensor_files import under
@@ -24,7 +25,7 @@ _COPY_NAME = "reference"
 class Reference(nn.Module):
     """Makes a policy compute as it did before training, for one pass. This base class is the lack of a way to.
 
-    Methods take `policy`, the transformers model or `PeftModel` inside a wrapper of ours.
+    Methods take `policy`, the transformers model or `PeftModel` inside a wrapper of ours, as each subclass says.
     """
 
     kind: str | None = None
@@ -33,11 +34,11 @@ class Reference(nn.Module):
         super().__init__()
         self.lack = lack
 
-    def sharing(self, policy: Any) -> AbstractContextManager[Any]:
+    def sharing(self, policy: Any) -> AbstractContextManager[Mapping[nn.Module, object] | None]:
         """Record, in a pass of the policy or of the reference, what the other would only compute again."""
         return nullcontext()
 
-    def replaying(self, policy: Any, shared: Any) -> AbstractContextManager[None]:
+    def replaying(self, policy: Any, shared: Mapping[nn.Module, object] | None) -> AbstractContextManager[None]:
         """Have a pass on the same input take what `sharing` recorded, instead of computing it."""
         return nullcontext()
 
@@ -63,7 +64,7 @@ class AdapterOff(Reference):
     kind = "adapter_off"
 
     @contextmanager
-    def activated(self, policy: Any) -> Iterator[None]:
+    def activated(self, policy: PeftModel) -> Iterator[None]:
         """Switch the adapter off."""
         with _only_adapter_trains(policy), ExitStack() as stack:
             if policy.active_peft_config.is_prompt_learning:
@@ -72,7 +73,7 @@ class AdapterOff(Reference):
                 stack.enter_context(policy.disable_adapter())
             for module in policy.modules():  # peft switches these back under LoRA only.
                 if "modules_to_save" in module._modules:
-                    stack.enter_context(patch_forward(module, module.original_module))
+                    stack.enter_context(patch_forward(module, module.get_submodule("original_module")))
             yield
 
 
@@ -81,7 +82,7 @@ class AdapterCopy(Reference):
 
     kind = "adapter_copy"
 
-    def __init__(self, policy: Any) -> None:
+    def __init__(self, policy: PeftModel) -> None:
         super().__init__()
         config, active = copy.deepcopy(policy.active_peft_config), policy.active_adapter
         if hasattr(config, "init_lora_weights"):
@@ -96,13 +97,13 @@ class AdapterCopy(Reference):
         self.config = policy.peft_config[self.adapter_name]
         self.renewed(policy)
 
-    def renewed(self, policy: Any) -> Reference:
+    def renewed(self, policy: PeftModel) -> Reference:
         """Give the copy the adapter's weights."""
         self.load(policy, adapter_weights(policy, policy.active_adapter, state_to_save(policy)), Path("The adapter"))
         return self
 
     @contextmanager
-    def activated(self, policy: Any) -> Iterator[None]:
+    def activated(self, policy: PeftModel) -> Iterator[None]:
         """Switch to the copy."""
         if policy.peft_config.get(self.adapter_name) is not self.config:
             raise ValueError(
@@ -116,22 +117,22 @@ class AdapterCopy(Reference):
             finally:
                 policy.set_adapter(active)
 
-    def tensors(self, policy: Any, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    def tensors(self, policy: PeftModel, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """The copy's weights."""
         return adapter_weights(policy, self.adapter_name, under(BACKBONE_PREFIX, state))
 
-    def load(self, policy: Any, tensors: Mapping[str, Tensor], file: Path) -> None:
+    def load(self, policy: PeftModel, tensors: Mapping[str, Tensor], file: Path) -> None:
         """Take back what `tensors` gave."""
         set_adapter_weights(policy, self.adapter_name, tensors, file)
 
 
-def under_new_adapter(policy: Any) -> Reference:
+def under_new_adapter(policy: PeftModel) -> Reference:
     """The reference of a policy whose adapter has just been added."""
     config = policy.active_peft_config
     return copy_of_adapter(policy) if changes_its_base(config) or _trains_biases(config) else AdapterOff()
 
 
-def copy_of_adapter(policy: Any) -> Reference:
+def copy_of_adapter(policy: PeftModel) -> Reference:
     """An `AdapterCopy`. If peft cannot make one, only a caller who wants the reference needs to hear of it."""
     if _trains_biases(policy.active_peft_config):
         return Reference("it would move with the base's own biases, which its adapter trains.")
@@ -141,7 +142,7 @@ def copy_of_adapter(policy: Any) -> Reference:
         return Reference(f"peft cannot hold a frozen copy of its adapter ({error})")
 
 
-def check_frozen(policy: Any, may_train: set[int]) -> None:
+def check_frozen(policy: nn.Module, may_train: set[int]) -> None:
     """Raise if a parameter trains that the reference uses too. `may_train` has the ids of those that it does not."""
     if shared := [name for name, each in policy.named_parameters() if each.requires_grad and id(each) not in may_train]:
         raise ValueError(
@@ -150,12 +151,12 @@ def check_frozen(policy: Any, may_train: set[int]) -> None:
         )
 
 
-def _trains_biases(config: Any) -> bool:
+def _trains_biases(config: PeftConfig) -> bool:
     return getattr(config, "bias", "none") != "none"
 
 
 @contextmanager
-def _only_adapter_trains(policy: Any) -> Iterator[None]:
+def _only_adapter_trains(policy: PeftModel) -> Iterator[None]:
     own = {id(each) for name, each in policy.named_parameters() if policy.active_adapter in name.split(".")}
     check_frozen(policy, own)
     with keeping_trainable(policy):

@@ -8,11 +8,11 @@ import logging
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from pathlib import Path
-from typing import Any
+from typing import cast
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedConfig
+from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.integrations import is_fsdp_enabled
 
 from ...checkpoints.tensor_files import check_complete, under
@@ -38,7 +38,7 @@ class Hydra(Reference):
 
     kind = "layers"
 
-    def __init__(self, policy: Any, count: int) -> None:
+    def __init__(self, policy: PreTrainedModel, count: int) -> None:
         super().__init__()
         self.layers_name, layers = _decoder_layers(policy)
         if not 0 <= count <= len(layers):
@@ -62,15 +62,15 @@ class Hydra(Reference):
             trunk_end = layers[self.depth - 1] if self.depth else decoder.get_input_embeddings()
             trunk_end.register_forward_hook(_start_of_graph)
 
-    def top_layers(self, policy: Any) -> nn.Module:
+    def top_layers(self, policy: PreTrainedModel) -> nn.Module:
         """The layers that train."""
-        return policy.get_submodule(self.layers_name)[self.depth :]
+        return self._layers(policy)[self.depth :]
 
     def rename(self, new_name: Callable[[str], str]) -> None:
         """Follow a policy whose modules have moved."""
         self.layers_name, self.names = new_name(self.layers_name), list(map(new_name, self.names))
 
-    def sharing(self, policy: Any) -> AbstractContextManager[Any]:
+    def sharing(self, policy: PreTrainedModel) -> AbstractContextManager[Mapping[nn.Module, object] | None]:
         """Record the trunk's output, unless a test of this very model shows that its top layers need more than that."""
         if self._replay_is_exact is None:
             self._replay_is_exact = self._test_replay(policy)
@@ -81,7 +81,7 @@ class Hydra(Reference):
         return self._recording(policy) if self._replay_is_exact else nullcontext()
 
     @contextmanager
-    def activated(self, policy: Any) -> Iterator[None]:
+    def activated(self, policy: PreTrainedModel) -> Iterator[None]:
         """Put the copies in the place of the top layers."""
         check_frozen(policy, {id(each) for name in self.names for each in policy.get_submodule(name).parameters()})
         with ExitStack() as stack:
@@ -90,9 +90,9 @@ class Hydra(Reference):
             yield
 
     @contextmanager
-    def replaying(self, policy: Any, shared: Any) -> Iterator[None]:
+    def replaying(self, policy: PreTrainedModel, shared: Mapping[nn.Module, object] | None) -> Iterator[None]:
         """Put what was `shared` in the place of the trunk."""
-        trunk = policy.get_submodule(self.layers_name)[: self.depth]
+        trunk = self._layers(policy)[: self.depth]
         with ExitStack() as stack:
             for module, output in (shared or {}).items():
                 # Only the last layer's output matters, so it will do for all of them.
@@ -100,18 +100,18 @@ class Hydra(Reference):
                     stack.enter_context(patch_forward(replayed, _returning(output)))
             yield
 
-    def renewed(self, policy: Any) -> Reference:
+    def renewed(self, policy: PreTrainedModel) -> Reference:
         """Give the copies the weights of the top layers."""
         for name, frozen in zip(self.names, self.copies, strict=True):
             load_state(frozen, full_state_dict(policy.get_submodule(name)))
         return self
 
-    def tensors(self, policy: Any, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    def tensors(self, policy: PreTrainedModel, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """The copies' weights, under the names of what they are copies of."""
         copies = ((name, under(f"reference.copies.{index}.", state)) for index, name in enumerate(self.names))
         return {f"{name}.{key}": tensor for name, weights in copies for key, tensor in weights.items()}
 
-    def load(self, policy: Any, tensors: Mapping[str, Tensor], file: Path) -> None:
+    def load(self, policy: PreTrainedModel, tensors: Mapping[str, Tensor], file: Path) -> None:
         """Take back what `tensors` gave. A reference from trlx has its own final norm and projection too."""
         modules = dict(policy.named_modules())
         for name in sorted({key.rpartition(".")[0] for key in tensors if not self._is_in_top(key)} - {*self.names}):
@@ -126,7 +126,7 @@ class Hydra(Reference):
         """Those of the policy's `tensors` that belong to its top layers."""
         return {name: tensor for name, tensor in tensors.items() if self._is_in_top(name)}
 
-    def from_trlx(self, policy: Any, frozen_head: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    def from_trlx(self, policy: PreTrainedModel, frozen_head: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """trlx's `frozen_head` in the form that `load` takes."""
         modules = dict(policy.named_modules())
         stack = self.layers_name.rpartition(".")[0]
@@ -137,11 +137,14 @@ class Hydra(Reference):
         parts = ((new, under(f"{old}.", frozen_head)) for old, new in names.items())
         return {f"{new}.{key}": tensor for new, weights in parts for key, tensor in weights.items()}
 
+    def _layers(self, policy: PreTrainedModel) -> nn.ModuleList:
+        return cast(nn.ModuleList, policy.get_submodule(self.layers_name))
+
     def _is_in_top(self, name: str) -> bool:
         index = name.removeprefix(f"{self.layers_name}.").partition(".")[0]
         return name.startswith(f"{self.layers_name}.") and int(index) >= self.depth
 
-    def _copy(self, policy: Any, name: str) -> None:
+    def _copy(self, policy: PreTrainedModel, name: str) -> None:
         module = policy.get_submodule(name)
         # Under FSDP's frugal loading, only the first process has weights yet.
         if any(parameter.is_meta for parameter in module.parameters()) and not is_fsdp_enabled():
@@ -155,11 +158,11 @@ class Hydra(Reference):
         self.names.append(name)
         self.copies.append(frozen)
 
-    def _recording(self, policy: Any) -> AbstractContextManager[Any]:
-        last_of_trunk = list(policy.get_submodule(self.layers_name)[: self.depth])[-1:]
+    def _recording(self, policy: PreTrainedModel) -> AbstractContextManager[Mapping[nn.Module, object] | None]:
+        last_of_trunk = list(self._layers(policy)[: self.depth])[-1:]
         return recording(last_of_trunk + ([policy.get_encoder()] if is_encoder_decoder(policy) else []))
 
-    def _test_replay(self, policy: Any) -> bool:
+    def _test_replay(self, policy: PreTrainedModel) -> bool:
         input_ids, mask = sample_batch(policy, next(policy.parameters()).device)
         inputs = {"input_ids": input_ids, "attention_mask": mask, "use_cache": False, "return_dict": True}
         inputs |= {"decoder_input_ids": input_ids} if is_encoder_decoder(policy) else {}
@@ -179,7 +182,7 @@ def trlx_layer_count(frozen_head: Mapping[str, Tensor]) -> int:
     return len({name.partition(".")[0] for name in under("decoder_blocks.", frozen_head)})
 
 
-def _decoder_layers(policy: Any) -> tuple[str, nn.ModuleList]:
+def _decoder_layers(policy: PreTrainedModel) -> tuple[str, nn.ModuleList]:
     """The decoder's list of layers, and its name: the outermost list, by weight, outside any encoder or tower."""
     encoder = set(policy.get_encoder().modules()) if is_encoder_decoder(policy) else set()
     is_in_tower = in_towers(policy)
@@ -192,11 +195,11 @@ def _decoder_layers(policy: Any) -> tuple[str, nn.ModuleList]:
     return name, lists[name]
 
 
-def _returning(output: Any) -> Any:
+def _returning(output: object) -> Callable[..., object]:
     return lambda *_args, **_kwargs: output
 
 
-def _start_of_graph(_below: nn.Module, _inputs: Any, output: Any) -> Any:
+def _start_of_graph(_below: nn.Module, _inputs: object, output: Tensor | tuple[Tensor, ...]) -> object:
     """Reentrant checkpointing gives a layer no gradients unless its input wants one."""
     states = output if isinstance(output, Tensor) else output[0]
     if not torch.is_grad_enabled() or states.requires_grad:
