@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import MISSING, dataclass
 from importlib import import_module
 from pathlib import Path
+from typing import Any
 
 from ..checkpoints.folder import SavedFolder
 from ..models.options import Loading, Tuning
@@ -54,7 +55,7 @@ class PredictInputs(ModelInputs):
     repetition_penalty: float | None = option(None, "Above 1, tokens that have appeared become less likely.")
 
     @property
-    def generation_options(self) -> dict[str, object]:
+    def generation_options(self) -> dict[str, Any]:
         """Those that are set, for `generate`. An option of sampling implies `do_sample`."""
         given = {name: getattr(self, name) for name in ("temperature", "top_p", "top_k")}
         sampling = {name: value for name, value in given.items() if value is not None}
@@ -96,7 +97,8 @@ class TrainingInputs(ModelInputs):
         more = {name: getattr(self, name) for name in ("target_parameters", "modules_to_save") if getattr(self, name)}
         if more and adapter is None:
             raise ValueError(f"--{min(more)} needs a --lora_rank.")
-        return adapter and adapter | {name: " ".join(each).replace(",", " ").split() for name, each in more.items()}
+        more = {name: " ".join(each).replace(",", " ").split() for name, each in more.items()}
+        return {**adapter, **more} if isinstance(adapter, dict) else None
 
 
 @dataclass(kw_only=True)

@@ -18,7 +18,6 @@ from ..data.sources import check_source_name
 from ..models.options import Loading
 from ..trainers.arguments import BaseArguments
 from ..trainers.base import BaseTrainer
-from ..trainers.base.divergence import check_ended_well
 from .card import card_path, write_card
 from .inputs import CriticInputs, OnlineInputs, PolicyInputs, TrainingInputs, reward_source
 from .interruption import interruptible
@@ -62,7 +61,7 @@ def run(command: str, description: str, flags: Sequence[str]) -> int:
         trainer.save_model()
         with naming_failed_write(Path(args.output_dir)):
             trainer.save_state()
-        check_ended_well(trainer)
+        trainer.divergence_guard.check_ended_well(trainer.state.global_step, args.output_dir)
         try:
             _finish(trainer, settings, metrics, card, plots)
         except KeyboardInterrupt:

@@ -1,38 +1,189 @@
-"""Taking a collated batch apart again."""
+"""A collated batch as a record, and taken apart again."""
 
 import hashlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import compress
-from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from ..kernels.cross_entropy import IGNORE_INDEX
-from ..losses.preference import ABSENT
+from ..losses.preference import ABSENT, Comparisons, comparisons
 from .collators import SFTDataCollator
+from .errors import DataError
 from .prefixes import shared_start
 from .processors.sft import SOURCE_COLUMN, Source
 from .ranking import CUT_COLUMN
 from .truncation import split_at_answer
+from .values import Row
+
+TOKEN_INPUTS = ("input_ids", "attention_mask", "labels")
+
+
+@dataclass(frozen=True)
+class TokenBatch:
+    """Padded rows for a model.
+
+    Attributes:
+        inputs: The model's keywords, as the collator made them.
+        encoder_decoder: Whether `labels` are a decoder's whole output. If not, they are in the places of `input_ids`.
+        columns: The trainer's `loss_columns`, [rows] each.
+        share_prefixes: Whether rows that start alike compute the same there. With noise of their own they do not.
+    """
+
+    inputs: Mapping[str, Tensor]
+    encoder_decoder: bool = False
+    columns: Mapping[str, Tensor] = field(default_factory=dict)
+    share_prefixes: bool = True
+
+    @property
+    def input_ids(self) -> Tensor:
+        """[rows, width]."""
+        return self.inputs["input_ids"]
+
+    @property
+    def labels(self) -> Tensor:
+        """[rows, length], which are -100 where there is nothing to learn."""
+        return self.inputs["labels"]
+
+    @property
+    def device(self) -> torch.device:
+        """Where its tensors are."""
+        return next(each.device for each in self.inputs.values() if isinstance(each, Tensor))
+
+    @cached_property
+    def attention_mask(self) -> Tensor:
+        """[rows, width], true where `input_ids` is not padding."""
+        return token_mask(self.inputs)
+
+    @property
+    def extra_inputs(self) -> dict[str, Tensor]:
+        """The `inputs` besides ids, mask and labels."""
+        return {name: each for name, each in self.inputs.items() if name not in TOKEN_INPUTS and each is not None}
+
+    @cached_property
+    def targets(self) -> Tensor:
+        """Like `labels`, what the logits at each position should predict."""
+        return self.labels if self.encoder_decoder else pad(self.labels[:, 1:], (0, 1), value=IGNORE_INDEX)
+
+    @cached_property
+    def has_target(self) -> Tensor:
+        """Like `labels`, true where the logits predict a label."""
+        return self.targets != IGNORE_INDEX
+
+    @cached_property
+    def loss_mask(self) -> Tensor:
+        """[rows, the most targets in a row], true for as many columns as the row has targets."""
+        counts = self.has_target.sum(1, keepdim=True)
+        return torch.arange(int(counts.max()), device=counts.device) < counts
+
+    @cached_property
+    def irregularity(self) -> str | None:
+        """What keeps a labelled batch from being a decoder's rows with padding at their ends, or None."""
+        if "input_ids" not in self.inputs:
+            return "the batch has no input_ids"
+        shape, given = self.input_ids.shape, self.inputs.get("attention_mask")
+        if len(shape) != 2 or self.labels.shape != shape or (given is not None and given.shape != shape):
+            return "the batch's input_ids, attention_mask and labels differ in shape"
+        if given is None:
+            return None
+        mask = self.attention_mask
+        starts = mask[:, 0] + (mask[:, 1:] & ~mask[:, :-1]).sum(1)
+        has_gaps = (starts > 1).any() | (mask & (given != 1)).any()
+        is_broken, learns_from_padding = torch.stack([has_gaps, (self.has_target & ~mask).any()]).tolist()
+        if is_broken:
+            return "the batch's attention_mask is not one run of ones in each row"
+        return "the batch has labels that are predicted from padding" if learns_from_padding else None
+
+
+@dataclass(frozen=True)
+class PreferenceBatch:
+    """Ranked responses: every example's first one, then every second one, and so on.
+
+    Attributes:
+        inputs: What `PairwiseDataCollator` makes.
+        encoder_decoder: As in `TokenBatch`.
+        example_columns: The trainer's `loss_columns`, [examples] each.
+    """
+
+    inputs: Mapping[str, Tensor]
+    encoder_decoder: bool = False
+    example_columns: Mapping[str, Tensor] = field(default_factory=dict)
+
+    @cached_property
+    def ranks(self) -> Tensor:
+        """[examples, K], where 0 is best, and -100 is an absent response."""
+        return batch_ranks(self.inputs)
+
+    @cached_property
+    def comparisons(self) -> Comparisons:
+        """Every pair of a better and a worse response."""
+        return comparisons(self.ranks)
+
+    @cached_property
+    def tokens(self) -> TokenBatch:
+        """The rows for a language model, with labels on what is scored."""
+        return TokenBatch(response_batch(self.inputs, self.encoder_decoder), self.encoder_decoder)
+
+    @property
+    def columns(self) -> dict[str, Tensor]:
+        """The trainer's `loss_columns`, [comparisons] each."""
+        return {name: values[self.comparisons.example] for name, values in self.example_columns.items()}
+
+    @property
+    def margin(self) -> Tensor | float:
+        """[comparisons] the rows' own `margin`, or 0."""
+        return self.inputs["margin"].float().flatten()[self.comparisons.example] if "margin" in self.inputs else 0.0
+
+    def pair(self, values: Tensor) -> tuple[Tensor, Tensor]:
+        """From `values` [rows], those of the chosen and of the rejected response, [comparisons] each."""
+        return self.comparisons.sides(by_example(values, self.ranks))
+
+    def sum_by_example(self, values: Tensor) -> Tensor:
+        """[examples] from `values` [comparisons]."""
+        return values.new_zeros(len(self.ranks)).index_add(0, self.comparisons.example, values)
+
+
+@dataclass
+class ColumnCarrier:
+    """Puts the rows' numbers in the columns `names` into the batch, whatever `collator` does with them."""
+
+    collator: Callable[..., Mapping[str, object]]
+    names: Sequence[str]
+
+    def __call__(self, features: Sequence[Row]) -> dict[str, object]:
+        names = [name for name in self.names if all(row.get(name) is not None for row in features)]
+        return {
+            **self.collator(features),
+            **{name: torch.tensor([float(row[name]) for row in features]) for name in names},
+        }
+
+
+def split_columns(batch: Mapping[str, Tensor], names: Sequence[str]) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """A batch without the columns `names`, and those."""
+    if absent := [name for name in names if name not in batch]:
+        raise DataError(f"The loss reads the column `{absent[0]}`, and a batch has only {list(batch)}.")
+    return {name: batch[name] for name in batch if name not in names}, {name: batch[name] for name in names}
 
 
 @dataclass
 class SourceCarrier:
     """Keeps each row's `Source` away from `collator`, and with `carry` puts it into the batch as a list."""
 
-    collator: Callable[..., Any]
+    collator: Callable[..., Mapping[str, object]]
     carry: bool
 
-    def __call__(self, features: Sequence[Any]) -> Any:
+    def __call__(self, features: Sequence[Row]) -> Mapping[str, object]:
         if not all(isinstance(feature, Mapping) and SOURCE_COLUMN in feature for feature in features):
             return self.collator(features)
         batch = self.collator([{key: row[key] for key in row if key != SOURCE_COLUMN} for row in features])
         return {**batch, SOURCE_COLUMN: [row[SOURCE_COLUMN] for row in features]} if self.carry else batch
 
 
-def batch_ranks(batch: Mapping[str, Any]) -> Tensor:
+def batch_ranks(batch: Mapping[str, Tensor]) -> Tensor:
     """[examples, K] the ranks of a batch like `PairwiseDataCollator`'s. Without `ranks`, it holds pairs."""
     if not {"input_ids", "attention_mask"} <= batch.keys():
         raise ValueError(f"A batch needs input_ids and attention_mask, chosen rows first; this one has {list(batch)}.")
@@ -49,9 +200,9 @@ def by_example(values: Tensor, ranks: Tensor) -> Tensor:
     return values.new_full(ranks.T.shape, ABSENT).masked_scatter(ranks.T != ABSENT, values).T.contiguous()
 
 
-def response_batch(batch: Mapping[str, Any], encoder_decoder: bool) -> dict[str, Tensor]:
+def response_batch(batch: Mapping[str, Tensor], encoder_decoder: bool) -> dict[str, Tensor]:
     """A batch like `PairwiseDataCollator`'s as `input_ids`, `attention_mask`, and `labels` on what is scored."""
-    ranks, input_ids, real = batch_ranks(batch), batch["input_ids"], real_tokens(batch)
+    ranks, input_ids, mask = batch_ranks(batch), batch["input_ids"], token_mask(batch)
     if unknown := sorted(
         batch.keys() - {"input_ids", "attention_mask", "labels", "completion_mask", "ranks", "margin", CUT_COLUMN}
     ):
@@ -62,12 +213,12 @@ def response_batch(batch: Mapping[str, Any], encoder_decoder: bool) -> dict[str,
             raise ValueError("An encoder-decoder needs each row's prompt as input_ids, and its response as labels.")
         return inputs | {"labels": batch["labels"]}
 
-    labels, position = batch.get("labels", input_ids), real.cumsum(1)
-    scored = real & (position > 1)  # Nothing predicts a row's first token.
+    labels, position = batch.get("labels", input_ids), mask.cumsum(1)
+    scored = mask & (position > 1)  # Nothing predicts a row's first token.
     if "completion_mask" in batch:
         scored &= batch["completion_mask"] != 0
     elif "labels" not in batch:
-        rows, example = _rows(input_ids, real), (ranks.T != ABSENT).nonzero()[:, 1]
+        rows, example = _rows(input_ids, mask), (ranks.T != ABSENT).nonzero()[:, 1]
         groups: list[list[list[int]]] = [[] for _ in range(len(ranks))]
         for row, number in zip(rows, example.tolist(), strict=True):
             groups[number].append(row)
@@ -76,15 +227,15 @@ def response_batch(batch: Mapping[str, Any], encoder_decoder: bool) -> dict[str,
     return inputs | {"labels": labels.masked_fill(~scored, IGNORE_INDEX)}
 
 
-def row_digests(batch: Mapping[str, Tensor], encoder_decoder: bool) -> list[int]:
-    """For each row of a `response_batch`, 64 bits that depend on its tokens and labels, and not on its padding."""
-    real = real_tokens(batch)
-    labels = _rows(batch["labels"], batch["labels"] != IGNORE_INDEX if encoder_decoder else real)
-    contents = (repr(row).encode() for row in zip(_rows(batch["input_ids"], real), labels, strict=True))
+def row_digests(batch: TokenBatch) -> list[int]:
+    """For each row, 64 bits that depend on its tokens and labels, and not on its padding."""
+    mask = batch.attention_mask
+    labels = _rows(batch.labels, batch.has_target if batch.encoder_decoder else mask)
+    contents = (repr(row).encode() for row in zip(_rows(batch.input_ids, mask), labels, strict=True))
     return [int.from_bytes(hashlib.blake2b(each, digest_size=8).digest(), signed=True) for each in contents]
 
 
-def real_tokens(batch: Mapping[str, Any]) -> Tensor:
+def token_mask(batch: Mapping[str, Tensor]) -> Tensor:
     """[rows, width], true where `input_ids` is not padding."""
     mask = batch.get("attention_mask")
     if mask is None or mask.shape != batch["input_ids"].shape:
@@ -92,18 +243,18 @@ def real_tokens(batch: Mapping[str, Any]) -> Tensor:
     return mask != 0
 
 
-def labels_stand_apart(batch: Mapping[str, Any], compare_ids: bool) -> bool:
+def labels_stand_apart(batch: Mapping[str, Tensor], compare_ids: bool) -> bool:
     """Whether a decoder's `input_ids` are prompts alone and its `labels` the answers, as some scripts evaluate."""
     input_ids, labels = batch["input_ids"], batch["labels"]
     if input_ids.shape != labels.shape:
         return True
-    return compare_ids and bool(((labels != input_ids) & (labels != IGNORE_INDEX) & real_tokens(batch)).any())
+    return compare_ids and bool(((labels != input_ids) & (labels != IGNORE_INDEX) & token_mask(batch)).any())
 
 
-def join_labels(batch: Mapping[str, Any]) -> dict[str, Tensor]:
+def join_labels(batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Append labels that stand apart to their prompts, giving a batch that can be teacher-forced."""
     prompts, answers = (
-        _rows(batch["input_ids"], real_tokens(batch)),
+        _rows(batch["input_ids"], token_mask(batch)),
         _rows(batch["labels"], batch["labels"] != IGNORE_INDEX),
     )
     pairs = zip(prompts, answers, strict=True)
@@ -111,16 +262,16 @@ def join_labels(batch: Mapping[str, Any]) -> dict[str, Tensor]:
     return {name: tensor.to(batch["input_ids"].device) for name, tensor in SFTDataCollator()(rows).items()}
 
 
-def batch_sources(batch: Mapping[str, Any], encoder_decoder: bool) -> list[Source]:
+def batch_sources(batch: Mapping[str, Tensor], encoder_decoder: bool) -> list[Source]:
     """Each row's prompt and answer, unpadded. A decoder's answer is its last run of labels, and may be empty."""
-    real, labels = real_tokens(batch), batch.get("labels")
-    rows = _rows(batch["input_ids"], real)
+    mask, labels = token_mask(batch), batch.get("labels")
+    rows = _rows(batch["input_ids"], mask)
     if labels is None:
         parts: Iterable[tuple[list[int], list[int]]] = ((row, []) for row in rows)
     elif encoder_decoder:
         parts = zip(rows, _rows(labels, labels != IGNORE_INDEX), strict=True)
     else:
-        parts = map(split_at_answer, rows, _rows(labels, real))
+        parts = map(split_at_answer, rows, _rows(labels, mask))
     return [
         Source(prompt_ids=prompt, answer_ids=answer, prompt=None, label=None, stop=None) for prompt, answer in parts
     ]

@@ -1,7 +1,7 @@
 """Watching and changing one pass through a model's own `forward`."""
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -12,16 +12,26 @@ from transformers import PreTrainedModel
 
 from ..introspection import unwrap_peft
 
-_LOCKS: WeakKeyDictionary[nn.Module, Any] = WeakKeyDictionary()
+_LOCKS: WeakKeyDictionary[nn.Module, AbstractContextManager[bool]] = WeakKeyDictionary()
 
 
-def exclusively(model: Any) -> AbstractContextManager[Any]:
+def exclusively(model: nn.Module) -> AbstractContextManager[bool]:
     """A lock for the model's backbone. A pass puts hooks and settings into it, which another thread would meet."""
     return _LOCKS.setdefault(unwrap_peft(model).base_model, threading.RLock())
 
 
 @contextmanager
-def patch_forward(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
+def overriding(target: object, **values: object) -> Iterator[None]:
+    """Give attributes of `target` these `values` for a while."""
+    with ExitStack() as stack:
+        for name, value in values.items():
+            stack.callback(setattr, target, name, getattr(target, name))
+            setattr(target, name, value)
+        yield
+
+
+@contextmanager
+def patch_forward(module: nn.Module, forward: Callable[..., object]) -> Iterator[None]:
     """Call `forward` in place of the module's own. Its hooks still run."""
     replaced = vars(module).get("forward")  # accelerate puts one there for a device map.
     vars(module)["forward"] = forward
@@ -38,7 +48,7 @@ def recording(modules: list[nn.Module]) -> Iterator[dict[nn.Module, Any]]:
     """Collect the latest output of each of `modules`, in the order in which they finish."""
     outputs: dict[nn.Module, Any] = {}
 
-    def record(module: nn.Module, _inputs: Any, output: Any) -> None:
+    def record(module: nn.Module, _inputs: object, output: object) -> None:
         if module in modules:  # `DataParallel`'s replicas share their hooks.
             outputs[module] = output
 
@@ -53,7 +63,7 @@ def last_hidden_state(model: nn.Module) -> Iterator[Callable[[], Tensor]]:
     """Yield a function that gives the decoder's final states [rows, length, width] in the model's latest pass."""
     latest: dict[int, Tensor] = {}  # By thread, since `DataParallel`'s replicas share their hooks.
 
-    def record(_module: nn.Module, _inputs: Any, output: Any) -> None:
+    def record(_module: nn.Module, _inputs: object, output: Sequence[Tensor]) -> None:
         latest[threading.get_ident()] = output[0]  # The decoder, or what wraps it, is the last to finish.
 
     def read() -> Tensor:

@@ -6,9 +6,11 @@ With pad = EOS they skip a real EOS, and so would disagree with the score that w
 
 import logging
 from collections.abc import Collection, Iterable, Iterator
-from typing import Any
 
-from ..introspection import embedding_rows, text_config
+from transformers import PreTrainedConfig, PreTrainedTokenizerBase
+
+from ..introspection import embedding_rows
+from ..wrapper import Model
 
 logger = logging.getLogger(__name__)
 
@@ -16,7 +18,7 @@ logger = logging.getLogger(__name__)
 class PadKeeper:
     """Keeps a model's pad token apart from the last tokens of all the rows that it has seen."""
 
-    def __init__(self, model: Any, tokenizer: Any = None) -> None:
+    def __init__(self, model: Model, tokenizer: PreTrainedTokenizerBase | None) -> None:
         self._model, self._tokenizer = model, tokenizer
         self._final_ids: set[int] = set()
         self.pad_id = separate_pad_token(model, tokenizer, self._final_ids)
@@ -24,13 +26,13 @@ class PadKeeper:
     def see(self, final_ids: Iterable[int]) -> None:
         """Take note of rows that end in these tokens."""
         self._final_ids.update(final_ids)
-        if self.pad_id in self._final_ids or self.pad_id != text_config(self._model).pad_token_id:
+        if self.pad_id in self._final_ids or self.pad_id != self._model.config.get_text_config().pad_token_id:
             self.pad_id = separate_pad_token(self._model, self._tokenizer, self._final_ids)
 
 
-def separate_pad_token(model: Any, tokenizer: Any, final_ids: Collection[int]) -> int:
+def separate_pad_token(model: Model, tokenizer: PreTrainedTokenizerBase | None, final_ids: Collection[int]) -> int:
     """Give the model's config and the tokenizer one pad token that is neither EOS nor in `final_ids`."""
-    config, rows = text_config(model), embedding_rows(model) or 0
+    config, rows = model.config.get_text_config(), embedding_rows(model) or 0
     eos = config.eos_token_id if tokenizer is None and hasattr(config, "eos_token_id") else None
     taken = {*final_ids, getattr(tokenizer, "eos_token_id", None), *(eos if isinstance(eos, list) else [eos])}
     candidates = _candidates(config, tokenizer, rows)
@@ -50,7 +52,7 @@ def separate_pad_token(model: Any, tokenizer: Any, final_ids: Collection[int]) -
     return pad_id
 
 
-def _candidates(config: Any, tokenizer: Any, rows: int) -> Iterator[int | None]:
+def _candidates(config: PreTrainedConfig, tokenizer: PreTrainedTokenizerBase | None, rows: int) -> Iterator[int | None]:
     if tokenizer is None:
         yield getattr(config, "pad_token_id", None)
         yield from reversed(range(rows))

@@ -2,6 +2,8 @@
 
 from bisect import bisect_left
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,9 +13,13 @@ from torch.nn.functional import pad
 from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
+from ..data.batches import TokenBatch
 from ..introspection import forward_parameters, unwrap_peft
 from ..packing.packed_batch import PackedBatch
-from .patching import model_inputs, packed_attention
+from ..wrapper import Model
+from .hooks import overriding
+from .readouts.base import PackedPass, Readout
+from .runner import ComputePath, ModelRunner
 
 _SPARE_TOKENS = 64
 
@@ -24,25 +30,28 @@ class PromptCache:
     A packed pass that is needed anyway, such as the one for a loss, can fill it. Otherwise it makes its own.
     """
 
-    def __init__(self, model: Any) -> None:
-        self._model, self._accepted = unwrap_peft(model), forward_parameters(model)
-        self._keyword = "cache" if "cache" in self._accepted else "past_key_values"  # As transformers once named it.
+    def __init__(self, model: Model) -> None:
+        self._model = unwrap_peft(model)
+        self._keyword = "cache" if "cache" in forward_parameters(model) else "past_key_values"  # Its older name.
         self._passes: list[tuple[PackedBatch, DynamicCache]] = []
 
     @staticmethod
-    def suits(model: Any) -> bool:
+    def suits(model: Model) -> bool:
         """Whether keys and values are all that the model's generation remembers."""
         layers = {type(layer) for layer in DynamicCache(config=model.config).layers}
         # Given a cache, models like Qwen-VL take the offsets of their positions from the previous call.
         remembers_offsets = any("rope_deltas" in vars(module) for module in model.modules())
         return layers <= {DynamicLayer, DynamicSlidingWindowLayer} and not remembers_offsets
 
-    def filling_inputs(self, packed: PackedBatch) -> dict[str, Any]:
-        """`model_inputs` for a pass that leaves its keys and values here."""
-        self._passes.append((packed, DynamicCache()))  # Without a config no layer drops what lies outside a window.
-        return model_inputs(packed) | {self._keyword: self._passes[-1][1], "use_cache": True}
+    def filling(self, runner: ModelRunner) -> AbstractContextManager[None]:
+        """Have the runner's packed passes leave their keys and values here."""
+        return overriding(runner, packing=replace(runner.packing, more_inputs=self._new_cache))
 
-    def option(self, prompts: Sequence[list[int]], device: torch.device) -> dict[str, Any]:
+    def _new_cache(self, packed: PackedBatch) -> dict[str, object]:
+        self._passes.append((packed, DynamicCache()))  # Without a config no layer drops what lies outside a window.
+        return {self._keyword: self._passes[-1][1], "use_cache": True}
+
+    def option(self, prompts: Sequence[list[int]], device: torch.device) -> dict[str, DynamicCache]:
         """For `generate`, a cache of all but the last token of each of `prompts`, padded on the left."""
         starts, cache = [prompt[:-1] for prompt in prompts], DynamicCache(config=self._model.config)
         if not any(starts):
@@ -53,11 +62,12 @@ class PromptCache:
             places = self._compute(prompts, device)[:, :-1]  # Whole prompts, since their length may rescale positions.
 
         cache.layers[:] = [_GrowingLayer() if type(layer) is DynamicLayer else layer for layer in cache.layers]
-        layers = self._passes.pop()[1].layers
+        layers: list[Any] = self._passes.pop()[1].layers
         for number, layer in enumerate(layers):
             if layer.is_initialized:  # Some layers read another's cache.
                 index = places.to(layer.keys.device)
-                cache.update(*(each[0][:, index].transpose(0, 1) for each in (layer.keys, layer.values)), number)
+                keys, values = (each[0][:, index].transpose(0, 1) for each in (layer.keys, layer.values))
+                cache.update(keys, values, number)
                 layer.keys = layer.values = None  # So that the two caches never both exist whole.
         return {self._keyword: cache}
 
@@ -66,11 +76,20 @@ class PromptCache:
         width = max(map(len, prompts))
         input_ids = torch.tensor([[0] * (width - len(prompt)) + prompt for prompt in prompts], device=device)
         lengths = torch.tensor([[len(prompt)] for prompt in prompts], device=device)
-        packed = PackedBatch(input_ids, torch.arange(width, device=device) >= width - lengths)
-        few_logits = {"logits_to_keep": 1} if "logits_to_keep" in self._accepted else {}
-        with torch.no_grad(), packed_attention(self._model):
-            self._model(**self.filling_inputs(packed), **few_logits)  # The very module that `generate` calls.
-        return packed.token_index
+        mask = torch.arange(width, device=device) >= width - lengths
+        runner = ModelRunner(self._model, _Prefill())  # The very module that `generate` calls.
+        runner.path = ComputePath(True)
+        with torch.no_grad(), self.filling(runner):
+            return runner.forward(TokenBatch({"input_ids": input_ids, "attention_mask": mask}), _Prefill())
+
+
+class _Prefill(Readout[Tensor]):
+    """A pass for its keys and values alone. Its result is where each token of the batch lies among them."""
+
+    def from_packed(self, packed: PackedPass, batch: TokenBatch) -> Tensor:
+        takes_count = "logits_to_keep" in forward_parameters(packed.call.model)
+        packed.run(None, **({"logits_to_keep": 1} if takes_count else {}))
+        return packed.tokens.token_index
 
 
 class _GrowingLayer(DynamicLayer):
@@ -82,7 +101,9 @@ class _GrowingLayer(DynamicLayer):
     keys: Tensor
     values: Tensor
 
-    def update(self, key_states: Tensor, value_states: Tensor, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+    def update(
+        self, key_states: Tensor, value_states: Tensor, *args: object, **kwargs: object
+    ) -> tuple[Tensor, Tensor]:
         held = self.get_seq_length()
         end = held + key_states.shape[-2]
         if held and end <= self._room[0].shape[-2]:

@@ -1,4 +1,4 @@
-"""The load-balancing loss for models that, unlike language models, do not compute it themselves."""
+"""The router's auxiliary loss for models that, unlike language models, do not compute it themselves."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -6,19 +6,21 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.utils import ModelOutput
 
 from ..introspection import is_checkpointing, text_config, unwrap_peft
 from ..losses.moe import router_aux_loss
 from ..packing.packed_batch import PackedBatch
+from ..wrapper import Model
 
 
-def has_experts(model: Any) -> bool:
+def has_experts(model: Model) -> bool:
     """Whether the model is a mixture of experts that reports its routing."""
     config = text_config(model)
     return hasattr(config, "output_router_logits") and bool(getattr(config, "num_experts_per_tok", None))
 
 
-def router_loss_coefficient(model: Any, asked: float | None) -> float:
+def router_loss_coefficient(model: Model, asked: float | None) -> float:
     """The `asked` weight of the loss, or else the config's if that switches it on, as it does for a language model."""
     if asked and not has_experts(model):
         raise ValueError(
@@ -27,18 +29,20 @@ def router_loss_coefficient(model: Any, asked: float | None) -> float:
     if asked is not None:
         return asked
     config = text_config(model)
-    return getattr(config, "router_aux_loss_coef", 0.0) if has_experts(model) and config.output_router_logits else 0.0
+    is_on = has_experts(model) and getattr(config, "output_router_logits", False)
+    return getattr(config, "router_aux_loss_coef", 0.0) if is_on else 0.0
 
 
-def packed_router_loss(model: Any, router_logits: Sequence[Tensor], packed: PackedBatch) -> Tensor:
+def packed_router_loss(model: Model, router_logits: Sequence[Tensor], packed: PackedBatch) -> Tensor:
     """The unweighted loss over all of a packed batch's tokens, each counted once for each row that holds it."""
     weights = packed.joined(packed.multiplicity)[0]
     stacked = torch.stack([logits.flatten(0, -2).to(weights.device) for logits in router_logits], dim=1)
-    return router_aux_loss(packed.joined(stacked[None])[0].unbind(1), text_config(model).num_experts_per_tok, weights)
+    experts_per_token = model.config.get_text_config().num_experts_per_tok
+    return router_aux_loss(packed.joined(stacked[None])[0].unbind(1), experts_per_token, weights)
 
 
 @contextmanager
-def router_losses(model: Any, wanted: bool) -> Iterator[list[Tensor]]:
+def router_losses(model: Model, wanted: bool) -> Iterator[list[Tensor]]:
     """If `wanted`, collect the unweighted loss of each pass through the model's backbone, be it padded or packed."""
     losses: list[Tensor] = []
     if not wanted:
@@ -46,10 +50,12 @@ def router_losses(model: Any, wanted: bool) -> Iterator[list[Tensor]]:
         return
     backbone = unwrap_peft(model).base_model
 
-    def ask_for_routing(_module: nn.Module, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    def ask_for_routing(
+        _module: nn.Module, args: object, kwargs: dict[str, object]
+    ) -> tuple[object, dict[str, object]]:
         return args, {**kwargs, "output_router_logits": True}
 
-    def measure(_module: nn.Module, _args: Any, kwargs: dict[str, Any], output: Any) -> None:
+    def measure(_module: nn.Module, _args: object, kwargs: dict[str, Any], output: ModelOutput) -> None:
         if not (router_logits := getattr(output, "router_logits", None)):
             raise ValueError(f"{type(backbone).__name__} returns no router_logits, so its load cannot be balanced.")
         states, mask = output[0], kwargs.get("attention_mask")
@@ -63,7 +69,7 @@ def router_losses(model: Any, wanted: bool) -> Iterator[list[Tensor]]:
         # Prefix tuning's mask is longer than its tokens.
         weights = torch.ones_like(states[..., 0]) if mask is None else mask[:, -states.shape[1] :]
         layers = [logits.flatten(0, -2) for logits in router_logits]
-        losses.append(router_aux_loss(layers, text_config(model).num_experts_per_tok, weights.flatten()))
+        losses.append(router_aux_loss(layers, model.config.get_text_config().num_experts_per_tok, weights.flatten()))
 
     with (
         backbone.register_forward_pre_hook(ask_for_routing, with_kwargs=True),

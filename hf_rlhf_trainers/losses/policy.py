@@ -18,3 +18,9 @@ def kl_estimate(log_probs: Tensor, other_log_probs: Tensor) -> Tensor:
     """Never negative, and on average the KL divergence from the other distribution of the one that drew the actions."""
     log_ratio = other_log_probs.float() - log_probs.float()
     return log_ratio.expm1() - log_ratio
+
+
+def update_metrics(log_probs: Tensor, old_log_probs: Tensor) -> dict[str, Tensor]:
+    """For the logs, how far the policy has moved since it sampled: the probability ratio and the approximate KL."""
+    log_probs = log_probs.detach()
+    return {"ratio": (log_probs - old_log_probs).exp(), "update_kl": kl_estimate(old_log_probs, log_probs)}

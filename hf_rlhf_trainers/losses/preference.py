@@ -1,5 +1,6 @@
 """Losses over ranked responses. Each has an entry for each comparison."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -72,3 +73,70 @@ def odds_ratio_loss(chosen: Tensor, rejected: Tensor) -> Tensor:
 def _log_odds(log_probs: Tensor) -> Tensor:
     log_probs = log_probs.float().clamp(max=-torch.finfo(torch.float32).eps)  # Certainty has infinite odds.
     return log_probs - (-log_probs.expm1()).log()
+
+
+class Responses(NamedTuple):
+    """One side of each comparison under a language model, [comparisons] each. Log-probabilities are sums."""
+
+    log_probs: Tensor
+    reference_log_probs: Tensor
+    lengths: Tensor
+
+    @property
+    def log_ratios(self) -> Tensor:
+        """How much likelier the policy finds the response than the reference does."""
+        return self.log_probs - self.reference_log_probs
+
+    @property
+    def mean_log_probs(self) -> Tensor:
+        """The policy's, for one token."""
+        return self.log_probs / self.lengths
+
+
+class PairwiseOptions(NamedTuple):
+    """The `DPOArguments` of the same names, and the rows' own `margin`."""
+
+    beta: float
+    margin: Tensor | float
+    label_smoothing: float
+    simpo_gamma: float
+
+
+def _sigmoid(chosen: Responses, rejected: Responses, options: PairwiseOptions) -> Tensor:
+    rewards = options.beta * chosen.log_ratios, options.beta * rejected.log_ratios
+    return bradley_terry_loss(*rewards, options.margin, options.label_smoothing)
+
+
+def _ipo(chosen: Responses, rejected: Responses, options: PairwiseOptions) -> Tensor:
+    return ipo_loss(chosen.log_ratios / chosen.lengths, rejected.log_ratios / rejected.lengths, options.beta)
+
+
+def _hinge(chosen: Responses, rejected: Responses, options: PairwiseOptions) -> Tensor:
+    return hinge_loss(options.beta * chosen.log_ratios, options.beta * rejected.log_ratios, options.margin)
+
+
+def _simpo(chosen: Responses, rejected: Responses, options: PairwiseOptions) -> Tensor:
+    rewards = options.beta * chosen.mean_log_probs, options.beta * rejected.mean_log_probs
+    return bradley_terry_loss(*rewards, options.margin + options.simpo_gamma, options.label_smoothing)
+
+
+def _orpo(chosen: Responses, rejected: Responses, options: PairwiseOptions) -> Tensor:
+    return options.beta * odds_ratio_loss(chosen.mean_log_probs, rejected.mean_log_probs)
+
+
+class PairwiseLoss(NamedTuple):
+    """A `function` that gives each comparison's loss, and what it reads."""
+
+    function: Callable[[Responses, Responses, PairwiseOptions], Tensor]
+    needs_reference: bool = True
+    takes_margin: bool = True
+    takes_smoothing: bool = False
+
+
+PAIRWISE_LOSSES = {
+    "sigmoid": PairwiseLoss(_sigmoid, takes_smoothing=True),
+    "ipo": PairwiseLoss(_ipo, takes_margin=False),
+    "hinge": PairwiseLoss(_hinge),
+    "simpo": PairwiseLoss(_simpo, needs_reference=False, takes_smoothing=True),
+    "orpo": PairwiseLoss(_orpo, needs_reference=False, takes_margin=False),
+}

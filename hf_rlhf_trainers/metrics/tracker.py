@@ -1,29 +1,36 @@
-"""MetricTracker over the batches since the last log."""
+"""What is logged in training besides the loss."""
 
 from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor
 
+from .ranking import RankingTally
+
 
 class MetricTracker:
-    """Running sums, kept on their device until they are read. Every process must add the same names."""
+    """Running sums since the last log, on their device until they are read. Every process must add the same names.
+
+    Attributes:
+        ranking: The same for how well responses are ranked.
+    """
 
     def __init__(self) -> None:
         self._totals: dict[str, Tensor] = {}
+        self.ranking = RankingTally()
 
     def add(self, values: Mapping[str, Tensor]) -> None:
         """Count every entry of each tensor."""
         for name, entries in values.items():
             total = entries.detach().float().sum()
-            self._totals[name] = self._totals.get(name, 0) + torch.stack(
-                [total, torch.full_like(total, entries.numel())]
-            )
+            sums = torch.stack([total, torch.full_like(total, entries.numel())])
+            self._totals[name] = self._totals.get(name, 0) + sums
 
     def read(self, gather: Callable[[Tensor], Tensor], device: torch.device) -> dict[str, float]:
         """Return the means over all processes since the last read."""
         totals, self._totals = self._totals, {}
-        if not totals:
-            return {}
-        sums = gather(torch.stack([total.to(device) for total in totals.values()])[None]).sum(0).tolist()
-        return {name: total / count for name, (total, count) in zip(totals, sums, strict=True) if count}
+        sums = (
+            gather(torch.stack([each.to(device) for each in totals.values()])[None]).sum(0).tolist() if totals else []
+        )
+        means = {name: total / count for name, (total, count) in zip(totals, sums, strict=True) if count}
+        return means | self.ranking.read(gather)

@@ -8,23 +8,25 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
-from ..introspection import is_encoder_decoder, unwrap_peft
+from ..introspection import is_encoder_decoder, unwrap_head, unwrap_peft
+from ..wrapper import Model
 
 
 @contextmanager
-def neftune(model: Any, alpha: float) -> Iterator[None]:
+def neftune(model: Model, alpha: float) -> Iterator[None]:
     """Add noise of at most `alpha / sqrt(the row's own length * width)` to real tokens, in training mode only.
 
     An encoder-decoder gets it on its encoder's input. Rows must not share tokens.
     """
     current = threading.local()  # `DataParallel` runs its replicas in threads.
 
-    def measure_rows(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def measure_rows(module: nn.Module, args: tuple[object, ...], kwargs: dict[str, Any]) -> None:
         inputs = {**inspect.signature(module.forward).bind_partial(*args).arguments, **kwargs} if args else kwargs
         if inputs.get("input_ids") is None:
             raise ValueError("NEFTune adds noise to token embeddings, and this batch has no input_ids.")
-        current.training = module.training  # A frozen embedding is in evaluation mode while the model trains.
+        current.training = model.training  # A frozen trunk is in evaluation mode while the model trains.
         if (packed := inputs.get("packed_batch")) is not None:
             current.lengths = packed.row_lengths
         else:
@@ -32,7 +34,7 @@ def neftune(model: Any, alpha: float) -> Iterator[None]:
                 inputs["input_ids"], inputs.get("attention_mask"), inputs.get("position_ids")
             )
 
-    def add_noise(_embedding: nn.Module, _inputs: Any, output: Tensor) -> Tensor | None:
+    def add_noise(_embedding: nn.Module, _inputs: object, output: Tensor) -> Tensor | None:
         # Only a pass's first call embeds its input; later ones embed a decoder's input or token types.
         lengths, current.lengths = getattr(current, "lengths", None), None
         if lengths is None or not current.training:
@@ -42,7 +44,7 @@ def neftune(model: Any, alpha: float) -> Iterator[None]:
         return output + (noise * bounds[..., None]).to(output.dtype)
 
     with ExitStack() as stack:
-        stack.enter_context(model.register_forward_pre_hook(measure_rows, with_kwargs=True))
+        stack.enter_context(unwrap_head(model).register_forward_pre_hook(measure_rows, with_kwargs=True))
         for embedding in _input_embeddings(unwrap_peft(model)):
             stack.enter_context(embedding.register_forward_hook(add_noise))
         yield
@@ -59,7 +61,7 @@ def _row_lengths(input_ids: Tensor, attention_mask: Tensor | None, position_ids:
     return sizes.gather(1, examples) * real
 
 
-def _input_embeddings(model: Any) -> set[nn.Module]:
+def _input_embeddings(model: PreTrainedModel) -> set[nn.Module]:
     # T5's and BART's encoders have modules of their own that only share the weight; prompt tuning calls the model's.
     encoder = [model.get_encoder().get_input_embeddings()] if is_encoder_decoder(model) else []
     return {model.get_input_embeddings(), *encoder}

@@ -8,7 +8,9 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from transformers import PreTrainedTokenizerBase
 
+from ..data.batches import TokenBatch
 from ..data.collators import PairwiseDataCollator
 from ..data.errors import DataError
 from ..data.options import DataOptions
@@ -18,10 +20,11 @@ from ..data.ranking import Ranking
 from ..data.records import Content
 from ..data.sources import RowSource
 from ..forward.hooks import evaluating, exclusively
-from ..forward.runner import ComputePath
-from ..forward.scoring import scoring_runner
+from ..forward.readouts.scores import row_scores, score_readout
+from ..forward.runner import SWITCHED_OFF, ComputePath, ModelRunner
 from ..introspection import context_length
 from ..metrics.output_files import scores_row
+from ..wrapper import Model
 from .errors import ScoreError
 from .heads.base import ModelWithHead
 from .limits import row_limits
@@ -51,8 +54,8 @@ class RewardScorer:
 
     def __init__(
         self,
-        model: Any,
-        tokenizer: Any,
+        model: Model,
+        tokenizer: PreTrainedTokenizerBase,
         *,
         max_length: int | None = None,
         batch_size: int = 16,
@@ -70,10 +73,9 @@ class RewardScorer:
         self.normalize_reward = normalize_reward
         self._normalization()
         keep_4bit_layout(model)  # So that it scores as it did in training.
-        self._runner = scoring_runner(model, tokenizer)
-        objection = None if fast_path else "fast_path=False"
+        self._runner = ModelRunner(model, score_readout(model, tokenizer))
         with exclusively(model):
-            self.compute_path: ComputePath = self._runner.choose_path(model, model.device, objection)
+            self.compute_path: ComputePath = self._runner.test_model(model.device, None if fast_path else SWITCHED_OFF)
         if fast_path and not self.compute_path.fast:
             logger.warning(self.compute_path.notice)
 
@@ -90,7 +92,7 @@ class RewardScorer:
         normalize_reward: bool | None = None,
         **model_options: Any,
     ) -> "RewardScorer":
-        """Load a full model or an adapter, in our layout or another library's. One without a trained head is an error.
+        """Load a full model or an adapter, in our format or another library's. One without a trained head is an error.
 
         Args:
             name: A saved folder or a Hub name.
@@ -122,26 +124,26 @@ class RewardScorer:
         items = [] if isinstance(inputs, str) else list(inputs)
         if isinstance(inputs, str) or any(isinstance(item, Mapping) for item in items):
             raise TypeError("Pass a list of texts or of conversations. To score a single one, put it in a list.")
-        encoder = RewardProcessor(self.tokenizer, row_limits(self.model, self.tokenizer, self.max_length))
+        processor = RewardProcessor(self.tokenizer, row_limits(self.model, self.tokenizer, self.max_length))
         source = RowSource("The input", [{"text" if isinstance(item, str) else "messages": item} for item in items])
         with exclusively(self.model):  # A fast tokenizer is no safer than the model.
             scores = self._scores(
-                [row["input_ids"] for row in Preprocessor(encoder, keep_every_row=True).apply(source)]
+                [row["input_ids"] for row in Preprocessor(processor, keep_every_row=True).apply(source)]
             )
         for index, score in enumerate(scores):
             _check_finite([score], source, index)
         return scores
 
     def _scores(self, ids: list[list[int]]) -> list[float]:
-        # Neighbours share a prefix on the fast path, and a length on the plain one.
+        # Neighbours share a prefix on the fast path, and a length on the padded one.
         order = sorted(range(len(ids)), key=lambda row: ids[row] if self.compute_path.fast else [len(ids[row])])
         collate, scores = PairwiseDataCollator(self.tokenizer), torch.empty(len(ids))
         with exclusively(self.model), evaluating(self.model):
             for start in range(0, len(order), self.batch_size):
                 chosen = order[start : start + self.batch_size]
                 batch = collate([{"input_ids": ids[row]} for row in chosen])
-                batch = {key: value.to(self.model.device) for key, value in batch.items()}
-                scores[chosen] = self._runner.scores(self.model, batch).cpu()
+                inputs = {name: batch[name].to(self.model.device) for name in ("input_ids", "attention_mask")}
+                scores[chosen] = row_scores(self._runner, TokenBatch(inputs)).cpu()
         return self._normalization()(scores).tolist()
 
     def _normalization(self) -> Normalization:
@@ -153,8 +155,8 @@ def score_rows(scorer: RewardScorer, source: RowSource, options: DataOptions) ->
 
     That is a `scores_row`, or for a row of a predictions file the row itself with a `score`.
     """
-    encoder = ScoringProcessor(scorer.tokenizer, row_limits(scorer.model, scorer.tokenizer, scorer.max_length))
-    encoded = Preprocessor(encoder, options, keep_every_row=True).encode_rows(source)
+    processor = ScoringProcessor(scorer.tokenizer, row_limits(scorer.model, scorer.tokenizer, scorer.max_length))
+    encoded = Preprocessor(processor, options, keep_every_row=True).encode_rows(source)
     rows = enumerate(zip(map(Ranking.from_row, encoded), source, strict=True))
     for chunk in _chunks(rows, _BATCHES_AT_A_TIME * scorer.batch_size):
         scores, results = iter(scorer._scores([ids for _, (ranking, _) in chunk for ids in ranking.sequences])), []

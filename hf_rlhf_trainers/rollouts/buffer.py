@@ -1,53 +1,96 @@
-"""The episodes of one rollout, as training needs them."""
+"""The episodes of one rollout as tensors, for training and for checkpoints."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from ..data.batches import TOKEN_INPUTS, TokenBatch
 from ..data.collators import SFTDataCollator
+from ..data.values import read_fp32
 from ..kernels.cross_entropy import IGNORE_INDEX
-from .sampling import Episode
+from .types import Advantages, Episode, Rollout, RolloutBatch
 
-TOKEN_COLUMNS = ("input_ids", "attention_mask", "labels")
-
-
-def episode_batch(episodes: Sequence[Episode], encoder_decoder: bool) -> dict[str, Tensor]:
-    """Right-padded `input_ids`, `attention_mask` and `labels`, with a label on each action, as for fine-tuning."""
-    if encoder_decoder:
-        return SFTDataCollator()([{"input_ids": each.prompt.ids, "labels": each.ids} for each in episodes])
-    rows = [
-        {"input_ids": each.prompt.ids + each.ids, "labels": [IGNORE_INDEX] * len(each.prompt.ids) + each.ids}
-        for each in episodes
-    ]
-    return SFTDataCollator()(rows)
+_COLUMN_PREFIX = "columns."
 
 
-def by_action(rows: Sequence[Mapping[str, Any]], name: str) -> Tensor:
-    """[episodes, actions] the list that each row has under `name`, filled with 0."""
-    return pad_sequence([torch.tensor(row[name]) for row in rows], batch_first=True)
+def episode_tokens(episodes: Sequence[Episode], encoder_decoder: bool) -> TokenBatch:
+    """Right-padded rows with a label on each chosen token, as for fine-tuning."""
+    rows = []
+    for episode in episodes:
+        prompt, ids, mask = episode.prompt.ids, episode.trajectory.token_ids, episode.trajectory.loss_mask
+        labels = [token if is_chosen else IGNORE_INDEX for token, is_chosen in zip(ids, mask, strict=True)]
+        if not encoder_decoder:
+            rows.append({"input_ids": prompt + ids, "labels": [IGNORE_INDEX] * len(prompt) + labels})
+        elif all(mask):
+            rows.append({"input_ids": prompt, "labels": labels})
+        else:
+            raise ValueError("An encoder-decoder's decoder reads its own labels, so a loss_mask can have no gap.")
+    return TokenBatch(SFTDataCollator()(rows), encoder_decoder)
 
 
-class Buffer:
-    """An `episode_batch` of all processes' episodes, and numbers [episodes, actions] for their actions.
+def make_rollout(episodes: list[Episode], loss_mask: Tensor, columns: Sequence[str]) -> Rollout:
+    """Put the episodes' numbers side by side."""
+    measures = {
+        name: pad_sequence([torch.tensor(each.measures[name], dtype=torch.float32) for each in episodes], True)
+        for name in episodes[0].measures
+    }
+    return Rollout(
+        episodes,
+        rewards=torch.tensor([each.reward for each in episodes], dtype=torch.float64),
+        stopped=torch.tensor([bool(each.trajectory.stopped) for each in episodes]),
+        loss_mask=loss_mask,
+        logprobs=measures["log_probs"],
+        sampler_logprobs=measures["sampler_log_probs"],
+        reference_logprobs=measures.get("reference_log_probs"),
+        values=measures.get("values"),
+        columns={
+            name: torch.tensor([read_fp32(each.prompt.columns[name], name) for each in episodes]) for name in columns
+        },
+    )
 
-    It is on the CPU, and holds no graph and nothing as wide as the vocabulary.
-    """
 
-    def __init__(self, tensors: dict[str, Tensor]) -> None:
-        self.tensors = {name: tensor.detach().cpu() for name, tensor in tensors.items()}
+def rollout_tensors(tokens: TokenBatch, rollout: Rollout, advantages: Advantages) -> dict[str, Tensor]:
+    """All that training needs of a rollout, under the names that a checkpoint has. It holds no graph."""
+    given = {"advantages": advantages.advantages, "returns": advantages.returns, "weights": advantages.weights}
+    for name, values in given.items():
+        if values is not None and values.shape != rollout.loss_mask.shape:
+            shapes = list(rollout.loss_mask.shape), list(values.shape)
+            raise ValueError(f"The {name} must be like the rollout's loss_mask, {shapes[0]}; got {shapes[1]}.")
+    given |= {"log_probs": rollout.logprobs, "sampler_log_probs": rollout.sampler_logprobs}
+    given |= {"reference_log_probs": rollout.reference_logprobs, "values": rollout.values}
+    given |= {_COLUMN_PREFIX + name: values for name, values in rollout.columns.items()}
+    numbers = {
+        name: values.detach().to("cpu", torch.float32, copy=True)
+        for name, values in given.items()
+        if values is not None
+    }
+    return {**tokens.inputs, **numbers}
 
-    def __len__(self) -> int:
-        return len(self.tensors["labels"])
 
-    def batch(self, episodes: list[int]) -> dict[str, Tensor]:
-        """These episodes, without the padding that only others need. For none, one row without an action."""
-        batch = {name: tensor[episodes or [0]] for name, tensor in self.tensors.items()}
-        labelled = batch["labels"] != IGNORE_INDEX
-        widths = dict.fromkeys(batch, int(labelled.sum(1).max()) if episodes else 0)
-        widths |= dict.fromkeys(TOKEN_COLUMNS, int(batch["attention_mask"].sum(1).max()))
-        widths["labels"] = int(labelled.any(0).nonzero().max()) + 1
-        batch["labels"] = batch["labels"] if episodes else torch.full_like(batch["labels"], IGNORE_INDEX)
-        return {name: tensor[:, : widths[name]] for name, tensor in batch.items()}
+def select_episodes(tensors: Mapping[str, Tensor], episodes: list[int], encoder_decoder: bool) -> dict[str, Tensor]:
+    """Some of `rollout_tensors`, without the padding that only others need. For none, one row without a label."""
+    batch = {name: tensor[episodes or [0]] for name, tensor in tensors.items()}
+    chosen = int((batch["labels"] != IGNORE_INDEX).sum(1).max())
+    widths = dict.fromkeys(batch, chosen if episodes else 0)
+    widths |= dict.fromkeys(TOKEN_INPUTS, int(batch["attention_mask"].sum(1).max()))
+    widths |= {"labels": chosen} if encoder_decoder else {}
+    batch["labels"] = batch["labels"] if episodes else torch.full_like(batch["labels"], IGNORE_INDEX)
+    return {name: tensor[:, : widths[name]] if tensor.dim() == 2 else tensor for name, tensor in batch.items()}
+
+
+def read_episodes(inputs: Mapping[str, Tensor], encoder_decoder: bool, columns: Sequence[str]) -> RolloutBatch:
+    """What `select_episodes` gave, as a record."""
+    return RolloutBatch(
+        {name: inputs[name] for name in TOKEN_INPUTS},
+        encoder_decoder,
+        {name: inputs[_COLUMN_PREFIX + name] for name in columns},
+        advantages=inputs["advantages"],
+        old_logprobs=inputs["log_probs"],
+        sampler_logprobs=inputs.get("sampler_log_probs", inputs["log_probs"]),  # A checkpoint need not have them apart.
+        reference_logprobs=inputs.get("reference_log_probs"),
+        values=inputs.get("values"),
+        returns=inputs.get("returns"),
+        weights=inputs.get("weights"),
+    )

@@ -6,14 +6,19 @@ from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
+from torch.distributed.fsdp import FSDPModule
 from transformers.generation import GenerationMode
 
 from ..data.collators import SFTDataCollator
-from ..dependencies import is_instance
 from ..distributed.collectives import equal_passes
 from ..distributed.sharding import has_shards
 from ..forward.prompt_cache import PromptCache
+from ..forward.runner import ModelRunner
 from ..introspection import context_length, id_list, is_encoder_decoder, text_config, unwrap_peft, virtual_tokens
+from ..wrapper import Model
+
+Options = dict[str, Any]
+"""Keywords for `generate`."""
 
 # Their state takes in masked tokens too. Only older releases of transformers mark them, as `_is_stateful`.
 _REMEMBER_PADDING = ("recurrent_gemma", "xlstm")
@@ -25,11 +30,11 @@ _OPTIONS_BESIDE_THE_MODEL = frozenset(
 
 
 def complete(
-    model: Any,
+    model: Model,
     prompts: Sequence[list[int]],
     device: torch.device,
     stop_ids: Sequence[int] = (),
-    row_options: Callable[[list[int]], dict[str, Any]] = lambda _rows: {},
+    row_options: Callable[[list[int]], Options] = lambda _rows: {},
     prompt_cache: PromptCache | None = None,
     **options: Any,
 ) -> list[list[int]]:
@@ -72,8 +77,11 @@ def complete(
     return [_up_to_stop(completions[row][:budget], stops) for row, budget in enumerate(budgets)]
 
 
-def prompt_cache_for(model: Any, options: dict[str, Any]) -> PromptCache | None:
+def prompt_cache_for(runner: ModelRunner, options: Options) -> PromptCache | None:
     """For a decoder on the fast path, a cache if `generate` would add one token at a time to its usual one."""
+    if not runner.tested_path.fast:
+        return None
+    model = runner.model
     config = copy.copy(model.generation_config)
     vars(config).update({name: setting(model, options, name) for name in vars(config)})
     if options.keys() - vars(config).keys() - _OPTIONS_BESIDE_THE_MODEL or options.get("use_cache") is False:
@@ -85,12 +93,12 @@ def prompt_cache_for(model: Any, options: dict[str, Any]) -> PromptCache | None:
     return PromptCache(model) if is_plain and PromptCache.suits(model) else None
 
 
-def longest_completion(model: Any, options: dict[str, Any]) -> int:
+def longest_completion(model: Model, options: Options) -> int:
     """No completion under these options is longer than this."""
     return _budget(model, options, prompt_length=0)
 
 
-def setting(model: Any, options: dict[str, Any], name: str) -> Any:
+def setting(model: Model, options: Options, name: str) -> Any:
     """The value that `generate` would use: the option, or the given generation config's, or the model's."""
     configs = (options.get("generation_config"), model.generation_config)
     values = (options.get(name), *(getattr(config, name, None) for config in configs))
@@ -113,14 +121,14 @@ def _in_step_with_other_processes(model: Any, device: torch.device) -> Iterator[
     }
     with torch.no_grad(), ExitStack() as stack:
         model(input_ids=token)  # FSDP takes the first module that is called for its root, and leaves that gathered.
-        if is_instance(model, "torch.distributed.fsdp", "FSDPModule") and "generate" in vars(model):
+        if isinstance(model, FSDPModule) and "generate" in vars(model):
             # `Trainer` registered it with FSDP, which would gather the root again in each call.
             stack.callback(setattr, model, "generate", vars(model).pop("generate"))
         with equal_passes(inner, lambda: model.generate(input_ids=token, **one_pass), device):
             yield
 
 
-def _budget(model: Any, options: dict[str, Any], prompt_length: int) -> int:
+def _budget(model: Model, options: Options, prompt_length: int) -> int:
     asked_for_total = options.get("max_length") is not None and options.get("max_new_tokens") is None
     new_tokens = None if asked_for_total else setting(model, options, "max_new_tokens")
     total = setting(model, options, "max_length") if new_tokens is None else None
@@ -135,7 +143,7 @@ def _budget(model: Any, options: dict[str, Any], prompt_length: int) -> int:
     return min(limit for limit in (new_tokens, *(total - prompt_length for total in totals)) if limit is not None)
 
 
-def _can_batch(model: Any, options: dict[str, Any], prompts: Sequence[list[int]], budgets: list[int]) -> bool:
+def _can_batch(model: Model, options: Options, prompts: Sequence[list[int]], budgets: list[int]) -> bool:
     lengths, context = {len(prompt) for prompt in prompts}, context_length(model)
     if len(lengths) <= 1:
         return True
@@ -149,9 +157,7 @@ def _can_batch(model: Any, options: dict[str, Any], prompts: Sequence[list[int]]
     return not (overruns or beams_differ or sees_padding or recurrent or has_prefix)
 
 
-def _generate(
-    model: Any, prompts: Sequence[list[int]], device: torch.device, options: dict[str, Any]
-) -> list[list[int]]:
+def _generate(model: Any, prompts: Sequence[list[int]], device: torch.device, options: Options) -> list[list[int]]:
     if is_encoder_decoder(model):
         batch = SFTDataCollator(label_inputs=False)([{"input_ids": prompt} for prompt in prompts])
         output = model.generate(**{name: tensor.to(device) for name, tensor in batch.items()}, **options)

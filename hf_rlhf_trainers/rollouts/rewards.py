@@ -3,9 +3,8 @@
 import inspect
 import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,7 +14,7 @@ from ..data.values import LARGEST_FP32
 from ..distributed.sharding import loading_whole
 from ..models.scorer import RewardScorer
 from .errors import RewardError
-from .sampling import Episode
+from .types import Episode
 
 
 class Rewards:
@@ -31,7 +30,7 @@ class Rewards:
         weights: [sources].
     """
 
-    def __init__(self, reward_funcs: Any, weights: Sequence[float] | None, device: torch.device) -> None:
+    def __init__(self, reward_funcs: object, weights: Sequence[float] | None, device: torch.device) -> None:
         sources = list(reward_funcs) if isinstance(reward_funcs, list | tuple) else [reward_funcs]
         if reward_funcs is None or not sources:
             raise ValueError(
@@ -57,22 +56,22 @@ class Rewards:
         return rewards
 
 
-def _called(name: str, function: Callable[..., Any], episodes: Sequence[Episode]) -> Any:
+def _called(name: str, function: Callable[..., object], episodes: Sequence[Episode]) -> object:
     if isinstance(function, RewardScorer):
-        return function([episode.whole for episode in episodes])
+        return function([episode.with_prompt for episode in episodes])
     signature, bound = inspect.signature(function), function.keywords if isinstance(function, partial) else {}
     present = dict.fromkeys(column for episode in episodes for column in episode.prompt.columns)
     texts = {
         "prompts": [each.prompt.content for each in episodes],
         "completions": [each.completion for each in episodes],
     }
-    offered: dict[str, Any] = {
+    offered: dict[str, object] = {
         column: [_own_copy(episode.prompt.columns.get(column)) for episode in episodes] for column in present
     }
-    offered["completion_ids"] = [list(episode.ids) for episode in episodes]
+    offered["completion_ids"] = [list(episode.trajectory.token_ids) for episode in episodes]
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values())
 
-    def wanted(values: dict[str, Any]) -> dict[str, Any]:
+    def wanted(values: Mapping[str, object]) -> dict[str, object]:
         return {key: values[key] for key in values if key not in bound and (takes_any or key in signature.parameters)}
 
     # The first two parameters may have any names, but functions written for TRL take only what they need, by name.
@@ -91,14 +90,14 @@ def _called(name: str, function: Callable[..., Any], episodes: Sequence[Episode]
     )
 
 
-def _own_copy(value: Any) -> Any:
+def _own_copy(value: object) -> object:
     """Lists, dicts and sets that a function may change without changing the dataset. Other objects are not copied."""
     if type(value) is dict:
         return {key: _own_copy(entry) for key, entry in value.items()}
-    return type(value)(map(_own_copy, value)) if type(value) in (list, set) else value
+    return type(value)(map(_own_copy, value)) if isinstance(value, list | set) and type(value) in (list, set) else value
 
 
-def _checked(name: str, result: Any, episodes: Sequence[Episode]) -> Tensor:
+def _checked(name: str, result: object, episodes: Sequence[Episode]) -> Tensor:
     try:
         on_host = result.detach().cpu() if isinstance(result, Tensor) else result  # Not every device has fp64.
         rewards = torch.as_tensor(on_host, dtype=torch.float64, device="cpu")
@@ -117,13 +116,13 @@ def _checked(name: str, result: Any, episodes: Sequence[Episode]) -> Tensor:
     return rewards
 
 
-def _name(source: Any) -> str:
+def _name(source: object) -> str:
     if isinstance(source, str | os.PathLike):
         return os.path.basename(os.path.normpath(source))  # noqa: PTH119
     return getattr(source.func if isinstance(source, partial) else source, "__name__", type(source).__name__)
 
 
-def _as_function(source: Any, device: torch.device) -> Callable[..., Any]:
+def _as_function(source: object, device: torch.device) -> Callable[..., object]:
     if isinstance(source, str | os.PathLike):
         with loading_whole():  # Each process scores its own episodes, outside the engine.
             source = RewardScorer.from_pretrained(os.fspath(source), device=device)

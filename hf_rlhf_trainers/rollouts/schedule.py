@@ -12,7 +12,7 @@ from ..data.processors.prompt import Prompt
 
 
 class BatchPlan(NamedTuple):
-    """One process's claim to one batch, made before any completion exists.
+    """One batch of one process, planned before any completion exists.
 
     Attributes:
         prompts: One for each episode of the whole rollout, for all processes.
@@ -27,7 +27,7 @@ class BatchPlan(NamedTuple):
 
 @dataclass
 class Schedule(IterableDataset):
-    """The tickets of one pass over the prompts. They cost nothing, so a run that resumes can skip them.
+    """The plans of one pass over the prompts. They cost nothing, so a run that resumes can skip them.
 
     Attributes:
         rollouts: Gives a pass's prompts, one rollout's at a time.

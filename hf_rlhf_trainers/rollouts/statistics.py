@@ -4,8 +4,6 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from ..losses.policy import kl_estimate
-
 
 @dataclass
 class RunningMoments:
@@ -27,12 +25,6 @@ class RunningMoments:
     def divisor(self) -> float:
         """The deviation, or 1 while all numbers are equal."""
         return self.variance**0.5 if self.variance**0.5 > 1e-6 * abs(self.mean) else 1.0
-
-
-def drift(log_probs: Tensor, sampled_log_probs: Tensor) -> dict[str, Tensor]:
-    """For the logs, how far the policy has moved at each action [n] from the one that sampled it."""
-    log_probs = log_probs.detach()
-    return {"ratio": (log_probs - sampled_log_probs).exp(), "update_kl": kl_estimate(sampled_log_probs, log_probs)}
 
 
 def adapted_kl_coefficient(coefficient: float, kl: float, target: float, episodes: int, horizon: int) -> float:

@@ -1,1 +1,1 @@
-"""One trainer a file, on the shared parts in `base`."""
+"""One trainer a file, on `BaseTrainer` and its `components`."""

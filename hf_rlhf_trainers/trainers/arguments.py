@@ -1,14 +1,16 @@
 """The trainers' arguments. Each class only adds fields, and a trainer works without it."""
 
 import inspect
+import json
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from transformers import Seq2SeqTrainingArguments, TrainingArguments
 
 from ..data.options import MAX_LENGTH_STRATEGIES, TRAIN_ON
+from ..losses.preference import PAIRWISE_LOSSES
 
-DPO_LOSSES = ("sigmoid", "ipo", "hinge", "simpo", "orpo", "sft")
+DPO_LOSSES = (*PAIRWISE_LOSSES, "sft")
 GRPO_CHOICES = {
     "advantage_estimator": ("group_mean", "rloo"),
     "scale_rewards": ("group", "batch", "none"),
@@ -16,7 +18,7 @@ GRPO_CHOICES = {
 }
 
 
-def option(default: Any, description: str, **metadata: Any) -> Any:
+def option(default: object, description: str, **metadata: object) -> Any:
     """A dataclass field with its line of help."""
     return field(default=default, metadata={"help": description, **metadata})
 
@@ -225,7 +227,21 @@ class ILQLArguments(SFTArguments):
     beta: float | None = option(None, "How far generation follows the advantages. By default the model's.")
 
 
-def own_options(args: Any) -> dict[str, Any]:
+def own_options(args: TrainingArguments) -> dict[str, object]:
     """The defaults of the fields that `args` has from the classes here, by name."""
     classes = [each for each in reversed(type(args).__mro__) if each.__module__ == __name__]
     return {name: getattr(each, name) for each in classes for name in inspect.get_annotations(each)}
+
+
+def own_value(args: TrainingArguments, name: str) -> Any:
+    """One of our options, or None: a field of that name in a script's own class is that script's business."""
+    return getattr(args, name) if name in own_options(args) else None
+
+
+def loading_options(args: BaseArguments) -> dict[str, Any]:
+    """The keywords for loading a model that is given by its name."""
+    options = args.model_init_kwargs or {}
+    options = dict(json.loads(options) if isinstance(options, str) else options)
+    if isinstance(options.get("token"), str):
+        raise ValueError("model_init_kwargs is saved and logged, so it takes no token. Log in, or set HF_TOKEN.")
+    return options

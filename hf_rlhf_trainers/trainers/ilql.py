@@ -1,32 +1,36 @@
 """Implicit language Q-learning: reinforcement learning from rewarded examples, without sampling."""
 
 from collections.abc import Callable, Mapping
-from functools import wraps
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from transformers import TrainerCallback
+from transformers.trainer_utils import EvalLoopOutput
 
-from ..data.processors.ilql import ILQLProcessor
+from ..data.batches import TOKEN_INPUTS, TokenBatch
 from ..distributed.collectives import all_reduce_max
 from ..distributed.sharding import has_shards
-from ..forward.actions import ActionRunner, TokenOutputs
-from ..introspection import vocabulary_size
+from ..forward.readouts.language import TokenOutputs
 from ..kernels.cross_entropy import IGNORE_INDEX
 from ..kernels.log_probs import chunked_log_probs
 from ..losses.advantages import at_last_action
 from ..losses.ilql import advantage_weighted_loss, conservative_loss, expectile_loss, q_learning_loss
-from ..models.heads.ilql import AutoModelForCausalLMWithILQLHeads, AutoModelForSeq2SeqLMWithILQLHeads
-from ..rollouts.buffer import TOKEN_COLUMNS
+from ..losses.terms import Loss
+from ..models.heads.ilql import (
+    AutoModelForCausalLMWithILQLHeads,
+    AutoModelForSeq2SeqLMWithILQLHeads,
+    PolicyWithILQLHeads,
+)
 from .arguments import ILQLArguments
-from .base.predictions import Rows
-from .base.terms import TermsMixin
+from .base import Inputs, StepResult
+from .components.data_kinds import ILQLPipeline
+from .components.model_kinds import ModelKind
 from .sft import SFTTrainer
-from .validation import check_ranges, refuse_data_parallel, refuse_options
+from .validation import check_ranges
 
 
-class ILQLTrainer(SFTTrainer, TermsMixin):
+class ILQLTrainer(SFTTrainer):
     """An `SFTTrainer` whose rows also have a `reward`, from which it learns the Q values that steer `generate`.
 
     It takes the arguments of `SFTTrainer`, but no `compute_loss_func` and no NEFTune. These differ:
@@ -37,132 +41,81 @@ class ILQLTrainer(SFTTrainer, TermsMixin):
         data_collator: Must return `input_ids`, `attention_mask`, `labels` and `reward` [rows], as the default does.
     """
 
-    _arguments_class = ILQLArguments
-    _encoder_class = ILQLProcessor
-    _model_reads_whole_batch = False
-    _head_classes = (AutoModelForCausalLMWithILQLHeads, AutoModelForSeq2SeqLMWithILQLHeads)
+    arguments_class = ILQLArguments
+    loss_columns = ("reward",)
+    supported_options = ()
+    pipeline_class = ILQLPipeline
+    model_kind = ModelKind((AutoModelForCausalLMWithILQLHeads, AutoModelForSeq2SeqLMWithILQLHeads))
+    args: ILQLArguments
+    model: PolicyWithILQLHeads
 
-    @wraps(SFTTrainer.__init__)  # type: ignore[misc]
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        refuse_data_parallel(self)
-        if self.compute_metrics is not None and not self.args.predict_with_generate:
-            raise ValueError("ILQLTrainer gives compute_metrics generated tokens, so set predict_with_generate=True.")
-        self.model_accepts_loss_kwargs = False
-        self.add_callback(_KeepHeads(lambda: bool(self._skipped.in_a_row)))
-
-    def _check_options(self, args: Any, compute_loss_func: Any, neftune_noise_alpha: float | None) -> None:
-        super()._check_options(args, compute_loss_func, neftune_noise_alpha)
-        refuse_options(args, "ILQLTrainer", compute_loss_func, neftune_noise_alpha)
-        check_ranges(args, not_negative=("cql_coef", "awac_coef", "awac_beta"))
-        check_ranges(args, shares=("gamma", "tau", "target_update_rate"))
-
-    def compute_loss(
-        self, model: nn.Module, inputs: dict[str, Any], return_outputs: bool = False, num_items_in_batch: Any = None
-    ) -> Any:
-        """The loss of a batch of episodes. With `return_outputs`, also its terms, with an entry for each action."""
-        if inputs.keys() != {*TOKEN_COLUMNS, "reward"}:
-            raise ValueError(
-                f"A batch needs exactly {', '.join(TOKEN_COLUMNS)} and reward; this one has {list(inputs)}."
-            )
-        batch = self._with_valid_ids({name: inputs[name] for name in TOKEN_COLUMNS})
-        fast = self._packs(model, batch)
-        terms = dict(model(within=lambda: self._terms(self._runner.actions(batch, fast), inputs["reward"])))
-        self._row_nll, self._row_losses = terms.pop("row_nll"), terms.pop("row_losses")
-        loss = self.normalize_loss(terms.pop("total"), self._count_items(inputs), num_items_in_batch)
-        if self.model.training:
-            self._means.add(terms)
-        return (loss, terms) if return_outputs else loss
-
-    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
-        """Run the loop of `SFTTrainer`, generating with the `beta` that the arguments now have."""
-        _set_beta(self.model, self.args)
-        return super().evaluation_loop(*args, **kwargs)
-
-    def _likelihood_rows(self, inputs: dict[str, Any], loss: Tensor | None) -> Rows:
-        rows = super()._likelihood_rows(inputs, loss)
-        return rows and [{**row, "loss": each} for row, each in zip(rows, self._row_losses.tolist(), strict=True)]
-
-    def _summarize(self, rows: Rows) -> dict[str, float | None]:
-        actions = sum(row.get("tokens", 0) for row in rows)
-        return super()._summarize(rows) | {
-            "loss": sum(row.get("loss", 0) for row in rows) / actions if actions else None
-        }
-
-    def _terms(self, actions: TokenOutputs, rewards: Tensor) -> dict[str, Tensor]:
-        args, heads, (mask, tokens, log_probs, _, states) = self.args, self.model.head, actions
-        sized_for = all_reduce_max(len(tokens), mask.device) if has_shards(heads) else 0
-        values, target_q = heads.value(states).to(mask.device), heads.target_q(states, tokens).to(mask.device)
-        qs = torch.stack([head(states, tokens) for head in heads.q_heads]).to(mask.device)
-        q_log_probs = torch.stack(
-            [chunked_log_probs(states, head, tokens, sized_for=sized_for)[0] for head in heads.q_heads]
-        )
-        rewards = at_last_action(rewards, mask)
+    def loss(self, batch: TokenBatch, policy: TokenOutputs, /) -> Loss:
+        args, heads, device = self.args, self.model.ilql_heads, batch.device
+        states, tokens, mask = policy.hidden_states, policy.token_ids, policy.loss_mask
+        sized_for = all_reduce_max(len(tokens), device) if has_shards(heads) else 0
+        values, target_q = heads.value(states).to(device), heads.target_q(states, tokens).to(device)
+        qs = torch.stack([head(states, tokens) for head in heads.q_heads]).to(device)
+        q_log_probs = [chunked_log_probs(states, head, tokens, sized_for=sized_for)[0] for head in heads.q_heads]
+        rewards = at_last_action(batch.columns["reward"], mask)
         losses = {
-            "q_loss": q_learning_loss(actions.by_row(qs), actions.by_row(values), rewards, mask, args.gamma)[mask],
+            "q_loss": q_learning_loss(policy.by_row(qs), policy.by_row(values), rewards, mask, args.gamma)[mask],
             "v_loss": expectile_loss(values, target_q, args.tau),
-            "cql_loss": conservative_loss(q_log_probs.to(mask.device)),
-            "awac_loss": advantage_weighted_loss(log_probs, target_q, values, args.awac_beta),
+            "cql_loss": conservative_loss(torch.stack(q_log_probs).to(device)),
+            "awac_loss": advantage_weighted_loss(policy.logprobs[mask], target_q, values, args.awac_beta),
         }
         weights = (1.0, 1.0, args.cql_coef, args.awac_coef)
-        totals = torch.stack([weight * loss for weight, loss in zip(weights, losses.values(), strict=True)]).sum(0)
-        rows = {"row_nll": -actions.by_row(log_probs).sum(1), "row_losses": actions.by_row(totals).sum(1)}
-        return {
-            "total": totals.sum(),
-            **{name: each.detach() for name, each in (losses | {"q": qs, "v": values} | rows).items()},
-        }
+        total = torch.stack([weight * loss for weight, loss in zip(weights, losses.values(), strict=True)]).sum(0)
+        return Loss(policy.by_row(total), losses | {"q": qs.flatten(), "v": values})
 
-    def _teacher_force(
-        self, model: nn.Module, inputs: dict[str, Any], loss_only: bool, ignore_keys: list[str] | None
-    ) -> tuple[Tensor | None, Any, Any]:
-        """Rows without a reward, such as bare prompts, are left out of the loss."""
-        self._row_nll, rewards = None, inputs.pop("reward", None)
-        if rewards is None or inputs.get("labels") is None:
+    def read_batch(self, inputs: Mapping[str, Any]) -> TokenBatch:
+        if inputs.keys() != {*TOKEN_INPUTS, *self.loss_columns}:
+            raise ValueError(
+                f"A batch needs exactly {', '.join(TOKEN_INPUTS)} and reward; this one has {list(inputs)}."
+            )
+        return super().read_batch(inputs)
+
+    def evaluate_batch(
+        self, model: nn.Module, inputs: Inputs, loss_only: bool, ignore_keys: list[str] | None = None
+    ) -> StepResult:
+        """The loss alone. Rows without a reward, such as bare prompts, are left out of it."""
+        if (rewards := inputs.get("reward")) is None or inputs.get("labels") is None:
             return None, None, None
-        inputs["labels"] = inputs["labels"].masked_fill(rewards.isnan()[:, None], IGNORE_INDEX)
-        batch = {**inputs, "reward": rewards.nan_to_num()}
-        with torch.no_grad(), self.compute_loss_context_manager():
-            _, items = self.get_batch_samples(iter([batch]), 1, self.args.device)
-            return self.compute_loss(model, batch, num_items_in_batch=items), None, None
+        labels = inputs["labels"].masked_fill(rewards.isnan()[:, None], IGNORE_INDEX)
+        return super().evaluate_batch(model, inputs | {"labels": labels, "reward": rewards.nan_to_num()}, True)
 
-    def _count_items(self, batch: Mapping[str, Any]) -> Tensor:
-        return (self._targets(batch["labels"]) != IGNORE_INDEX).sum()
+    def evaluation_loop(self, *args: Any, **kwargs: Any) -> EvalLoopOutput:
+        """Run the loop of `SFTTrainer`, generating with the `beta` that the arguments now have."""
+        self._set_beta()
+        return super().evaluation_loop(*args, **kwargs)
 
-    def _make_runner(self) -> ActionRunner:
-        return ActionRunner(self.model)
+    def configure_method(self) -> None:
+        super().configure_method()
+        check_ranges(self.args, not_negative=("cql_coef", "awac_coef", "awac_beta"))
+        check_ranges(self.args, shares=("gamma", "tau", "target_update_rate"))
 
-    @property
-    def _extra_columns(self) -> tuple[str, ...]:
-        return (*super()._extra_columns, "reward")
+    def finish_setup(self) -> None:
+        super().finish_setup()
+        if self.compute_metrics is not None and not self.args.predict_with_generate:
+            raise ValueError("ILQLTrainer gives compute_metrics generated tokens, so set predict_with_generate=True.")
+        self._set_beta()
+        self.add_callback(_KeepHeads(self._move_targets, self._set_beta))
 
-    def _checks_token_ids(self, is_file: bool) -> bool:
-        return True
+    def _set_beta(self) -> None:
+        self.model.beta = self.model.beta if self.args.beta is None else self.args.beta
 
-    def _wrapped(self, model: Any) -> Any:
-        model = super()._wrapped(model)
-        _set_beta(model, self.args)
-        return model
-
-    def _fit_vocabulary(self, model: Any) -> list[int]:
-        size, new_ids = vocabulary_size(model), super()._fit_vocabulary(model)
-        if vocabulary_size(model) != size:
-            raise ValueError("The chat template brings new tokens, which the Q heads lack. Fine-tune with it first.")
-        return new_ids
+    def _move_targets(self) -> None:
+        if not self.divergence_guard.skipped_in_a_row:
+            self.model.ilql_heads.move_targets(self.args.target_update_rate, seed=self.state.global_step)
 
 
 class _KeepHeads(TrainerCallback):
-    def __init__(self, step_was_skipped: Callable[[], bool]) -> None:
-        self._step_was_skipped = step_was_skipped
+    def __init__(self, move_targets: Callable[[], None], set_beta: Callable[[], None]) -> None:
+        self._move_targets, self._set_beta = move_targets, set_beta
 
-    def on_optimizer_step(self, args: Any, state: Any, control: Any, model: Any = None, **_: Any) -> None:
-        if not self._step_was_skipped():
-            model.head.move_targets(args.target_update_rate, seed=state.global_step)
+    def on_optimizer_step(self, *_args: object, **_kwargs: object) -> None:
+        self._move_targets()
 
-    def on_train_begin(self, args: Any, state: Any, control: Any, model: Any = None, **_: Any) -> None:
-        _set_beta(model, args)  # A checkpoint that was just loaded has its own.
+    def on_train_begin(self, *_args: object, **_kwargs: object) -> None:
+        self._set_beta()  # A checkpoint that was just loaded has its own.
 
     on_train_end = on_train_begin
-
-
-def _set_beta(model: Any, args: Any) -> None:
-    model.beta = model.beta if args.beta is None else args.beta

@@ -1,44 +1,44 @@
 """Supervised fine-tuning."""
 
-import os
 from collections.abc import Callable, Mapping
-from contextlib import nullcontext
-from dataclasses import replace
-from itertools import zip_longest
+from os import PathLike
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import DataCollatorForLanguageModeling, PreTrainedConfig, Trainer, TrainerCallback, TrainingArguments
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader
+from transformers import Seq2SeqTrainer, Seq2SeqTrainingArguments, Trainer, TrainerCallback, TrainingArguments
+from transformers.data.data_collator import DataCollator
+from transformers.trainer_utils import EvalLoopOutput
 
-from ..data.batches import SourceCarrier, join_labels, labels_stand_apart
-from ..data.collators import SFTDataCollator
-from ..data.formats import is_raw
-from ..data.processors.sft import LABEL_MASKS, SOURCE_COLUMN, SFTProcessor
+from ..data.batches import TokenBatch, join_labels, labels_stand_apart
+from ..data.processors.sft import SOURCE_COLUMN, Source
+from ..forward.hooks import overriding
+from ..forward.readouts.base import Readout
+from ..forward.readouts.language import CrossEntropy, TokenOutputs, with_valid_ids
 from ..introspection import is_encoder_decoder, is_language_model
-from ..kernels.cross_entropy import IGNORE_INDEX
+from ..kernels.cross_entropy import IGNORE_INDEX, row_negative_log_likelihood
+from ..losses.terms import Loss
 from ..metrics.perplexity import perplexity
-from ..models.heads.language import LanguageModelWithHead
+from ..metrics.records import EvalRecord, Predictions
 from ..models.heads.policy import PolicyWithValueHead
-from ..models.heads.reward_critic import ScoringModel
-from ..models.towers import tower_names
+from ..models.options import AdapterConfig
+from ..wrapper import ModelWrapper
 from .arguments import SFTArguments
-from .base import BaseTrainer
-from .base.columns import RowColumnsMixin
-from .base.datasets import Split
-from .base.frozen_tokens import FrozenTokensMixin
-from .base.generation import PredictWithGenerateMixin
-from .base.language_loss import LanguageLossMixin
-from .base.predictions import Predictions, Rows
-from .validation import complete_arguments
+from .base import BaseTrainer, Inputs, StepResult
+from .components.generation import PredictionGenerator
+from .components.model_setup import ModelSource
+from .validation import OPTIONS
 
 
-class SFTTrainer(FrozenTokensMixin, LanguageLossMixin, BaseTrainer, RowColumnsMixin, PredictWithGenerateMixin):
+class SFTTrainer(BaseTrainer[TokenBatch, TokenOutputs], Seq2SeqTrainer):
     """A `Seq2SeqTrainer` that can replace it, or `Trainer`, in any language-model script.
 
-    It takes the stock arguments in the stock order. Beyond them:
+    It takes the stock arguments in the stock order, and computes the model's own loss unless a subclass writes a
+    `loss(batch, policy)`. Beyond the stock arguments:
 
     Args:
         model: May also be a name, a folder (full or adapter), a config, or a model with a value head.
@@ -50,84 +50,200 @@ class SFTTrainer(FrozenTokensMixin, LanguageLossMixin, BaseTrainer, RowColumnsMi
         neftune_noise_alpha: The same as the training argument of that name.
     """
 
-    _arguments_class: type[Any] = SFTArguments
-    _collator_class = SFTDataCollator
-    _encoder_class = SFTProcessor
-    _model_reads_whole_batch = True
+    arguments_class: type[SFTArguments] = SFTArguments
+    args: SFTArguments
 
     def __init__(
         self,
-        model: nn.Module | PreTrainedConfig | str | os.PathLike[str] | None = None,
+        model: ModelSource | None = None,
         args: TrainingArguments | None = None,
-        data_collator: Callable[..., Any] | None = None,
-        train_dataset: Any = None,
-        eval_dataset: Any = None,
-        processing_class: Any = None,
+        data_collator: DataCollator | None = None,
+        train_dataset: object = None,
+        eval_dataset: object = None,
+        processing_class: object = None,
         model_init: Callable[..., nn.Module] | None = None,
         compute_loss_func: Callable[..., Tensor] | None = None,
         compute_metrics: Callable[..., dict[str, float]] | None = None,
         callbacks: list[TrainerCallback] | None = None,
-        optimizers: tuple[Any, Any] = (None, None),
+        optimizers: tuple[Optimizer | None, object] = (None, None),
         preprocess_logits_for_metrics: Callable[[Tensor, Tensor], Tensor] | None = None,
         *,
-        optimizer_cls_and_kwargs: tuple[type[torch.optim.Optimizer], dict[str, Any]] | None = None,
-        peft_config: Any = None,
+        optimizer_cls_and_kwargs: tuple[type[Optimizer], dict[str, object]] | None = None,
+        peft_config: AdapterConfig | None = None,
         neftune_noise_alpha: float | None = None,
     ) -> None:
-        args = complete_arguments(args, self._arguments_class)
-        self._check_options(args, compute_loss_func, neftune_noise_alpha)
         if optimizer_cls_and_kwargs is not None and optimizers[0] is not None:
             raise ValueError("Pass either optimizers or optimizer_cls_and_kwargs, not both.")
+        self._given_noise_alpha = neftune_noise_alpha
+        self._gen_kwargs: dict[str, Any] = {}
+        self._outer_options: dict[str, Any] = {}
+        self._generates_for_own_metrics = False  # Where the stock class would not generate at all.
+        data = (data_collator, train_dataset, eval_dataset, processing_class)
+        hooks = (model_init, compute_loss_func, compute_metrics, callbacks)
         super().__init__(
-            model=model,
-            args=args,
-            data_collator=data_collator,
-            train_dataset=train_dataset,
-            eval_dataset=eval_dataset,
-            processing_class=processing_class,
-            model_init=model_init,
-            compute_loss_func=compute_loss_func,
-            compute_metrics=compute_metrics,
-            callbacks=callbacks,
-            optimizers=optimizers,
-            preprocess_logits_for_metrics=preprocess_logits_for_metrics,
-            peft_config=peft_config,
+            model, args, *data, *hooks, optimizers, None, preprocess_logits_for_metrics, peft_config=peft_config
         )
-        self.optimizer_cls_and_kwargs = optimizer_cls_and_kwargs
-        if neftune_noise_alpha is not None:
-            self.neftune_noise_alpha = neftune_noise_alpha
-        self._check_sequence_parallelism()
+        self.optimizer_cls_and_kwargs = optimizer_cls_and_kwargs  # `Seq2SeqTrainer` does not take it.
+
+    def loss(self, batch: TokenBatch, policy: TokenOutputs, /) -> Loss:
+        """Each label's cross-entropy. Unless this is overridden, the model's own loss is computed in its place."""
+        return Loss(-policy.logprobs)
+
+    @property
+    def uses_model_loss(self) -> bool:
+        return type(self).loss is SFTTrainer.loss
+
+    def readout(self) -> Readout[Any]:
+        return CrossEntropy() if self.uses_model_loss else super().readout()
+
+    def fallback_reason(self) -> str | None:
+        own = "compute_loss_func reads all the logits" if self.compute_loss_func is not None else None
+        return super().fallback_reason() or own
+
+    def denominators(self, batch: TokenBatch, /) -> dict[str, Tensor]:
+        """For the model's own loss, what `Trainer` would count; or nothing, to leave such a batch to `Trainer`."""
+        if not self.uses_model_loss:
+            return super().denominators(batch)
+        stock_counts = self.compute_loss_func is not None or self.args.n_gpu > 1 or "shift_labels" in batch.inputs
+        if stock_counts or batch.inputs.get("labels") is None or not self._has_row_logits:
+            return {}
+        return {"tokens": (batch.labels[..., int(not self.counts_first_label) :] != IGNORE_INDEX).sum(-1)}
+
+    def compute_loss(
+        self, model: nn.Module, inputs: Inputs, return_outputs: bool = False, num_items_in_batch: Any = None
+    ) -> Any:
+        """The loss of a padded batch. With `return_outputs`, also the model's output, with all its logits."""
+        if not self.uses_model_loss:
+            return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
+        runner, batch = self.runner_for(model), self.read_batch(with_valid_ids(self.model, inputs))
+        if counts := self.denominators(batch):
+            # Outside a step it is the model's own mean, as `Trainer` would return.
+            count = (batch.has_target if num_items_in_batch is None else next(iter(counts.values()))).sum()
+            readout = CrossEntropy(count, self.label_smoother, self.model_accepts_loss_kwargs, return_outputs)
+            total, router_loss, row_nll, outputs = runner.forward(batch, readout)
+            loss = self.normalize_loss(total + count * router_loss, count, num_items_in_batch)
+        else:
+            runner.plan(batch, CrossEntropy())
+            (loss, outputs), row_nll = self._stock_loss(model, dict(batch.inputs), num_items_in_batch), None
+
+        if not self.model.training and batch.inputs.get("labels") is not None and self._has_row_logits:
+            if isinstance(outputs, Mapping) and (logits := outputs.get("logits")) is not None:
+                row_nll = row_negative_log_likelihood(logits[:, -batch.labels.shape[1] :].detach(), batch.targets)
+            if row_nll is not None:
+                self.eval_records.add(nll=row_nll, tokens=batch.has_target.sum(1))
+        return (loss, outputs) if return_outputs else loss
+
+    def evaluate(
+        self,
+        eval_dataset: Any = None,
+        ignore_keys: list[str] | None = None,
+        metric_key_prefix: str = "eval",
+        **gen_kwargs: Any,
+    ) -> dict[str, float]:
+        """Evaluate as `Seq2SeqTrainer` does; `gen_kwargs` go to `generate`, for each set of a dict of sets too."""
+        options = self._with_length_limit(self._outer_options | gen_kwargs)
+        with overriding(self, _outer_options=options):
+            return super().evaluate(eval_dataset, ignore_keys, metric_key_prefix, **options)
+
+    def predict(
+        self,
+        test_dataset: object,
+        ignore_keys: list[str] | None = None,
+        metric_key_prefix: str = "test",
+        **gen_kwargs: Any,
+    ) -> Predictions:
+        """Predict as `Seq2SeqTrainer` does; `gen_kwargs` go to `generate`. The result also has `rows` to save."""
+        return super().predict(test_dataset, ignore_keys, metric_key_prefix, **self._with_length_limit(gen_kwargs))
+
+    def evaluation_loop(
+        self,
+        dataloader: DataLoader,
+        description: str,
+        prediction_loss_only: bool | None = None,
+        *args: Any,
+        **kwargs: Any,
+    ) -> EvalLoopOutput:
+        """Run the stock loop, generating even without `compute_metrics`, since there are built-in metrics."""
+        # `Seq2SeqTrainer` keeps the rows that fill up the last batch. In one process that only makes a short last
+        # batch count as a whole one in the loss, which a script written for that class goes on getting.
+        is_stock = isinstance(self.args, Seq2SeqTrainingArguments) and not isinstance(self.args, self.arguments_class)
+        if not is_stock or self.accelerator.num_processes > 1:
+            self.gather_function = self.accelerator.gather_for_metrics
+        self._generates_for_own_metrics = bool(prediction_loss_only)
+        prediction_loss_only = None if self.args.predict_with_generate else prediction_loss_only
+        return super().evaluation_loop(dataloader, description, prediction_loss_only, *args, **kwargs)
 
     def prediction_step(
         self,
         model: nn.Module,
-        inputs: dict[str, Any],
+        inputs: Inputs,
         prediction_loss_only: bool,
         ignore_keys: list[str] | None = None,
         **gen_kwargs: Any,
-    ) -> tuple[Tensor | None, Any, Any]:
+    ) -> Any:
         """Return a batch's teacher-forced loss, its logits or generated tokens, and its labels."""
         if not is_language_model(self.model):
-            return super().prediction_step(model, inputs, prediction_loss_only, ignore_keys, **gen_kwargs)
-        generating = self.args.predict_with_generate and not prediction_loss_only
-        inputs = {name: value for name, value in inputs.items() if value is not None}
-        sources = inputs.pop(SOURCE_COLUMN, None)
-        inputs = self._prepare_inputs(inputs)
+            return Seq2SeqTrainer.prediction_step(self, model, inputs, prediction_loss_only, ignore_keys, **gen_kwargs)
+        generates = self.args.predict_with_generate and not prediction_loss_only
+        sources = inputs.get(SOURCE_COLUMN)
+        inputs = self.prepare_inputs(
+            {key: each for key, each in inputs.items() if each is not None and key != SOURCE_COLUMN}
+        )
         is_labelled_decoder = not is_encoder_decoder(self.model) and {"input_ids", "labels"} <= inputs.keys()
-        if is_labelled_decoder and labels_stand_apart(inputs, compare_ids=generating):
-            inputs = join_labels(inputs)
+        if is_labelled_decoder and labels_stand_apart(inputs, compare_ids=generates):
+            inputs = join_labels(inputs) | {name: inputs[name] for name in self.loss_columns if name in inputs}
 
-        loss_only = prediction_loss_only or generating
-        with self._keeping_prompts(model, gen_kwargs) if generating else nullcontext() as cache:
-            loss, predictions, labels = self._teacher_force(model, inputs, loss_only, ignore_keys)
-        rows = self._likelihood_rows(inputs, loss)
-        if generating:
-            predictions, labels, texts = self._generate(model, self._with_valid_ids(inputs), sources, gen_kwargs, cache)
-            rows = [{**(text or {}), **(row or {})} for text, row in zip_longest(texts, rows)]
-        self._record(rows)
-        return loss, predictions, labels
+        if generates:
+            result = self._generate(model, inputs, sources, gen_kwargs or self._gen_kwargs)
+        else:
+            result = self.evaluate_batch(model, inputs, prediction_loss_only, ignore_keys)
+        self.eval_records.end_batch(self.accelerator.gather_for_metrics)
+        return result
 
-    def save_predictions(self, predictions: Predictions, path: str | os.PathLike[str] | None = None) -> Path:
+    def evaluate_batch(
+        self, model: nn.Module, inputs: Inputs, loss_only: bool, ignore_keys: list[str] | None = None
+    ) -> StepResult:
+        """A prepared batch's teacher-forced loss, its logits and its labels."""
+        if inputs.get("labels") is None and loss_only:
+            return None, None, None
+        if inputs.get("labels") is not None and not self.uses_model_loss:
+            return super().evaluate_batch(model, inputs, loss_only, ignore_keys)
+        if isinstance(self.model, PolicyWithValueHead) and ignore_keys is None:  # As without the head.
+            ignore_keys = [
+                *getattr(self.model.config, "keys_to_ignore_at_inference", ["past_key_values", "cache"]),
+                "value",
+            ]
+        result: StepResult
+        if loss_only and not self.args.use_liger_kernel and self.denominators(self.read_batch(inputs)):
+            with torch.no_grad(), self.compute_loss_context_manager():  # The stock step would ask for all the logits.
+                _, items = self.get_batch_samples(iter([inputs]), 1, self.args.device)
+                result = self.compute_loss(model, dict(inputs), num_items_in_batch=items).detach(), None, None
+        else:
+            own = {name: each for name, each in inputs.items() if self.uses_model_loss or name not in self.loss_columns}
+            result = Trainer.prediction_step(self, model, own, loss_only, ignore_keys)
+        if result[0] is not None and isinstance(tokens := self.eval_records.pending.get("tokens"), Tensor):
+            batch_loss = result[0].item() if self.accelerator.gather(tokens.sum()).any() else None
+            self.eval_records.add(batch_loss=[batch_loss] * len(tokens))
+        return result
+
+    def summarize(self, records: list[EvalRecord]) -> dict[str, float | None]:
+        metrics = {} if self.uses_model_loss else super().summarize(records)
+        if tokens := sum(record.get("tokens", 0) for record in records):
+            metrics["perplexity"] = perplexity(sum(record.get("nll", 0.0) for record in records), tokens)
+        elif "tokens" in records[0] and "predict" not in records[0]:
+            self.warning_once("No row has a completion, an assistant turn or a label, so there is no loss to report.")
+        losses = [record["batch_loss"] for record in records if "batch_loss" in record]
+        if None in losses:  # A batch without labels has no loss, which is not a loss of 0.
+            metrics["loss"] = fmean(loss for loss in losses if loss is not None) if tokens else None
+        if self.compute_metrics is None and (answered := [record for record in records if record.get("label")]):
+            from ..metrics.text import Bleu, Rouge  # Importing `evaluate` takes seconds.
+
+            texts = {"predictions": [each["predict"] for each in answered]}
+            texts["references"] = [each["label"] for each in answered]
+            metrics |= Rouge().compute(**texts) | Bleu().compute(**texts)
+        return metrics
+
+    def save_predictions(self, predictions: Predictions, path: str | PathLike[str] | None = None) -> Path:
         """Write each row's `prompt`, `predict`, `label` and `perplexity` as a JSON line, and return the file's path.
 
         Args:
@@ -141,116 +257,79 @@ class SFTTrainer(FrozenTokensMixin, LanguageLossMixin, BaseTrainer, RowColumnsMi
             )
         return super().save_predictions(predictions, path)
 
-    def _teacher_force(
-        self, model: nn.Module, inputs: dict[str, Any], loss_only: bool, ignore_keys: list[str] | None
-    ) -> tuple[Tensor | None, Any, Any]:
-        self._row_nll = None
-        if isinstance(self.model, PolicyWithValueHead) and ignore_keys is None:  # As without the head.
-            ignore_keys = [
-                *getattr(self.model.config, "keys_to_ignore_at_inference", ["past_key_values", "cache"]),
-                "value",
-            ]
-        if loss_only and inputs.get("labels") is None:
-            return None, None, None
-        if not (loss_only and self._count_items(inputs) is not None and self._packs(model, inputs)):
-            return Trainer.prediction_step(self, model, dict(inputs), loss_only, ignore_keys)
-        with torch.no_grad(), self.compute_loss_context_manager():
-            _, items = self.get_batch_samples(iter([inputs]), 1, self.args.device)
-            return self.compute_loss(model, dict(inputs), num_items_in_batch=items).detach(), None, None
-
-    def _likelihood_rows(self, inputs: dict[str, Any], loss: Tensor | None) -> Rows:
-        if self._row_nll is None or loss is None:
-            return []
-        tokens = (self._targets(inputs["labels"]) != IGNORE_INDEX).sum(1)
-        batch_loss = loss.item() if self.accelerator.gather(tokens.sum()).any() else None
-        rows = zip(self._row_nll.tolist(), tokens.tolist(), strict=True)
-        return [{"nll": nll, "tokens": count, "batch_loss": batch_loss} for nll, count in rows]
-
-    def _summarize(self, rows: Rows) -> dict[str, float | None]:
-        metrics: dict[str, float | None] = {}
-        if tokens := sum(row.get("tokens", 0) for row in rows):
-            metrics["perplexity"] = perplexity(sum(row["nll"] for row in rows), tokens)
-        losses = [row["batch_loss"] for row in rows if "batch_loss" in row]
-        if None in losses:  # A batch without labels has no loss, which is not a loss of 0.
-            metrics["loss"] = fmean(loss for loss in losses if loss is not None) if tokens else None
-        if losses and not tokens and "predict" not in rows[0]:
-            self.warning_once("No row has a completion, an assistant turn or a label, so there is no loss to report.")
-        if self.compute_metrics is None and (answered := [row for row in rows if row.get("label")]):
-            from ..metrics.text import Bleu, Rouge
-
-            texts = {
-                "predictions": [row["predict"] for row in answered],
-                "references": [row["label"] for row in answered],
-            }
-            metrics |= Rouge().compute(**texts) | Bleu().compute(**texts)
-        return metrics
-
-    def _public_row(self, row: dict[str, Any]) -> dict[str, Any]:
-        texts: dict[str, Any] = {key: row[key] for key in ("prompt", "predict", "label") if key in row}
-        return {**texts, "perplexity": perplexity(row["nll"], row["tokens"]) if row.get("tokens") else None}
-
-    @property
-    def _extra_columns(self) -> tuple[str, ...]:
-        return (SOURCE_COLUMN, *LABEL_MASKS) if self._uses_our_collator else (SOURCE_COLUMN,)
-
-    def _check_model(self, model: Any) -> None:
-        if isinstance(model, ScoringModel):
-            raise ValueError(f"SFTTrainer trains language models, and a {type(model).__name__} gives no logits.")
-
-    def _trains_on_text_alone(self, model: Any) -> bool:
-        return not tower_names(model) or self._rows_hold_only_text(model)
-
-    def _unused_weights(self) -> list[Any]:
-        uses_values = self.compute_loss_func is not None or type(self).compute_loss is not SFTTrainer.compute_loss
-        return (
-            list(self.model.head.parameters())
-            if isinstance(self.model, LanguageModelWithHead) and not uses_values
-            else []
-        )
-
-    def _passes_unchanged(self, row: Any, is_file: bool) -> bool:
-        if SFTProcessor.is_tokenized(row):
-            return not self._checks_token_ids(is_file)
-        has_model_input = isinstance(row, Mapping) and getattr(self.model, "main_input_name", None) in row
-        if has_model_input or not is_language_model(self.model) or self._collator_reads_text():
-            return True
-        if is_raw(row) and isinstance(self.data_collator, DataCollatorForLanguageModeling):
-            raise ValueError("DataCollatorForLanguageModeling would discard the labels of raw rows; leave it out.")
-        return not is_raw(row) and not self._uses_our_collator
-
-    def _checks_token_ids(self, is_file: bool) -> bool:
-        """A stock script's tokenised rows stay as they are. It has no files and none of our options."""
-        return (is_file and self.args.remove_unused_columns) or bool(self._row_options_in_use())
-
-    def _encoder(self, split: Split, is_file: bool) -> SFTProcessor:
-        return self._encoder_class(
-            self._tokenizer,
-            self._limits(),
-            encoder_decoder=is_encoder_decoder(self.model),
-            training=split == "train",
-            cut_tokenized=self._checks_token_ids(is_file),
-            train_on=self._data_options.train_on,
-        )
-
-    def _default_collator(self) -> Any:
-        if not is_language_model(self.model) or self.model.main_input_name != "input_ids":
-            return self.data_collator  # The stock default.
-        return SFTDataCollator(self._tokenizer, label_inputs=not is_encoder_decoder(self.model))
-
-    def _evaluation_collator(self, split: Split) -> SourceCarrier:
-        collator, generating = self.data_collator, self.args.predict_with_generate
-        if (generating or split == "test") and type(collator) is SFTDataCollator:
-            collator = replace(collator, label_inputs=False)  # A row without labels is then a prompt.
-        return SourceCarrier(collator, carry=generating)
-
-    def _needs_every_row(self, split: Split) -> bool:
-        return split == "test" or (split == "eval" and self.args.predict_with_generate)
-
-    def _check_options(self, args: Any, compute_loss_func: Any, neftune_noise_alpha: float | None) -> None:
-        alphas = {alpha for alpha in (neftune_noise_alpha, args.neftune_noise_alpha) if alpha is not None}
+    def configure_method(self) -> None:
+        args = self.args
+        self.supported_options = OPTIONS if self.uses_model_loss else self.supported_options
+        alphas = {alpha for alpha in (self._given_noise_alpha, args.neftune_noise_alpha) if alpha is not None}
         if len(alphas) > 1 or any(alpha < 0 for alpha in alphas):
             raise ValueError(f"neftune_noise_alpha must be one value that is not negative; got {sorted(alphas)}.")
+        if any(alphas) and "NEFTune" not in self.supported_options:
+            raise ValueError(f"{type(self).__name__} takes no NEFTune.")
         if args.max_new_tokens is not None and args.max_new_tokens < 1:
             raise ValueError(f"max_new_tokens must be 1 or more; got {args.max_new_tokens}.")
         if isinstance(args, SFTArguments) and args.max_new_tokens and args.generation_max_length:
             raise ValueError("Set either max_new_tokens or generation_max_length, not both.")
+
+    def finish_setup(self) -> None:
+        """A `parallelism_config` that splits rows gets the stock loss, and nothing that needs a whole row."""
+        super().finish_setup()
+        if self._given_noise_alpha is not None:
+            self.neftune_noise_alpha = self._given_noise_alpha
+        config = self.accelerator.parallelism_config
+        if config is None or not (config.sp_enabled or config.cp_enabled):
+            return
+        conflicts = {
+            "NEFTune": self.neftune_noise_alpha,
+            "label smoothing": self.label_smoother,
+            "predict_with_generate": self.args.predict_with_generate,
+            "a value head": isinstance(self.model, ModelWrapper),
+        }
+        if used := [name for name, is_used in conflicts.items() if is_used]:
+            raise ValueError(
+                f"A parallelism_config that splits rows does not work with {used[0]}. Use ring_attention_size."
+            )
+        if config.sp_enabled:
+            self.warning_once("Under Ulysses, as in Trainer, a step's loss is the mean of its batches' means.")
+
+    @property
+    def _has_row_logits(self) -> bool:
+        return is_language_model(self.model) and not self.parallel.splits_model_or_rows
+
+    def _stock_loss(self, model: nn.Module, inputs: Inputs, num_items_in_batch: Tensor | int | None) -> Any:
+        """`Trainer`'s own loss and outputs."""
+        has_labels, has_function = inputs.get("labels") is not None, self.compute_loss_func is not None
+        # With `compute_loss_func` the model gets no labels, so it cannot make its decoder's input from them.
+        shift = getattr(self.model, "prepare_decoder_input_ids_from_labels", None)
+        if shift and has_labels and has_function and "decoder_input_ids" not in inputs:
+            inputs["decoder_input_ids"] = shift(labels=inputs["labels"])
+        # `Trainer`'s smoother tells a decoder by the name of its class, which a wrapper does not share.
+        smooths = self.label_smoother is not None and has_labels and not has_function
+        if smooths and isinstance(self.model, ModelWrapper) and not is_encoder_decoder(self.model):
+            raise ValueError(
+                "With a value head, label smoothing works neither under DataParallel nor with shift_labels."
+            )
+        return super(BaseTrainer, self).compute_loss(model, inputs, True, num_items_in_batch)
+
+    def _generate(self, model: nn.Module, inputs: Inputs, sources: list[Source] | None, options: Inputs) -> StepResult:
+        def stock_step(prompts: Inputs, **options: object) -> Any:
+            return Seq2SeqTrainer.prediction_step(self, model, prompts, False, None, **options)[1]
+
+        def refuse(reason: str) -> None:
+            if not self._generates_for_own_metrics:
+                raise ValueError(reason)
+            self.warning_once(f"Such batches are left out of ROUGE and BLEU: {reason}")
+
+        generator = PredictionGenerator(self.runner_for(model), self.data_pipeline.tokenizer, options, self.args.device)
+        with generator.keeping_prompts(has_backend=self.parallel.backend is not None):
+            loss, _, _ = self.evaluate_batch(model, inputs, True)
+        prompts = with_valid_ids(
+            self.model, {key: each for key, each in inputs.items() if key not in self.loss_columns}
+        )
+        tokens, answers, texts = generator.generate(prompts, sources, stock_step, refuse)
+        self.eval_records.add(**texts)
+        return (loss, None, None) if self._generates_for_own_metrics else (loss, tokens, answers)
+
+    def _with_length_limit(self, options: Inputs) -> Inputs:
+        if self.args.max_new_tokens is None or options.get("max_length") or options.get("max_new_tokens"):
+            return options
+        return {**options, "max_new_tokens": self.args.max_new_tokens}

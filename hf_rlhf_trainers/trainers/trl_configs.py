@@ -1,7 +1,6 @@
 """TRL's configs are `TrainingArguments`, so a script may pass one with options that nothing here reads."""
 
 from dataclasses import MISSING, Field, fields
-from typing import Any
 
 from transformers import TrainingArguments
 
@@ -33,15 +32,16 @@ def unread_trl_options(args: TrainingArguments, arguments_class: type) -> str:
     }
     unread = ((each, getattr(args, each.name)) for each in fields(config) if each.name not in read)
     return ", ".join(
-        f"{each.name}={value!r}" for each, value in unread if value not in (_default(each), also_fine.get(each.name))
+        f"{each.name}={value!r}" for each, value in unread if value not in (default_of(each), also_fine.get(each.name))
     )
 
 
-def implied_by_trl_config(args: TrainingArguments) -> dict[str, Any]:
+def implied_by_trl_config(args: TrainingArguments) -> dict[str, object]:
     """The options that TRL expresses by the config's class."""
     is_rloo = any(each.__module__.startswith("trl.") and each.__name__ == "RLOOConfig" for each in type(args).__mro__)
     return {"advantage_estimator": "rloo"} if is_rloo else {}
 
 
-def _default(option: Field[Any]) -> Any:
+def default_of(option: Field[object]) -> object:
+    """A dataclass field's default."""
     return option.default if option.default_factory is MISSING else option.default_factory()

@@ -2,21 +2,23 @@
 
 import copy
 import logging
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import fields
-from typing import Any
+from typing import cast
 
 from transformers import TrainingArguments
 
 from ..data.options import check_max_length
 from .arguments import BaseArguments, own_options
-from .trl_configs import implied_by_trl_config, unread_trl_options
+from .trl_configs import default_of, implied_by_trl_config, unread_trl_options
 
 logger = logging.getLogger(__name__)
 
+OPTIONS = ("compute_loss_func", "NEFTune", "label smoothing", "ring attention", "parallelism_config")
+
 
 def check_ranges(
-    args: Any, positive: Sequence[str] = (), not_negative: Sequence[str] = (), shares: Sequence[str] = ()
+    args: object, positive: Sequence[str] = (), not_negative: Sequence[str] = (), shares: Sequence[str] = ()
 ) -> None:
     """Raise if one of these arguments is set, and lies outside its range."""
     for names, is_valid, expected in (
@@ -29,35 +31,21 @@ def check_ranges(
                 raise ValueError(f"{name} must be {expected}; got {value}.")
 
 
-def refuse_options(
-    args: Any,
-    trainer: str,
-    compute_loss_func: Any = None,
-    neftune_noise_alpha: float | None = None,
-    allowed: Sequence[str] = (),
-) -> None:
-    """Raise if an option is set that a trainer of actions cannot honour."""
-    parallelism = args.parallelism_config
-    options = {
-        "compute_loss_func; override compute_loss instead": compute_loss_func,
-        "NEFTune": neftune_noise_alpha or args.neftune_noise_alpha,
-        "label smoothing": args.label_smoothing_factor,
-        "ring attention": args.ring_attention_size > 1,
-        "parallelism_config that splits the model or its rows": parallelism and parallelism.non_data_parallel_size > 1,
+def refuse_options(args: BaseArguments, trainer: str, compute_loss_func: object, supported: Collection[str]) -> None:
+    """Raise if one of the `OPTIONS` is set that is not `supported`."""
+    splits = args.parallelism_config and args.parallelism_config.non_data_parallel_size > 1
+    ring_size = args.ring_attention_size or 1
+    used = (compute_loss_func, args.neftune_noise_alpha, args.label_smoothing_factor, ring_size > 1, splits)
+    endings = {
+        "compute_loss_func": "; override loss instead",
+        "parallelism_config": " that splits the model or its rows",
     }
-    if used := [name for name, is_used in options.items() if is_used and name not in allowed]:
-        raise ValueError(f"{trainer} takes no {used[0]}.")
+    for name, is_used in zip(OPTIONS, used, strict=True):
+        if is_used and name not in supported:
+            raise ValueError(f"{trainer} takes no {name}{endings.get(name, '')}.")
 
 
-def refuse_data_parallel(trainer: Any) -> None:
-    """Call it after `Trainer.__init__`, which counts the GPUs under a device map as one."""
-    if trainer.args.n_gpu > 1:
-        raise ValueError(
-            f"{type(trainer).__name__} takes no DataParallel; use `accelerate launch`, or show it one GPU."
-        )
-
-
-def complete_arguments(args: Any, arguments_class: type, strict: bool = False) -> Any:
+def complete_arguments(args: object, arguments_class: type[BaseArguments], strict: bool = False) -> BaseArguments:
     """Give `args` the defaults of the fields it lacks, in place, since scripts go on using their own object.
 
     A TRL config's options that would have no effect are an error if `strict`, and otherwise a warning.
@@ -84,12 +72,12 @@ def complete_arguments(args: Any, arguments_class: type, strict: bool = False) -
             logger.warning(message)
     if isinstance(args, BaseArguments):
         check_max_length(args.max_length)
-    return args
+    return cast(BaseArguments, args)
 
 
-def _with_defaults(args: Any, arguments_class: type) -> Any:
+def _with_defaults(args: TrainingArguments, arguments_class: type[BaseArguments]) -> TrainingArguments:
     """A copy is made only if an earlier trainer filled in other defaults under the same names, and still needs them."""
-    defaults = {each.name: each.default for each in fields(arguments_class)} | implied_by_trl_config(args)
+    defaults = {each.name: default_of(each) for each in fields(arguments_class)} | implied_by_trl_config(args)
     filled = getattr(args, "_filled_defaults", {})
     stale = {name for name in filled.keys() & defaults.keys() if getattr(args, name) == filled[name] != defaults[name]}
     args = copy.copy(args) if stale else args

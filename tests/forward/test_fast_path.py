@@ -9,7 +9,9 @@ import transformers
 from torch import nn
 
 from hf_rlhf_trainers import RewardArguments, RewardTrainer, SFTArguments, SFTTrainer
-from hf_rlhf_trainers.forward.runner import Runner
+from hf_rlhf_trainers.data.batches import TokenBatch
+from hf_rlhf_trainers.forward.probe import Probe
+from hf_rlhf_trainers.forward.readouts.language import CrossEntropy
 
 from .. import tiny
 
@@ -121,8 +123,8 @@ def test_editing_one_row_leaves_the_others_unchanged():
     assert trainer.compute_path.fast
 
     def row_losses(rows):
-        batch = tiny.padded(rows)
-        return trainer._runner.loss(trainer.model, **batch, labels=tiny.padded(rows, value=-100)["input_ids"]).row_nll
+        batch = TokenBatch({**tiny.padded(rows), "labels": tiny.padded(rows, value=-100)["input_ids"]})
+        return trainer.runner.forward(batch, CrossEntropy()).row_nll
 
     before, after = row_losses(ROWS), row_losses([[*ROWS[0][:5], 9, 9, *ROWS[0][7:]], *ROWS[1:]])
     torch.testing.assert_close(after[1:], before[1:])
@@ -191,7 +193,7 @@ def test_bf16_weights_keep_the_fast_path(task, kind):
 
 @pytest.mark.parametrize("model", [lambda: tiny.language_model("lfm2"), lambda: unseen("sft", strength=0.5)])
 def test_negative_control_packing_such_a_model_fails_the_equality(model, monkeypatch):
-    monkeypatch.setattr(Runner, "_tested_objection", lambda *_: None)
+    monkeypatch.setattr(Probe, "_tested_reason", lambda *_: None)
     trainer = build("sft", model())
     assert trainer.compute_path.fast
     assert errors(trainer)[1] > 1e-2

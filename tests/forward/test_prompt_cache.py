@@ -5,9 +5,7 @@ import torch
 import transformers
 
 from hf_rlhf_trainers import AutoModelForCausalLMWithValueHead, SFTArguments, SFTTrainer
-from hf_rlhf_trainers.forward.patching import packed_attention
 from hf_rlhf_trainers.forward.prompt_cache import PromptCache
-from hf_rlhf_trainers.packing.packed_batch import PackedBatch
 from hf_rlhf_trainers.rollouts.generation import complete
 
 from .. import tiny
@@ -84,8 +82,12 @@ def test_options_that_need_another_cache_keep_it(options, in_config):
 def test_a_pass_over_other_tokens_is_not_used():
     model = endless()
     cache, rows = PromptCache(model), [*PROMPTS[1:], PROMPTS[0][:20] + PROMPTS[1]]
-    with torch.no_grad(), packed_attention(model):
-        model(**cache.filling_inputs(PackedBatch(**tiny.padded([row for row in rows if row != PROMPTS[0]]))))
+    trainer, batch = predicting(model), tiny.padded([row for row in rows if row != PROMPTS[0]])
+    with torch.no_grad(), cache.filling(trainer.runner):
+        trainer.compute_loss(
+            model, {**batch, "labels": batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)}
+        )
+    assert trainer.compute_path.fast
     assert complete(model, PROMPTS, CPU, prompt_cache=cache, max_new_tokens=5) == alone(model)
 
 
@@ -123,7 +125,7 @@ def test_a_model_that_remembers_its_positions_between_calls():
 
 
 def test_a_cache_that_generation_cannot_use_is_not_filled(monkeypatch):
-    monkeypatch.setattr(PromptCache, "filling_inputs", None)
+    monkeypatch.setattr(PromptCache, "filling", None)
     trainer = predicting(endless())
     assert trainer.predict(ROWS, num_beams=2).predictions.tolist() == alone(trainer.model, num_beams=2)
 

@@ -148,7 +148,7 @@ def test_a_steps_operations_do_not_grow_with_the_batch(task, backend, monkeypatc
     elif backend == "flash":  # Counted as one operation, and not compared.
         pretend_flash(monkeypatch, lambda query, key, value, *_, **__: query * key.mean() * value.mean())
         monkeypatch.setattr(varlen, "_passes_test", lambda *_: True)
-        monkeypatch.setattr("hf_rlhf_trainers.forward.runner.Runner._tested_objection", lambda *_: None)
+        monkeypatch.setattr("hf_rlhf_trainers.forward.probe.Probe._tested_reason", lambda *_: None)
     few, many = (operations_of_a_step(task, examples).counts for examples in (20, 200))
     assert (few == many) == (backend != "loop"), many - few  # The CPU's loop over rows is the negative control.
 

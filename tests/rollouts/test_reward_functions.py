@@ -9,8 +9,7 @@ import pytest
 import torch
 from datasets import Dataset
 
-from hf_rlhf_trainers.rollouts import sampling
-from hf_rlhf_trainers.trainers.base import episodes
+from hf_rlhf_trainers.rollouts.engines import local
 
 from .. import online, tiny
 
@@ -97,17 +96,5 @@ def test_a_reward_tensor_leaves_its_device_before_it_is_widened():
 def test_a_token_of_probability_zero_is_never_drawn(uniform):
     logits = torch.randn(64, 1000) * 8
     logits[:, :100] = logits[:, 400:600] = logits[:, -100:] = -torch.inf
-    drawn = sampling._Draw(torch.full((64, 1), uniform), 0.7, None)(None, logits.clone()).argmax(-1, keepdim=True)
+    drawn = local._Draw(torch.full((64, 1), uniform), 0.7)(None, logits.clone()).argmax(-1, keepdim=True)
     assert (logits / 0.7).softmax(-1).gather(1, drawn).min() > 0
-
-
-@pytest.mark.parametrize(("method", "critic", "width"), [("grpo", None, 0), ("ppo", "base", 0), ("ppo", None, 32)])
-def test_hidden_states_are_kept_only_for_a_shared_value_head(method, critic, width, monkeypatch):
-    def sample(*arguments):
-        results.append(sampling.sample(*arguments))
-        return results[-1]
-
-    results = []
-    monkeypatch.setattr(episodes, "sample", sample)
-    online.METHODS[method](online.base(), critic and {"value_model": critic}, max_steps=1).train()
-    assert [actions.states.shape[1] for _, actions in results] == [width]

@@ -282,7 +282,7 @@ def test_memory_is_flat_over_fifty_rollouts_and_the_buffer_is_small():
     trainer.train()
     assert len({count for count, _ in sizes[2:]}) == 1
     assert max(size for _, size in sizes[2:]) - min(size for _, size in sizes[2:]) < 1000  # Rows differ in length.
-    for tensor in trainer._buffer.tensors.values():
+    for tensor in trainer.rollout_manager.tensors.values():
         assert (tensor.dim(), tensor.grad_fn, tensor.shape[1] < 30) == (2, None, True)
 
 

@@ -8,8 +8,6 @@ from torch import Tensor
 from torch.nn.functional import pad, scaled_dot_product_attention
 
 from ...packing.packed_batch import PackedBatch
-from ...packing.ring_slice import RingSlice
-from .ring import ring_attention
 from .varlen import flash_attention, flash_takes
 
 BACKEND_VARIABLE = "HF_RLHF_ATTENTION"
@@ -30,7 +28,7 @@ def attend(
         query: [N, heads, head width].
         key: [N, key heads, head width].
         value: [N, key heads, value width].
-        packed: Where the N tokens came from. For a `RingSlice`, they are this rank's.
+        packed: Where the N tokens came from.
         window: If given, a token sees only this many tokens, itself included.
         scale: The factor on the attention logits; by default 1 / sqrt(head width).
         dropout: The dropout probability of the attention weights.
@@ -38,8 +36,6 @@ def attend(
     Returns:
         [N, heads, value width].
     """
-    if isinstance(packed, RingSlice):
-        return ring_attention(query, key, value, packed, window, scale, dropout)
     backend = selected_backend()
     if backend is None:  # A CPU pays for padded work, and an accelerator for kernel launches.
         backend = variable_length if query.device.type == "cpu" or flash_takes(query, key, value, dropout) else padded

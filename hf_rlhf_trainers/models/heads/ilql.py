@@ -27,6 +27,8 @@ class PolicyWithILQLHeads(LanguageModelWithHead):
         beta: How far `generate` follows the advantages, unless it is told. It is saved with the model.
     """
 
+    ilql_heads: ILQLHeads
+
     def __init__(self, pretrained_model: InnerModel, heads: ILQLHeads) -> None:
         super().__init__(pretrained_model, heads, ILQL_HEADS)
         self.beta = 1.0

@@ -8,15 +8,17 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch.distributed import ProcessGroup
 from transformers import PreTrainedConfig
 
 from ...checkpoints.folder import is_name
 from ...checkpoints.formats import STOCK_HEAD, VALUE_HEAD, find_head, no_head_error
+from ...data.batches import TokenBatch
 from ...distributed.sharding import full_state_dict, has_shards
 from ...forward.hooks import exclusively, recording
+from ...forward.readouts.scores import Values, valued_tokens
 from ...forward.router_loss import has_experts, router_losses
-from ...forward.runner import ComputePath
-from ...forward.values import ValueRunner, valued_tokens
+from ...forward.runner import SWITCHED_OFF, ComputePath, ModelRunner
 from ...introspection import final_width, head_names, is_encoder_decoder
 from ...packing.padding import at_last_token, in_place_of, padding_last
 from ..normalization import Normalization
@@ -119,33 +121,27 @@ class ScoringModel(ModelWithHead):
         return model
 
     @property
-    def head_layers(self) -> nn.Module:
-        """The head itself."""
-        return self.head
-
-    @property
     def compute_path(self) -> ComputePath:
         """How the model's own `forward` computes a batch. The first use tests the model."""
         if self.fast_path not in self._paths:
-            objection = None if self.fast_path else "fast_path=False"
-            path = self._paths[self.fast_path] = ValueRunner(self).choose_path(
-                self.forward, self._input_device, objection
-            )
+            path = self._runner().test_model(self._input_device, None if self.fast_path else SWITCHED_OFF)
+            self._paths[self.fast_path] = path
             if self.fast_path and not path.fast:
                 logger.warning(path.notice)
         return self._paths[self.fast_path]
 
-    def add_peft_adapter(
-        self, peft_config: Any, new_token_ids: Sequence[int] = (), adapts_towers: bool = False
-    ) -> None:
-        """Freeze the backbone under a new adapter, which also learns the embeddings of `new_token_ids`."""
-        super().add_peft_adapter(peft_config, new_token_ids, adapts_towers)
+    def _adapter_added(self) -> None:
         self._paths = {}
 
     @property
     def _input_device(self) -> torch.device:
         device = next(self.pretrained_model.parameters()).device
         return torch.device("cpu") if device.type == "meta" else device
+
+    def _runner(self) -> ModelRunner:
+        runner = ModelRunner(self, Values())
+        runner.wrapped, runner.in_lockstep = self.forward, has_shards(self)  # This model's hooks have already run.
+        return runner
 
     def _values_as_given(self, input_ids: Tensor, **inputs: Any) -> dict[str, Tensor]:
         states = self.pretrained_model(input_ids=input_ids, **inputs)[0]
@@ -157,7 +153,7 @@ class ScoringModel(ModelWithHead):
         input_ids: Tensor,
         attention_mask: Tensor | None,
         packed_seq_lens: Sequence[int] | Tensor | None,
-        ring_group: Any,
+        ring_group: ProcessGroup | None,
         return_output: bool,
         inputs: dict[str, Any],
     ) -> tuple[Tensor, Tensor, Any]:
@@ -167,22 +163,23 @@ class ScoringModel(ModelWithHead):
             raise TypeError(f"{type(self).__name__} computes no loss, so it takes no labels.")
         if input_ids.dim() != 2 or (attention_mask is not None and attention_mask.shape != input_ids.shape):
             raise ValueError("input_ids must be [rows, width], and attention_mask must have the same shape.")
-        real = given = torch.ones_like(input_ids, dtype=torch.bool) if attention_mask is None else attention_mask != 0
+        mask = given = torch.ones_like(input_ids, dtype=torch.bool) if attention_mask is None else attention_mask != 0
         if packed_seq_lens is not None:
-            input_ids, real, inputs = unpack_rows(input_ids, given, packed_seq_lens, inputs)
-        runner, valued = ValueRunner(self), valued_tokens(real, inputs)
-        runner.path, runner.ring, runner.in_lockstep = self.compute_path, ring_group, has_shards(self)
-        if ring_group is not None and (return_output or inputs or not runner.path.fast):
-            cause = runner.path.reason or f"the call has {', '.join(inputs or ['return_output'])}"
-            raise ValueError(f"Ring attention needs the fast path, which is not taken because {cause}.")
+            input_ids, mask, inputs = unpack_rows(input_ids, given, packed_seq_lens, inputs)
+        inputs |= {"return_dict": True} if return_output else {}
+        batch, runner = TokenBatch({"input_ids": input_ids, "attention_mask": mask, **inputs}), self._runner()
+        runner.path, valued = self.compute_path, valued_tokens(batch)
+        if ring_group is not None:
+            if return_output:
+                raise ValueError("Ring attention needs the fast path, which is not taken because of return_output.")
+            runner.enter_ring(ring_group)
         if not return_output:
-            return runner.run(self.forward, input_ids, real, inputs), valued, None
+            return runner.forward(batch, Values()), valued, None
 
-        if runner.path.row_by_row and not real.all():
+        if runner.path.row_by_row and not mask.all():
             raise ValueError("return_output needs one pass, and padding changes this model's results. Pass equal rows.")
-        runner.path = ComputePath(False, "return_output")
         with recording([self.pretrained_model]) as outputs, router_losses(self, has_experts(self)) as losses:
-            values = runner.run(self.forward, input_ids, real, {**inputs, "return_dict": True})
+            values = runner.forward(batch, Values(needs_model_output=True))
         output, length = outputs[self.pretrained_model], int(valued.sum(1).max())
 
         def as_given(states: Tensor) -> Tensor:
@@ -212,7 +209,7 @@ class RewardModel(ScoringModel):
         attention_mask: Tensor | None = None,
         *,
         packed_seq_lens: Sequence[int] | Tensor | None = None,
-        ring_group: Any = None,
+        ring_group: ProcessGroup | None = None,
         return_output: bool = False,
         values_only: bool = False,
         **inputs: Any,
@@ -235,10 +232,10 @@ class RewardModel(ScoringModel):
         if values_only:
             return self._values_as_given(input_ids, attention_mask=attention_mask, **inputs)
         with exclusively(self):
-            values, real, output = self._token_values(
+            values, mask, output = self._token_values(
                 input_ids, attention_mask, packed_seq_lens, ring_group, return_output, inputs
             )
-        rewards = at_last_token(values, real)
+        rewards = at_last_token(values, mask)
         rewards = rewards if self.training else Normalization.of(self.config)(rewards)
         return (rewards, output) if return_output else rewards
 
@@ -256,7 +253,7 @@ class CriticModel(ScoringModel):
         *,
         num_actions: int | Sequence[int] | Tensor | None = None,
         packed_seq_lens: Sequence[int] | Tensor | None = None,
-        ring_group: Any = None,
+        ring_group: ProcessGroup | None = None,
         return_output: bool = False,
         values_only: bool = False,
         **inputs: Any,
@@ -286,29 +283,29 @@ class CriticModel(ScoringModel):
                 "An encoder-decoder critic takes the prompt as input_ids and actions as decoder_input_ids."
             )
         with exclusively(self):
-            values, real, output = self._token_values(
+            values, mask, output = self._token_values(
                 input_ids, attention_mask, packed_seq_lens, ring_group, return_output, inputs
             )
-        values = _before_actions(Normalization.of(self.config)(values), real, num_actions)
+        values = _before_actions(Normalization.of(self.config)(values), mask, num_actions)
         return (values, output) if return_output else values
 
 
-def _before_actions(values: Tensor, real: Tensor, num_actions: Any) -> Tensor:
+def _before_actions(values: Tensor, mask: Tensor, num_actions: int | Sequence[int] | Tensor | None) -> Tensor:
     """From `values` [rows, width], those at the tokens before each row's last `num_actions` real ones."""
-    lengths = real.sum(1)
-    counts = lengths - 1 if num_actions is None else torch.as_tensor(num_actions, device=real.device)
-    if counts.is_floating_point() or counts.dim() > 1 or (counts.dim() == 1 and len(counts) != len(real)):
-        raise ValueError(f"num_actions must be one whole number, or one for each of the {len(real)} rows.")
+    lengths = mask.sum(1)
+    counts = lengths - 1 if num_actions is None else torch.as_tensor(num_actions, device=mask.device)
+    if counts.is_floating_point() or counts.dim() > 1 or (counts.dim() == 1 and len(counts) != len(mask)):
+        raise ValueError(f"num_actions must be one whole number, or one for each of the {len(mask)} rows.")
     counts = counts.expand_as(lengths)
     if ((counts < 0) | (counts >= lengths)).any():
         raise ValueError(
             f"num_actions is {counts.tolist()} for rows of {lengths.tolist()} real tokens. It cannot be negative, and "
             "an action needs a token before it."
         )
-    steps = torch.arange(int(counts.max()), device=real.device)
+    steps = torch.arange(int(counts.max()), device=mask.device)
     is_action = steps < counts[:, None]
     places = ((lengths - counts - 1)[:, None] + steps) * is_action
-    return padding_last(values, real).gather(1, places).masked_fill(~is_action, 0)
+    return padding_last(values, mask).gather(1, places).masked_fill(~is_action, 0)
 
 
 def _copy_reward_model(model: Any, name: str) -> tuple[Any, nn.Module, str]:

@@ -1,0 +1,95 @@
+"""Attention over a packed batch, as one of transformers' attention implementations."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.masking_utils import causal_mask_function
+
+from ..packing.packed_batch import PackedBatch
+
+IMPLEMENTATION = "hf_rlhf_packed"
+
+AttentionBackend = Callable[..., Tensor]
+"""A function with the arguments and the result of `kernels.attention.sdpa.attend`."""
+
+# Keywords that reach an attention function without changing its result. object other may, so it is declined.
+_INERT_KEYWORDS = frozenset(
+    {"cache_position", "logits_to_keep", "output_hidden_states", "output_router_logits", "position_ids", "return_dict"}
+    | {"use_cache"}
+    | {"sliding_window"}  # The mask carries it, also for the models that leave this keyword out.
+)
+
+
+class NotPackableError(RuntimeError):
+    """The model asks for something that packed attention does not do."""
+
+
+def packed_inputs(packed: PackedBatch, attention: AttentionBackend) -> dict[str, object]:
+    """The keywords that run a patched model on `packed`."""
+    return {
+        "input_ids": packed.input_ids,
+        "position_ids": packed.position_ids,
+        # Attention ignores this mask, and an expert-balancing loss weighs tokens by it: once for each row.
+        "attention_mask": packed.multiplicity,
+        "use_cache": False,
+        "return_dict": True,
+        # Gradient checkpointing replays forward keywords, so these travel as such.
+        "packed_batch": packed,
+        "packed_attention": attention,
+    }
+
+
+def register_attention() -> None:
+    """Make `IMPLEMENTATION` known to transformers."""
+    AttentionInterface.register(IMPLEMENTATION, _attention)
+    AttentionMaskInterface.register(IMPLEMENTATION, _describe_mask)
+
+
+@dataclass
+class CausalMask:
+    """Stands in for the mask tensor: causal, within `window` tokens if that is set."""
+
+    window: int | None
+
+
+def _describe_mask(
+    mask_function: Callable[..., Tensor], local_size: int | None = None, use_vmap: bool = False, **_: object
+) -> CausalMask:
+    if mask_function is causal_mask_function:
+        return CausalMask(None)
+    if local_size is not None and not use_vmap:
+        # A window is usually far longer than any test input, so ask the rule itself about its edges.
+        positions = torch.tensor([0, 1, local_size - 1, local_size, local_size + 1, 2 * local_size])
+        queries, keys, first = positions[:, None], positions[None, :], torch.tensor(0)
+        expected = (keys <= queries) & (queries - keys < local_size)
+        if torch.equal(mask_function(first, first, queries, keys).cpu(), expected):
+            return CausalMask(local_size)
+    raise NotPackableError("its attention mask is neither causal nor a causal sliding window")
+
+
+def _attention(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: object,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    is_causal: bool | None = None,
+    packed_batch: PackedBatch | None = None,
+    packed_attention: AttentionBackend | None = None,
+    **keywords: object,
+) -> tuple[Tensor, None]:
+    """Take [1, heads, N, width] tensors and return [1, N, heads, width], as transformers expects."""
+    if packed_batch is None or packed_attention is None:
+        raise NotPackableError("its layers do not pass keywords on to their attention")
+    if not isinstance(attention_mask, CausalMask) or is_causal is False:
+        raise NotPackableError("it builds its own attention mask")
+    for name, setting in keywords.items():
+        if name not in _INERT_KEYWORDS and setting is not None and setting is not False:
+            raise NotPackableError(f"its attention uses `{name}`")
+    query, key, value = (tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value))
+    return packed_attention(query, key, value, packed_batch, attention_mask.window, scaling, dropout)[None], None

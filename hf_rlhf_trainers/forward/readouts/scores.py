@@ -1,0 +1,133 @@
+"""What is read from a head with one output: a score for each row, or a value for each token."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedTokenizerBase
+
+from ...data.batches import TokenBatch
+from ...introspection import check_token_ids, is_encoder_decoder, is_language_model, unwrap_peft, virtual_tokens
+from ...packing.padding import at_last_token, in_place_of, padding_last
+from ...wrapper import Model, ModelWrapper
+from ..hooks import evaluating
+from ..pad_token import PadKeeper
+from ..patching import HeadPatch
+from ..runner import ModelRunner
+from ..strategies import padded, row_by_row
+from .base import ModelCall, PackedPass, Readout, decoder_inputs
+
+if TYPE_CHECKING:
+    from ..probe import Probe
+
+
+@dataclass(frozen=True)
+class _ScoreReadout(Readout[Tensor]):
+    """`pad_keeper`, if given, keeps the pad token such that the stock classifier would give the same scores."""
+
+    pad_keeper: PadKeeper | None = None
+    needs_model_output: bool = False
+
+    def accept(self, model: Model, batch: TokenBatch) -> None:
+        if not batch.attention_mask.any(1).all():
+            raise ValueError("A row of the batch has no tokens, so it has no score.")
+        check_token_ids(model, batch.input_ids[batch.attention_mask])
+        if self.pad_keeper is not None:
+            self.pad_keeper.see(at_last_token(batch.input_ids, batch.attention_mask).tolist())
+
+    def allows_padding(self, probe: "Probe") -> bool:
+        model, batch = probe.call.model, probe.batch
+        if is_encoder_decoder(model) and isinstance(eos := getattr(model.config, "eos_token_id", None), int):
+            last = batch.attention_mask.sum(1, keepdim=True) - 1  # Stock classifiers refuse rows without an EOS.
+            batch = replace(batch, inputs={**batch.inputs, "input_ids": batch.input_ids.scatter(1, last, eos)})
+        with evaluating(model):
+            together, alone = padded(probe.call, batch, self), row_by_row(probe.call, batch, self)
+        # A new head gives all rows much the same score, and rounding follows the size of that score.
+        scale = max((alone - alone.mean()).norm(), alone.norm() / 5)
+        return probe.holds((together - alone).norm() <= probe.tolerance * scale)
+
+    def _inputs(self, call: ModelCall, batch: TokenBatch) -> dict[str, object]:
+        return call.right_padded(batch, 0 if self.pad_keeper is None else self.pad_keeper.pad_id)
+
+
+class ClassifierScores(_ScoreReadout):
+    """Reads a stock sequence classifier's scores [rows], each at its row's last attended token."""
+
+    def head(self, model: Model) -> nn.Module | None:
+        return getattr(unwrap_peft(model), "score", None)
+
+    def from_packed(self, packed: PackedPass, batch: TokenBatch) -> Tensor:
+        head = unwrap_peft(packed.call.model).get_submodule("score")
+        last = at_last_token(packed.tokens.token_index, batch.attention_mask)
+
+        def read(token_scores: Tensor, _output: object) -> dict[str, Tensor]:
+            return {"scores": packed.tokens.joined(token_scores.to(last.device))[0, last, 0].float()}
+
+        return packed.run(HeadPatch(head, head.forward, read))["scores"]
+
+    def from_padded(self, call: ModelCall, batch: TokenBatch) -> Tensor:
+        output = call.forward(**self._inputs(call, batch))
+        return (output["logits"] if isinstance(output, Mapping) else output[0])[:, 0].float()
+
+    def check_head(self, probe: "Probe") -> None:
+        head, mask, outputs = unwrap_peft(probe.call.model).get_submodule("score"), probe.batch.attention_mask, []
+        with head.register_forward_hook(lambda _head, _inputs, output: outputs.append(output)):
+            scores = self.from_padded(probe.call, probe.batch)
+        token_scores = outputs[0][..., 0].float().to(scores.device)
+        is_same = token_scores.shape == mask.shape and torch.equal(scores, at_last_token(token_scores, mask))
+        probe.require(is_same, "its score is not its head's output at the last token")
+        probe.run_packed(self)
+
+    def allows_padding(self, probe: "Probe") -> bool:
+        if virtual_tokens(probe.call.model) and self.head(probe.call.model) is not None:
+            return False  # Given embeddings instead of ids, a stock decoder reads the last position, padding or not.
+        return super().allows_padding(probe)
+
+
+class Values(_ScoreReadout):
+    """Reads a head of ours at every token: [rows, width], in the input's places and 0 at padding.
+
+    An encoder-decoder's values belong to `decoder_input_ids`. Without those its decoder reads the input too, shifted
+    by its start token, as in the stock classifiers.
+    """
+
+    def head(self, model: Model) -> nn.Module | None:
+        return getattr(model, "head", None)
+
+    def from_packed(self, packed: PackedPass, batch: TokenBatch) -> Tensor:
+        values = packed.tokens.joined(packed.run(values_only=True)["value"].to(batch.device))
+        return values[0, packed.tokens.token_index].masked_fill(~batch.attention_mask, 0)
+
+    def from_padded(self, call: ModelCall, batch: TokenBatch) -> Tensor:
+        inputs, valued = self._inputs(call, batch), valued_tokens(batch)
+        if "decoder_input_ids" in batch.extra_inputs:
+            decoder_ids = batch.inputs["decoder_input_ids"].masked_fill(~valued, 0)
+            inputs["decoder_input_ids"] = padding_last(decoder_ids, valued)
+            inputs["decoder_attention_mask"] = padding_last(valued.long(), valued)
+        elif is_encoder_decoder(call.model):
+            inputs["decoder_input_ids"] = decoder_inputs(call.model, torch.as_tensor(inputs["input_ids"]))[:, :-1]
+        return in_place_of(valued, call.forward(**inputs, values_only=True)["value"].to(batch.device))
+
+
+def valued_tokens(batch: TokenBatch) -> Tensor:
+    """Where there are values: at the decoder's tokens if it has an input of its own, or else at the batch's."""
+    if "decoder_input_ids" not in batch.extra_inputs:
+        return batch.attention_mask
+    mask = batch.inputs.get("decoder_attention_mask")
+    return torch.ones_like(batch.inputs["decoder_input_ids"], dtype=torch.bool) if mask is None else mask != 0
+
+
+def score_readout(model: Model, tokenizer: PreTrainedTokenizerBase | None) -> Readout[Tensor]:
+    """The readout for a stock classifier, or for a model with a head of ours."""
+    if not isinstance(model, ModelWrapper):
+        return ClassifierScores(PadKeeper(model, tokenizer))
+    # No classifier opens a language model's folder, and its pad token is `generate`'s business.
+    return Values(None if is_language_model(model) else PadKeeper(model, tokenizer))
+
+
+def row_scores(runner: ModelRunner, batch: TokenBatch) -> Tensor:
+    """[rows] in fp32, from a runner with a `score_readout`. Padding may be on either side."""
+    result = runner.forward(batch, runner.readout)
+    return at_last_token(result, valued_tokens(batch)) if isinstance(runner.readout, Values) else result

@@ -1,0 +1,779 @@
+"""The class under every trainer. It alone overrides `Trainer`'s private hooks, and hands their work to components."""
+
+import inspect
+import logging
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from os import PathLike
+from pathlib import Path
+from typing import Any, Generic, TypeVar, cast
+
+import torch
+from accelerate.utils import send_to_device
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader, IterableDataset, Sampler
+from transformers import Trainer, TrainerCallback, TrainingArguments, set_seed
+from transformers.data.data_collator import DataCollator
+from transformers.trainer_utils import EvalLoopOutput, TrainOutput
+
+from ..checkpoints.failures import naming_failed_write
+from ..checkpoints.folder import SavedFolder
+from ..data.batches import TokenBatch, split_columns
+from ..data.preprocess import EncodedStream
+from ..data.sources import Rows
+from ..distributed.context import ParallelContext
+from ..forward.hooks import overriding
+from ..forward.readouts.base import Readout
+from ..forward.readouts.language import LogProbs, with_valid_ids
+from ..forward.router_loss import router_loss_coefficient
+from ..forward.runner import DIRECT_CALL, SWITCHED_OFF, ComputePath, ModelRunner
+from ..introspection import check_reentrant_checkpointing, forward_parameters, is_encoder_decoder
+from ..losses.terms import Loss
+from ..metrics.output_files import PREDICTIONS_NAME, write_predictions
+from ..metrics.perplexity import perplexity
+from ..metrics.records import EvalRecord, EvalRecords, Predictions, mean_loss
+from ..metrics.tracker import MetricTracker
+from ..models.dropout import without_dropout
+from ..models.heads.policy import PolicyWithValueHead
+from ..models.migration import match_checkpoint
+from ..models.neftune import neftune
+from ..models.options import AdapterConfig
+from ..models.precision import check_finite
+from ..models.processor_files import share_template
+from ..models.towers import tower_names
+from ..wrapper import Model, ModelWrapper
+from .arguments import BaseArguments, own_value
+from .components.checkpointer import Checkpointer
+from .components.critic import Critic, GivenModel
+from .components.data_kinds import SFTPipeline
+from .components.divergence import DivergenceGuard
+from .components.frozen_weights import FrozenWeights, check_optimizer
+from .components.model_kinds import ModelKind, Policy, PolicyKind
+from .components.model_saver import ModelSaver
+from .components.model_setup import ModelSource, prepare_model, tokenizer_of
+from .components.parts import CheckpointPart
+from .components.pipeline import DataPipeline, Sources, Split, rows_of
+from .components.reference import Reference
+from .components.streams import stream_position
+from .validation import complete_arguments, refuse_options
+
+logger = logging.getLogger(__name__)
+
+Batch = TypeVar("Batch")
+Outputs = TypeVar("Outputs")
+Inputs = dict[str, Any]
+"""A batch as the collator made it."""
+StepResult = tuple[Tensor | None, Tensor | None, Tensor | None]
+"""An evaluated batch's loss, predictions and labels."""
+
+_STEP_TOTALS = "step_denominators"
+
+
+class BaseTrainer(Trainer, Generic[Batch, Outputs]):
+    """A `Trainer` for a method that is a `loss`. By itself it trains a language model on `SFTTrainer`'s data.
+
+    It takes the stock arguments in the stock order. These differ:
+
+    Args:
+        model: May also be a name, a folder or a config.
+        args: `TrainingArguments`, or the trainer's `arguments_class`.
+        train_dataset: Rows may be raw text or messages. Any dataset may also be a file's path or `hub_name:split`.
+        ref_model: The reference, or its name, if the trainer `needs_reference`. By default the model as it is now.
+        peft_config: A `PeftConfig`, or a dict of one, to train an adapter instead of the whole model.
+
+    Attributes:
+        arguments_class: The dataclass whose options the trainer reads.
+        loss_columns: Columns of numbers that `loss` reads from `batch.columns`.
+        supported_options: Which of `compute_loss_func`, `NEFTune`, `label smoothing`, `ring attention` and
+            `parallelism_config` the trainer honours. The others raise.
+        strict_arguments: Whether an option of a TRL config that has no effect is an error, or a warning.
+    """
+
+    arguments_class: type[BaseArguments] = BaseArguments
+    loss_columns: tuple[str, ...] = ()
+    supported_options: tuple[str, ...] = ("NEFTune",)
+    strict_arguments = False
+    pipeline_class: type[DataPipeline] = SFTPipeline
+    reference_class = Reference
+
+    args: BaseArguments
+    model: Model
+    model_wrapped: nn.Module
+    train_dataset: Any
+    eval_dataset: Any
+    data_pipeline: DataPipeline
+    _saver: ModelSaver
+
+    def __init__(
+        self,
+        model: ModelSource | None = None,
+        args: TrainingArguments | None = None,
+        data_collator: DataCollator | None = None,
+        train_dataset: object = None,
+        eval_dataset: object = None,
+        processing_class: Any = None,
+        model_init: Callable[..., nn.Module] | None = None,
+        compute_loss_func: Callable[..., Tensor] | None = None,
+        compute_metrics: Callable[..., dict[str, float]] | None = None,
+        callbacks: list[TrainerCallback] | None = None,
+        optimizers: tuple[Optimizer | None, Any] = (None, None),
+        optimizer_cls_and_kwargs: tuple[type[Optimizer], dict[str, object]] | None = None,
+        preprocess_logits_for_metrics: Callable[[Tensor, Tensor], Tensor] | None = None,
+        *,
+        ref_model: GivenModel | None = None,
+        peft_config: AdapterConfig | None = None,
+    ) -> None:
+        if isinstance(data_collator, TrainingArguments):
+            raise TypeError(
+                "The second argument is args, as in Trainer, and not TRL's ref_model. Pass them by keyword."
+            )
+        self.args = args = complete_arguments(args, self.arguments_class, self.strict_arguments)
+        self.compute_loss_func, self._peft_config = compute_loss_func, peft_config
+        self._create_components(data_collator, ref_model)
+        data = self.data_pipeline
+
+        # Before the model loads, so that a missing file costs no time and the model can be fitted to the rows.
+        train, evaluation = data.open_training_set(train_dataset), data.open(eval_dataset, "eval_dataset")
+        given = list(model.parameters()) if optimizers[0] is not None and isinstance(model, nn.Module) else []
+        if optimizers[0] is not None and ((model is not None and not given) or peft_config is not None):
+            raise ValueError(
+                "The optimizer cannot hold the weights that the trainer is about to create from a name, a config or a "
+                "peft_config. Pass the finished model, or optimizer_cls_and_kwargs instead of optimizers."
+            )
+        data.processing_class = processing_class = (
+            tokenizer_of(model, args) if processing_class is None else processing_class
+        )
+        share_template(processing_class)
+        stock: Inputs = {"optimizer_cls_and_kwargs": optimizer_cls_and_kwargs} if optimizer_cls_and_kwargs else {}
+        stock |= {"model_init": model_init, "compute_loss_func": compute_loss_func, "compute_metrics": compute_metrics}
+        stock |= {"callbacks": callbacks, "optimizers": optimizers}
+        stock |= {"preprocess_logits_for_metrics": preprocess_logits_for_metrics}
+        set_seed(args.seed)  # A new head or adapter is drawn here, before `Trainer` seeds.
+        ready = None if model is None else self.prepare_model(model)
+        super().__init__(ready, args, data_collator, rows_of(train), rows_of(evaluation), processing_class, **stock)
+        self.divergence_guard = DivergenceGuard(self.accelerator)
+
+        # Now rather than in `train`, so that a bad row stops the script before any long work.
+        self.train_dataset, self.eval_dataset = self._encode(train, "train"), self._encode(evaluation, "eval")
+        if isinstance(eval_dataset, dict) and all(self.eval_dataset[key] is eval_dataset[key] for key in eval_dataset):
+            self.eval_dataset = eval_dataset  # It may be a `DatasetDict`, or be changed later.
+        if data_collator is None:
+            data.collator = self.data_collator = data.default_collator(self.model)
+        self._saver.check(self.model, model)
+        if optimizers[0] is not None and given:
+            check_optimizer(optimizers[0], self.model, [*given, *self._unused_weights()])
+        self.finish_setup()
+
+    def _create_components(self, data_collator: DataCollator | None, ref_model: GivenModel | None) -> None:
+        args, name = self.args, type(self).__name__
+        self._warnings: set[str] = set()
+        self._runner: ModelRunner | None = None
+        self._resumed: SavedFolder | None = None
+        self._noise_alpha: float | None = None
+        self._unloaded_random_state: str | None = None
+        self._is_evaluating = False
+        self.metric_tracker, self.eval_records = MetricTracker(), EvalRecords()
+        ring_size = own_value(args, "ring_attention_size")
+        self.parallel = ParallelContext(args, 1 if ring_size is None else ring_size)
+        self.critic: Critic | None = None
+
+        self.configure_method()
+        refuse_options(args, name, self.compute_loss_func, self.supported_options)
+        if ref_model is not None and not self.needs_reference:
+            raise ValueError(f"With these arguments {name} uses no reference, so leave out ref_model.")
+        self.reference = (
+            self.reference_class(ref_model, args, self.parallel, self.warning_once) if self.needs_reference else None
+        )
+        has_own_loader = type(self).get_train_dataloader is not Trainer.get_train_dataloader
+        self.data_pipeline = self.pipeline_class(
+            args, self.arguments_class, data_collator, self.loss_columns, has_own_loader
+        )
+        self._frozen_weights = FrozenWeights(args.should_save, self.warning_once)
+        parts = [*self.create_parts(), *filter(None, [self.reference]), self._frozen_weights]
+        self._saver = ModelSaver(args, self.parallel, self.data_pipeline, self.critic)
+        self._checkpointer = Checkpointer(args, self.parallel, parts)
+
+    # What a method writes.
+
+    def loss(self, batch: Batch, outputs: Outputs, /) -> Loss:
+        """The loss of a batch, given what the model makes of it. Here those are a `TokenBatch` and `TokenOutputs`."""
+        raise NotImplementedError(f"{type(self).__name__} needs a loss(batch, outputs) that returns a Loss.")
+
+    def denominators(self, batch: Batch, /) -> dict[str, Tensor]:
+        """What each example adds to the counts that a step's loss is divided by, [examples] each, by name.
+
+        They are needed before any forward pass. The first divides `Loss.values`, and by default counts tokens.
+        """
+        return {"tokens": cast(TokenBatch, batch).has_target.sum(1)}
+
+    @property
+    def needs_reference(self) -> bool:
+        """Whether the loss reads a reference. A subclass may simply set it."""
+        return False
+
+    def configure_method(self) -> None:
+        """Check `self.args`, and set up the method's own state. Nothing is loaded yet."""
+
+    def finish_setup(self) -> None:
+        """The constructor's last step, when there are a model, an accelerator and tokenised datasets."""
+        self._place_auxiliary_models()
+        self.model_accepts_loss_kwargs &= self.uses_model_loss  # Or a subclass's plain mean would not be averaged.
+        if isinstance(self.runner.readout, LogProbs):
+            name = type(self).__name__
+            if self.args.n_gpu > 1:  # Only now does `Trainer` count the GPUs under a device map as one.
+                raise ValueError(f"{name} takes no DataParallel; use `accelerate launch`, or show it one GPU.")
+            if router_loss_coefficient(self.model, None):
+                self.warning_once(f"{name} adds no load-balancing loss, although the config asks for one.")
+
+    def start_training(self) -> None:
+        """Called in `train` once the model is wrapped and any checkpoint is loaded."""
+
+    def summarize(self, records: list[EvalRecord]) -> dict[str, float | None]:
+        """An evaluation's metrics, from its `eval_records`. None removes one that the stock loop reports."""
+        return {"loss": mean_loss(records)}
+
+    def prediction_row(self, record: EvalRecord) -> Mapping[str, object]:
+        """A record as the predictions file has it."""
+        texts = {key: record[key] for key in ("prompt", "predict", "label") if key in record}
+        return texts | {"perplexity": perplexity(record["nll"], record["tokens"]) if record.get("tokens") else None}
+
+    # What a family of methods writes: its model, its batches and their pass.
+
+    @property
+    def model_kind(self) -> ModelKind:
+        """The kind of model that is trained."""
+        return PolicyKind() if self.needs_reference else ModelKind()
+
+    @property
+    def uses_model_loss(self) -> bool:
+        """Whether the whole batch goes to the model, which computes the loss, as in `Trainer`."""
+        return False
+
+    def create_parts(self) -> list[CheckpointPart]:
+        """Create the family's own components, and return those whose state checkpoints hold."""
+        return []
+
+    def prepare_model(self, source: ModelSource) -> Model:
+        """From what was given as `model`, or by `model_init`, to the model to train, with its reference and critic."""
+        model = prepare_model(source, self.model_kind, self.args, self._peft_config, self.data_pipeline)
+        earlier_critic = None if self.critic is None else self.critic.trained_with(model, source)
+        if self.reference is not None:
+            # Without trained values the model is new to the method, and may have been fine-tuned since.
+            is_new = self.critic is None or (earlier_critic is None and cast(PolicyWithValueHead, model).head_is_new)
+            self.reference.attach(cast(Policy, model), renew=is_new and self._peft_config is None)
+        if self.critic is not None:
+            tokens = len(self.data_pipeline.tokenizer or ())
+            self.critic.attach(cast(PolicyWithValueHead, model), earlier_critic, tokens)
+        return model
+
+    def readout(self) -> Readout[Any]:
+        """What a pass reads out of the model."""
+        return LogProbs(entropy_gradient=self.has_custom_loss)
+
+    def fallback_reason(self) -> str | None:
+        """Why this run's settings rule out the fast path, or None."""
+        reasons = {
+            SWITCHED_OFF: not self.args.fast_path,
+            "DataParallel divides batches by row (use `accelerate launch` instead)": self.args.n_gpu > 1,
+            "torch_compile would recompile for every packed batch": self.accelerator.state.dynamo_plugin.backend
+            != "NO",
+            "use_liger_kernel replaces the model's forward pass": self.args.use_liger_kernel,
+            "parallelism_config divides the model or its rows": self.parallel.splits_model_or_rows,
+        }
+        return next((reason for reason, applies in reasons.items() if applies), None)
+
+    def read_batch(self, inputs: Mapping[str, Any]) -> Batch:
+        """The collator's batch as the record that `loss` and `denominators` get."""
+        inputs, columns = split_columns(inputs, self.loss_columns)
+        is_noisy = bool(self._noise_alpha) and self.model.training  # Rows with their own noise have nothing in common.
+        return cast(Batch, TokenBatch(inputs, is_encoder_decoder(self.model), columns, share_prefixes=not is_noisy))
+
+    def forward_batch(self, batch: Batch) -> tuple[Loss, object]:
+        """Run the model and `loss`. Returns that with `values` [examples], and what `return_outputs` gives."""
+        tokens, losses = cast(TokenBatch, batch), []
+        if self.data_pipeline.rows_are_model_inputs:
+            tokens = replace(tokens, inputs=with_valid_ids(self.model, tokens.inputs))
+
+        def compute() -> dict[str, Tensor]:
+            policy = self.runner.forward(tokens, self.readout())
+            if not self.model.training:
+                self.eval_records.add(nll=-policy.logprobs.sum(1), tokens=policy.loss_mask.sum(1))
+            losses.append(loss := self.loss(batch, policy).summed_by_row(policy.loss_mask))
+            return {"sums": torch.stack([loss.values, *loss.terms.values()])}
+
+        values, *terms = self.runner.redirect(compute)["sums"]
+        (loss,) = losses
+        return Loss(values, loss.metrics, dict(zip(loss.terms, terms, strict=True))), loss.metrics
+
+    def predict_batch(self, batch: Batch, outputs: Outputs, loss_only: bool) -> tuple[Tensor | None, Tensor | None]:
+        """An evaluated batch's predictions and labels, which here are those of `Trainer`."""
+        if loss_only:
+            return None, None
+        tokens = cast(TokenBatch, batch)
+        return self.runner.wrapped(**with_valid_ids(self.model, tokens.inputs))["logits"], tokens.labels
+
+    # What a method can use.
+
+    @property
+    def runner(self) -> ModelRunner:
+        """Runs batches through `self.model`."""
+        if self._runner is None or self._runner.model is not self.model:
+            self._runner = ModelRunner(self.model, self.readout(), self.warning_once)
+        return self._runner
+
+    def runner_for(self, model: nn.Module, alone: bool = False) -> ModelRunner:
+        """The `runner`, ready to call the `model` that the loop passes. The first call tests the model.
+
+        Unless this process asks `alone`, the first call in a loop also makes all processes agree on the path.
+        """
+        runner, backend, ring = self.runner, self.parallel.backend, self.parallel.ring_group
+        if runner.path is None:
+            # Only a sharded model needs its wrapper; without it the test involves no other process.
+            runner.wrapped, device = model if backend else self.model, next(self.model.parameters()).device
+            runner.test_model(self.args.device if backend or device.type == "meta" else device, self.fallback_reason())
+            if ring is not None:
+                runner.enter_ring(ring)
+        # Outside the loops a script may compute a loss in one process.
+        is_shared = self.is_in_train or self._is_evaluating or backend or ring is not None
+        if self.args.world_size > 1 and is_shared and not (alone or runner.in_lockstep):
+            runner.enter_lockstep()
+        runner.wrapped = model
+        return runner
+
+    @property
+    def compute_path(self) -> ComputePath:
+        """The path that the latest batch took, or before any batch the path that the model will take."""
+        if self.runner.path is None and self.parallel.backend and not self.is_in_train:
+            raise RuntimeError("Under DeepSpeed or FSDP the path is known once training or evaluation has started.")
+        if self.runner.latest_path is not None:
+            return self.runner.latest_path
+        path = self.runner_for(self.model_wrapped, alone=not self.parallel.backend).announce()
+        # An override that never names `compute_loss` cannot reach ours.
+        names = inspect.unwrap(type(self).compute_loss).__code__.co_names
+        bypasses = self._overrides("compute_loss") and {"compute_loss", "runner_for"}.isdisjoint(names)
+        return ComputePath(False, DIRECT_CALL) if path.fast and bypasses else path
+
+    @property
+    def replaces_loss(self) -> bool:
+        """Whether `compute_loss_func` or a script's own `compute_loss` has taken the place of `loss`."""
+        return self.compute_loss_func is not None or self._overrides("compute_loss")
+
+    @property
+    def has_custom_loss(self) -> bool:
+        """Whether the loss is in any way the script's own, so that nothing is known of what it reads."""
+        return self.replaces_loss or self._overrides("loss")
+
+    @property
+    def counts_first_label(self) -> bool:
+        """Whether `Trainer` counts a row's first label among a step's items, as it does for GPT-2."""
+        return not self._loss_shifts_labels if self.model_accepts_loss_kwargs else is_encoder_decoder(self.model)
+
+    def normalize_loss(self, total: Tensor, count: Tensor, step_count: Tensor | int | None) -> Tensor:
+        """What `compute_loss` returns for `count` terms that sum to `total`, in a step with `step_count` of them."""
+        divisor = torch.as_tensor(count if step_count is None else step_count, device=total.device)
+        divisor = torch.where(divisor != 0, divisor, 1)
+        if step_count is None:
+            return total / divisor
+        loss = total * self.parallel.averaged_processes / divisor  # Gradients are averaged, and here must be summed.
+        if self.model.training and not self.model_accepts_loss_kwargs and self.compute_loss_func is None:
+            # In this case `training_step` takes the loss for a mean, and divides it by the step's batches.
+            loss = loss * getattr(self, "current_gradient_accumulation_steps", 1)
+        return loss
+
+    def prepare_dataset(self, dataset: object, split: Split) -> Any:
+        """A dataset, a file or a Hub name as the rows that the collator takes."""
+        return self._encode(self.data_pipeline.open(dataset, f"{split}_dataset"), split)
+
+    def prepare_inputs(self, inputs: Mapping[str, Any]) -> Inputs:
+        """A batch on its device."""
+        return self._prepare_inputs(dict(inputs))
+
+    def collect_records(self, dataset: object, description: str) -> list[EvalRecord]:
+        """Evaluate all the usable rows of a dataset, without metrics or logs, and return their records."""
+        dataloader = self.get_test_dataloader(self.prepare_dataset(dataset, "eval"))
+        with overriding(self, compute_metrics=None):
+            self.evaluation_loop(dataloader, description, prediction_loss_only=True)
+        return self.eval_records.records
+
+    def restore_random_state(self) -> None:
+        """In a resumed run, load the checkpoint's random state now. `Trainer` would once it has a step's batches."""
+        self._load_rng_state(self._unloaded_random_state)
+
+    def warning_once(self, message: str, in_any_process: bool = False) -> None:
+        """Log a message once for this trainer, from the main process."""
+        if message not in self._warnings and (in_any_process or self.args.process_index == 0):
+            self._warnings.add(message)
+            logger.warning(message)
+
+    # `Trainer`'s public methods.
+
+    def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> TrainOutput:
+        """Train as the stock class does. `resume_from_checkpoint=True` passes over incomplete checkpoints."""
+        if self.deepspeed is not None and self.model_init is None:
+            raise RuntimeError(
+                "Under DeepSpeed a trainer cannot train once it has trained or evaluated. Use eval_on_start=True, or "
+                "load the model again for a new trainer."
+            )
+        checkpoint = self._checkpointer.find(resume_from_checkpoint, self.model)
+        self._resumed = None if checkpoint is None else SavedFolder(checkpoint)
+        if self.model_init is None:
+            self._match_checkpoint(self.model)
+        try:
+            # `Trainer.train` would install its own noise if it saw its attribute set.
+            with overriding(self, _noise_alpha=self.neftune_noise_alpha, neftune_noise_alpha=None):
+                output = super().train(checkpoint, *args, **kwargs)
+        finally:
+            self._frozen_weights.release(self.model)
+        return output._replace(training_loss=output.metrics["train_loss"])
+
+    def call_model_init(self, trial: Any = None) -> nn.Module:
+        """Let go of the previous model, call `model_init`, and treat its result like a model that was passed in."""
+        self._runner = None
+        if self.reference is not None:
+            self.reference.release()
+        return self._match_checkpoint(self.prepare_model(super().call_model_init(trial)))
+
+    def create_accelerator_and_postprocess(self) -> None:
+        """Create the accelerator, and have it treat a ring as it would one process."""
+        super().create_accelerator_and_postprocess()
+        self.parallel.attach(self.accelerator)
+        gather = self.accelerator.gather_for_metrics
+        self.gather_function = partial(gather, use_gather_object=self.args.eval_use_gather_object)
+
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> DataLoader:
+        """As in `Trainer`, except that a string that names no evaluation set is a file or a Hub dataset."""
+        named_sets = self.eval_dataset if isinstance(self.eval_dataset, dict) else {}
+        if isinstance(eval_dataset, str) and eval_dataset not in named_sets:
+            eval_dataset = self.prepare_dataset(eval_dataset, "eval")
+        return super().get_eval_dataloader(eval_dataset)
+
+    def get_total_train_batch_size(self, args: TrainingArguments) -> int:
+        """The number of examples in one optimizer step."""
+        return super().get_total_train_batch_size(args) // self.parallel.ring_size
+
+    def floating_point_ops(self, inputs: Inputs) -> int:
+        """This process's share of a batch's operations."""
+        return super().floating_point_ops(inputs) // self.parallel.ring_size
+
+    def set_initial_training_values(self, args: TrainingArguments, dataloader: DataLoader) -> Any:
+        """As in `Trainer`."""
+        values = super().set_initial_training_values(args, dataloader)
+        self._batches_in_epoch = values[5] or 0
+        return values
+
+    def get_batch_samples(
+        self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device
+    ) -> tuple[list[Inputs], Tensor | int | None]:
+        """The batches of one optimizer step, and the first of its `denominators`. Any others go into each batch."""
+        batches, count = super().get_batch_samples(epoch_iterator, num_batches, device)
+        if batches and len(names := list(self.denominators(self.read_batch(batches[0])))) > 1:
+            counts = [self.denominators(self.read_batch(batch)) for batch in batches]
+            totals = {name: self.parallel.step_total([each[name] for each in counts], device) for name in names[1:]}
+            batches = [{**batch, _STEP_TOTALS: totals} for batch in batches]
+        return batches, count
+
+    def training_step(self, model: nn.Module, inputs: Inputs, num_items_in_batch: Tensor | int | None = None) -> Tensor:
+        """Take a stock step. Noise is added and dropout removed only within it, so none is left after a failure."""
+        self._frozen_weights.check_batch(self.model, inputs)
+        with ExitStack() as stack:
+            if self._overrides("compute_loss"):
+                stack.enter_context(self.runner_for(model).watching())
+            if self._noise_alpha:
+                stack.enter_context(neftune(self.model, self._noise_alpha))
+            if isinstance(self.model_kind, PolicyKind):  # Dropout would make the policy differ from itself.
+                stack.enter_context(without_dropout(self.model))
+            stack.enter_context(self.divergence_guard.guarding_backward())
+            loss = super().training_step(model, inputs, num_items_in_batch)
+        self.divergence_guard.add_batch(loss)
+        return loss
+
+    def compute_loss(
+        self, model: nn.Module, inputs: Inputs, return_outputs: bool = False, num_items_in_batch: Any = None
+    ) -> Any:
+        """The batch's share of the step's `loss`. With `return_outputs`, also what `forward_batch` gives."""
+        self.runner_for(model)
+        batch = self.read_batch({name: value for name, value in inputs.items() if name != _STEP_TOTALS})
+        (loss, outputs), counts = self.forward_batch(batch), self.denominators(batch)
+        first, sums = next(iter(counts)), dict(loss.terms)
+        sums[first] = loss.values + sums.get(first, 0)
+        if unknown := sorted(sums.keys() - counts.keys()):
+            raise ValueError(f"The Loss has the term {unknown[0]!r}, and `denominators` has only {list(counts)}.")
+        if self.model.training:
+            self.metric_tracker.add(loss.metrics)
+        elif not self.replaces_loss:
+            self.eval_records.add_loss(sums, counts)
+        in_step = {first: num_items_in_batch, **inputs.get(_STEP_TOTALS, {})}
+        total = sum(self.normalize_loss(sums[name].sum(), counts[name].sum(), in_step.get(name)) for name in sums)
+        return (total, outputs) if return_outputs else total
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        """Log as `Trainer` does, adding the metrics since the last log, and leaving skipped steps out of the loss."""
+        if "loss" in logs:
+            logs.update(self.metric_tracker.read(self.accelerator.gather, self.args.device))
+        self.divergence_guard.correct(logs)
+        super().log(logs, start_time)
+
+    def evaluation_loop(
+        self,
+        dataloader: DataLoader,
+        description: str,
+        prediction_loss_only: bool | None = None,
+        ignore_keys: list[str] | None = None,
+        metric_key_prefix: str = "eval",
+    ) -> EvalLoopOutput:
+        """Run the stock loop and add what `summarize` gives. The metrics of `compute_metrics` keep their names."""
+        self.eval_records = EvalRecords()
+        with overriding(self, _is_evaluating=True):
+            output = super().evaluation_loop(
+                dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix
+            )
+        records, metrics = self.eval_records.records, cast(dict[str, float], output.metrics)
+        for name, value in (self.summarize(records) if records else {}).items():
+            if value is None:
+                metrics.pop(f"{metric_key_prefix}_{name}", None)
+            elif name == "loss" or f"{metric_key_prefix}_{name}" not in metrics:
+                metrics[f"{metric_key_prefix}_{name}"] = value
+        return output
+
+    def prediction_step(
+        self, model: nn.Module, inputs: Inputs, prediction_loss_only: bool, ignore_keys: list[str] | None = None
+    ) -> StepResult:
+        """Return what `evaluate_batch` gives, and keep a record of each example."""
+        result = self.evaluate_batch(model, self.prepare_inputs(inputs), prediction_loss_only, ignore_keys)
+        self.eval_records.end_batch(self.accelerator.gather_for_metrics)
+        return result
+
+    def evaluate_batch(
+        self, model: nn.Module, inputs: Inputs, loss_only: bool, ignore_keys: list[str] | None = None
+    ) -> StepResult:
+        """A prepared batch's loss, and what `predict_batch` gives."""
+        with torch.no_grad(), self.compute_loss_context_manager():
+            batch = self.read_batch(inputs)
+            loss, outputs = self.compute_loss(model, inputs, return_outputs=True)
+            if self.replaces_loss:  # All that is known is the batch's mean.
+                name, count = next(iter(self.denominators(batch).items()))
+                self.eval_records.add_loss({name: loss * count.to(loss.device)}, {name: count})
+            return (loss, *self.predict_batch(batch, outputs, loss_only))
+
+    def predict(self, test_dataset: Any, *args: Any, **kwargs: Any) -> Predictions:
+        """Predict as the stock class does. The result also has the `rows` that `save_predictions` writes."""
+        output = Predictions(*super().predict(test_dataset, *args, **kwargs))
+        output.rows = [dict(self.prediction_row(record)) for record in self.eval_records.records]
+        return output
+
+    def save_predictions(self, predictions: Predictions, path: str | PathLike[str] | None = None) -> Path:
+        """Write one JSON line for each row of `predict`'s result, from the main process, and return the file's path.
+
+        Args:
+            predictions: What `predict` returned.
+            path: By default `generated_predictions.jsonl` in `args.output_dir`.
+        """
+        if not isinstance(predictions, Predictions):
+            raise TypeError(f"save_predictions takes the result of predict(), not {type(predictions).__name__}.")
+        file = Path(self.args.output_dir, PREDICTIONS_NAME) if path is None else Path(path)
+        if self.is_world_process_zero():
+            with naming_failed_write(file):
+                write_predictions(predictions.rows, file)
+        return file
+
+    def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
+        """Save as the stock class does, but whole under any backend, and only finite weights. All processes call it."""
+        check_finite(self.model, f"at step {self.state.global_step}")
+        if isinstance(self.train_dataset, EncodedStream):
+            self.train_dataset.take_workers_template()
+        if not self.parallel.can_gather_weights:
+            return super().save_model(output_dir, _internal_call)
+        self._empty_partition_cache()
+        self._save(output_dir, self._saver.gather(self.model, is_checkpoint=self._checkpointer.staging is not None))
+        if self.args.push_to_hub and not _internal_call:
+            self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
+        return None
+
+    # `Trainer`'s private hooks.
+
+    def _get_dataloader(
+        self,
+        dataset: Rows,
+        description: str,
+        batch_size: int,
+        sampler_fn: Callable[..., Sampler[int]] | None = None,
+        is_training: bool = False,
+        dataloader_key: str | None = None,
+    ) -> DataLoader:
+        split: Split = "train" if is_training else "test" if description == "test" else "eval"
+        data, dataset = self.data_pipeline, self.prepare_dataset(dataset, split)
+        sampler_fn = None if data.needs_every_row(split) else sampler_fn
+        collating = overriding(self, data_collator=data.collator_for(split))
+        with data.loader_settings(dataset, split, self.accelerator) as dataset, collating:
+            return super()._get_dataloader(dataset, description, batch_size, sampler_fn, is_training, dataloader_key)
+
+    def _set_signature_columns_if_needed(self) -> None:
+        super()._set_signature_columns_if_needed()
+        passed_on = sorted(forward_parameters(self.model)) if isinstance(self.model, ModelWrapper) else ()
+        columns = [*(self._signature_columns or ()), *passed_on, *self.data_pipeline.kept_columns()]
+        self._signature_columns: Any = list(dict.fromkeys(columns))
+
+    def _remove_unused_columns(self, dataset: Rows, description: str | None = None) -> Rows:
+        prunes = self.data_pipeline.rows_are_model_inputs
+        return super()._remove_unused_columns(dataset, description) if prunes else dataset
+
+    def _get_collator_with_removed_columns(self, data_collator: DataCollator, description: str | None = None) -> Any:
+        prunes = self.data_pipeline.rows_are_model_inputs
+        return super()._get_collator_with_removed_columns(data_collator, description) if prunes else data_collator
+
+    def _get_train_sampler(self, train_dataset: Rows | None = None) -> Sampler[int] | None:
+        dataset = self.train_dataset if train_dataset is None else train_dataset
+        return super()._get_train_sampler(self.data_pipeline.as_samplers_see(dataset))
+
+    def _prepare_inputs(self, inputs: Inputs) -> Inputs:
+        prepared = super()._prepare_inputs(inputs)
+        # `Trainer` casts every float to DeepSpeed's dtype, also those that only the loss reads, such as advantages.
+        if self.is_deepspeed_enabled and not self.uses_model_loss:
+            for name in inputs.keys() - forward_parameters(self.model):
+                prepared[name] = send_to_device(inputs[name], self.args.device)
+        return prepared
+
+    def _get_num_items_in_batch(self, batch_samples: list[Inputs], device: torch.device) -> Tensor | int | None:
+        counts = [self.denominators(self.read_batch(batch)) for batch in batch_samples]
+        if not (first_counts := [next(iter(each.values())) for each in counts if each]):
+            return super()._get_num_items_in_batch(batch_samples, device)
+        return self.parallel.step_total(first_counts, device)
+
+    def _track_num_input_tokens(self, inputs: Inputs) -> None:
+        state, before = self.state, self.state.num_input_tokens_seen
+        super()._track_num_input_tokens(inputs)
+        state.num_input_tokens_seen = before + (state.num_input_tokens_seen - before) // self.parallel.ring_size
+
+    def _init_training_state(
+        self, max_steps: int, steps_in_epoch: int, epochs: int, resume_from_checkpoint: str | None, trial: object
+    ) -> tuple[int, int]:
+        start = super()._init_training_state(max_steps, steps_in_epoch, epochs, resume_from_checkpoint, trial)
+        if resume_from_checkpoint is None or not isinstance(self.train_dataset, IterableDataset):
+            return start
+        return stream_position(resume_from_checkpoint, self.state, self.args, epochs, self._batches_in_epoch)
+
+    def _prepare_for_training(
+        self, max_steps: int, train_dataloader: DataLoader, resume_from_checkpoint: str | None
+    ) -> tuple[nn.Module, DataLoader]:
+        model, data, frozen = self.model, self.data_pipeline, self._frozen_weights
+        self.metric_tracker, self._unloaded_random_state = MetricTracker(), resume_from_checkpoint
+        self._place_auxiliary_models()  # `model_init` makes new ones.
+        if isinstance(self.model_kind, PolicyKind):
+            frozen.check_policy(model)
+        for part in self._checkpointer.parts:
+            part.load(self._resumed, model)
+        frozen.freeze(model, self._unused_weights(), data.holds_text_alone(model), self._resumed)
+        if resume_from_checkpoint is not None and self.is_deepspeed_enabled:
+            self._restore(resume_from_checkpoint)  # `Trainer` asks only DeepSpeed, which has no frozen reference.
+
+        with self._saver.allowing_absent_base(model):
+            prepared = super()._prepare_for_training(max_steps, train_dataloader, resume_from_checkpoint)
+
+        check_reentrant_checkpointing(self.model)
+        if not self.is_deepspeed_enabled:
+            frozen.check_updates(cast(Optimizer, self.optimizer))
+        self.divergence_guard = DivergenceGuard(self.accelerator, self.deepspeed)
+        self.start_training()
+        if data.learns_labels:
+            frozen.watch_labels(self.model, data.tokenizer)
+        return prepared
+
+    def _get_grad_norm(self, model: nn.Module, grad_norm: Tensor | float | None = None) -> Tensor | float | None:
+        grad_norm = super()._get_grad_norm(model, grad_norm=grad_norm)
+        return self.divergence_guard.check_step(self.state.global_step + 1, model, grad_norm)
+
+    def _get_output_dir(self, trial: Any) -> str:
+        return str(self._checkpointer.staging or super()._get_output_dir(trial))
+
+    def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
+        if reason := next(filter(None, (part.reason_not_to_save() for part in self._checkpointer.parts)), None):
+            self.warning_once(f"Step {self.state.global_step} gets no checkpoint, because {reason}.")
+            return
+        run_dir = Path(self._get_output_dir(trial))
+        folder = self._checkpointer.save(run_dir, self.state, partial(super()._save_checkpoint, model, trial))
+        if folder is not None and self.args.push_to_hub:
+            self._push_from_checkpoint(str(folder))
+        if folder is not None and not self.divergence_guard.skipped_in_a_row:  # Or these weights may be ruined.
+            self._checkpointer.delete_older(run_dir, self.state)
+
+    def _save(self, output_dir: str | None = None, state_dict: dict[str, Tensor] | None = None) -> None:
+        if not self.args.should_save:
+            return super()._save(output_dir, state_dict)
+        folder, arguments, model = Path(output_dir or self.args.output_dir), self.args.to_dict(), self.model
+        arguments["neftune_noise_alpha"] = self._noise_alpha or self.neftune_noise_alpha
+        self._update_pipeline()
+        with self._frozen_weights.released(model), self._saver.replacing(folder, model, arguments) as staging:
+            return self._saver.write(staging, model, state_dict, super()._save)
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        if not self._saver.hides_adapter(self.model):
+            return super()._save_optimizer_and_scheduler(output_dir)
+        return self._saver.write_optimizer(output_dir, self.model_wrapped, self.optimizer, self.lr_scheduler)
+
+    def _save_rng_state(self, output_dir: str) -> None:
+        super()._save_rng_state(output_dir)  # The last hook that every process reaches, unless `save_only_model`.
+        for part in self._checkpointer.parts:
+            part.save(Path(output_dir), self.model)
+
+    def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
+        is_busy = not self.args.hub_always_push and self.push_in_progress and not self.push_in_progress.is_done()
+        is_due = self._checkpointer.staging is None and self.args.hub_strategy != "end" and not is_busy
+        if is_due and self.is_world_process_zero():
+            self._checkpointer.copy_for_upload(Path(checkpoint_folder))
+            super()._push_from_checkpoint(checkpoint_folder)
+
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
+        if not self._restore(resume_from_checkpoint):
+            super()._load_from_checkpoint(resume_from_checkpoint, model)
+
+    def _load_best_model(self) -> None:
+        self._empty_partition_cache()
+        with self._saver.allowing_absent_base(self.model):
+            if not self._restore(str(self.state.best_model_checkpoint)):
+                super()._load_best_model()
+
+    def _load_rng_state(self, checkpoint: str | None) -> None:
+        if self._unloaded_random_state is not None:  # Once, since `restore_random_state` may have come first.
+            self._unloaded_random_state = None
+            super()._load_rng_state(checkpoint)
+
+    # This class's own.
+
+    def _overrides(self, method: str) -> bool:
+        """Whether a class from outside this package has written the method."""
+        return not getattr(type(self), method).__module__.startswith(f"{__package__}.")
+
+    def _update_pipeline(self) -> None:
+        """A script may have replaced these since."""
+        self.data_pipeline.processing_class, self.data_pipeline.collator = self.processing_class, self.data_collator
+
+    def _encode(self, source: Sources, split: Split) -> Rows:
+        self._update_pipeline()
+        rows = self.data_pipeline.encode(source, split, self.model)
+        if self.processing_class is None:
+            self.processing_class = self.callback_handler.processing_class = self.data_pipeline.processing_class
+        return rows
+
+    def _unused_weights(self) -> list[nn.Parameter]:
+        return self.model_kind.unused_weights(self.model, self.has_custom_loss)
+
+    def _place_auxiliary_models(self) -> None:
+        """`Trainer` moves no part of a model that has a device map."""
+        for auxiliary in getattr(self.model, "companions", {}).values() if self.is_model_parallel else ():
+            if getattr(auxiliary, "hf_device_map", None) is None:
+                auxiliary.to(self.args.device)
+
+    def _match_checkpoint(self, model: Model) -> Model:
+        if self._resumed is not None and tower_names(model):
+            match_checkpoint(model, self._resumed, by_name=self.parallel.backend is not None)
+        return model
+
+    def _restore(self, folder: str) -> bool:
+        return self._saver.restore(folder, self.model, deepspeed_is_running=self.deepspeed is not None)
+
+    def _empty_partition_cache(self) -> None:
+        if self.deepspeed is not None:
+            self.deepspeed.empty_partition_cache()

@@ -1,0 +1,146 @@
+"""The `DataPipeline` of each kind of training."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from transformers import DataCollatorForLanguageModeling
+from transformers.data.data_collator import DataCollator
+
+from ...data.batches import SourceCarrier
+from ...data.collators import PairwiseDataCollator, SFTDataCollator
+from ...data.formats import is_raw
+from ...data.processors.base import RowProcessor
+from ...data.processors.ilql import ILQLProcessor
+from ...data.processors.preference import PreferenceProcessor, TrainingPreferenceProcessor
+from ...data.processors.prompt import PromptProcessor, collate_prompts
+from ...data.processors.reward import RewardProcessor, TrainingRewardProcessor
+from ...data.processors.sft import LABEL_MASKS, SOURCE_COLUMN, SFTProcessor
+from ...forward.hooks import overriding
+from ...introspection import is_encoder_decoder, is_language_model
+from ...wrapper import Model
+from ..arguments import OnlineArguments
+from .pipeline import DataPipeline, Sources, Split
+
+
+class SFTPipeline(DataPipeline):
+    """Texts, completions and conversations, or rows that a stock script has tokenised."""
+
+    collator_class = SFTDataCollator
+    processor_class = SFTProcessor
+    rows_are_model_inputs = learns_labels = True
+
+    def processor(self, model: Model, split: Split, is_file: bool) -> RowProcessor:
+        return self.processor_class(
+            self.tokenizer,
+            self.limits(model),
+            encoder_decoder=is_encoder_decoder(model),
+            training=split == "train",
+            cut_tokenized=self.checks_token_ids(is_file),
+            train_on=self.options.train_on,
+        )
+
+    def default_collator(self, model: Model) -> DataCollator:
+        if not is_language_model(model) or model.main_input_name != "input_ids":
+            return self.collator  # The stock default.
+        return SFTDataCollator(self.tokenizer, label_inputs=not is_encoder_decoder(model))
+
+    def passes_unchanged(self, model: Model, row: object, is_file: bool) -> bool:
+        if SFTProcessor.is_tokenized(row):
+            return not self.checks_token_ids(is_file)
+        has_model_input = isinstance(row, Mapping) and getattr(model, "main_input_name", None) in row
+        if has_model_input or not is_language_model(model) or self._collator_reads_text:
+            return True
+        if is_raw(row) and isinstance(self.collator, DataCollatorForLanguageModeling):
+            raise ValueError("DataCollatorForLanguageModeling would discard the labels of raw rows; leave it out.")
+        return not is_raw(row) and not self.uses_our_collator
+
+    def checks_token_ids(self, is_file: bool) -> bool:
+        """A stock script's tokenised rows stay as they are. It has no files and none of our options."""
+        return bool((is_file and self.args.remove_unused_columns) or self._row_options_in_use())
+
+    def holds_text_alone(self, model: Model) -> bool:
+        return self._rows_are_text(model)
+
+    def needs_every_row(self, split: Split) -> bool:
+        return split == "test" or (split == "eval" and self._generates)
+
+    def collator_for(self, split: Split) -> DataCollator:
+        if split == "train":
+            return super().collator_for(split)
+        collator = self.collator
+        if (self._generates or split == "test") and type(collator) is SFTDataCollator:
+            collator = replace(collator, label_inputs=False)  # A row without labels is then a prompt.
+        with overriding(self, collator=SourceCarrier(collator, carry=self._generates)):
+            return super().collator_for(split)
+
+    def kept_columns(self) -> tuple[str, ...]:
+        return (SOURCE_COLUMN, *(LABEL_MASKS if self.uses_our_collator else ()), *self.loss_columns)
+
+    @property
+    def _generates(self) -> bool:
+        return getattr(self.args, "predict_with_generate", False)
+
+
+class ILQLPipeline(SFTPipeline):
+    """The same, with each row's `reward`, which rows to evaluate may lack."""
+
+    processor_class = ILQLProcessor
+
+    def checks_token_ids(self, is_file: bool) -> bool:
+        return True
+
+
+class RewardPipeline(DataPipeline):
+    """Pairs and ranked responses, as whole sequences to score."""
+
+    collator_class = PairwiseDataCollator
+
+    def processor(self, model: Model, split: Split, is_file: bool) -> RowProcessor:
+        return (TrainingRewardProcessor if split == "train" else RewardProcessor)(self.tokenizer, self.limits(model))
+
+    def default_collator(self, model: Model) -> DataCollator:
+        return PairwiseDataCollator(self.tokenizer)
+
+    def passes_unchanged(self, model: Model, row: object, is_file: bool) -> bool:
+        is_collators = RewardProcessor.is_tokenized(row) or not is_raw(row) or self._collator_reads_text
+        return is_collators and not self.uses_our_collator
+
+    def holds_text_alone(self, model: Model) -> bool:
+        return self.uses_our_collator or self._rows_are_text(model)
+
+
+class PreferencePipeline(RewardPipeline):
+    """The same, with labels on the responses' own tokens."""
+
+    learns_labels = True
+
+    def processor(self, model: Model, split: Split, is_file: bool) -> RowProcessor:
+        processor_class = TrainingPreferenceProcessor if split == "train" else PreferenceProcessor
+        return processor_class(self.tokenizer, self.limits(model), is_encoder_decoder(model))
+
+    def open_training_set(self, dataset: object) -> Sources:
+        source = super().open_training_set(dataset)
+        if self.may_tokenize_training_rows and type(self.collator).__module__.startswith("trl."):
+            raise ValueError("TRL's collator takes only rows that are tokenised for it. Leave out data_collator.")
+        return source
+
+    def holds_text_alone(self, model: Model) -> bool:
+        return True
+
+
+class PromptPipeline(DataPipeline):
+    """Prompts to sample completions for."""
+
+    collator_class = type(None)
+    args: OnlineArguments
+
+    def processor(self, model: Model, split: Split, is_file: bool) -> RowProcessor:
+        limits, is_seq2seq = self.limits(model), is_encoder_decoder(model)
+        limits = limits if is_seq2seq else limits.leaving(self.args.max_completion_length)
+        return PromptProcessor(self.tokenizer_for(model), limits, is_seq2seq)
+
+    def default_collator(self, model: Model) -> DataCollator:
+        return collate_prompts
+
+    def collator_for(self, split: Split) -> DataCollator:
+        return self.collator  # A prompt keeps all its columns.

@@ -1,0 +1,253 @@
+"""Raw datasets in, loaders of batches out."""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sized
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from dataclasses import fields
+from typing import Any, ClassVar, Literal
+from weakref import WeakValueDictionary
+
+from accelerate import Accelerator
+from torch.utils.data import IterableDataset
+from transformers import PreTrainedTokenizerBase
+from transformers.data.data_collator import DataCollator
+
+from ...data.batches import ColumnCarrier
+from ...data.columns import ColumnMapping
+from ...data.errors import DataError
+from ...data.formats import is_raw
+from ...data.io.reading import FileRows
+from ...data.options import DataOptions
+from ...data.preprocess import EncodedRows, EncodedStream, Preprocessor
+from ...data.processors.base import Limits, RowProcessor
+from ...data.processors.sft import LABEL_MASKS
+from ...data.ranking import TOKENIZED_COLUMNS, is_tokenized
+from ...data.sources import UNREAD, Rows, RowSource, open_source
+from ...forward.hooks import overriding
+from ...introspection import forward_parameters
+from ...models.limits import row_limits
+from ...models.loading import own_tokenizer
+from ...models.towers import TEXT_INPUTS, tower_names
+from ...wrapper import Model
+from ..arguments import BaseArguments, own_value
+
+Split = Literal["train", "eval", "test"]
+Sources = RowSource | dict[str, "Sources"] | None
+
+
+class DataPipeline(ABC):
+    """Opens and tokenises datasets, unless the user's own collator does, and sets the stock loader up for them.
+
+    Args:
+        args: The trainer's.
+        arguments_class: The class whose options the trainer reads.
+        collator: The user's, or None.
+        loss_columns: Columns of numbers that reach each batch.
+        has_own_loader: Whether the script builds the training loader itself.
+
+    Attributes:
+        rows_are_model_inputs: If so, `Trainer` prunes their columns. If not, the collator makes a batch's rows from
+            columns that the model does not know, and a batch cannot be divided by row.
+        learns_labels: Whether a batch's `labels` are tokens from the data that the model is to learn.
+        loaded_tokenizer: The one that was saved with the model, if none was given and one was needed.
+        default_max_length: The length to cut to without `max_length`, if that is not the model's context.
+    """
+
+    collator_class: ClassVar[type]
+    rows_are_model_inputs = False
+    learns_labels = False
+
+    def __init__(
+        self,
+        args: BaseArguments,
+        arguments_class: type[BaseArguments],
+        collator: DataCollator | None,
+        loss_columns: tuple[str, ...] = (),
+        has_own_loader: bool = False,
+    ) -> None:
+        self.args, self.loss_columns, self._has_own_loader = args, loss_columns, has_own_loader
+        self.collator: Any = collator
+        self.uses_our_collator = collator is None or type(collator) is self.collator_class
+        self.processing_class: Any = None
+        self.loaded_tokenizer: PreTrainedTokenizerBase | None = None
+        self.default_max_length: int | None = None
+        self.may_tokenize_training_rows = self.has_training_set = False
+        self._first_training_row: object = UNREAD
+        self._encoded: WeakValueDictionary[int, Rows] = WeakValueDictionary()
+
+        read = {each.name for each in fields(DataOptions)} & {each.name for each in fields(arguments_class)}
+        given = {name: own_value(args, name) for name in read}
+        given["columns"] = ColumnMapping.parse(given["columns"])
+        self.options = DataOptions(**{name: value for name, value in given.items() if value is not None})
+
+    @abstractmethod
+    def processor(self, model: Model, split: Split, is_file: bool) -> RowProcessor:
+        """What turns this split's rows into the collator's input."""
+
+    @abstractmethod
+    def default_collator(self, model: Model) -> DataCollator:
+        """The collator to use if the user gave none."""
+
+    def passes_unchanged(self, model: Model, row: object, is_file: bool) -> bool:
+        """Whether a dataset with this first row goes to the collator as it is."""
+        return False
+
+    def holds_text_alone(self, model: Model) -> bool:
+        """Whether no training batch can hold an image or a sound for `model`."""
+        return True
+
+    def needs_every_row(self, split: Split) -> bool:
+        """Whether this split must be read whole and in order, whatever the loader's options say."""
+        return split != "train"
+
+    def collator_for(self, split: Split) -> DataCollator:
+        """The collator of this split's loader."""
+        return ColumnCarrier(self.collator, self.loss_columns) if self.loss_columns else self.collator
+
+    def kept_columns(self) -> tuple[str, ...]:
+        """The columns that `Trainer` must not prune, although the model does not take them."""
+        return self.loss_columns
+
+    @property
+    def tokenizer(self) -> PreTrainedTokenizerBase | None:
+        """The one that was given, in any way, or else the one that was loaded."""
+        held = (getattr(holder, "tokenizer", None) for holder in (self.processing_class, self.collator))
+        found = (self.processing_class, *held, self.loaded_tokenizer)
+        return next((tokenizer for tokenizer in found if isinstance(tokenizer, PreTrainedTokenizerBase)), None)
+
+    def tokenizer_for(self, model: Model) -> PreTrainedTokenizerBase | None:
+        """The tokenizer that was given, or else the one saved with `model`, or None."""
+        if self.tokenizer is None:
+            self.loaded_tokenizer = own_tokenizer(model)
+        return self.tokenizer
+
+    def limits(self, model: Model) -> Limits:
+        """What a row must fit."""
+        asked = self.default_max_length if self.args.max_length is None else self.args.max_length
+        # In a script's own arguments, 0 or -1 may mean no limit.
+        return row_limits(model, self.tokenizer, asked if asked is not None and asked > 1 else None)
+
+    def open(self, dataset: object, name: str) -> Sources:
+        """A file, a name or a dataset; or a dict of those for `eval_dataset`."""
+        if isinstance(dataset, dict) and name.startswith("eval_dataset"):
+            return {key: self.open(part, f"{name}[{key!r}]") for key, part in dataset.items()}
+        if dataset is None:
+            return None
+        with self._main_process_first(isinstance(dataset, str | os.PathLike)):
+            return open_source(dataset, name, self.options, quiet=self.args.process_index != 0)
+
+    def open_training_set(self, dataset: object) -> Sources:
+        """`open`, and see from the first row whether it will be tokenised here, which the model must be fitted to."""
+        if isinstance(source := self.open(dataset, "train_dataset"), RowSource):
+            self.has_training_set, self._first_training_row = True, (row := self._first_row(source))
+            is_text = (
+                not self._collator_reads_text and not is_tokenized(row) and (self.uses_our_collator or is_raw(row))
+            )
+            self.may_tokenize_training_rows = self.uses_our_collator if row is UNREAD and source.is_stream else is_text
+        return source
+
+    def encode(self, source: Sources, split: Split, model: Model) -> Rows:
+        """The rows that the collator takes. What this has returned before stays as it is."""
+        if isinstance(source, dict):
+            return {key: self.encode(part, split, model) for key, part in source.items()}
+        if source is None or self._encoded.get(id(source.rows)) is source.rows:
+            return rows_of(source)
+        if isinstance(source.rows, Sized) and len(source.rows) == 0:
+            if split == "train":
+                raise DataError(f"{source.name} has no rows.")
+            return source.rows
+        row = self._first_row(source)
+        is_unseen = row is UNREAD and source.is_stream
+        if not self.uses_our_collator if is_unseen else self.passes_unchanged(model, row, source.is_file):
+            return self._unchanged(source)
+
+        if is_raw(row) or row is UNREAD:
+            self.tokenizer_for(model)
+        self.processing_class = self.processing_class or self.loaded_tokenizer  # So that it is saved.
+        processor, quiet = self.processor(model, split, source.is_file), self.args.process_index != 0
+        preprocessor = Preprocessor(processor, self.options, split == "test", quiet, self.loss_columns)
+        with self._main_process_first():
+            encoded = preprocessor.apply(source, self.args.dataset_num_proc, shared=self.args.world_size > 1)
+        self._encoded[id(encoded)] = encoded
+        return encoded
+
+    def sample(self, encoded: Any, size: int) -> EncodedRows:
+        """Up to `size` rows from all over an `encoded` dataset."""
+        sample = EncodedRows(encoded[index] for index in range(0, len(encoded), -(-len(encoded) // size)))
+        self._encoded[id(sample)] = sample
+        return sample
+
+    def as_samplers_see(self, dataset: Any) -> Any:
+        """Samplers that go by length measure `input_ids`, so they get stand-ins as wide as each example's batch."""
+        if self.rows_are_model_inputs or self.args.train_sampling_strategy not in (
+            "group_by_length",
+            "batch_rebalance",
+        ):
+            return dataset
+        batches = (self.collator([dataset[index]]) for index in range(len(dataset)))
+        return [{"input_ids": range(batch["input_ids"].shape[1])} for batch in batches]
+
+    @contextmanager
+    def loader_settings(self, dataset: Rows, split: Split, accelerator: Accelerator) -> Iterator[Any]:
+        """Yield the dataset to load, under settings that keep every row and never split an example."""
+        is_ours = isinstance(dataset, EncodedStream) or not self.rows_are_model_inputs
+        is_divided = self.args.world_size > 1 and (is_ours or (own_value(self.args, "ring_attention_size") or 1) > 1)
+        if is_divided and split != "train" and isinstance(dataset, IterableDataset):
+            dataset = list(dataset)  # Without a length, nothing tells the rows that fill up the last batch.
+        with ExitStack() as stack:
+            if is_ours:
+                # A dispatcher stacks whole batches and slices them by row, which needs one width and splits pairs.
+                if accelerator.dispatch_batches and accelerator.num_processes > 1:
+                    raise ValueError("dispatch_batches=True cannot divide these batches among processes.")
+                stack.enter_context(overriding(accelerator.dataloader_config, dispatch_batches=False))
+            if split != "train":
+                stack.enter_context(overriding(accelerator.dataloader_config, even_batches=True))
+            if self.needs_every_row(split):
+                stack.enter_context(overriding(self.args, dataloader_drop_last=False, dataloader_in_order=True))
+            yield dataset
+
+    @property
+    def _collator_reads_text(self) -> bool:
+        """A collator sees raw columns only with `remove_unused_columns=False`, or through a script's own loader."""
+        only_pads = self.uses_our_collator or type(self.collator).__module__.startswith(("transformers.", "trl."))
+        return not only_pads and (self._has_own_loader or not self.args.remove_unused_columns)
+
+    def _rows_are_text(self, model: Model) -> bool:
+        """Whether the model has no towers, or the training rows show that no batch will reach them."""
+        if not tower_names(model):
+            return True
+        if not isinstance(self._first_training_row, Mapping):
+            return self.may_tokenize_training_rows
+        others = self._first_training_row.keys() - {*TEXT_INPUTS, *TOKENIZED_COLUMNS, *LABEL_MASKS}
+        return not others if self._collator_reads_text else others.isdisjoint(forward_parameters(model))
+
+    def _row_options_in_use(self) -> list[str]:
+        """The arguments that are set, and that apply only to rows that are encoded here."""
+        names = self.options.row_options_in_use()
+        return names if own_value(self.args, "max_length") is None else ["max_length", *names]
+
+    def _first_row(self, source: RowSource) -> object:
+        """The first row under the formats' names, or `UNREAD` if it cannot be had."""
+        with suppress(DataError):  # Encoding will say what is wrong with it.
+            return self.options.columns(source.first_row)
+        return UNREAD
+
+    def _unchanged(self, source: RowSource) -> Rows:
+        if unused := self._row_options_in_use():
+            raise ValueError(f"{unused[0]} cannot be applied: {source.name} goes to the data_collator as it is.")
+        for index, row in enumerate(source.rows if isinstance(source.rows, FileRows) else ()):
+            if isinstance(row, DataError):
+                raise DataError(f"{source.place(index)}: {row}.")
+        return source.rows
+
+    def _main_process_first(self, applies: bool = True) -> AbstractContextManager[None]:
+        """One process on each machine does the work, and the others then find it in the cache."""
+        return self.args.main_process_first(desc="preparing data") if applies else nullcontext()
+
+
+def rows_of(source: Sources) -> Rows:
+    """The datasets that were opened, as they are."""
+    if isinstance(source, dict):
+        return {key: rows_of(part) for key, part in source.items()}
+    return None if source is None else source.rows

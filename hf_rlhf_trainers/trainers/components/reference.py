@@ -1,0 +1,151 @@
+"""The reference that a policy is measured against."""
+
+import json
+import os
+from collections.abc import Callable
+from contextlib import nullcontext
+from pathlib import Path
+from typing import cast
+
+import torch
+from torch import Tensor, nn
+
+from ...checkpoints.folder import SavedFolder
+from ...checkpoints.names import ARGUMENTS_NAME, FROZEN_COPY_NAME, GIVEN_REFERENCE_NAME
+from ...checkpoints.tensor_files import check_complete, read_tensors, write_tensors
+from ...data.batches import TokenBatch
+from ...distributed.context import ParallelContext
+from ...distributed.sharding import copy_of, full_state_dict, load_state, meta_state_dict
+from ...forward.hooks import in_eval_mode
+from ...forward.readouts.language import LogProbs, TokenOutputs
+from ...forward.runner import ModelRunner
+from ...introspection import is_encoder_decoder, is_peft_model, shares_weights, unwrap_head, vocabulary_size
+from ...models.loading import load_language_model
+from ...models.policy_wrapper import PolicyWrapper
+from ...wrapper import Model
+from ..arguments import BaseArguments, loading_options
+from .critic import GivenModel
+from .model_kinds import Policy
+from .parts import CheckpointPart
+
+_PLACING = ("device_map", "max_memory")
+
+
+class Reference(CheckpointPart):
+    """Gives the log-probabilities of a given model, or else of the policy's own reference, or else of a frozen copy.
+
+    A whole model goes among the policy's auxiliary models, where every distributed backend finds it. Checkpoints hold
+    a copy, and neither they nor saves hold a given model.
+    """
+
+    def __init__(
+        self, given: GivenModel | None, args: BaseArguments, parallel: ParallelContext, warn: Callable[[str], None]
+    ) -> None:
+        self._given, self._args, self._parallel, self._warn = given, args, parallel, warn
+        self._is_given = given is not None
+        self._given_name = str(given) if isinstance(given, str | os.PathLike) else getattr(given, "name_or_path", "")
+        self._runner: ModelRunner | None = None
+
+    def attach(self, policy: Policy, renew: bool) -> None:
+        """Give the policy its reference. With `renew`, its own becomes the policy as it is now."""
+        if renew and not self._is_given:
+            policy.renew_reference()
+        if self._is_given or policy.reference.kind is None:
+            self._runner = ModelRunner(self._whole_model(policy), LogProbs())
+
+    def release(self) -> None:
+        """Let go of a whole model, before the next one is built."""
+        self._runner = None
+
+    def logprobs(self, policy: ModelRunner, batch: TokenBatch, temperature: float = 1.0) -> Tensor:
+        """Like `batch.loss_mask`, without gradient. Call it inside the `redirect` of the policy's runner."""
+        model, runner, readout = cast(Policy, policy.model), self._runner, LogProbs(temperature)
+        with torch.no_grad(), in_eval_mode(model):
+            if runner is None:
+                with model.reference.activated(model.pretrained_model):
+                    return policy.forward(batch, readout).logprobs
+            if runner.path is None:
+                reason = policy.tested_path.reason
+                if (own_reason := runner.test_model(self._args.device, reason or None).reason) != reason:
+                    self._warn(f"The reference computes padded batches, because {own_reason}.")
+            runner.in_lockstep = policy.in_lockstep
+            return runner.forward(batch, readout).logprobs
+
+    def with_policy(self, policy: ModelRunner, batch: TokenBatch, readout: LogProbs) -> tuple[TokenOutputs, Tensor]:
+        """The policy's outputs and the reference's `logprobs`, computing a trunk that they share once."""
+        model = cast(Policy, policy.model)
+        # The reference goes first: its logits are then gone, and ZeRO-3 expects backward for a module's last pass.
+        with model.reference.sharing(model.pretrained_model) if self._runner is None else nullcontext() as shared:
+            reference = self.logprobs(policy, batch, readout.temperature)
+        with model.reference.replaying(model.pretrained_model, shared):
+            return policy.forward(batch, readout), reference
+
+    def cached(self, batch: TokenBatch, model: Model) -> Tensor | None:
+        """[rows] the sums of `logprobs` if they are known without a pass, or else None."""
+        return None
+
+    def required_files(self, model: Model) -> list[tuple[str, ...]]:
+        # That of a run with a `ref_model` is complete too, and resuming it says what is wrong.
+        is_needed = self._frozen_copy(model) is not None or self._adapter_holder(model) is not None
+        return [(FROZEN_COPY_NAME, GIVEN_REFERENCE_NAME)] * is_needed
+
+    def save(self, folder: Path, model: Model) -> None:
+        if self._is_given and self._args.should_save:
+            note = json.dumps({"name_or_path": self._given_name})
+            (folder / GIVEN_REFERENCE_NAME).write_text(note + "\n", encoding="utf-8")
+        if (copy := self._frozen_copy(model)) is not None:
+            tensors = full_state_dict(copy, keep=self._args.should_save)
+        elif (holder := self._adapter_holder(model)) is not None:
+            tensors = holder.reference_state()
+        else:
+            return
+        if self._args.should_save:
+            write_tensors(folder / FROZEN_COPY_NAME, tensors)
+
+    def load(self, saved: SavedFolder | None, model: Model) -> None:
+        if saved is None:
+            return
+        if not self._is_given and (given := saved.json(GIVEN_REFERENCE_NAME)):
+            name = given["name_or_path"] or "unnamed"
+            raise ValueError(f"{saved} is of a run with a ref_model ({name}), and does not hold it. Pass it again.")
+        if not saved.json(ARGUMENTS_NAME).get("save_only_model"):
+            self._restore(saved, model)
+        elif not self._is_given:
+            self._warn(f"{saved} holds only the model, so the reference is the model that the trainer got.")
+
+    def _restore(self, saved: SavedFolder, model: Model) -> None:
+        """The trainer may have been given the checkpoint's policy, and taken that for the reference."""
+        if (copy := self._frozen_copy(model)) is not None:
+            file = saved.required(FROZEN_COPY_NAME)
+            check_complete(file, tensors := read_tensors(file), meta_state_dict(copy))
+            load_state(copy, tensors)
+        elif (holder := self._adapter_holder(model)) is not None:
+            file = saved.required(FROZEN_COPY_NAME)
+            holder.load_reference(read_tensors(file), file)
+
+    def _whole_model(self, policy: Policy) -> Model:
+        whole = copy_of(policy.pretrained_model) if self._given is None else self._load_given(self._given, policy)
+        policy.companions["reference"] = whole.requires_grad_(False).eval()
+        return whole
+
+    def _load_given(self, given: GivenModel, policy: Policy) -> Model:
+        if isinstance(given, str | os.PathLike):
+            placing = {name: each for name, each in loading_options(self._args).items() if name in _PLACING}
+            given = load_language_model(given, dtype=policy.dtype, **placing)
+        reference = unwrap_head(given)
+        if shares_weights(reference, policy):
+            raise ValueError("ref_model shares weights with the model, and would move with it. Leave it out.")
+        if any(fact(reference) != fact(policy) for fact in (vocabulary_size, is_encoder_decoder)):
+            raise ValueError(
+                "ref_model must be the same kind of language model as the policy, with the same vocabulary."
+            )
+        return reference
+
+    def _frozen_copy(self, model: Model) -> nn.Module | None:
+        """The copy that checkpoints hold, unless it is in the backend's files."""
+        is_in_backend_files = self._parallel.backend and not is_peft_model(model)
+        return None if self._is_given or is_in_backend_files else dict(cast(Policy, model).companions).get("reference")
+
+    def _adapter_holder(self, model: Model) -> PolicyWrapper | None:
+        """The policy, if checkpoints hold its reference adapter. A model with a value head saves its own itself."""
+        return model if isinstance(model, PolicyWrapper) and not self._is_given and model.reference.kind else None

@@ -1,0 +1,162 @@
+"""Training and evaluation on ranked responses."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, TypeVar, cast
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+
+from ..data.batches import PreferenceBatch, by_example, split_columns
+from ..data.ranking import CUT_COLUMN
+from ..forward.readouts.language import LogProbs
+from ..introspection import is_encoder_decoder
+from ..losses.preference import ABSENT
+from ..losses.terms import Loss
+from ..metrics.output_files import scores_row
+from ..metrics.ranking import RankingTally
+from ..metrics.records import EvalRecord
+from .base import BaseTrainer, Inputs
+from .components.data_kinds import PreferencePipeline
+from .components.model_kinds import ModelKind, PolicyKind
+from .components.pipeline import DataPipeline
+
+Scores = TypeVar("Scores", bound=Mapping[str, Tensor])
+
+
+class PreferenceOutputs(dict[str, Tensor]):
+    """What a language model makes of a batch's responses. Each entry is also an attribute.
+
+    Attributes:
+        logits: [rows, 1] the implicit rewards.
+        log_probs: [rows] summed over each response's tokens.
+        reference_log_probs: [rows] the same under the reference, or 0 if the trainer needs none.
+        lengths: [rows] the number of those tokens.
+    """
+
+    logits: Tensor
+    log_probs: Tensor
+    reference_log_probs: Tensor
+    lengths: Tensor
+
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Tensor:
+            if name not in self:
+                raise AttributeError(name)
+            return self[name]
+
+
+class PreferenceTrainer(BaseTrainer[PreferenceBatch, Scores]):
+    """A `BaseTrainer` for pairs and ranked responses. By itself it trains a language model beside its reference.
+
+    A subclass writes `loss(batch, outputs)`, which gets a `PreferenceBatch` and `PreferenceOutputs`, and has a value
+    for each comparison. `compute_metrics` gets scores as `predictions` and ranks as `label_ids`, both [examples, K].
+    """
+
+    supported_options: tuple[str, ...] = ("compute_loss_func",)
+    pipeline_class: type[DataPipeline] = PreferencePipeline
+
+    @property
+    def needs_reference(self) -> bool:
+        """Whether the loss reads `reference_log_probs`. A subclass may simply set it to False."""
+        return True
+
+    @property
+    def model_kind(self) -> ModelKind:
+        return PolicyKind()
+
+    def configure_method(self) -> None:
+        if "inputs" in self.args.include_for_metrics:
+            raise ValueError("include_for_metrics cannot hold 'inputs': a batch has several rows for each example.")
+
+    def denominators(self, batch: PreferenceBatch, /) -> dict[str, Tensor]:
+        return {"comparisons": batch.comparisons.example.bincount(minlength=len(batch.ranks))}
+
+    def score(self, batch: PreferenceBatch) -> Scores:
+        """Run the model. The result has each response's score as `logits` [rows, 1], and is what `loss` gets."""
+        tokens, runner, reference = batch.tokens, self.runner, self.reference
+        cached = None if reference is None else reference.cached(tokens, self.model)
+
+        def summed() -> dict[str, Tensor]:
+            if reference is not None and cached is None:
+                policy, by_token = reference.with_policy(runner, tokens, LogProbs())
+                sums = by_token.sum(1)
+            else:
+                policy = runner.forward(tokens, LogProbs())
+                sums = policy.logprobs.new_zeros(len(policy.logprobs)) if cached is None else cached
+            return {"log_probs": policy.logprobs.sum(1), "reference_log_probs": sums}
+
+        outputs = PreferenceOutputs(runner.redirect(summed), lengths=self.response_lengths(batch))
+        return cast(Scores, PreferenceOutputs(logits=self.implicit_rewards(outputs)[:, None], **outputs))
+
+    def implicit_rewards(self, outputs: PreferenceOutputs) -> Tensor:
+        """[rows] the scores that metrics rank by: log-ratios, or without a reference mean log-probabilities."""
+        log_ratios = outputs.log_probs - outputs.reference_log_probs
+        return log_ratios if self.needs_reference else log_ratios / outputs.lengths.clamp(min=1)
+
+    def response_lengths(self, batch: PreferenceBatch) -> Tensor:
+        """[rows] the tokens that are scored."""
+        return batch.tokens.has_target.sum(1)
+
+    def response_records(self, batch: PreferenceBatch, outputs: Scores) -> dict[str, Tensor]:
+        """What evaluation records for each response, [rows] each."""
+        return {"scores": outputs["logits"][:, 0], "whole_lengths": self._uncut_lengths(batch)}
+
+    def read_batch(self, inputs: Mapping[str, Any]) -> PreferenceBatch:
+        inputs, columns = split_columns(inputs, self.loss_columns)
+        return PreferenceBatch(inputs, is_encoder_decoder(self.model), columns)
+
+    def forward_batch(self, batch: PreferenceBatch) -> tuple[Loss, Scores]:
+        outputs, ranks = self.score(batch), batch.ranks
+        if self.model.training:
+            scores, lengths = (
+                by_example(each, ranks) for each in (outputs["logits"][:, 0], self._uncut_lengths(batch))
+            )
+            self.metric_tracker.ranking.add(scores, ranks, lengths)
+        loss = self.loss(batch, outputs)
+        if loss.values.shape != (expected := batch.comparisons.example.shape):
+            raise ValueError(
+                f"A Loss needs a value for each comparison, {list(expected)}; got {list(loss.values.shape)}. Leave "
+                "the mean to the trainer."
+            )
+        values = loss.values if self.compute_loss_func is None else torch.zeros_like(loss.values)
+        return Loss(batch.sum_by_example(values), loss.metrics, loss.terms), outputs
+
+    def compute_loss(
+        self, model: nn.Module, inputs: Inputs, return_outputs: bool = False, num_items_in_batch: Any = None
+    ) -> Any:
+        """The batch's loss, in which `compute_loss_func` replaces the `values`. `outputs` are those of `score`."""
+        loss, outputs = super().compute_loss(model, inputs, True, num_items_in_batch)
+        if self.compute_loss_func is not None:
+            batch, count, scale = self.read_batch(inputs), num_items_in_batch, self.parallel.averaged_processes
+            if count is None:
+                count, scale = torch.tensor(len(batch.comparisons.example)), 1
+            loss = loss + self.compute_loss_func(outputs, batch.ranks, num_items_in_batch=count) * scale
+        return (loss, outputs) if return_outputs else loss
+
+    def predict_batch(
+        self, batch: PreferenceBatch, outputs: Scores, loss_only: bool
+    ) -> tuple[Tensor | None, Tensor | None]:
+        """The batch's scores and ranks [examples, K], which are -100 where a response is absent."""
+        fields = {name: by_example(each, batch.ranks) for name, each in self.response_records(batch, outputs).items()}
+        self.eval_records.add(ranks=batch.ranks, **fields)
+        return (None, None) if loss_only else (fields["scores"], batch.ranks)
+
+    def summarize(self, records: list[EvalRecord]) -> dict[str, float | None]:
+        tally = RankingTally()
+        tally.add(*(recorded(records, name) for name in ("scores", "ranks", "whole_lengths")))
+        return {**super().summarize(records), **tally.read()}
+
+    def prediction_row(self, record: EvalRecord) -> Mapping[str, object]:
+        present = [pair for pair in zip(record["scores"], record["ranks"], strict=True) if pair[1] != ABSENT]
+        return scores_row([score for score, _ in present], [rank for _, rank in present])
+
+    def _uncut_lengths(self, batch: PreferenceBatch) -> Tensor:
+        """[rows] by which one response counts as longer than another."""
+        return self.response_lengths(batch) + batch.inputs.get(CUT_COLUMN, 0)
+
+
+def recorded(records: list[EvalRecord], name: str) -> Tensor:
+    """[examples, K] one field of the records of an evaluation, with -100 for absent responses."""
+    return pad_sequence([torch.tensor(record[name]) for record in records], batch_first=True, padding_value=ABSENT)
