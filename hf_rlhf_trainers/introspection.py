@@ -1,7 +1,7 @@
 """Facts about a model, whatever its architecture and whether or not peft or a head of ours wraps it."""
 
 import inspect
-from typing import TypeGuard, cast
+from typing import TypeAlias, TypeGuard, cast
 
 import torch
 from peft import PeftModel
@@ -9,7 +9,11 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
-from .wrapper import InnerModel, Model, ModelWrapper
+from .data.processors.base import Limits
+from .wrapper import InnerModel, ModelWrapper
+
+Model: TypeAlias = InnerModel | ModelWrapper
+"""A transformers model, with or without an adapter or a wrapper of ours."""
 
 _NO_LIMIT = 10**9  # Tokenizers without a limit report 1e30.
 
@@ -160,6 +164,11 @@ def forward_parameters(model: nn.Module) -> set[str]:
 def position_limit(model: nn.Module) -> int | None:
     """The longest row that the model can run at all. Rotary and relative positions have no such limit."""
     return None if getattr(text_config(model), "rope_parameters", None) else context_length(model)
+
+
+def row_limits(model: nn.Module, tokenizer: PreTrainedTokenizerBase | None, max_length: int | None) -> Limits:
+    """The model's limits, with its context as `max_length` unless that is given."""
+    return Limits(max_length or context_length(model, tokenizer), position_limit(model), embedding_rows(model))
 
 
 def head_names(model: nn.Module) -> list[str]:

@@ -61,7 +61,3 @@ class ModelWrapper(nn.Module):
     def num_parameters(self, only_trainable: bool = False, exclude_embeddings: bool = False) -> int:
         """As in transformers, with the wrapper's own parameters."""
         return PreTrainedModel.num_parameters(self, only_trainable, exclude_embeddings)  # type: ignore[arg-type]
-
-
-Model: TypeAlias = InnerModel | ModelWrapper
-"""A transformers model, with or without an adapter or a wrapper of ours."""

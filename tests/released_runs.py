@@ -10,7 +10,7 @@ import torch
 import hf_rlhf_trainers as ours
 
 from . import tiny
-from .ranks import engines
+from .ranks import backends
 
 RELEASED = Path(__file__).parent / "released"
 ROWS = [{"input_ids": [3, 4, token, 5, token]} for token in range(6, 14)]
@@ -37,11 +37,11 @@ def copy():
     shutil.copytree(RELEASED, "released")
 
 
-def trainer(name, engine=None, from_checkpoint=False):
+def trainer(name, backend=None, from_checkpoint=False):
     base, method, adapter = RUNS[name]
     settings = {"max_steps": 2, "save_strategy": "steps", "save_steps": 1, "learning_rate": 0.1, "adam_epsilon": 1e-2}
     settings |= {"per_device_train_batch_size": 2, "output_dir": f"resumed-{name}"}
-    args = engines.arguments(engine, getattr(ours, f"{method}Arguments"), **settings)
+    args = backends.arguments(backend, getattr(ours, f"{method}Arguments"), **settings)
     model = f"released/{name if from_checkpoint else base}"
     if adapter == "hydra":
         model = ours.AutoModelForCausalLMWithValueHead.from_pretrained(model, num_layers_unfrozen=1)
@@ -59,7 +59,7 @@ def expected(name, stage):
     return pytest.approx(json.loads((RELEASED / name / "expected.json").read_text())[stage], abs=1e-3)
 
 
-def released_checkpoints_resume(engine):
-    for name in (engine, f"{engine}-qwen3_5"):
-        (resumed := trainer(name, engine)).train(resume_from_checkpoint=f"released/{name}")
+def released_checkpoints_resume(backend):
+    for name in (backend, f"{backend}-qwen3_5"):
+        (resumed := trainer(name, backend)).train(resume_from_checkpoint=f"released/{name}")
         assert outputs(resumed) == expected(name, "resumed")

@@ -1,4 +1,4 @@
-"""The same content in every layout, and helpers that look at what the encoders make of it."""
+"""The same content in every dataset format, and helpers that look at what the processors make of it."""
 
 import json
 from pathlib import Path
@@ -23,7 +23,7 @@ def jsonl(rows, name="rows.jsonl"):
     return name
 
 
-def demonstrate(row, tokenizer=None, max_length=None, encoder_decoder=False, train_on="answers"):
+def sft_example(row, tokenizer=None, max_length=None, encoder_decoder=False, train_on="answers"):
     tokenizer = tokenizer or tiny.tokenizer()
     return SFTProcessor(tokenizer, Limits(max_length), encoder_decoder=encoder_decoder, train_on=train_on)(row).row
 
@@ -37,12 +37,12 @@ def labelled_texts(row, tokenizer):
     return [tokenizer.decode(run) for run in runs if run]
 
 
-def text_demonstrations(prompt, answer):
+def text_examples(prompt, answer):
     row = {"prompt": prompt, "completion": answer}
     return {"prompt + completion": row, "prompt + completion + reward": {**row, "reward": 0.5}}
 
 
-def chat_demonstrations(prompt, answer):
+def chat_examples(prompt, answer):
     question, reply = [say("user", prompt)], [say("assistant", answer)]
     return {
         "messages": {"messages": question + reply},

@@ -12,7 +12,7 @@ import pytest
 from hf_rlhf_trainers.cli import main
 
 from . import commands, launching, tiny
-from .ranks import engines
+from .ranks import backends
 
 PAGES = ["README.md", *sorted(f"docs/{page.name}" for page in (launching.ROOT / "docs").glob("*.md"))]
 FOLLOWS = {"docs/checkpoints.md": "docs/reward.md"}  # It scores with the model that the other page trains.
@@ -28,7 +28,7 @@ def snippets(page):
     return [(kind, code) for kind, code in blocks if kind != "sh" or re.search("^hf-rlhf ", code, re.MULTILINE)]
 
 
-def run_page(page, model, _engine=None):
+def run_page(page, model, _backend=None):
     sys.modules["snippets"] = ModuleType("snippets")  # Arguments are pickled, so their class needs a module.
     namespace = vars(sys.modules["snippets"])
     for kind, code in snippets(page):
@@ -59,7 +59,7 @@ def test_a_pages_snippets_run_and_save_a_model(page, model):
 
 @pytest.mark.launch
 def test_the_snippets_for_several_processes_run_on_two(model):
-    ((first, second),) = engines.on_ranks("zero3", [partial(run_page, ON_RANKS, model)])
+    ((first, second),) = backends.on_ranks("zero3", [partial(run_page, ON_RANKS, model)])
     assert len(first) == 2
     assert first == second
 

@@ -13,15 +13,13 @@ from ..data.columns import ColumnMapping
 from ..data.options import DataOptions, check_choice, check_max_length
 from ..data.preprocess import Preprocessor
 from ..data.processors.base import Limits, RowProcessor
-from ..data.processors.ilql import ILQLProcessor
 from ..data.processors.preference import PreferenceProcessor, TrainingPreferenceProcessor
 from ..data.processors.prompt import PromptProcessor
 from ..data.processors.reward import RewardProcessor, ScoringProcessor, TrainingRewardProcessor
-from ..data.processors.sft import SFTProcessor
+from ..data.processors.sft import ILQLProcessor, SFTProcessor
 from ..data.sources import Rows, RowSource, open_source
 from ..data.values import Row
-from ..introspection import is_encoder_decoder
-from ..models.limits import row_limits
+from ..introspection import is_encoder_decoder, row_limits
 from ..models.loading import load_skeleton, load_tokenizer
 from ..packing.packed_batch import PackedBatch
 from ..trainers.arguments import OnlineArguments

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from transformers.utils import ADAPTER_CONFIG_NAME, ADAPTER_SAFE_WEIGHTS_NAME, ADAPTER_WEIGHTS_NAME
 
-from .failures import naming_failed_write
+from ..errors import naming_failed_write
 from .names import EXTRA_WEIGHTS, PICKLED_HEAD_NAME
 
 STAGING_NAME = "_saving"  # `Trainer` uploads nothing that starts with an underscore.

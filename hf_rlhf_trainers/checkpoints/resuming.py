@@ -78,7 +78,7 @@ def check_whole(folder: str | Path, need_optimizer: bool = True) -> None:
             saved.required(SCHEDULER_NAME)
 
 
-def check_engine(folder: str | Path, running: str | None) -> None:
+def check_backend(folder: str | Path, running: str | None) -> None:
     """Raise if the `running` distributed backend (`DeepSpeed`, `FSDP` or None) cannot read the saved optimizer."""
     wrote = _backend_of(folder)
     if wrote != running and has_optimizer(folder):

@@ -9,10 +9,8 @@ from contextlib import suppress
 from importlib import import_module
 
 from .. import __version__
-from ..checkpoints.failures import WriteError
 from ..data.errors import DataError, printable
-from ..models.errors import DivergenceError, ScoreError
-from ..rollouts.errors import RewardError
+from ..errors import DivergenceError, RewardError, ScoreError, WriteError
 from .usage import Parser, UsageError
 
 _COMMANDS = {

@@ -11,7 +11,7 @@ def run(command: str, description: str, flags: Sequence[str]) -> int:
     """Export, and print each way in which the stock class differs from the trained model."""
     parser = Parser(f"hf-rlhf {command}", description=description, argument_default=argparse.SUPPRESS)
     add = parser.add_argument
-    add("--model", required=True, help="a saved folder or a Hub name, in our layout or another library's")
+    add("--model", required=True, help="a saved folder or a Hub name, in our format or another library's")
     add("--output_dir", required=True, help="a new or empty folder")
     add("--task", choices=("reward", "language"), help="which model to write (default: the one that was trained)")
     add("--base_model", help="where an adapter's unquantised base is, if not where the adapter says")

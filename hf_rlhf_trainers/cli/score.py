@@ -16,7 +16,7 @@ def run(command: str, description: str, flags: Sequence[str]) -> int:
     """Print a line for each row as soon as it is scored, and a summary to standard error."""
     parser = Parser(f"hf-rlhf {command}", description=description, argument_default=argparse.SUPPRESS)
     add = parser.add_argument
-    add("--model", required=True, help="a reward model's folder or name, in our layout or another library's")
+    add("--model", required=True, help="a reward model's folder or name, in our format or another library's")
     add("--data", required=True, help="texts, conversations, pairs, ranked responses or a generated_predictions.jsonl")
     add("--columns", help="other names for columns, as in text=review")
     add("--data_encoding", help="the encoding of files that are not Unicode, such as cp1251")

@@ -12,8 +12,8 @@ import yaml
 from transformers import Seq2SeqTrainingArguments
 
 from .. import __version__
-from ..checkpoints.failures import naming_failed_write
 from ..dependencies import require
+from ..errors import naming_failed_write
 from ..trainers.arguments import BaseArguments
 from .config_file import read_config
 from .inputs import ModelInputs

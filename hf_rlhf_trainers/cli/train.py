@@ -11,10 +11,10 @@ from transformers import ProgressCallback, TrainerCallback, TrainerControl, Trai
 
 import hf_rlhf_trainers
 
-from ..checkpoints.failures import naming_failed_write
 from ..checkpoints.folder import SavedFolder
 from ..data.errors import printable
 from ..data.sources import check_source_name
+from ..errors import naming_failed_write
 from ..models.options import Loading
 from ..trainers.arguments import BaseArguments
 from ..trainers.base import BaseTrainer

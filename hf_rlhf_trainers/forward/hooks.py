@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from transformers import GradientCheckpointingLayer, PreTrainedModel
 
 from ..introspection import unwrap_peft
 
@@ -97,4 +97,25 @@ def in_eval_mode(model: nn.Module) -> Iterator[None]:
 def evaluating(model: nn.Module) -> Iterator[None]:
     """Run without dropout or gradients, and leave every module's mode and the random state as they were."""
     with in_eval_mode(model), torch.no_grad(), torch.random.fork_rng(devices=[]):
+        yield
+
+
+@contextmanager
+def without_dropout(model: nn.Module) -> Iterator[None]:
+    """Have `model` compute as it does in evaluation, even if its `train` is called, and still checkpoint its layers.
+
+    Setting every `nn.Dropout` to 0 would miss functional dropout, router jitter and int8's other kernel.
+    """
+    model.train()
+    layers = [each for each in model.modules() if isinstance(each, GradientCheckpointingLayer) and each.training]
+    with in_eval_mode(model), ExitStack() as stack:
+        model.training = True
+        for layer in layers:
+            layer.training = True  # Its children's mode stays, but OPT's and BART's layers drop by themselves.
+            for name, rate in vars(layer).items():
+                if "drop" in name and isinstance(rate, float):
+                    stack.callback(setattr, layer, name, rate)
+                    setattr(layer, name, 0.0)
+        vars(model)["train"] = lambda _mode=True: model
+        stack.callback(vars(model).pop, "train")
         yield

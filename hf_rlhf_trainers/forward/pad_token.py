@@ -9,8 +9,7 @@ from collections.abc import Collection, Iterable, Iterator
 
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
-from ..introspection import embedding_rows
-from ..wrapper import Model
+from ..introspection import Model, embedding_rows
 
 logger = logging.getLogger(__name__)
 

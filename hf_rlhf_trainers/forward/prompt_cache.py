@@ -14,9 +14,8 @@ from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from ..data.batches import TokenBatch
-from ..introspection import forward_parameters, unwrap_peft
+from ..introspection import Model, forward_parameters, unwrap_peft
 from ..packing.packed_batch import PackedBatch
-from ..wrapper import Model
 from .hooks import overriding
 from .readouts.base import PackedPass, Readout
 from .runner import ComputePath, ModelRunner

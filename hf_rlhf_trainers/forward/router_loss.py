@@ -8,10 +8,9 @@ import torch
 from torch import Tensor, nn
 from transformers.utils import ModelOutput
 
-from ..introspection import is_checkpointing, text_config, unwrap_peft
+from ..introspection import Model, is_checkpointing, text_config, unwrap_peft
 from ..losses.moe import router_aux_loss
 from ..packing.packed_batch import PackedBatch
-from ..wrapper import Model
 
 
 def has_experts(model: Model) -> bool:

@@ -13,9 +13,10 @@ from torch.distributed import ProcessGroup
 from ..data.batches import TokenBatch
 from ..distributed.collectives import all_gather_objects, all_reduce_max
 from ..distributed.sharding import has_shards
+from ..introspection import Model
 from ..kernels.attention.ring import ring_attention
 from ..packing.ring_slice import RingSlice
-from ..wrapper import Model, ModelWrapper
+from ..wrapper import ModelWrapper
 from .hooks import overriding
 from .probe import Probe
 from .readouts.base import ModelCall, Readout, Result

@@ -14,6 +14,15 @@ def clipped_policy_loss(
     return torch.where(clipped > plain, clipped, plain), clipped > plain
 
 
+def clipped_value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip: float) -> tuple[Tensor, Tensor]:
+    """Half the larger squared error of a value and of that value kept within `clip` of the old one; and which."""
+    values = values.float()
+    plain, clipped = (
+        (each - returns).square() / 2 for each in (values, values.clamp(old_values - clip, old_values + clip))
+    )
+    return torch.where(clipped > plain, clipped, plain), clipped > plain
+
+
 def kl_estimate(log_probs: Tensor, other_log_probs: Tensor) -> Tensor:
     """Never negative, and on average the KL divergence from the other distribution of the one that drew the actions."""
     log_ratio = other_log_probs.float() - log_probs.float()

@@ -1,5 +1,6 @@
 """What evaluation keeps of each example, for metrics and for the predictions file."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -53,3 +54,11 @@ def mean_loss(records: Sequence[EvalRecord]) -> float | None:
     )
     means = [total / count for total, count in terms if count]
     return sum(means) if means else None
+
+
+def perplexity(nll: float, tokens: int) -> float:
+    """The perplexity of `tokens` labels whose negative log-likelihoods sum to `nll`; infinite if it overflows."""
+    try:
+        return math.exp(nll / tokens)
+    except OverflowError:
+        return math.inf

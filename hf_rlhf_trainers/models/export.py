@@ -18,12 +18,10 @@ from ..checkpoints.names import HEAD_NAME
 from ..distributed.sharding import without_weights
 from ..forward.hooks import evaluating
 from ..forward.pad_token import separate_pad_token
-from ..introspection import is_encoder_decoder, is_peft_model, sample_batch, unwrap_head, unwrap_peft
-from ..wrapper import Model
-from .classes import has_classifier
+from ..introspection import Model, is_encoder_decoder, is_peft_model, sample_batch, unwrap_head, unwrap_peft
+from .classes import has_classifier, has_score_layer
 from .heads.base import ModelWithHead
 from .heads.reward_critic import RewardModel
-from .heads.stock_classifier import has_score_layer
 from .loading import load_language_model, load_processor_files, load_reward_model, load_tokenizer
 from .normalization import Normalization
 from .options import Loading

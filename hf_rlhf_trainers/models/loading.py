@@ -16,8 +16,8 @@ from ..checkpoints.folder import SavedFolder, is_name
 from ..checkpoints.formats import VALUE_HEAD, find_head, no_head_error
 from ..checkpoints.lineage import hub_options, source_of
 from ..distributed.sharding import without_weights
-from ..introspection import head_names, unwrap_peft
-from ..wrapper import InnerModel, Model
+from ..introspection import Model, head_names, unwrap_peft
+from ..wrapper import InnerModel
 from .classes import backbone_class, has_classifier, language_model_class
 from .heads.base import ModelWithHead
 from .heads.language import LanguageModelWithHead

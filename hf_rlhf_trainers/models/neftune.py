@@ -10,8 +10,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from ..introspection import is_encoder_decoder, unwrap_head, unwrap_peft
-from ..wrapper import Model
+from ..introspection import Model, is_encoder_decoder, unwrap_head, unwrap_peft
 
 
 @contextmanager

@@ -65,7 +65,7 @@ class PolicyWrapper(SavableWrapper):
             setattr(reference.config, _IS_COPY, True)
 
 
-def unwrapped(model: _Module) -> _Module | InnerModel:
+def unwrap_policy(model: _Module) -> _Module | InnerModel:
     """The model without a `PolicyWrapper` around it, and without the copy of its adapter that one has left in it."""
     inner = model.pretrained_model if isinstance(model, PolicyWrapper) else model
     if is_peft_model(inner):

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from ..distributed.collectives import all_gather_objects
 from ..distributed.sharding import has_shards, local_part
+from ..errors import DivergenceError
 from ..introspection import head_names, is_peft_model, unwrap_peft
-from .errors import DivergenceError
 
 logger = logging.getLogger(__name__)
 

@@ -22,8 +22,7 @@ from ..checkpoints.tensor_files import read_tensors, tensor_shapes
 from ..checkpoints.trainable import frozen_digest, load_trainable, origin
 from ..checkpoints.weights import absent_parameters
 from ..distributed.sharding import full_tensor, has_shards, loading_with, without_weights
-from ..introspection import head_names, is_language_model
-from ..wrapper import Model
+from ..introspection import Model, head_names, is_language_model
 from .normalization import Normalization
 from .options import Loading
 from .quantization import is_quantized, quantization_config, saved_quantization_config

@@ -5,8 +5,7 @@ from torch import nn
 from transformers import BitsAndBytesConfig
 
 from ..dependencies import require
-from ..introspection import unwrap_peft
-from ..wrapper import Model
+from ..introspection import Model, unwrap_peft
 from .precision import HALF, compute_in_fp32
 
 

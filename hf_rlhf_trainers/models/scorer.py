@@ -19,15 +19,13 @@ from ..data.processors.reward import RewardProcessor, ScoringProcessor, is_predi
 from ..data.ranking import Ranking
 from ..data.records import Content
 from ..data.sources import RowSource
+from ..errors import ScoreError
 from ..forward.hooks import evaluating, exclusively
 from ..forward.readouts.scores import row_scores, score_readout
 from ..forward.runner import SWITCHED_OFF, ComputePath, ModelRunner
-from ..introspection import context_length
+from ..introspection import Model, context_length, row_limits
 from ..metrics.output_files import scores_row
-from ..wrapper import Model
-from .errors import ScoreError
 from .heads.base import ModelWithHead
-from .limits import row_limits
 from .loading import load_reward_model, load_tokenizer
 from .normalization import Normalization
 from .options import Loading

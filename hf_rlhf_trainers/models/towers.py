@@ -4,10 +4,7 @@ from collections.abc import Callable
 
 from torch import nn
 from transformers import AutoModelForCausalLM, PreTrainedModel
-from transformers.models.auto.modeling_auto import (
-    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
-    MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES,
-)
+from transformers.models.auto import modeling_auto as auto
 
 from ..distributed.sharding import without_weights
 from ..introspection import head_names, is_encoder_decoder, is_language_model, text_config, unwrap_peft
@@ -87,8 +84,8 @@ def has_text_only_class(model: PreTrainedModel) -> bool:
     """Whether `model` is a language model with towers, and `AutoModelForCausalLM` opens its folder without them."""
     if not tower_names(model) or not is_language_model(model):
         return False
-    text_class = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(model.config.model_type)
-    return text_class is not None and text_class != MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES.get(model.config.model_type)
+    own_class = auto.MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES.get(model.config.model_type)
+    return auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(model.config.model_type) not in (None, own_class)
 
 
 def drop_towers(model: PreTrainedModel) -> None:

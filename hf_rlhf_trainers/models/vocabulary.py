@@ -10,8 +10,15 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ..checkpoints.lineage import vocabulary_as_loaded
 from ..distributed.sharding import full_tensor, is_sharded
-from ..introspection import embedding_rows, id_list, is_encoder_decoder, is_language_model, is_peft_model, unwrap_peft
-from ..wrapper import Model
+from ..introspection import (
+    Model,
+    embedding_rows,
+    id_list,
+    is_encoder_decoder,
+    is_language_model,
+    is_peft_model,
+    unwrap_peft,
+)
 from .loading import own_tokenizer
 
 logger = logging.getLogger(__name__)

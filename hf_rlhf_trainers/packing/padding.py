@@ -1,22 +1,53 @@
 """Reading and moving the real tokens of padded rows."""
 
+from collections.abc import Mapping, Sequence
+from typing import Any
+
 import torch
 from torch import Tensor
 
 
-def at_last_token(values: Tensor, real: Tensor) -> Tensor:
-    """Pick from `values` [rows, width] at the last position where `real` [rows, width] is true."""
-    last = (real * torch.arange(real.shape[1], device=real.device)).argmax(1, keepdim=True)
+def at_last_token(values: Tensor, mask: Tensor) -> Tensor:
+    """Pick from `values` [rows, width] at the last position where `mask` [rows, width] is true."""
+    last = (mask * torch.arange(mask.shape[1], device=mask.device)).argmax(1, keepdim=True)
     return values.gather(1, last).squeeze(1)
 
 
-def padding_last(values: Tensor, real: Tensor) -> Tensor:
+def padding_last(values: Tensor, mask: Tensor) -> Tensor:
     """Move each row's real entries of `values` [rows, width] to its start; [rows, the longest row's length]."""
-    return values.gather(1, (~real).byte().argsort(dim=1, stable=True)[:, : int(real.sum(1).max())])
+    return values.gather(1, (~mask).byte().argsort(dim=1, stable=True)[:, : int(mask.sum(1).max())])
 
 
-def in_place_of(real: Tensor, values: Tensor) -> Tensor:
+def in_place_of(mask: Tensor, values: Tensor) -> Tensor:
     """Undo `padding_last` for `values` [rows, length, ...], giving [rows, width, ...] with 0 at padding."""
-    rows = torch.arange(len(real), device=values.device)[:, None]
-    moved = values[rows, (real.cumsum(1) - 1).clamp(min=0).to(values.device)]
-    return moved.masked_fill(~real.to(values.device).view(*real.shape, *[1] * (values.dim() - 2)), 0)
+    rows = torch.arange(len(mask), device=values.device)[:, None]
+    moved = values[rows, (mask.cumsum(1) - 1).clamp(min=0).to(values.device)]
+    return moved.masked_fill(~mask.to(values.device).view(*mask.shape, *[1] * (values.dim() - 2)), 0)
+
+
+def unpack_rows(
+    input_ids: Tensor, attention_mask: Tensor, lengths: Sequence[int] | Tensor, inputs: Mapping[str, Any]
+) -> tuple[Tensor, Tensor, dict[str, Any]]:
+    """Turn `input_ids` [1, N], its mask and other inputs of that shape into right-padded rows [rows, longest].
+
+    Only ids are padded here. The fast path packs them again, with every shared prefix once.
+    """
+    lengths = torch.as_tensor(lengths, device=input_ids.device).flatten()
+    if len(input_ids) != 1 or "decoder_input_ids" in inputs:
+        raise ValueError("With packed_seq_lens, input_ids must be one row [1, N], and the only sequence of tokens.")
+    if len(lengths) == 0 or lengths.min() < 1 or lengths.sum() != attention_mask.sum():
+        raise ValueError(
+            f"packed_seq_lens must be positive and add up to the {int(attention_mask.sum())} real tokens; "
+            f"got {lengths.tolist()}."
+        )
+    rows = torch.arange(int(lengths.max()), device=lengths.device) < lengths[:, None]
+
+    def unpacked(value: Tensor) -> Tensor:
+        is_per_token = value.shape == attention_mask.shape
+        return value.new_zeros(rows.shape).masked_scatter(rows, value[attention_mask]) if is_per_token else value
+
+    # Positions that restart with each row say nothing new, and would keep the batch off the fast path.
+    inputs = {name: unpacked(value) if isinstance(value, Tensor) else value for name, value in inputs.items()}
+    if "position_ids" in inputs and torch.equal(inputs["position_ids"], (rows.cumsum(1) - 1) * rows):
+        del inputs["position_ids"]
+    return unpacked(input_ids), rows, inputs

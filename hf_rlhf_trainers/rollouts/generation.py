@@ -14,8 +14,7 @@ from ..distributed.collectives import equal_passes
 from ..distributed.sharding import has_shards
 from ..forward.prompt_cache import PromptCache
 from ..forward.runner import ModelRunner
-from ..introspection import context_length, id_list, is_encoder_decoder, text_config, unwrap_peft, virtual_tokens
-from ..wrapper import Model
+from ..introspection import Model, context_length, id_list, is_encoder_decoder, text_config, unwrap_peft, virtual_tokens
 
 Options = dict[str, Any]
 """Keywords for `generate`."""

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from ..data.errors import short
 from ..data.values import LARGEST_FP32
 from ..distributed.sharding import loading_whole
+from ..errors import RewardError
 from ..models.scorer import RewardScorer
-from .errors import RewardError
 from .types import Episode
 
 
@@ -124,7 +124,7 @@ def _name(source: object) -> str:
 
 def _as_function(source: object, device: torch.device) -> Callable[..., object]:
     if isinstance(source, str | os.PathLike):
-        with loading_whole():  # Each process scores its own episodes, outside the engine.
+        with loading_whole():  # Each process scores its own episodes, outside the distributed backend.
             source = RewardScorer.from_pretrained(os.fspath(source), device=device)
     if isinstance(source, nn.Module) or not callable(source):
         raise TypeError(

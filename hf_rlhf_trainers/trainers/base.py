@@ -19,24 +19,22 @@ from transformers import Trainer, TrainerCallback, TrainingArguments, set_seed
 from transformers.data.data_collator import DataCollator
 from transformers.trainer_utils import EvalLoopOutput, TrainOutput
 
-from ..checkpoints.failures import naming_failed_write
 from ..checkpoints.folder import SavedFolder
 from ..data.batches import TokenBatch, split_columns
 from ..data.preprocess import EncodedStream
 from ..data.sources import Rows
 from ..distributed.context import ParallelContext
-from ..forward.hooks import overriding
+from ..errors import naming_failed_write
+from ..forward.hooks import overriding, without_dropout
 from ..forward.readouts.base import Readout
 from ..forward.readouts.language import LogProbs, with_valid_ids
 from ..forward.router_loss import router_loss_coefficient
 from ..forward.runner import DIRECT_CALL, SWITCHED_OFF, ComputePath, ModelRunner
-from ..introspection import check_reentrant_checkpointing, forward_parameters, is_encoder_decoder
+from ..introspection import Model, check_reentrant_checkpointing, forward_parameters, is_encoder_decoder
 from ..losses.terms import Loss
 from ..metrics.output_files import PREDICTIONS_NAME, write_predictions
-from ..metrics.perplexity import perplexity
-from ..metrics.records import EvalRecord, EvalRecords, Predictions, mean_loss
+from ..metrics.records import EvalRecord, EvalRecords, Predictions, mean_loss, perplexity
 from ..metrics.tracker import MetricTracker
-from ..models.dropout import without_dropout
 from ..models.heads.policy import PolicyWithValueHead
 from ..models.migration import match_checkpoint
 from ..models.neftune import neftune
@@ -44,9 +42,9 @@ from ..models.options import AdapterConfig
 from ..models.precision import check_finite
 from ..models.processor_files import share_template
 from ..models.towers import tower_names
-from ..wrapper import Model, ModelWrapper
+from ..wrapper import ModelWrapper
 from .arguments import BaseArguments, own_value
-from .components.checkpointer import Checkpointer
+from .components.checkpointer import Checkpointer, CheckpointPart, stream_position
 from .components.critic import Critic, GivenModel
 from .components.data_kinds import SFTPipeline
 from .components.divergence import DivergenceGuard
@@ -54,10 +52,8 @@ from .components.frozen_weights import FrozenWeights, check_optimizer
 from .components.model_kinds import ModelKind, Policy, PolicyKind
 from .components.model_saver import ModelSaver
 from .components.model_setup import ModelSource, prepare_model, tokenizer_of
-from .components.parts import CheckpointPart
 from .components.pipeline import DataPipeline, Sources, Split, rows_of
 from .components.reference import Reference
-from .components.streams import stream_position
 from .validation import complete_arguments, refuse_options
 
 logger = logging.getLogger(__name__)

@@ -25,12 +25,12 @@ from ..rollouts.schedule import BatchPlan, SizedSchedule
 from ..rollouts.types import Advantages, Rollout, RolloutBatch, RolloutShape
 from .arguments import OnlineArguments
 from .base import BaseTrainer, Inputs, StepResult
+from .components.checkpointer import CheckpointPart
 from .components.critic import Critic, GivenModel
 from .components.data_kinds import PromptPipeline
 from .components.episodes import EpisodeSampler
 from .components.model_kinds import ModelKind, PolicyKind
 from .components.model_setup import ModelSource
-from .components.parts import CheckpointPart
 from .components.rollout_manager import RolloutManager
 from .validation import check_ranges
 

@@ -14,12 +14,11 @@ from ..data.batches import PreferenceBatch, TokenBatch
 from ..forward.readouts.base import Readout
 from ..forward.readouts.scores import row_scores, score_readout
 from ..forward.router_loss import router_loss_coefficient, router_losses
-from ..introspection import forward_parameters
+from ..introspection import Model, forward_parameters
 from ..losses.preference import ABSENT, bradley_terry_loss
 from ..losses.terms import Loss
 from ..models.normalization import Normalization
 from ..models.options import Loading
-from ..wrapper import Model
 from .arguments import RewardArguments, loading_options, own_value
 from .components.data_kinds import RewardPipeline
 from .components.model_kinds import RewardKind

@@ -22,8 +22,7 @@ from ..forward.readouts.language import CrossEntropy, TokenOutputs, with_valid_i
 from ..introspection import is_encoder_decoder, is_language_model
 from ..kernels.cross_entropy import IGNORE_INDEX, row_negative_log_likelihood
 from ..losses.terms import Loss
-from ..metrics.perplexity import perplexity
-from ..metrics.records import EvalRecord, Predictions
+from ..metrics.records import EvalRecord, Predictions, perplexity
 from ..models.heads.policy import PolicyWithValueHead
 from ..models.options import AdapterConfig
 from ..wrapper import ModelWrapper

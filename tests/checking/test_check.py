@@ -73,7 +73,7 @@ def test_prompts_and_empty_answers_are_found_in_every_format(model):
 
 
 def test_formats_are_named_and_trained_tokens_marked(model):
-    rows = samples.chat_demonstrations("a", "b")
+    rows = samples.chat_examples("a", "b")
     report = check_data("sft", model, list(rows.values()), show=9)
     assert report.layouts == dict.fromkeys(rows, 1)
     assert set(report.examples.values()) == {r"<|start|>user\na<|end|>\n<|start|>assistant\n⟦b<|end|>⟧\n"}

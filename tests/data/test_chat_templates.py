@@ -14,7 +14,7 @@ from hf_rlhf_trainers.data.processors.reward import RewardProcessor
 from hf_rlhf_trainers.data.processors.sft import SOURCE_COLUMN, SFTProcessor
 
 from .. import tiny
-from ..samples import demonstrate, jsonl, labelled_texts, say
+from ..samples import jsonl, labelled_texts, say, sft_example
 
 TURNS = [
     say("system", "very good"),
@@ -63,7 +63,7 @@ def test_a_template_without_a_system_role_gets_it_in_the_users_turn(template):
 )
 def test_what_a_template_would_lose_is_an_error(template, turn, message):
     with pytest.raises(DataError, match=message):
-        demonstrate(
+        sft_example(
             {"messages": [say("user", "a"), turn, say("assistant", "b")]}, tiny.tokenizer(chat_template=template)
         )
 
@@ -80,13 +80,13 @@ def test_unwritten_tools_and_a_missing_terminator_give_a_warning():
 def test_the_trained_tokens_can_be_the_last_answer_or_all():
     tokenizer = tiny.tokenizer()
     answers, last, every = (
-        demonstrate({"messages": TURNS}, tokenizer, train_on=how) for how in ("answers", "last_answer", "all")
+        sft_example({"messages": TURNS}, tokenizer, train_on=how) for how in ("answers", "last_answer", "all")
     )
     assert answers["input_ids"] == last["input_ids"] == every["input_ids"] == every["labels"]
     assert labelled_texts(last, tokenizer) == ["dog<|end|>"]
-    assert demonstrate(answers, train_on="last_answer") == last
+    assert sft_example(answers, train_on="last_answer") == last
     with pytest.raises(ValueError, match="decoder-only"):
-        demonstrate({"messages": TURNS}, encoder_decoder=True, train_on="all")
+        sft_example({"messages": TURNS}, encoder_decoder=True, train_on="all")
 
 
 @pytest.mark.parametrize("train_on", ["answers", "last_answer", "all"])
@@ -97,7 +97,7 @@ def test_every_turns_prompt_has_the_same_tokens_in_training_and_generation(templ
     # The second template ends its prompt with a space, which would join the answer's first word in one token.
     tokenizer, generator = tiny.tokenizer("<s> $A", chat_template=template), random.Random(0)
     turns = [say(role, tiny.words(generator, 1, 4).strip()) for role in ["user", "assistant"] * 3]
-    trained = demonstrate({"messages": turns}, tokenizer, train_on=train_on)["input_ids"]
+    trained = sft_example({"messages": turns}, tokenizer, train_on=train_on)["input_ids"]
     evaluate = SFTProcessor(tokenizer, Limits(), training=False, train_on=train_on)
     for end in (1, 3, 5):
         rows = ({"prompt": turns[:end]}, {"messages": turns[:end]}, {"messages": turns[: end + 1]})
@@ -221,7 +221,7 @@ def test_generation_stops_at_a_terminator_that_is_a_token_or_text(terminator):
 
 def test_a_turn_with_weight_zero_is_not_learnt():
     turns = [*TURNS[:2], {**TURNS[2], "weight": 0}, *TURNS[3:]]
-    assert labelled_texts(demonstrate({"messages": turns}), tiny.tokenizer()) == ["dog<|end|>"]
+    assert labelled_texts(sft_example({"messages": turns}), tiny.tokenizer()) == ["dog<|end|>"]
 
 
 class Stream(torch.utils.data.IterableDataset):

@@ -13,7 +13,7 @@ from hf_rlhf_trainers.data.ranking import Ranking
 from hf_rlhf_trainers.data.records import Record
 
 from .. import samples, tiny
-from ..samples import demonstrate, labelled_texts, say, shared
+from ..samples import labelled_texts, say, sft_example, shared
 from ..tiny import BOS, EOS
 
 BOS_TEMPLATE = "{{ bos_token }}" + tiny.CHATML.replace("<|end|>", "</s>")
@@ -29,7 +29,7 @@ def test_alpaca_with_every_field():
     record = read_record(row, ranking=False)
     turns = [say("system", "s"), say("user", "q"), say("assistant", "r"), say("user", "a\nb"), say("assistant", "c")]
     assert (record.wholes(), record.format, record.other_columns) == ([turns], "Alpaca", {"text": "unused"})
-    assert labelled_texts(demonstrate(row), tiny.tokenizer()) == ["r<|end|>", "c<|end|>"]
+    assert labelled_texts(sft_example(row), tiny.tokenizer()) == ["r<|end|>", "c<|end|>"]
 
 
 def test_sharegpt_with_tools():
@@ -110,12 +110,12 @@ def test_every_format_of_an_sft_example_labels_its_answer_and_eos_and_survives_c
         {"input_ids": ids, "completion_mask": mask},
     ]
     rows = [
-        *samples.text_demonstrations(prompt, answer).values(),
-        *samples.chat_demonstrations(prompt, answer).values(),
+        *samples.text_examples(prompt, answer).values(),
+        *samples.chat_examples(prompt, answer).values(),
     ]
 
     for row in rows + tokenized:
-        whole, cut = (SFTDataCollator(tokenizer)([demonstrate(row, tokenizer, limit)]) for limit in (None, max_length))
+        whole, cut = (SFTDataCollator(tokenizer)([sft_example(row, tokenizer, limit)]) for limit in (None, max_length))
         assert whole["labels"][whole["labels"] != -100].tolist() == answer_ids
         kept = cut["labels"][0, 1:][cut["labels"][0, 1:] != -100].tolist()
         assert 0 < len(kept) < cut["input_ids"].shape[1] <= max_length

@@ -13,7 +13,7 @@ from hf_rlhf_trainers.data.processors.reward import RewardProcessor, TrainingRew
 from hf_rlhf_trainers.data.sources import RowSource
 
 from .. import tiny
-from ..samples import demonstrate, labelled_texts, say
+from ..samples import labelled_texts, say, sft_example
 from ..tiny import BOS, EOS
 
 
@@ -48,7 +48,7 @@ class TestPairwiseCollator:
 
 def test_with_pad_equal_to_eos_the_real_eos_keeps_its_label():
     tokenizer = tiny.tokenizer(pad="</s>")
-    batch = SFTDataCollator(tokenizer)([demonstrate({"text": " cat"}, tokenizer), {"input_ids": [7, 8, EOS]}])
+    batch = SFTDataCollator(tokenizer)([sft_example({"text": " cat"}, tokenizer), {"input_ids": [7, 8, EOS]}])
     assert batch["input_ids"][0, 1:].tolist() == [EOS, EOS]
     assert batch["labels"][:, 1:].tolist() == [[EOS, -100], [8, EOS]]
     assert batch["attention_mask"].tolist() == [[1, 1, 0], [1, 1, 1]]
@@ -61,9 +61,9 @@ def test_bos_and_eos_appear_once(frame, opening, closing):
     prompt, completion = opening + "the cat", " sat" + closing
     expected = [BOS] * bool(frame or opening) + tokenizer.encode("the cat sat", add_special_tokens=False) + [EOS]
 
-    row = demonstrate({"prompt": prompt, "completion": completion}, tokenizer)
+    row = sft_example({"prompt": prompt, "completion": completion}, tokenizer)
     assert (row["input_ids"], labelled_texts(row, tokenizer)) == (expected, [" sat</s>"])
-    assert demonstrate({"text": prompt + completion}, tokenizer)["input_ids"] == expected
+    assert sft_example({"text": prompt + completion}, tokenizer)["input_ids"] == expected
     assert RewardProcessor(tokenizer, Limits())({"text": prompt + completion}).row["input_ids"] == expected
 
 
@@ -79,7 +79,7 @@ def sentencepiece_tokenizer():
 @pytest.mark.parametrize(("prompt", "completion"), [("the c", "at sat"), ("the ", "cat"), ("the cat", "")])
 def test_no_token_straddles_the_end_of_the_prompt(make_tokenizer, prompt, completion):
     tokenizer = make_tokenizer()
-    row, prompt_ids = demonstrate({"prompt": prompt, "completion": completion}, tokenizer), tokenizer.encode(prompt)
+    row, prompt_ids = sft_example({"prompt": prompt, "completion": completion}, tokenizer), tokenizer.encode(prompt)
     assert row["input_ids"][: len(prompt_ids)] == prompt_ids
     assert row["labels"].count(-100) == len(prompt_ids)
     assert tokenizer.decode(row["input_ids"]) == prompt + completion + "</s>"
@@ -125,10 +125,10 @@ TEMPLATES = {
 def test_labels_cover_the_assistants_turns_and_terminators_only(name):
     template, expected = TEMPLATES[name]
     tokenizer = tiny.tokenizer("<s> $A", chat_template=template)
-    row = demonstrate({"messages": CONVERSATION}, tokenizer)
+    row = sft_example({"messages": CONVERSATION}, tokenizer)
     assert labelled_texts(row, tokenizer) == expected
     assert row["input_ids"] == tokenizer.apply_chat_template(CONVERSATION, return_dict=False)
-    split = demonstrate({"prompt": CONVERSATION[:4], "completion": CONVERSATION[4:]}, tokenizer)
+    split = sft_example({"prompt": CONVERSATION[:4], "completion": CONVERSATION[4:]}, tokenizer)
     assert labelled_texts(split, tokenizer) == expected[1:]
 
 
@@ -136,7 +136,7 @@ def test_a_template_that_drops_earlier_reasoning():
     content = "{{ m.content if loop.last else m.content.split('</think>')[-1] }}"
     tokenizer = tiny.tokenizer(chat_template=tiny.CHATML.replace("{{ m.content }}", content))
     turns = [say("user", "a"), say("assistant", "<think>cat</think>dog")] * 2
-    row = demonstrate({"messages": turns}, tokenizer)
+    row = sft_example({"messages": turns}, tokenizer)
     assert labelled_texts(row, tokenizer) == ["dog<|end|>", "<think>cat</think>dog<|end|>"]
 
 
@@ -151,14 +151,14 @@ def test_tool_calls_are_learnt_and_tool_results_are_not():
         say("tool", "b"),
         say("assistant", "c"),
     ]
-    row = demonstrate(datasets.Dataset.from_list([{"messages": turns, "tools": '[{"name": "cat"}]'}])[0], tokenizer)
+    row = sft_example(datasets.Dataset.from_list([{"messages": turns, "tools": '[{"name": "cat"}]'}])[0], tokenizer)
     assert labelled_texts(row, tokenizer) == ["call cat<|end|>", "c<|end|>"]
     assert tokenizer.decode(row["input_ids"]).startswith("cat<|start|>")
 
 
 def test_a_tokenizer_without_a_template_gets_a_plain_one(notices):
     tokenizer = tiny.tokenizer("<s> $A", chat_template=None)
-    row = demonstrate({"messages": CONVERSATION[1:]}, tokenizer)
+    row = sft_example({"messages": CONVERSATION[1:]}, tokenizer)
     text = "<s>User: the cat\n\nAssistant: the cat</s>\n\nUser: a dog\n\nAssistant: ran today</s>"
     assert tokenizer.decode(row["input_ids"]) == text
     assert labelled_texts(row, tokenizer) == [" the cat</s>", " ran today</s>"]
@@ -196,7 +196,7 @@ def test_truncation_keeps_answers_and_differences():
             assert (ids[0], tokenizer.decode(ids[-2:]), len(ids) <= max_length) == (BOS, word + "</s>", True)
 
         answer = [*tokenizer.encode(row["chosen"], add_special_tokens=False), EOS]
-        cut = demonstrate({"prompt": row["prompt"], "completion": row["chosen"]}, tokenizer, max_length)
+        cut = sft_example({"prompt": row["prompt"], "completion": row["chosen"]}, tokenizer, max_length)
         kept = [label for label in cut["labels"] if label != -100]
         assert len(cut["input_ids"]) == len(cut["labels"]) <= max_length
         assert cut["input_ids"][0] == BOS
@@ -206,7 +206,7 @@ def test_truncation_keeps_answers_and_differences():
 
 def test_an_encoder_decoder_gets_the_prompt_and_the_answer_apart():
     tokenizer = tiny.tokenizer("$A </s>")
-    row = demonstrate({"prompt": "the cat sat on", "completion": " a mat"}, tokenizer, 4, encoder_decoder=True)
+    row = sft_example({"prompt": "the cat sat on", "completion": " a mat"}, tokenizer, 4, encoder_decoder=True)
     assert (tokenizer.decode(row["input_ids"]), tokenizer.decode(row["labels"])) == ("the cat sat</s>", " a mat</s>")
 
 
@@ -254,7 +254,7 @@ def test_a_bad_row_is_named_with_its_error(row, message):
 )
 def test_a_row_with_nothing_to_learn_is_an_error(row):
     with pytest.raises(DataError, match="completion"):
-        demonstrate(row)
+        sft_example(row)
 
 
 def test_each_trainer_reads_its_own_columns_of_a_row_that_has_both():
@@ -263,7 +263,7 @@ def test_each_trainer_reads_its_own_columns_of_a_row_that_has_both():
         {"prompt": "the cat", "chosen": good, "rejected": bad, "messages": good},
         RewardProcessor(tiny.tokenizer(), Limits()),
     )
-    assert demonstrate(row) == demonstrate({"messages": good})
+    assert sft_example(row) == sft_example({"messages": good})
     assert encode(row) == encode({"chosen": good, "rejected": bad})
     with pytest.raises(DataError, match="`chosen` holds None"):
         encode({**row, "chosen": None, "rejected": None})

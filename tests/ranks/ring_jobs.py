@@ -12,7 +12,7 @@ from hf_rlhf_trainers import CriticModel, RewardArguments, RewardModel, RewardTr
 from hf_rlhf_trainers.packing import ring_slice
 
 from .. import tiny
-from . import engines
+from . import backends
 
 DYNAMIC_ROPE = {
     "max_position_embeddings": 16,
@@ -58,7 +58,7 @@ def assert_equals_rows_alone(model, rows, group, tolerance=1e-4):
         )
 
 
-def models_match_one_row_at_a_time(_engine):
+def models_match_one_row_at_a_time(_backend):
     for group in ring_groups():
         rows = tiny.branching_rows(seed=distributed.get_global_rank(group, 0))  # Each ring has a batch of its own.
         for model_class in (RewardModel, CriticModel):
@@ -73,7 +73,7 @@ def models_match_one_row_at_a_time(_engine):
             assert_equals_rows_alone(built(CriticModel), rows, group, tolerance=0.06)
 
 
-def any_layout_and_window_match(_engine):
+def any_layout_and_window_match(_backend):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(ring_slice, "_WINDOW_TILE", 2)
         for group in ring_groups():
@@ -84,7 +84,7 @@ def any_layout_and_window_match(_engine):
                 assert_equals_rows_alone(model, rows, group)
 
 
-def saved_bytes_fall_with_the_ring(_engine):
+def saved_bytes_fall_with_the_ring(_backend):
     model, ids = built(RewardModel), torch.randint(5, tiny.VOCABULARY, (1, 2048))
     weights = {weight.data_ptr() for weight in model.parameters()}
 
@@ -103,9 +103,9 @@ def saved_bytes_fall_with_the_ring(_engine):
         assert saved_bytes(group) < 1.1 * saved_bytes(None) / distributed.get_world_size(group)
 
 
-def noise_has_the_rows_bound_and_differs_between_ranks(engine):
+def noise_has_the_rows_bound_and_differs_between_ranks(backend):
     model, rows, noises = tiny.language_model(), [{"input_ids": [7] * 50}], []
-    args = engines.arguments(engine, SFTArguments, ring_attention_size=2, neftune_noise_alpha=5.0, max_steps=1)
+    args = backends.arguments(backend, SFTArguments, ring_attention_size=2, neftune_noise_alpha=5.0, max_steps=1)
     clean = model.get_input_embeddings().weight[7].detach().clone()
     trainer = SFTTrainer(model, args, train_dataset=rows * 8)
     assert trainer.compute_path.fast
@@ -117,7 +117,7 @@ def noise_has_the_rows_bound_and_differs_between_ranks(engine):
     assert not torch.allclose(first, second, atol=0.01)
 
 
-def what_cannot_work_is_refused(engine):
+def what_cannot_work_is_refused(backend):
     group, ids = ring_groups()[0], torch.tensor([[5, 6, 7]])
     with pytest.raises(ValueError, match="must be given the same batch"):
         built(RewardModel)(ids + distributed.get_rank(), ring_group=group)
@@ -125,22 +125,22 @@ def what_cannot_work_is_refused(engine):
         built(RewardModel, attention_dropout=0.1)(ids, ring_group=group)
     with pytest.raises(ValueError, match=r"needs the fast path.*return_output"):
         built(RewardModel)(ids, ring_group=group, return_output=True)
-    args = engines.arguments(engine, RewardArguments, ring_attention_size=2)
+    args = backends.arguments(backend, RewardArguments, ring_attention_size=2)
     with pytest.raises(ValueError, match="needs the fast path"):
         RewardTrainer(
             tiny.reward_model("bloom"), args, train_dataset=tiny.pairs(), processing_class=tiny.tokenizer()
         ).train()
     with pytest.raises(ValueError, match="must divide the number of processes"):
-        RewardTrainer(tiny.reward_model(), engines.arguments(engine, RewardArguments, ring_attention_size=3))
+        RewardTrainer(tiny.reward_model(), backends.arguments(backend, RewardArguments, ring_attention_size=3))
 
 
-def a_ring_shares_shuffled_and_streamed_batches(engine):
+def a_ring_shares_shuffled_and_streamed_batches(backend):
     """Rings divide the rows among them, and the trainer counts each once."""
     rows = [{"input_ids": [5 + number] * 4} for number in range(16)]
     for dataset in (rows, Dataset.from_list(rows).to_iterable_dataset(num_shards=4)):
         steps = 16 // distributed.get_world_size()
         settings = {"per_device_train_batch_size": 2, "max_steps": steps, "include_num_input_tokens_seen": "all"}
-        args, seen = engines.arguments(engine, SFTArguments, ring_attention_size=2, **settings), []
+        args, seen = backends.arguments(backend, SFTArguments, ring_attention_size=2, **settings), []
 
         class Watching(SFTTrainer):
             def training_step(self, model, inputs, num_items_in_batch=None, seen=seen):

@@ -33,12 +33,12 @@ from hf_rlhf_trainers.models.loading import load_language_model, load_reward_mod
 
 from .. import online, tiny
 from ..online import preferences
-from . import engines
+from . import backends
 
 STEP_ROWS = 8
 
 
-def demonstrations(count, encoder_decoder):
+def sft_examples(count, encoder_decoder):
     """The first rank's first batch has no labels at all."""
     rows = tiny.tokenized(count, encoder_decoder)
     return [{**row, "labels": [-100] * len(row["labels"])} for row in rows[:2]] + rows[2:]
@@ -59,7 +59,7 @@ class Run:
     kind: str = "llama"
     config: dict = field(default_factory=dict)
     settings: dict = field(default_factory=dict)
-    engine_options: dict = field(default_factory=dict)
+    backend_options: dict = field(default_factory=dict)
     ring: int = 1
     fast: bool = True
     whole_batches: bool = False
@@ -87,8 +87,8 @@ class Run:
             return AutoModelForSeq2SeqLMWithILQLHeads if self.kind == "t5" else AutoModelForCausalLMWithILQLHeads
         return AutoModelForSeq2SeqLMWithValueHead if self.kind == "t5" else AutoModelForCausalLMWithValueHead
 
-    def trainer(self, engine, name, source="base", **settings):
-        is_whole = engine is None or self.whole_batches
+    def trainer(self, backend, name, source="base", **settings):
+        is_whole = backend is None or self.whole_batches
         batches = 1 if is_whole else 2 * torch.distributed.get_world_size() // self.ring
         settings |= {
             "per_device_train_batch_size": STEP_ROWS // batches,
@@ -97,10 +97,10 @@ class Run:
         settings |= {"per_device_eval_batch_size": 2, "train_sampling_strategy": "sequential", "max_steps": 4}
         # Adam would otherwise blow the rounding in a gradient of zero up to a whole step.
         settings |= {"learning_rate": 1e-2, "adam_epsilon": 1e-3, "save_strategy": "steps", "save_steps": 2}
-        settings |= {"output_dir": f"{self.folder}/{name}", "ring_attention_size": 1 if engine is None else self.ring}
+        settings |= {"output_dir": f"{self.folder}/{name}", "ring_attention_size": 1 if backend is None else self.ring}
         trainer_class, arguments_class, rows, own_settings = self._task()
-        args = engines.arguments(
-            engine, arguments_class, self.engine_options, **settings | own_settings | self.settings
+        args = backends.arguments(
+            backend, arguments_class, self.backend_options, **settings | own_settings | self.settings
         )
         model, options = f"{self.folder}/{source}", {"train_dataset": rows, "eval_dataset": self.held_out}
         if self.task in ("ppo", "grpo"):
@@ -131,7 +131,7 @@ class Run:
             settings = {"num_ppo_epochs": 3, "max_completion_length": 5, "per_device_rollout_batch_size": 3}
             settings |= {"scale_rewards": True, "kl_target": 0.1, "kl_horizon": 10, "entropy_coef": 0.01}
             return PPOTrainer, PPOArguments, online.PROMPTS[:9], settings
-        rows, settings = demonstrations(20, self.kind == "t5"), {"predict_with_generate": True, "max_new_tokens": 4}
+        rows, settings = sft_examples(20, self.kind == "t5"), {"predict_with_generate": True, "max_new_tokens": 4}
         if self.task == "sft":
             return SFTTrainer, SFTArguments, rows, settings
         rows = [{**row, "reward": number % 3} for number, row in enumerate(tiny.tokenized(20, self.kind == "t5"))]
@@ -141,30 +141,30 @@ class Run:
     def held_out(self):
         return preferences(5) if self.task in ("reward", "dpo") else online.EPISODES[:5]
 
-    def __call__(self, engine):
+    def __call__(self, backend):
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(cross_entropy, "CHUNK_TOKENS", 6)  # So that the ranks have different numbers of chunks.
-            return self._run(engine, "one" if engine is None else "many")
+            return self._run(backend, "one" if backend is None else "many")
 
-    def _run(self, engine, name):
+    def _run(self, backend, name):
         best = {"eval_strategy": "steps", "eval_steps": 2, "load_best_model_at_end": True}
-        trainer = self.trainer(engine, name, metric_for_best_model="earliness", **best)
+        trainer = self.trainer(backend, name, metric_for_best_model="earliness", **best)
         loaded_sharded = all(weight.numel() == 0 for weight in trainer.model.get_input_embeddings().parameters(False))
         trainer.train()
         result = {"ranks": trainer.args.world_size, "fast": trainer.compute_path.fast, "logs": comparable_logs(trainer)}
         trainer.save_model()
         trainer.save_predictions(trainer.predict(self.held_out[:3]))
-        if engine is not None:
-            result["sharded"] = engines.sharded_parts(trainer)
-            assert loaded_sharded == (engine == "zero3")
-            resumed = self.trainer(engine, "resumed")
+        if backend is not None:
+            result["sharded"] = backends.sharded_parts(trainer)
+            assert loaded_sharded == (backend == "zero3")
+            resumed = self.trainer(backend, "resumed")
             resumed.train(resume_from_checkpoint=f"{self.folder}/many/checkpoint-2")
             resumed.save_model()
-            rounding = rounding_on_resume(engine, trainer.args.world_size)
+            rounding = rounding_on_resume(backend, trainer.args.world_size)
             assert tiny.logged(resumed) == pytest.approx(tiny.logged(trainer), rel=rounding, abs=0)
         return result
 
-    def check(self, engine, results):
+    def check(self, backend, results):
         """Compare each rank's result, and the files, with those of one process."""
         expected, folder = self(None), Path(self.folder)
         logs = [pytest.approx(entry, rel=1e-4, abs=1e-4) for entry in expected["logs"]]
@@ -173,7 +173,7 @@ class Run:
         first = results[0]["logs"][0]
         assert first["loss"] == pytest.approx(expected["logs"][0]["loss"], rel=5e-3, abs=1e-5)
         assert first.get("ratio", 1) == pytest.approx(1, abs=1e-6)
-        expected = {"ranks": len(results), "fast": self.fast, "sharded": engines.SHARDED_PARTS[engine]}
+        expected = {"ranks": len(results), "fast": self.fast, "sharded": backends.SHARDED_PARTS[backend]}
         assert list(results) == [expected | {"logs": results[0]["logs"] if is_rounded else logs}] * len(results)
 
         assert_same(*(self.reopened(name) for name in ("one", "one/checkpoint-2")))
@@ -181,11 +181,11 @@ class Run:
             assert_same(self.reopened("many"), self.reopened("one"), 1e-4)
             one, many = (read_lines(folder / name / "generated_predictions.jsonl") for name in ("one", "many"))
             assert (len(many), many) == (3, [tiny.approximately(row) for row in one])
-        stays_sharded = self.engine_options.keys() & {"state_dict_type", "stage3_gather_16bit_weights_on_model_save"}
+        stays_sharded = self.backend_options.keys() & {"state_dict_type", "stage3_gather_16bit_weights_on_model_save"}
         assert bool(stays_sharded) != any((folder / "many/checkpoint-4").glob("*.safetensors"))
         if not stays_sharded:
             assert_same(self.reopened("many"), best := self.reopened("many/checkpoint-2"))
-            rounding = rounding_on_resume(engine, len(results))
+            rounding = rounding_on_resume(backend, len(results))
             assert_same(self.reopened("resumed"), last := self.reopened("many/checkpoint-4"), rounding)
             assert tiny.relative_error(last, best) > 1e-3
         if not is_rounded:
@@ -223,9 +223,9 @@ def comparable_logs(trainer):
     return logs
 
 
-def rounding_on_resume(engine, ranks):
+def rounding_on_resume(backend, ranks):
     """DDP regroups its buckets after a run's first step, which changes the order of a sum of more than two."""
-    return 1e-6 if engine == "ddp" and ranks > 2 else 0
+    return 1e-6 if backend == "ddp" and ranks > 2 else 0
 
 
 def assert_same(found, expected, tolerance=0):
@@ -236,13 +236,13 @@ def read_lines(file):
     return [json.loads(line) for line in file.read_text().splitlines()]
 
 
-def check_runs(engine, runs, jobs=(), count=2, config=None):
+def check_runs(backend, runs, jobs=(), count=2, config=None):
     """Launch `runs`, and `jobs` that make their own assertions, all at once."""
     for number, run in enumerate(runs):
         run.prepare(f"run{number}")
-    for run, results in zip(runs, engines.on_ranks(engine, [*runs, *jobs], count, config=config), strict=False):
+    for run, results in zip(runs, backends.on_ranks(backend, [*runs, *jobs], count, config=config), strict=False):
         try:
-            run.check(engine, results)
+            run.check(backend, results)
         except Exception as error:
             error.add_note(f"In {run}")
             raise

@@ -24,7 +24,7 @@ from hf_rlhf_trainers.distributed.sharding import loading_with
 from hf_rlhf_trainers.models.loading import load_language_model
 
 from .. import tiny
-from . import engines
+from . import backends
 
 Causal = AutoModelForCausalLMWithValueHead
 IDS = torch.tensor([[5, 6, 7, 8]])
@@ -52,7 +52,7 @@ def in_an_engine(model):
     import deepspeed
 
     config = {
-        "zero_optimization": engines.deepspeed_config(3)["zero_optimization"],
+        "zero_optimization": backends.deepspeed_config(3)["zero_optimization"],
         "train_micro_batch_size_per_gpu": 1,
     }
     assert all(weight.numel() == 0 for weight in model.get_input_embeddings().parameters())
@@ -60,7 +60,7 @@ def in_an_engine(model):
 
 
 @torch.no_grad()
-def models_load_sharded_outside_a_trainer(_engine):
+def models_load_sharded_outside_a_trainer(_backend):
     config = {
         "zero_optimization": {"stage": 3, "stage3_param_persistence_threshold": 0},
         "train_micro_batch_size_per_gpu": 1,
@@ -91,16 +91,16 @@ def models_load_sharded_outside_a_trainer(_engine):
         torch.testing.assert_close(RewardModel.from_pretrained("new")(IDS), engine(IDS))
 
 
-def generation_keeps_ranks_in_step(engine):
+def generation_keeps_ranks_in_step(backend):
     """The first rank's prompts nearly fill the context, so it generates row by row, and is the first to finish."""
     rows = [{"input_ids": list(range(5, 5 + length))} for length in (22, 3, 4, 4, 2)]
     for adapter in (None, tiny.lora()):
-        args = engines.arguments(
-            engine, SFTArguments, predict_with_generate=True, max_new_tokens=12, per_device_eval_batch_size=2
+        args = backends.arguments(
+            backend, SFTArguments, predict_with_generate=True, max_new_tokens=12, per_device_eval_batch_size=2
         )
         trainer = SFTTrainer("short", args, peft_config=adapter)
         found = trainer.predict(rows).predictions
-        assert engines.holds_shards(trainer.model)
+        assert backends.holds_shards(trainer.model)
         trainer.save_model("generating")
         distributed.barrier()
         model = unsharded(load_language_model, "generating").eval()
@@ -111,10 +111,10 @@ def generation_keeps_ranks_in_step(engine):
         distributed.barrier()
 
 
-def only_one_rank_has_answers(engine):
+def only_one_rank_has_answers(backend):
     rows = [{"prompt": " the cat"}, {"prompt": " a dog", "completion": " ran"}, {"prompt": " a bird"}]
-    args = engines.arguments(
-        engine, SFTArguments, predict_with_generate=True, max_new_tokens=2, per_device_eval_batch_size=1
+    args = backends.arguments(
+        backend, SFTArguments, predict_with_generate=True, max_new_tokens=2, per_device_eval_batch_size=1
     )
     found = SFTTrainer("base", args).predict(rows).rows
     assert [(row["prompt"], row["perplexity"] is None) for row in found] == [
@@ -124,19 +124,19 @@ def only_one_rank_has_answers(engine):
     ]
 
 
-def only_one_rank_has_a_prompt(engine):
-    args = engines.arguments(
-        engine, SFTArguments, predict_with_generate=True, max_new_tokens=2, per_device_eval_batch_size=1
+def only_one_rank_has_a_prompt(backend):
+    args = backends.arguments(
+        backend, SFTArguments, predict_with_generate=True, max_new_tokens=2, per_device_eval_batch_size=1
     )
     metrics = SFTTrainer("base", args).evaluate([{"text": " the cat sat"}, {"prompt": " a dog", "completion": " ran"}])
     assert {"eval_perplexity", "eval_rouge-1"} <= metrics.keys()
 
 
-def streams_and_uneven_batches_give_every_row_once(engine, **settings):
+def streams_and_uneven_batches_give_every_row_once(backend, **settings):
     settings |= {"per_device_eval_batch_size": 2, "accelerator_config": {"even_batches": False}}
     rows, generating = tiny.pairs(5), {"predict_with_generate": True, "max_new_tokens": 2}
-    rewards = RewardTrainer("reward", engines.arguments(engine, RewardArguments, **settings))
-    language = SFTTrainer("base", engines.arguments(engine, SFTArguments, **settings, **generating))
+    rewards = RewardTrainer("reward", backends.arguments(backend, RewardArguments, **settings))
+    language = SFTTrainer("base", backends.arguments(backend, SFTArguments, **settings, **generating))
     for trainer, given in ((rewards, rows), (language, tiny.completions(5))):
         found = trainer.predict(Dataset.from_list(given).to_iterable_dataset()).rows
         assert (len(found), found) == (5, trainer.predict(given).rows)
@@ -145,8 +145,8 @@ def streams_and_uneven_batches_give_every_row_once(engine, **settings):
     )
 
 
-def what_deepspeed_cannot_do_is_refused(engine):
-    trainer = SFTTrainer("base", engines.arguments(engine, SFTArguments), train_dataset=tiny.completions())
+def what_deepspeed_cannot_do_is_refused(backend):
+    trainer = SFTTrainer("base", backends.arguments(backend, SFTArguments), train_dataset=tiny.completions())
     with pytest.raises(ValueError, match="saved without DeepSpeed or FSDP"):
         trainer.train(resume_from_checkpoint="out/checkpoint-1")
     trainer.evaluate(tiny.completions())
@@ -154,19 +154,19 @@ def what_deepspeed_cannot_do_is_refused(engine):
         trainer.train()
 
 
-def only_one_rank_needs_the_plain_path(engine):
+def only_one_rank_needs_the_plain_path(backend):
     rows = [{"input_ids": [5, 6, 7, 8], "attention_mask": mask} for mask in ([1, 1, 1, 1], [1, 1, 0, 1])]
-    args = engines.arguments(engine, SFTArguments, per_device_train_batch_size=1)
+    args = backends.arguments(backend, SFTArguments, per_device_train_batch_size=1)
     trainer = SFTTrainer("base", args, train_dataset=rows, peft_config=tiny.lora(target_modules=["lm_head", "q_proj"]))
     assert trainer.train().training_loss > 1
     assert not trainer.compute_path.fast
 
 
-def a_new_head_and_new_tokens_are_learnt_and_saved(engine):
+def a_new_head_and_new_tokens_are_learnt_and_saved(backend):
     messages = [{"role": "user", "content": "cat"}, {"role": "assistant", "content": "dog"}]
     rows = [{"prompt": messages[:1], "chosen": messages[1:], "rejected": [{"role": "assistant", "content": "mat"}]}] * 4
     for adapter in (None, tiny.lora()):
-        args = engines.arguments(engine, RewardArguments, chat_template_path="template", learning_rate=1e-2)
+        args = backends.arguments(backend, RewardArguments, chat_template_path="template", learning_rate=1e-2)
         trainer = RewardTrainer("base", args, train_dataset=rows, peft_config=adapter)
         trainer.train()
         trainer.save_model("grown")
@@ -175,12 +175,12 @@ def a_new_head_and_new_tokens_are_learnt_and_saved(engine):
         distributed.barrier()
 
 
-def trainable_parameters_go_on_training(engine):
-    a_saved_adapter_goes_on_training_with_its_reference(engine, "top")
+def trainable_parameters_go_on_training(backend):
+    a_saved_adapter_goes_on_training_with_its_reference(backend, "top")
 
 
-def a_saved_adapter_goes_on_training_with_its_reference(engine, source="policy"):
-    args = engines.arguments(engine, SFTArguments, max_steps=1, learning_rate=0.1)
+def a_saved_adapter_goes_on_training_with_its_reference(backend, source="policy"):
+    args = backends.arguments(backend, SFTArguments, max_steps=1, learning_rate=0.1)
     (trainer := SFTTrainer(source, args, train_dataset=tiny.completions())).train()
     trainer.save_model("continued")
     distributed.barrier()
@@ -190,20 +190,20 @@ def a_saved_adapter_goes_on_training_with_its_reference(engine, source="policy")
     distributed.barrier()
 
 
-def a_learnt_prompt_is_refused(engine):
+def a_learnt_prompt_is_refused(backend):
     with pytest.raises(ValueError, match="learnt prompt from sharded weights"):
         SFTTrainer(
-            "base", engines.arguments(engine, SFTArguments), peft_config=PromptTuningConfig(num_virtual_tokens=2)
+            "base", backends.arguments(backend, SFTArguments), peft_config=PromptTuningConfig(num_virtual_tokens=2)
         )
 
 
-def ulysses_trains_as_the_stock_class_or_is_refused(engine):
+def ulysses_trains_as_the_stock_class_or_is_refused(backend):
     def arguments(**settings):
         handler = DeepSpeedSequenceParallelConfig(sp_seq_length_is_variable=True, sp_attn_implementation="sdpa")
         config = ParallelismConfig(sp_size=2, sp_backend="deepspeed", sp_handler=handler)
         settings |= {"per_device_train_batch_size": 1, "max_steps": 3, "train_sampling_strategy": "sequential"}
-        return engines.arguments(
-            engine, SFTArguments, parallelism_config=config, learning_rate=1e-2, adam_epsilon=1e-3, **settings
+        return backends.arguments(
+            backend, SFTArguments, parallelism_config=config, learning_rate=1e-2, adam_epsilon=1e-3, **settings
         )
 
     ids = torch.randint(5, tiny.VOCABULARY, (4, 8), generator=torch.Generator().manual_seed(0)).tolist()

@@ -13,7 +13,7 @@ from ..formats import overlooked_warning
 from ..records import Record
 from ..stats import Encoded
 from ..truncation import keep_answer, keep_end, keep_start, last_answer_only, split_at_answer
-from ..values import Row, read_token_ids
+from ..values import Row, is_blank, read_fp32, read_token_ids
 from .base import TOKEN_IDS, Limits, RowProcessor, other_columns_hint
 
 LABEL_MASKS = ("completion_mask", "assistant_masks")
@@ -181,3 +181,18 @@ class SFTProcessor(RowProcessor):
 def _token_lists(row: Row) -> dict[str, list[int]]:
     given = [column for column in (*_CUT_COLUMNS[1:], *_OTHER_MODEL_INPUTS) if row.get(column) is not None]
     return {column: read_token_ids(row[column], column) for column in ("input_ids", *given)}
+
+
+class ILQLProcessor(SFTProcessor):
+    """Encodes rows as for fine-tuning, and keeps their `reward`. Every labelled token is an action."""
+
+    def __call__(self, row: Row) -> Encoded:
+        encoded = super().__call__(row)
+        if (is_missing := is_blank(row.get("reward"))) and self.training:
+            raise DataError("it has no `reward`. If another column holds it, set `columns`, as in reward=score")
+        reward = float("nan") if is_missing else read_fp32(row["reward"], "reward")
+        return encoded._replace(row={**encoded.row, "reward": reward})
+
+    def features(self) -> dict[str, FeatureType]:
+        """An SFT example's columns, and the reward."""
+        return {**super().features(), "reward": Value("float64")}

@@ -12,10 +12,9 @@ from torch.nn.functional import pad
 from ...data.batches import TokenBatch
 from ...distributed.collectives import all_reduce_max
 from ...distributed.sharding import has_shards
-from ...introspection import decoder_start, forward_parameters, virtual_tokens
+from ...introspection import Model, decoder_start, forward_parameters, virtual_tokens
 from ...packing.packed_batch import PackedBatch
 from ...packing.padding import padding_last
-from ...wrapper import Model
 from ..attention import AttentionBackend, packed_inputs
 from ..patching import HeadPatch, patch_backward, patch_pass
 

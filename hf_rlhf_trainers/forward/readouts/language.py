@@ -11,6 +11,7 @@ from transformers.utils import ModelOutput
 
 from ...data.batches import TokenBatch, token_mask
 from ...introspection import (
+    Model,
     check_token_ids,
     embedding_rows,
     first_position,
@@ -30,7 +31,6 @@ from ...kernels.log_probs import chunked_log_probs
 from ...packing.packed_batch import PackedBatch
 from ...packing.padding import padding_last
 from ...packing.ring_slice import RingSlice
-from ...wrapper import Model
 from ..hooks import last_hidden_state
 from ..patching import HeadPatch
 from ..router_loss import packed_router_loss

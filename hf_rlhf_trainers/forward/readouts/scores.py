@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from transformers import PreTrainedTokenizerBase
 
 from ...data.batches import TokenBatch
-from ...introspection import check_token_ids, is_encoder_decoder, is_language_model, unwrap_peft, virtual_tokens
+from ...introspection import Model, check_token_ids, is_encoder_decoder, is_language_model, unwrap_peft, virtual_tokens
 from ...packing.padding import at_last_token, in_place_of, padding_last
-from ...wrapper import Model, ModelWrapper
+from ...wrapper import ModelWrapper
 from ..hooks import evaluating
 from ..pad_token import PadKeeper
 from ..patching import HeadPatch

@@ -20,7 +20,7 @@ from ..classes import language_model_class
 from ..options import Loading
 from ..peft.files import load_adapter
 from ..peft.setup import language_task
-from ..policy_wrapper import unwrapped
+from ..policy_wrapper import unwrap_policy
 from ..pretrained import build_model, open_model, read_config
 from ..quantization import prepare_quantized
 from .base import BUILDING_OPTIONS, ModelWithHead, refuse_loading_options
@@ -39,7 +39,7 @@ class LanguageModelWithHead(ModelWithHead, ABC):
     _is_encoder_decoder: bool
 
     def __init__(self, pretrained_model: InnerModel, head: nn.Module, head_name: str) -> None:
-        super().__init__(unwrapped(pretrained_model), head, head_name)
+        super().__init__(unwrap_policy(pretrained_model), head, head_name)
         if not is_language_model(pretrained_model):
             raise ValueError(
                 f"{type(self).__name__} needs a language model, not {type(self.transformers_model).__name__}."

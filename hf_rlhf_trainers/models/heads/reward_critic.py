@@ -20,13 +20,12 @@ from ...forward.readouts.scores import Values, valued_tokens
 from ...forward.router_loss import has_experts, router_losses
 from ...forward.runner import SWITCHED_OFF, ComputePath, ModelRunner
 from ...introspection import final_width, head_names, is_encoder_decoder
-from ...packing.padding import at_last_token, in_place_of, padding_last
+from ...packing.padding import at_last_token, in_place_of, padding_last, unpack_rows
+from ..classes import has_score_layer
 from ..normalization import Normalization
 from ..options import Loading, Tuning
 from .backbones import build_backbone, copy_of_backbone, live_backbone, open_backbone
 from .base import ModelWithHead, refuse_loading_options
-from .packed_rows import unpack_rows
-from .stock_classifier import has_score_layer
 from .value import Fp32Linear, new_layers, stored_layers
 
 logger = logging.getLogger(__name__)
@@ -96,7 +95,7 @@ class ScoringModel(ModelWithHead):
         """Open a model that has a trained head. One without is an error.
 
         Args:
-            source: A name or a folder, in our layout or another library's; or a live reward model, which is copied.
+            source: A name or a folder, in our format or another library's; or a live reward model, which is copied.
             value_head_prefix: The name of the head, unless the saved config has one.
             normalize_reward: Whether to apply the saved mean and deviation. By default as was saved.
             fast_path: Compute each distinct token once, where that is exact.

@@ -1,23 +1,43 @@
-"""A checkpoint's folder appears whole or not at all."""
+"""Writing checkpoints that appear whole or not at all, and finding where a run goes on."""
 
+import math
 import shutil
+import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from transformers import TrainerState
+from transformers import TrainerState, TrainingArguments
 from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, rotate_checkpoints
 
 from ...checkpoints import names
 from ...checkpoints.atomic import discard, publish
-from ...checkpoints.failures import naming_failed_write
-from ...checkpoints.resuming import STOCK_SENTINEL, check_engine, check_whole, last_whole_checkpoint
+from ...checkpoints.folder import SavedFolder
+from ...checkpoints.resuming import STOCK_SENTINEL, check_backend, check_whole, last_whole_checkpoint
 from ...distributed.context import ParallelContext
-from ...wrapper import Model
+from ...errors import naming_failed_write
+from ...introspection import Model
 from ..arguments import BaseArguments
-from .parts import CheckpointPart
 
 _STAGING_NAME = "_unfinished"
+
+
+class CheckpointPart:
+    """State that a resumed run needs and a saved model does not. Every process calls each method."""
+
+    def required_files(self, model: Model) -> list[tuple[str, ...]]:
+        """The files without which a checkpoint is incomplete, each with those that may take its place."""
+        return []
+
+    def reason_not_to_save(self) -> str | None:
+        """Why this step must get no checkpoint, or None."""
+        return None
+
+    def save(self, folder: Path, model: Model) -> None:
+        """Write into a checkpoint that is not yet published."""
+
+    def load(self, saved: SavedFolder | None, model: Model) -> None:
+        """Begin a run from this checkpoint, or with None afresh. The model is not yet wrapped or sharded."""
 
 
 class Checkpointer:
@@ -41,7 +61,7 @@ class Checkpointer:
             asked = last_whole_checkpoint(self._args.output_dir, self._args.process_index != 0, needed)
         else:
             check_whole(asked, need_optimizer=False)
-        check_engine(asked, self._parallel.backend)
+        check_backend(asked, self._parallel.backend)
         return asked
 
     def save(self, run_dir: Path, state: TrainerState, write: Callable[[], None]) -> Path | None:
@@ -90,3 +110,20 @@ class Checkpointer:
             state.best_model_checkpoint = str(best)
         if self._args.should_save and state.best_model_checkpoint != before:
             state.save_to_json(str(written / TRAINER_STATE_NAME))
+
+
+def stream_position(
+    checkpoint: str, state: TrainerState, args: TrainingArguments, epochs: int, batches_in_epoch: int
+) -> tuple[int, int]:
+    """The pass to go on in, and the batches to skip in it.
+
+    `Trainer` works those out from the step, which needs a pass's true length. The saved `epoch` says it.
+    """
+    if state.global_step >= state.max_steps:
+        return epochs, 0
+    position = state.epoch or 0.0
+    epoch, length = int(position), batches_in_epoch
+    if epochs == sys.maxsize:  # Without a length, a pass counts as long as the whole run that was saved.
+        saved_steps = SavedFolder(checkpoint).json(TRAINER_STATE_NAME)["max_steps"]
+        epoch, length = max(math.ceil(position) - 1, 0), saved_steps * args.gradient_accumulation_steps
+    return epoch, 0 if args.ignore_data_skip else round((position - epoch) * length)

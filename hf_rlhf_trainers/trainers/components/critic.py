@@ -15,6 +15,7 @@ from ...distributed.context import ParallelContext
 from ...forward.readouts.base import decoder_inputs
 from ...forward.readouts.language import TokenOutputs
 from ...introspection import (
+    Model,
     check_has_decoder,
     is_checkpointing,
     is_encoder_decoder,
@@ -29,9 +30,8 @@ from ...models.options import Loading
 from ...models.precision import leave_fp16
 from ...models.saving import state_to_save
 from ...packing.padding import padding_last
-from ...wrapper import Model
 from ..arguments import BaseArguments, loading_options
-from .parts import CheckpointPart
+from .checkpointer import CheckpointPart
 
 GivenModel = nn.Module | str | os.PathLike[str]
 

@@ -10,14 +10,12 @@ from ...data.batches import SourceCarrier
 from ...data.collators import PairwiseDataCollator, SFTDataCollator
 from ...data.formats import is_raw
 from ...data.processors.base import RowProcessor
-from ...data.processors.ilql import ILQLProcessor
 from ...data.processors.preference import PreferenceProcessor, TrainingPreferenceProcessor
 from ...data.processors.prompt import PromptProcessor, collate_prompts
 from ...data.processors.reward import RewardProcessor, TrainingRewardProcessor
-from ...data.processors.sft import LABEL_MASKS, SOURCE_COLUMN, SFTProcessor
+from ...data.processors.sft import LABEL_MASKS, SOURCE_COLUMN, ILQLProcessor, SFTProcessor
 from ...forward.hooks import overriding
-from ...introspection import is_encoder_decoder, is_language_model
-from ...wrapper import Model
+from ...introspection import Model, is_encoder_decoder, is_language_model
 from ..arguments import OnlineArguments
 from .pipeline import DataPipeline, Sources, Split
 

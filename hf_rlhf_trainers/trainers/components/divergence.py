@@ -9,8 +9,8 @@ import torch
 from accelerate import Accelerator
 from torch import Tensor, nn
 
+from ...errors import DivergenceError
 from ...forward.hooks import overriding
-from ...models.errors import DivergenceError
 
 logger = logging.getLogger(__name__)
 

@@ -12,13 +12,12 @@ from transformers import PreTrainedTokenizerBase
 from ...checkpoints.folder import SavedFolder
 from ...checkpoints.names import FROZEN_TOWERS_NAME
 from ...checkpoints.resuming import has_optimizer
-from ...introspection import forward_parameters, is_peft_model
+from ...introspection import Model, forward_parameters, is_peft_model
 from ...models.heads.policy import PolicyWithValueHead
 from ...models.precision import share_rounded_away
 from ...models.towers import TEXT_INPUTS, tower_names, tower_weights
 from ...models.vocabulary import frozen_untrained_tokens
-from ...wrapper import Model
-from .parts import CheckpointPart
+from .checkpointer import CheckpointPart
 
 _NOTABLE_SHARE = 0.1  # Norms, whose weights are near 1, are lost at any rate.
 

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
-from ...introspection import is_encoder_decoder, is_language_model, text_config, unwrap_head, unwrap_peft
+from ...introspection import Model, is_encoder_decoder, is_language_model, text_config, unwrap_head, unwrap_peft
 from ...models.classes import has_classifier
 from ...models.heads.base import ModelWithHead
 from ...models.heads.language import LanguageModelWithHead
@@ -23,7 +23,6 @@ from ...models.loading import (
 from ...models.peft.setup import check_head_is_saved
 from ...models.policy_wrapper import PolicyWrapper
 from ...models.towers import tower_names
-from ...wrapper import Model
 from .critic import critic_of
 
 Policy = PolicyWrapper | PolicyWithValueHead

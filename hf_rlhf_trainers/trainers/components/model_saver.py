@@ -19,7 +19,7 @@ from ...checkpoints.folder import SavedFolder
 from ...checkpoints.names import ARGUMENTS_NAME
 from ...checkpoints.trainable import check_base
 from ...distributed.context import ParallelContext
-from ...introspection import is_peft_model, unwrap_head, unwrap_peft, virtual_tokens
+from ...introspection import Model, is_peft_model, unwrap_head, unwrap_peft, virtual_tokens
 from ...models.base import SavableWrapper
 from ...models.heads.base import ModelWithHead
 from ...models.loading import load_processor_files
@@ -29,7 +29,6 @@ from ...models.precision import HALF
 from ...models.pretrained import restore_normalization
 from ...models.processor_files import write_processor
 from ...models.saving import complete_adapter, describe, restore_model, state_to_save, write_model
-from ...wrapper import Model
 from ..arguments import BaseArguments, loading_options, own_value
 from .critic import Critic, stays_sharded
 from .pipeline import DataPipeline

@@ -9,18 +9,17 @@ from transformers import PreTrainedConfig, PreTrainedTokenizerBase, ProcessorMix
 
 from ...data.chat.rendering import template_stop_ids
 from ...data.chat.templates import adopt_template, template_tokens
-from ...introspection import is_peft_model, unwrap_head, unwrap_peft, vocabulary_size
+from ...introspection import Model, is_peft_model, unwrap_head, unwrap_peft, vocabulary_size
 from ...models.base import SavableWrapper
 from ...models.heads.ilql import PolicyWithILQLHeads
 from ...models.loading import load_tokenizer
 from ...models.options import AdapterConfig, Loading
 from ...models.peft.setup import add_adapter, check_checkpointing
 from ...models.peft.targets import frozen_experts
-from ...models.policy_wrapper import unwrapped
+from ...models.policy_wrapper import unwrap_policy
 from ...models.precision import leave_fp16, loading_dtype
 from ...models.quantization import keep_4bit_layout
 from ...models.vocabulary import embed_new_tokens, foreign_token_ids, stop_at
-from ...wrapper import Model
 from ..arguments import BaseArguments, loading_options, own_value
 from .model_kinds import ModelKind
 from .pipeline import DataPipeline
@@ -50,7 +49,7 @@ def prepare_model(
         raise ValueError("model_init_kwargs can be applied only to a model that is given by its name.")
     elif isinstance(source, PreTrainedConfig):
         source = kind.build(source, loading_dtype(has_adapter, args.device))
-    model = kind.wrap(unwrapped(cast(Model, source)))
+    model = kind.wrap(unwrap_policy(cast(Model, source)))
     keep_4bit_layout(model)
 
     new_token_ids, adapts_towers = _fit_vocabulary(model, args, data, has_adapter), not data.holds_text_alone(model)

@@ -25,11 +25,9 @@ from ...data.processors.sft import LABEL_MASKS
 from ...data.ranking import TOKENIZED_COLUMNS, is_tokenized
 from ...data.sources import UNREAD, Rows, RowSource, open_source
 from ...forward.hooks import overriding
-from ...introspection import forward_parameters
-from ...models.limits import row_limits
+from ...introspection import Model, forward_parameters, row_limits
 from ...models.loading import own_tokenizer
 from ...models.towers import TEXT_INPUTS, tower_names
-from ...wrapper import Model
 from ..arguments import BaseArguments, own_value
 
 Split = Literal["train", "eval", "test"]

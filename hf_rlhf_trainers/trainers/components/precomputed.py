@@ -16,7 +16,7 @@ from ...data.batches import TokenBatch, row_digests
 from ...distributed.collectives import all_reduce_max
 from ...distributed.sharding import has_shards, loading_whole
 from ...forward.runner import ModelRunner
-from ...wrapper import Model
+from ...introspection import Model
 from .model_kinds import Policy
 from .reference import Reference
 

@@ -19,14 +19,13 @@ from ...distributed.sharding import copy_of, full_state_dict, load_state, meta_s
 from ...forward.hooks import in_eval_mode
 from ...forward.readouts.language import LogProbs, TokenOutputs
 from ...forward.runner import ModelRunner
-from ...introspection import is_encoder_decoder, is_peft_model, shares_weights, unwrap_head, vocabulary_size
+from ...introspection import Model, is_encoder_decoder, is_peft_model, shares_weights, unwrap_head, vocabulary_size
 from ...models.loading import load_language_model
 from ...models.policy_wrapper import PolicyWrapper
-from ...wrapper import Model
 from ..arguments import BaseArguments, loading_options
+from .checkpointer import CheckpointPart
 from .critic import GivenModel
 from .model_kinds import Policy
-from .parts import CheckpointPart
 
 _PLACING = ("device_map", "max_memory")
 

@@ -14,21 +14,21 @@ from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset, RandomSampler
 from transformers.trainer import TRAINER_STATE_NAME
 
-from ...checkpoints.failures import naming_failed_write
 from ...checkpoints.folder import SavedFolder
 from ...checkpoints.names import ROLLOUT_NAME, ROLLOUT_STATE_NAME
 from ...checkpoints.tensor_files import read_tensors, write_tensors
 from ...data.processors.prompt import Prompt, collate_prompts
 from ...data.sources import Rows
+from ...errors import naming_failed_write
+from ...introspection import Model
 from ...metrics.output_files import append_lines, drop_steps_from
 from ...rollouts.buffer import episode_tokens, make_rollout, rollout_tensors, select_episodes
 from ...rollouts.rewards import Rewards
 from ...rollouts.schedule import BatchPlan, Schedule, SizedSchedule
 from ...rollouts.types import Advantages, Episode, Rollout, RolloutShape
-from ...wrapper import Model
 from ..arguments import OnlineArguments
+from .checkpointer import CheckpointPart
 from .episodes import EpisodeSampler
-from .parts import CheckpointPart
 
 COMPLETIONS_NAME = "completions.jsonl"
 

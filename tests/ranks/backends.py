@@ -12,7 +12,7 @@ from accelerate import DistributedType, PartialState
 
 from .. import launching, tiny
 
-ENGINES = ["ddp", "zero1", "zero2", "zero3", "fsdp2"]
+BACKENDS = ["ddp", "zero1", "zero2", "zero3", "fsdp2"]
 LAUNCHED_WITH = set(os.environ)
 
 
@@ -24,16 +24,16 @@ def deepspeed_config(stage, **zero):
     return {"zero_optimization": zero | buckets, "bf16": {"enabled": "auto"}, **dict.fromkeys(automatic, "auto")}
 
 
-def arguments(engine, arguments_class, engine_options=None, **settings):
-    """Arguments for one of `ENGINES`, or for one process if that is None. They come before the model is loaded."""
+def arguments(backend, arguments_class, backend_options=None, **settings):
+    """Arguments for one of `BACKENDS`, or for one process if that is None. They come before the model is loaded."""
     if "ACCELERATE_USE_DEEPSPEED" in LAUNCHED_WITH or "ACCELERATE_USE_FSDP" in LAUNCHED_WITH:
-        pass  # A config file has set the engine up.
-    elif engine in ("zero0", "zero1", "zero2", "zero3"):
-        settings["deepspeed"] = deepspeed_config(int(engine[-1]), **engine_options or {})
-    elif engine == "fsdp2":
-        settings |= {"fsdp": True, "fsdp_config": {"version": 2, **(engine_options or {})}}
+        pass  # A config file has set the backend up.
+    elif backend in ("zero0", "zero1", "zero2", "zero3"):
+        settings["deepspeed"] = deepspeed_config(int(backend[-1]), **backend_options or {})
+    elif backend == "fsdp2":
+        settings |= {"fsdp": True, "fsdp_config": {"version": 2, **(backend_options or {})}}
     args = tiny.arguments(arguments_class, ddp_timeout=120, **settings)
-    if engine == "fsdp2":  # accelerate shards only on what it takes for GPUs.
+    if backend == "fsdp2":  # accelerate shards only on what it takes for GPUs.
         PartialState._shared_state["distributed_type"] = DistributedType.MULTI_GPU
     return args
 
@@ -57,19 +57,19 @@ def sharded_parts(trainer):
     return "gradients" if optimizer.partition_gradients else "optimizer"
 
 
-SHARDED_PARTS = dict(zip(ENGINES, ["nothing", "optimizer", "gradients", "weights", "weights"], strict=True))
+SHARDED_PARTS = dict(zip(BACKENDS, ["nothing", "optimizer", "gradients", "weights", "weights"], strict=True))
 
 
-def on_ranks(engine, jobs, count=2, timeout=600, config=None):
-    """Run each of `jobs`, functions of the engine that pickle can name, in one launch; return [job][rank] results."""
+def on_ranks(backend, jobs, count=2, timeout=600, config=None):
+    """Run each of `jobs`, functions of the backend that pickle can name, in one launch; return [job][rank] results."""
     Path("jobs.pickle").write_bytes(pickle.dumps(jobs))
-    launching.run(*launching.ranks(count, config), "-m", __name__, engine, timeout=timeout)
+    launching.run(*launching.ranks(count, config), "-m", __name__, backend, timeout=timeout)
     ranks = [pickle.loads(Path(f"rank{rank}.pickle").read_bytes()) for rank in range(count)]
     return list(zip(*ranks, strict=True))
 
 
-def start(engine):
-    if engine.startswith("zero"):
+def start(backend):
+    if backend.startswith("zero"):
         import deepspeed
 
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # It takes a minute to compile.

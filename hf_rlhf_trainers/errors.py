@@ -1,10 +1,22 @@
-"""Saying which file could not be written. It imports nothing heavy, so that the command can catch the error."""
+"""The ways in which a run fails. Nothing heavy is imported, so that the command can catch them."""
 
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from traceback import walk_tb
+
+
+class ScoreError(ValueError):
+    """A reward model gave a score that is not finite."""
+
+
+class DivergenceError(RuntimeError):
+    """Losses, gradients or weights are no longer finite."""
+
+
+class RewardError(ValueError):
+    """A reward function cannot be called, or returned something that is no reward for each completion."""
 
 
 class WriteError(OSError):

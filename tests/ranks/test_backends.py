@@ -11,7 +11,7 @@ import transformers
 from hf_rlhf_trainers import SFTArguments, SFTTrainer
 
 from .. import launching, released_runs, tiny
-from . import engines, fault_jobs, ring_jobs, sharding_jobs
+from . import backends, fault_jobs, ring_jobs, sharding_jobs
 from .runs import Run, check_runs
 
 pytestmark = [
@@ -30,10 +30,10 @@ GRID = [Run(task, model, adapter) for task, model in MODELS for adapter in (None
 TIED, CHECKPOINTING, BF16 = {"tie_word_embeddings": True}, {"gradient_checkpointing": True}, {"bf16": True}
 
 
-def pairwise(engine):
-    """Three runs that give this engine each task, each kind of model, and both LoRA and none."""
+def pairwise(backend):
+    """Three runs that give this backend each task, each kind of model, and both LoRA and none."""
     tasks = {"stock": ["reward", "sft"], "reward_model": ["reward", "reward"], "value_head": ["sft", "reward"]}
-    number = engines.ENGINES.index(engine)
+    number = backends.BACKENDS.index(backend)
     adapters = [[None, {}][(number // 2 + place) % 2] for place in range(3)]
     return [Run(tasks[model][number % 2], model, adapter) for model, adapter in zip(tasks, adapters, strict=True)]
 
@@ -63,12 +63,12 @@ OWN = {
     "ddp": [Run("reward", "value_head", settings={"ddp_find_unused_parameters": False}), HARD_FOR_SHARDS[-1]],
     "zero3": [
         *HARD_FOR_SHARDS,
-        Run("reward", "reward_model", engine_options={"stage3_gather_16bit_weights_on_model_save": False}),
+        Run("reward", "reward_model", backend_options={"stage3_gather_16bit_weights_on_model_save": False}),
     ],
     "fsdp2": [
         *HARD_FOR_SHARDS,
-        Run("reward", "reward_model", engine_options={"state_dict_type": "SHARDED_STATE_DICT"}),
-        Run("sft", "value_head", {}, engine_options={"activation_checkpointing": True}),
+        Run("reward", "reward_model", backend_options={"state_dict_type": "SHARDED_STATE_DICT"}),
+        Run("sft", "value_head", {}, backend_options={"activation_checkpointing": True}),
     ],
 }
 JOBS = {
@@ -119,54 +119,56 @@ RINGS = [
 
 def test_the_runs_in_ci_cover_every_pair_of_choices():
     def pairs(cells):
-        choices = ((engine, run.task, run.model, run.adapter is None) for engine, run in cells)
+        choices = ((backend, run.task, run.model, run.adapter is None) for backend, run in cells)
         return {pair for each in choices for pair in itertools.combinations(each, 2)}
 
-    chosen = [(engine, run) for engine in engines.ENGINES for run in pairwise(engine)]
-    assert pairs(chosen) == pairs(itertools.product(engines.ENGINES, GRID))
+    chosen = [(backend, run) for backend in backends.BACKENDS for run in pairwise(backend)]
+    assert pairs(chosen) == pairs(itertools.product(backends.BACKENDS, GRID))
 
 
-@pytest.mark.parametrize("engine", engines.ENGINES)
-def test_two_ranks_equal_one_process(engine):
+@pytest.mark.parametrize("backend", backends.BACKENDS)
+def test_two_ranks_equal_one_process(backend):
     sharding_jobs.prepare()
     fault_jobs.prepare()
     released_runs.copy()
-    check_runs(engine, [*pairwise(engine), *OWN.get(engine, [])], [*JOBS.get(engine, []), *fault_jobs.JOBS[engine]])
+    check_runs(
+        backend, [*pairwise(backend), *OWN.get(backend, [])], [*JOBS.get(backend, []), *fault_jobs.JOBS[backend]]
+    )
 
 
 @pytest.mark.parametrize(
-    ("engine", "runs"),
+    ("backend", "runs"),
     [
         pytest.param("ddp", REINFORCEMENT + WITHOUT_CRITIC, id="ddp"),
         pytest.param("zero3", EACH_METHOD, id="zero3"),
         pytest.param("zero3", REMAINING_FORMS, id="zero3-remaining", marks=pytest.mark.exhaustive),
     ],
 )
-def test_the_other_methods_on_two_ranks_equal_one_process(engine, runs):
-    check_runs(engine, runs)
+def test_the_other_methods_on_two_ranks_equal_one_process(backend, runs):
+    check_runs(backend, runs)
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("engine", ["ddp", "zero2", "zero3", "fsdp2"])
-def test_dpo_and_grpo_in_every_form_equal_one_process(engine):
+@pytest.mark.parametrize("backend", ["ddp", "zero2", "zero3", "fsdp2"])
+def test_dpo_and_grpo_in_every_form_equal_one_process(backend):
     seq2seq = [Run("dpo", kind="t5", fast=False), Run("grpo", kind="t5", fast=False)]
     runs = {"zero2": WITHOUT_CRITIC, "fsdp2": WITHOUT_CRITIC + MORE_WITHOUT_CRITIC}
-    check_runs(engine, runs.get(engine, seq2seq + MORE_WITHOUT_CRITIC))
+    check_runs(backend, runs.get(backend, seq2seq + MORE_WITHOUT_CRITIC))
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("engine", ["ddp", "zero3", "fsdp2"])
-def test_ppo_and_ilql_in_every_form_equal_one_process(engine):
+@pytest.mark.parametrize("backend", ["ddp", "zero3", "fsdp2"])
+def test_ppo_and_ilql_in_every_form_equal_one_process(backend):
     seq2seq = [Run("ppo", "critic", kind="t5", fast=False), Run("ilql", "ilql_heads", kind="t5", fast=False)]
-    runs = [*(REINFORCEMENT if engine == "fsdp2" else []), *(seq2seq if engine != "fsdp2" else [])]
-    check_runs(engine, [*runs, *MORE_REINFORCEMENT])
+    runs = [*(REINFORCEMENT if backend == "fsdp2" else []), *(seq2seq if backend != "fsdp2" else [])]
+    check_runs(backend, [*runs, *MORE_REINFORCEMENT])
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("engine", ["ddp", "zero2", "zero3", "fsdp2"])
-def test_towers_stay_frozen_in_every_method(engine):
+@pytest.mark.parametrize("backend", ["ddp", "zero2", "zero3", "fsdp2"])
+def test_towers_stay_frozen_in_every_method(backend):
     fault_jobs.prepare()
-    assert engines.on_ranks(engine, [fault_jobs.so_they_do_in_every_method]) == [(None, None)]
+    assert backends.on_ranks(backend, [fault_jobs.so_they_do_in_every_method]) == [(None, None)]
 
 
 @pytest.mark.parametrize("count", [2, pytest.param(4, marks=pytest.mark.exhaustive)])
@@ -183,7 +185,7 @@ def test_rings_of_two_and_of_all_ranks_equal_one_process(count):
 
 def test_ulysses_trains_as_one_process_does_or_is_refused():
     sharding_jobs.prepare()
-    (((rows, losses, evaluated), _),) = engines.on_ranks(
+    (((rows, losses, evaluated), _),) = backends.on_ranks(
         "zero2", [sharding_jobs.ulysses_trains_as_the_stock_class_or_is_refused]
     )
     settings = {"per_device_train_batch_size": 1, "max_steps": 3, "train_sampling_strategy": "sequential"}
@@ -195,30 +197,32 @@ def test_ulysses_trains_as_one_process_does_or_is_refused():
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize(
-    ("engine", "name"), [("ddp", "multi_gpu"), ("zero2", "zero2"), ("zero3", "zero3"), ("fsdp2", "fsdp2")]
+    ("backend", "name"), [("ddp", "multi_gpu"), ("zero2", "zero2"), ("zero3", "zero3"), ("fsdp2", "fsdp2")]
 )
-def test_the_example_configs_set_their_engines_up(engine, name):
+def test_the_example_configs_set_their_engines_up(backend, name):
     runs = [Run("reward"), Run("reward", "reward_model", {}), Run("sft", "hydra", config=TIED), Run("sft", adapter={})]
     sharding_jobs.prepare()
     jobs = [
         sharding_jobs.a_saved_adapter_goes_on_training_with_its_reference,
         sharding_jobs.trainable_parameters_go_on_training,
     ]
-    check_runs(engine, runs, jobs, config=launching.ROOT / f"examples/accelerate/{name}.yaml")
+    check_runs(backend, runs, jobs, config=launching.ROOT / f"examples/accelerate/{name}.yaml")
 
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("runs", [GRID, MORE], ids=["grid", "more"])
-@pytest.mark.parametrize("engine", engines.ENGINES)
-def test_every_combination_equals_one_process(engine, runs):
-    check_runs(engine, [*runs, *(NOT_FOR_FSDP if runs is MORE and engine != "fsdp2" else [])])
+@pytest.mark.parametrize("backend", backends.BACKENDS)
+def test_every_combination_equals_one_process(backend, runs):
+    check_runs(backend, [*runs, *(NOT_FOR_FSDP if runs is MORE and backend != "fsdp2" else [])])
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize(("engine", "count"), [*((engine, 2) for engine in engines.ENGINES), ("ddp", 4), ("fsdp2", 4)])
-def test_every_engine_takes_rings(engine, count):
+@pytest.mark.parametrize(
+    ("backend", "count"), [*((backend, 2) for backend in backends.BACKENDS), ("ddp", 4), ("fsdp2", 4)]
+)
+def test_every_backend_takes_rings(backend, count):
     experts = {"kind": "mixtral", "config": {"output_router_logits": True, "router_aux_loss_coef": 0.1}}
     runs = [Run("reward", adapter={}), Run("reward", "value_head", kind="mistral"), Run("sft", "value_head", {})]
     # The balancing loss is measured within each batch, so one process has to take the ring's batches.
     runs += [Run(task, **experts, whole_batches=True) for task in ("reward", "sft") if count == 2]
-    check_runs(engine, [*RINGS, *(replace(run, ring=2) for run in runs)], count=count)
+    check_runs(backend, [*RINGS, *(replace(run, ring=2) for run in runs)], count=count)
