@@ -21,16 +21,8 @@ _NAMES = {
     ".models.scorer": ["RewardScorer"],
     ".rollouts.engines.base": ["RolloutEngine"],
     ".rollouts.types": ["Advantages", "Rollout", "RolloutBatch", "RolloutRequest", "RolloutShape", "Trajectory"],
-    ".trainers.arguments": [
-        "BaseArguments",
-        "DPOArguments",
-        "GRPOArguments",
-        "ILQLArguments",
-        "OnlineArguments",
-        "PPOArguments",
-        "RewardArguments",
-        "SFTArguments",
-    ],
+    ".trainers.arguments": ["BaseArguments", "OnlineArguments", "RewardArguments", "SFTArguments"]
+    + ["DPOArguments", "GRPOArguments", "ILQLArguments", "PPOArguments"],
     ".trainers.base": ["BaseTrainer"],
     ".trainers.dpo": ["DPOTrainer"],
     ".trainers.grpo": ["GRPOTrainer"],

@@ -1,6 +1,5 @@
 """Optional libraries, which are imported only where they are used."""
 
-import sys
 from importlib import import_module
 from types import ModuleType
 
@@ -15,9 +14,3 @@ def require(module: str, purpose: str) -> ModuleType:
             raise
         message = f"{purpose} needs {package}. Install it with: pip install {package.replace('_', '-')}"
         raise ModuleNotFoundError(message, name=package) from error
-
-
-def is_instance(value: object, module: str, class_name: str) -> bool:
-    """`isinstance` that imports nothing: no value can belong to a library that was never imported."""
-    library = sys.modules.get(module)
-    return library is not None and isinstance(value, getattr(library, class_name))

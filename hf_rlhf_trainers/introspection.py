@@ -1,6 +1,7 @@
 """Facts about a model, whatever its architecture and whether or not peft or a head of ours wraps it."""
 
 import inspect
+from collections.abc import Mapping
 from typing import TypeAlias, TypeGuard, cast
 
 import torch
@@ -9,7 +10,9 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase
 from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_NAMES
 
+from .data.batches import token_mask
 from .data.processors.base import Limits
+from .kernels.cross_entropy import IGNORE_INDEX
 from .wrapper import InnerModel, ModelWrapper
 
 Model: TypeAlias = InnerModel | ModelWrapper
@@ -130,6 +133,22 @@ def check_token_ids(model: nn.Module, token_ids: Tensor) -> None:
         )
 
 
+def with_valid_ids(model: Model, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """A copy of a batch that the model can run, or an error that says why it cannot."""
+    inputs, rows = dict(inputs), embedding_rows(model)
+    if rows is None or not is_language_model(model):
+        return inputs
+    # An encoder-decoder's halves may have different vocabularies.
+    if (labels := inputs.get("labels")) is not None and not is_encoder_decoder(model):
+        check_token_ids(model, labels[labels != IGNORE_INDEX])
+    if (input_ids := inputs.get("input_ids")) is not None:
+        mask = token_mask(inputs)
+        check_token_ids(model, input_ids[mask])
+        # A pad token that was added without resizing the embeddings is never attended to.
+        inputs["input_ids"] = input_ids.masked_fill(~mask & (input_ids >= rows), 0)
+    return inputs
+
+
 def context_length(model: nn.Module, tokenizer: PreTrainedTokenizerBase | None = None) -> int | None:
     """The longest row that the model was built for, or None if neither it nor its tokenizer says."""
     config = text_config(model)
@@ -161,14 +180,10 @@ def forward_parameters(model: nn.Module) -> set[str]:
     return set(inspect.signature(unwrap_peft(model).forward).parameters)
 
 
-def position_limit(model: nn.Module) -> int | None:
-    """The longest row that the model can run at all. Rotary and relative positions have no such limit."""
-    return None if getattr(text_config(model), "rope_parameters", None) else context_length(model)
-
-
 def row_limits(model: nn.Module, tokenizer: PreTrainedTokenizerBase | None, max_length: int | None) -> Limits:
-    """The model's limits, with its context as `max_length` unless that is given."""
-    return Limits(max_length or context_length(model, tokenizer), position_limit(model), embedding_rows(model))
+    """The model's limits, with its context as `max_length` unless that is given. Rotary positions have no end."""
+    positions = None if getattr(text_config(model), "rope_parameters", None) else context_length(model)
+    return Limits(max_length or context_length(model, tokenizer), positions, embedding_rows(model))
 
 
 def head_names(model: nn.Module) -> list[str]:

@@ -8,16 +8,7 @@ from pathlib import Path
 from typing import Any, TypeGuard
 
 from torch import Tensor
-from transformers.utils import (
-    ADAPTER_CONFIG_NAME,
-    ADAPTER_SAFE_WEIGHTS_NAME,
-    ADAPTER_WEIGHTS_NAME,
-    SAFE_WEIGHTS_INDEX_NAME,
-    SAFE_WEIGHTS_NAME,
-    WEIGHTS_INDEX_NAME,
-    WEIGHTS_NAME,
-    cached_file,
-)
+from transformers import utils
 
 from .atomic import finish_interrupted_save
 from .metadata import Metadata
@@ -25,15 +16,11 @@ from .names import METADATA_NAME
 from .tensor_files import read_tensors, tensor_shapes
 
 HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
+_INDEXES = {utils.SAFE_WEIGHTS_NAME: utils.SAFE_WEIGHTS_INDEX_NAME, utils.WEIGHTS_NAME: utils.WEIGHTS_INDEX_NAME}
 
 
 class SavedFolder:
-    """Finds the files of the model called `name`, and downloads only those that are asked for.
-
-    Args:
-        name: A folder or a Hub name.
-        **hub_options: Any of `HUB_OPTIONS`.
-    """
+    """Finds a model's files in a folder or, with any of `HUB_OPTIONS`, downloads those that are asked for."""
 
     def __init__(self, name: str | os.PathLike[str], **hub_options: Any) -> None:
         self.name, self.hub_options = os.fspath(name), hub_options
@@ -48,10 +35,9 @@ class SavedFolder:
 
     def file(self, *names: str) -> Path | None:
         """The first of these files that there is, or None."""
-        for name in names:
-            if path := cached_file(self.name, name, _raise_exceptions_for_missing_entries=False, **self.hub_options):
-                return Path(path)
-        return None
+        options = {"_raise_exceptions_for_missing_entries": False, **self.hub_options}
+        paths = (utils.cached_file(self.name, name, **options) for name in names)
+        return next((Path(path) for path in paths if path), None)
 
     def required(self, *names: str) -> Path:
         """As `file`, for a file without which the save is not whole."""
@@ -87,17 +73,17 @@ class SavedFolder:
     @cached_property
     def adapter_config(self) -> dict[str, Any]:
         """The content of an adapter's config. Empty for any other model."""
-        return self.json(ADAPTER_CONFIG_NAME)
+        return self.json(utils.ADAPTER_CONFIG_NAME)
 
     @property
     def adapter_file(self) -> Path:
         """An adapter's weights."""
-        return self.required(ADAPTER_SAFE_WEIGHTS_NAME, ADAPTER_WEIGHTS_NAME)
+        return self.required(utils.ADAPTER_SAFE_WEIGHTS_NAME, utils.ADAPTER_WEIGHTS_NAME)
 
     @cached_property
     def stored(self) -> dict[str, str]:
         """The name of the file that holds each tensor of a full model. Empty if there is no such model."""
-        for single, index in ((SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME), (WEIGHTS_NAME, WEIGHTS_INDEX_NAME)):
+        for single, index in _INDEXES.items():
             if (file := self.file(single)) is not None:
                 return dict.fromkeys(tensor_shapes(file), single)
             if shards := self.json(index).get("weight_map"):
@@ -119,8 +105,8 @@ class SavedFolder:
         """For an error: the file that holds a full model's tensor, or else the one that should list it."""
         if name := self.stored.get(tensor_name):
             return Path(self.name, name)
-        listing = self.file(SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME, WEIGHTS_NAME, WEIGHTS_INDEX_NAME)
-        return Path(self.name, SAFE_WEIGHTS_NAME if listing is None else listing.name)
+        listing = self.file(*(name for pair in _INDEXES.items() for name in pair))
+        return Path(self.name, utils.SAFE_WEIGHTS_NAME if listing is None else listing.name)
 
 
 def is_name(source: object) -> TypeGuard[str | os.PathLike[str]]:

@@ -19,9 +19,5 @@ ROLLOUT_STATE_NAME = "rollout.json"
 EXTRA_WEIGHTS = (HEAD_NAME, REFERENCE_NAME, TRAINABLE_NAME, PROMPT_ENCODER_NAME)
 
 PROCESSOR_TEMPLATE_NAMES = ("processor_config.json", "chat_template.json")  # In the order in which they count.
-PROCESSOR_NAMES = (
-    *PROCESSOR_TEMPLATE_NAMES,
-    "preprocessor_config.json",
-    "video_preprocessor_config.json",
-    "audio_tokenizer_config.json",
-)
+_PREPROCESSOR_NAMES = ("preprocessor_config.json", "video_preprocessor_config.json", "audio_tokenizer_config.json")
+PROCESSOR_NAMES = (*PROCESSOR_TEMPLATE_NAMES, *_PREPROCESSOR_NAMES)

@@ -9,22 +9,15 @@ from pathlib import Path
 from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME, TRAINER_STATE_NAME
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
+from . import names
 from .folder import SavedFolder
 from .metadata import NewerFormatError
-from .names import (
-    ARGUMENTS_NAME,
-    CRITIC_FOLDER,
-    GIVEN_REFERENCE_NAME,
-    HEAD_NAME,
-    REFERENCE_NAME,
-    ROLLOUT_STATE_NAME,
-    TRAINABLE_NAME,
-)
 from .tensor_files import tensor_shapes
 
 logger = logging.getLogger(__name__)
 
 STOCK_SENTINEL = "checkpoint-is-incomplete.txt"  # What `enable_jit_checkpoint` leaves if it runs out of time.
+_JSON_NAMES = (TRAINER_STATE_NAME, names.ARGUMENTS_NAME, names.ROLLOUT_STATE_NAME, names.GIVEN_REFERENCE_NAME)
 
 
 def last_whole_checkpoint(output_dir: str | Path, quiet: bool = False, needs: Sequence[Sequence[str]] = ()) -> str:
@@ -37,8 +30,8 @@ def last_whole_checkpoint(output_dir: str | Path, quiet: bool = False, needs: Se
         try:
             check_whole(steps[step])
             saved = SavedFolder(steps[step])
-            for names in () if saved.json(ARGUMENTS_NAME).get("save_only_model") else needs:
-                saved.required(*names)
+            for files in () if saved.json(names.ARGUMENTS_NAME).get("save_only_model") else needs:
+                saved.required(*files)
         except NewerFormatError:
             raise
         except ValueError as error:
@@ -61,19 +54,19 @@ def check_whole(folder: str | Path, need_optimizer: bool = True) -> None:
     if sentinel := saved.file(STOCK_SENTINEL):
         raise ValueError(f"{sentinel} says that the checkpoint was not finished.")
     saved.required(TRAINER_STATE_NAME)
-    for file in sorted([*Path(folder).iterdir(), *Path(folder).glob(f"{CRITIC_FOLDER}/*")]):
+    for file in sorted([*Path(folder).iterdir(), *Path(folder).glob(f"{names.CRITIC_FOLDER}/*")]):
         is_training_state = file.name in (OPTIMIZER_NAME, SCHEDULER_NAME) or file.match("rng_state*.pth")
         if file.suffix == ".safetensors":
             tensor_shapes(file)
-        elif file.name in (TRAINER_STATE_NAME, ARGUMENTS_NAME, ROLLOUT_STATE_NAME, GIVEN_REFERENCE_NAME):
+        elif file.name in _JSON_NAMES:
             saved.json(file.name)
         elif is_training_state and not zipfile.is_zipfile(file):
             raise ValueError(f"{file} is truncated or damaged.")
     if _backend_of(folder) is None:
         _check_weights_exist(saved)
-        if Path(folder, CRITIC_FOLDER).is_dir():
-            _check_weights_exist(saved.subfolder(CRITIC_FOLDER))
-        if need_optimizer and saved.json(ARGUMENTS_NAME).get("save_only_model") is False:
+        if Path(folder, names.CRITIC_FOLDER).is_dir():
+            _check_weights_exist(saved.subfolder(names.CRITIC_FOLDER))
+        if need_optimizer and saved.json(names.ARGUMENTS_NAME).get("save_only_model") is False:
             saved.required(OPTIMIZER_NAME)
             saved.required(SCHEDULER_NAME)
 
@@ -102,12 +95,12 @@ def _backend_of(folder: str | Path) -> str | None:
 def _check_weights_exist(saved: SavedFolder) -> None:
     head = saved.metadata.head
     if saved.metadata.base_model:
-        saved.required(TRAINABLE_NAME)
+        saved.required(names.TRAINABLE_NAME)
     elif saved.adapter_config:
         _ = saved.adapter_file
     elif not saved.stored_files and not any(Path(saved.name).glob("*/adapter_config.json")):
         raise ValueError(f"{saved.place('')} is missing.")
     if head is not None:
-        saved.required(HEAD_NAME)
+        saved.required(names.HEAD_NAME)
     if head is not None and head.reference_is_saved:
-        saved.required(REFERENCE_NAME)
+        saved.required(names.REFERENCE_NAME)

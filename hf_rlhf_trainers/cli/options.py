@@ -9,18 +9,13 @@ from typing import Any, get_args, get_origin, get_type_hints
 from transformers import TrainingArguments
 
 from ..data.errors import short
+from ..trainers.trl_configs import default_of
 from .usage import UsageError, not_a_choice
 
 _BOOLEANS = dict.fromkeys(("true", "t", "yes", "y", "on", "1"), True)
 _BOOLEANS |= dict.fromkeys(("false", "f", "no", "n", "off", "0"), False)
-_EXPECTED = {
-    bool: "true or false",
-    int: "a whole number",
-    float: "a number",
-    list: "a list",
-    dict: "a mapping",
-    str: "one value",
-}
+_EXPECTED = {bool: "true or false", int: "a whole number", float: "a number"}
+_EXPECTED |= {list: "a list", dict: "a mapping", str: "one value"}
 
 
 @dataclass(frozen=True)
@@ -38,7 +33,7 @@ class Option:
     @property
     def default(self) -> object:
         """The default as plain data, or `MISSING` if the option is required."""
-        default = self.field.default if self.field.default_factory is MISSING else self.field.default_factory()
+        default = default_of(self.field)
         return default.value if isinstance(default, Enum) else default
 
     @property
@@ -59,9 +54,7 @@ class Option:
     def read(self, given: object, label: str) -> object:
         """The plain value of `given`: a text, a list of texts, a dict or None. `label` is what errors call it."""
         if given is None and type(None) in self.types:
-            return (
-                "none" if self.field.name == "report_to" else None
-            )  # Some releases of transformers refuse None there.
+            return "none" if self.field.name == "report_to" else None  # Some releases of transformers refuse None.
         if isinstance(given, dict) and self._takes_mapping:
             return given
         if self.takes(list) and (isinstance(given, list) or (isinstance(given, str) and not self.takes(str))):

@@ -125,13 +125,8 @@ def _add_flags(group: argparse._ArgumentGroup, option: Option) -> None:
     nargs, const = ("?", "true") if option.is_switch else ("+" if option.takes(list) else None, None)
     group.add_argument(f"--{option.field.name}", help=text.replace("%", "%%"), nargs=nargs, const=const)
     if option.default is True:
-        group.add_argument(
-            f"--no_{option.field.name}",
-            dest=option.field.name,
-            action="store_const",
-            const="false",
-            help=argparse.SUPPRESS,
-        )
+        name = option.field.name
+        group.add_argument(f"--no_{name}", dest=name, action="store_const", const="false", help=argparse.SUPPRESS)
 
 
 class _Formatter(argparse.HelpFormatter):

@@ -142,10 +142,6 @@ class PreferenceBatch:
         """From `values` [rows], those of the chosen and of the rejected response, [comparisons] each."""
         return self.comparisons.sides(by_example(values, self.ranks))
 
-    def sum_by_example(self, values: Tensor) -> Tensor:
-        """[examples] from `values` [comparisons]."""
-        return values.new_zeros(len(self.ranks)).index_add(0, self.comparisons.example, values)
-
 
 @dataclass
 class ColumnCarrier:
@@ -156,10 +152,8 @@ class ColumnCarrier:
 
     def __call__(self, features: Sequence[Row]) -> dict[str, object]:
         names = [name for name in self.names if all(row.get(name) is not None for row in features)]
-        return {
-            **self.collator(features),
-            **{name: torch.tensor([float(row[name]) for row in features]) for name in names},
-        }
+        columns = {name: torch.tensor([float(row[name]) for row in features]) for name in names}
+        return {**self.collator(features), **columns}
 
 
 def split_columns(batch: Mapping[str, Tensor], names: Sequence[str]) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
@@ -203,9 +197,7 @@ def by_example(values: Tensor, ranks: Tensor) -> Tensor:
 def response_batch(batch: Mapping[str, Tensor], encoder_decoder: bool) -> dict[str, Tensor]:
     """A batch like `PairwiseDataCollator`'s as `input_ids`, `attention_mask`, and `labels` on what is scored."""
     ranks, input_ids, mask = batch_ranks(batch), batch["input_ids"], token_mask(batch)
-    if unknown := sorted(
-        batch.keys() - {"input_ids", "attention_mask", "labels", "completion_mask", "ranks", "margin", CUT_COLUMN}
-    ):
+    if unknown := sorted(batch.keys() - {*TOKEN_INPUTS, "completion_mask", "ranks", "margin", CUT_COLUMN}):
         raise ValueError(f"The batch holds {', '.join(unknown)}, which the trainer would not read.")
     inputs = {"input_ids": input_ids, "attention_mask": batch["attention_mask"]}
     if encoder_decoder:
@@ -253,11 +245,8 @@ def labels_stand_apart(batch: Mapping[str, Tensor], compare_ids: bool) -> bool:
 
 def join_labels(batch: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Append labels that stand apart to their prompts, giving a batch that can be teacher-forced."""
-    prompts, answers = (
-        _rows(batch["input_ids"], token_mask(batch)),
-        _rows(batch["labels"], batch["labels"] != IGNORE_INDEX),
-    )
-    pairs = zip(prompts, answers, strict=True)
+    answers = _rows(batch["labels"], batch["labels"] != IGNORE_INDEX)
+    pairs = zip(_rows(batch["input_ids"], token_mask(batch)), answers, strict=True)
     rows = [{"input_ids": prompt + answer, "labels": [IGNORE_INDEX] * len(prompt) + answer} for prompt, answer in pairs]
     return {name: tensor.to(batch["input_ids"].device) for name, tensor in SFTDataCollator()(rows).items()}
 
@@ -272,9 +261,7 @@ def batch_sources(batch: Mapping[str, Tensor], encoder_decoder: bool) -> list[So
         parts = zip(rows, _rows(labels, labels != IGNORE_INDEX), strict=True)
     else:
         parts = map(split_at_answer, rows, _rows(labels, mask))
-    return [
-        Source(prompt_ids=prompt, answer_ids=answer, prompt=None, label=None, stop=None) for prompt, answer in parts
-    ]
+    return [Source(prompt_ids=ids, answer_ids=answer, prompt=None, label=None, stop=None) for ids, answer in parts]
 
 
 def _rows(values: Tensor, keep: Tensor) -> list[list[int]]:

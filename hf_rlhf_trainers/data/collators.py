@@ -57,10 +57,8 @@ class PairwiseDataCollator(_PaddingCollator):
         slots = max(len(example.ranks) for example in examples)
         order = [(number, k) for k in range(slots) for number, each in enumerate(examples) if k < len(each.ranks)]
         rows = [examples[number].sequences[k] for number, k in order]
-        batch = {
-            "input_ids": self._padded(rows, self._pad_id()),
-            "attention_mask": self._padded([[1] * len(row) for row in rows], 0),
-        }
+        mask = self._padded([[1] * len(row) for row in rows], 0)
+        batch = {"input_ids": self._padded(rows, self._pad_id()), "attention_mask": mask}
         if any(feature.get(LABELS_COLUMN) is not None for feature in features):
             if any(feature.get(LABELS_COLUMN) is None for feature in features):
                 raise DataError(f"Some rows of the batch have `{LABELS_COLUMN}` and some have none.")

@@ -1,7 +1,7 @@
 """A dataset's own column names as those that the dataset formats have."""
 
 import difflib
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,7 +25,7 @@ class ColumnMapping:
     pairs: tuple[tuple[str, str], ...] = ()
 
     @classmethod
-    def parse(cls, columns: str | Mapping[str, str] | None) -> "ColumnMapping":
+    def parse(cls, columns: str | Mapping[str, str] | None, loss_columns: Collection[str] = ()) -> "ColumnMapping":
         """Read `prompt=question,completion=answer`, or the same as a dict."""
         entries = [entry.split("=", 1) for entry in columns.split(",")] if isinstance(columns, str) and columns else []
         entries = [list(item) for item in columns.items()] if isinstance(columns, Mapping) else entries
@@ -33,7 +33,7 @@ class ColumnMapping:
             raise ValueError(f"columns must look like 'prompt=question,completion=answer'; got {columns!r}.")
         pairs = tuple((plain_name(target), source.strip()) for target, source in entries)
         for target, source in pairs:
-            if target not in KNOWN_COLUMNS:
+            if target not in {*KNOWN_COLUMNS, *loss_columns}:
                 raise ValueError(f"No dataset format has a column {target!r}. {_advice(target, source)}")
         if len(dict(pairs)) < len(pairs):
             raise ValueError(f"columns names a column twice: {columns!r}.")

@@ -14,7 +14,6 @@ import numpy as np
 import torch
 from datasets.features.features import FeatureType
 
-from ..dependencies import is_instance
 from .columns import KNOWN_COLUMNS, plain_name
 from .errors import DataError, short
 from .io.reading import SUFFIXES, FileRows, read_file
@@ -90,7 +89,7 @@ def open_source(dataset: object, name: str, options: DataOptions, quiet: bool = 
         dataset = _saved_dataset(path) if path.exists() else _named_split(name)
     if isinstance(dataset, Mapping) and not isinstance(dataset, torch.utils.data.Dataset):
         raise DataError(f"{name} has the splits {short(list(dataset))}; pass one of them.")
-    if is_instance(dataset, "pandas", "DataFrame"):
+    if hasattr(dataset, "iterrows"):
         raise DataError(f"{name} is a DataFrame; pass its to_dict('records').")
     source = RowSource(name, dataset)
     if not source.is_stream and not (isinstance(dataset, Sized) and hasattr(dataset, "__getitem__")):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from accelerate import Accelerator, DeepSpeedPlugin
@@ -42,7 +43,9 @@ class ParallelContext:
                 "ring_attention_size works neither with batch_rebalance nor with a parallelism_config that splits rows."
             )
         self.ring_group = self.ring_group or torch.distributed.new_subgroups(self.ring_size)[0]
-        treat_rings_as_processes(accelerator, self.ring_size)
+        # Data is divided among rings, and one rank of each is heard. A subclass's loaders and metrics then follow too.
+        accelerator.prepare_data_loader = partial(_prepare_for_rings, accelerator, self.ring_size)
+        accelerator.gather_for_metrics = partial(_gather_from_rings, accelerator, self.ring_size)
 
     @property
     def backend(self) -> str | None:
@@ -94,12 +97,6 @@ class ParallelContext:
             self.accelerator.wait_for_everyone()
 
 
-def treat_rings_as_processes(accelerator: Accelerator, size: int) -> None:
-    """Divide data among rings, and hear from one rank of each. A subclass's loaders and metrics then follow too."""
-    accelerator.prepare_data_loader = partial(_prepare_for_rings, accelerator, size)
-    accelerator.gather_for_metrics = partial(_gather_from_rings, accelerator, size)
-
-
 def _prepare_for_rings(
     accelerator: Accelerator, size: int, loader: DataLoader, device_placement: bool | None = None, **_: object
 ) -> DataLoader:
@@ -107,14 +104,8 @@ def _prepare_for_rings(
         return loader
     if accelerator.dispatch_batches:
         raise ValueError("dispatch_batches=True cannot give the ranks of a ring the same batch.")
-    names = (
-        "split_batches",
-        "even_batches",
-        "use_seedable_sampler",
-        "data_seed",
-        "non_blocking",
-        "use_stateful_dataloader",
-    )
+    config = accelerator.dataloader_config
+    names = ("split_batches", "even_batches", "use_seedable_sampler", "data_seed", "non_blocking")
     return prepare_data_loader(
         loader,
         accelerator.device,
@@ -123,13 +114,11 @@ def _prepare_for_rings(
         put_on_device=device_placement is not False,
         rng_types=[*accelerator.rng_types],
         dispatch_batches=False,
-        **{name: getattr(accelerator.dataloader_config, name) for name in names},
+        **{name: getattr(config, name) for name in (*names, "use_stateful_dataloader")},
     )
 
 
-def _gather_from_rings(
-    accelerator: Accelerator, size: int, input_data: object, use_gather_object: bool = False
-) -> object:
+def _gather_from_rings(accelerator: Accelerator, size: int, input_data: Any, use_gather_object: bool = False) -> object:
     """`gather_for_metrics`, from the first rank of each ring."""
     state = accelerator.gradient_state
     rows = slice(state.remainder if state.end_of_dataloader and state.remainder > 0 else None)

@@ -15,12 +15,9 @@ IMPLEMENTATION = "hf_rlhf_packed"
 AttentionBackend = Callable[..., Tensor]
 """A function with the arguments and the result of `kernels.attention.sdpa.attend`."""
 
-# Keywords that reach an attention function without changing its result. object other may, so it is declined.
-_INERT_KEYWORDS = frozenset(
-    {"cache_position", "logits_to_keep", "output_hidden_states", "output_router_logits", "position_ids", "return_dict"}
-    | {"use_cache"}
-    | {"sliding_window"}  # The mask carries it, also for the models that leave this keyword out.
-)
+# Keywords that reach an attention function without changing its result. Any other may, so it is declined.
+_INERT_KEYWORDS = {"cache_position", "logits_to_keep", "output_hidden_states", "output_router_logits", "position_ids"}
+_INERT_KEYWORDS |= {"return_dict", "use_cache", "sliding_window"}  # The mask carries the window, for every model.
 
 
 class NotPackableError(RuntimeError):

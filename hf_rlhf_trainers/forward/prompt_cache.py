@@ -100,15 +100,13 @@ class _GrowingLayer(DynamicLayer):
     keys: Tensor
     values: Tensor
 
-    def update(
-        self, key_states: Tensor, value_states: Tensor, *args: object, **kwargs: object
-    ) -> tuple[Tensor, Tensor]:
+    def update(self, key_states: Tensor, value_states: Tensor, *args: object, **kw: object) -> tuple[Tensor, Tensor]:
         held = self.get_seq_length()
         end = held + key_states.shape[-2]
         if held and end <= self._room[0].shape[-2]:
             self._room[0][..., held:end, :], self._room[1][..., held:end, :] = key_states, value_states
         else:
-            joined = super().update(key_states, value_states, *args, **kwargs)
+            joined = super().update(key_states, value_states, *args, **kw)
             self._room: list[Tensor] = [pad(each, (0, 0, 0, _SPARE_TOKENS)) for each in joined]
         self.keys, self.values = (room[..., :end, :] for room in self._room)
         return self.keys, self.values

@@ -49,9 +49,7 @@ def router_losses(model: Model, wanted: bool) -> Iterator[list[Tensor]]:
         return
     backbone = unwrap_peft(model).base_model
 
-    def ask_for_routing(
-        _module: nn.Module, args: object, kwargs: dict[str, object]
-    ) -> tuple[object, dict[str, object]]:
+    def ask_for_routing(_module: nn.Module, args: object, kwargs: dict[str, object]) -> tuple[object, object]:
         return args, {**kwargs, "output_router_logits": True}
 
     def measure(_module: nn.Module, _args: object, kwargs: dict[str, Any], output: ModelOutput) -> None:
@@ -70,8 +68,6 @@ def router_losses(model: Model, wanted: bool) -> Iterator[list[Tensor]]:
         layers = [logits.flatten(0, -2) for logits in router_logits]
         losses.append(router_aux_loss(layers, model.config.get_text_config().num_experts_per_tok, weights.flatten()))
 
-    with (
-        backbone.register_forward_pre_hook(ask_for_routing, with_kwargs=True),
-        backbone.register_forward_hook(measure, with_kwargs=True),
-    ):
+    asking = backbone.register_forward_pre_hook(ask_for_routing, with_kwargs=True)
+    with asking, backbone.register_forward_hook(measure, with_kwargs=True):
         yield losses

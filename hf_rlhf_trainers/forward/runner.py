@@ -49,12 +49,8 @@ class ComputePath:
 class ModelRunner:
     """Runs batches through one model, on the fast path if a test of that very model shows that it is exact.
 
-    Args:
-        model: The model.
-        readout: The kind of result that the model is tested for.
-        warn: Is given the notice of each batch that falls back.
-
     Attributes:
+        readout: The kind of result that the model is tested for.
         wrapped: Calls the model through whatever DDP, DeepSpeed or FSDP put around it.
         packing: The strategy of the fast path.
         path: What `test_model` found.

@@ -64,12 +64,10 @@ def chunk_count(tokens: int, sized_for: int) -> int:
     return -(-max(tokens, sized_for, 1) // CHUNK_TOKENS)
 
 
-def row_negative_log_likelihood(logits: Tensor, targets: Tensor) -> Tensor:
+def row_nll(logits: Tensor, targets: Tensor) -> Tensor:
     """Sum the loss of each row of `logits` [rows, length, vocabulary] at `targets` [rows, length], giving [rows]."""
     rows = zip(logits, targets.to(logits.device), strict=True)  # One row at a time bounds the fp32 copy.
-    return torch.stack(
-        [cross_entropy(row.float(), ids, ignore_index=IGNORE_INDEX, reduction="sum") for row, ids in rows]
-    )
+    return torch.stack([cross_entropy(row.float(), ids, reduction="sum") for row, ids in rows])
 
 
 def _summed_loss(log_probs: Tensor, targets: Tensor, counts: Tensor, label_smoothing: float) -> tuple[Tensor, Tensor]:
@@ -134,9 +132,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, grad_loss: Tensor, _grad_nll: Tensor) -> tuple[Tensor | None, ...]:
         *gradients, grad_logits, hidden = ctx.saved_tensors
-        grad_hidden, grad_weight, grad_bias = (
-            None if gradient is None else gradient * grad_loss for gradient in gradients
-        )
+        grad_hidden, grad_weight, grad_bias = (None if each is None else each * grad_loss for each in gradients)
         if grad_logits is not None:
             grad_weight = _add_product_(None, grad_logits.T, hidden).mul_(grad_loss)
         return grad_hidden, grad_weight, grad_bias, None, None, None, None

@@ -16,10 +16,8 @@ def clipped_policy_loss(
 
 def clipped_value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip: float) -> tuple[Tensor, Tensor]:
     """Half the larger squared error of a value and of that value kept within `clip` of the old one; and which."""
-    values = values.float()
-    plain, clipped = (
-        (each - returns).square() / 2 for each in (values, values.clamp(old_values - clip, old_values + clip))
-    )
+    kept = values.float().clamp(old_values - clip, old_values + clip)
+    plain, clipped = ((each - returns).square() / 2 for each in (values.float(), kept))
     return torch.where(clipped > plain, clipped, plain), clipped > plain
 
 

@@ -55,28 +55,8 @@ def bradley_terry_loss(
     return losses + center_rewards_coefficient * torch.square(chosen + rejected)
 
 
-def hinge_loss(chosen: Tensor, rejected: Tensor, margin: Tensor | float = 0.0) -> Tensor:
-    """How far the chosen reward is from leading by 1 + `margin` (Liu et al. 2023, arXiv 2309.06657)."""
-    return (1 + margin - chosen.float() + rejected.float()).relu()
-
-
-def ipo_loss(chosen: Tensor, rejected: Tensor, beta: float) -> Tensor:
-    """The squared distance of two log-ratios' gap from 1 / (2 `beta`) (Azar et al. 2023, arXiv 2310.12036)."""
-    return (chosen.float() - rejected.float() - 1 / (2 * beta)).square()
-
-
-def odds_ratio_loss(chosen: Tensor, rejected: Tensor) -> Tensor:
-    """Minus the log-sigmoid of the log odds ratio, from log-probabilities (Hong et al. 2024, arXiv 2403.07691)."""
-    return -logsigmoid(_log_odds(chosen) - _log_odds(rejected))
-
-
-def _log_odds(log_probs: Tensor) -> Tensor:
-    log_probs = log_probs.float().clamp(max=-torch.finfo(torch.float32).eps)  # Certainty has infinite odds.
-    return log_probs - (-log_probs.expm1()).log()
-
-
 class Responses(NamedTuple):
-    """One side of each comparison under a language model, [comparisons] each. Log-probabilities are sums."""
+    """One side of each comparison under a language model, [comparisons] each. Log-probabilities are fp32 sums."""
 
     log_probs: Tensor
     reference_log_probs: Tensor
@@ -92,6 +72,12 @@ class Responses(NamedTuple):
         """The policy's, for one token."""
         return self.log_probs / self.lengths
 
+    @property
+    def log_odds(self) -> Tensor:
+        """Those of `mean_log_probs`."""
+        log_probs = self.mean_log_probs.clamp(max=-torch.finfo(torch.float32).eps)  # Certainty has infinite odds.
+        return log_probs - (-log_probs.expm1()).log()
+
 
 class PairwiseOptions(NamedTuple):
     """The `DPOArguments` of the same names, and the rows' own `margin`."""
@@ -102,26 +88,32 @@ class PairwiseOptions(NamedTuple):
     simpo_gamma: float
 
 
-def _sigmoid(chosen: Responses, rejected: Responses, options: PairwiseOptions) -> Tensor:
+def sigmoid_loss(chosen: Responses, rejected: Responses, options: PairwiseOptions) -> Tensor:
+    """DPO: Bradley-Terry on scaled log-ratios (Rafailov et al. 2023, arXiv 2305.18290)."""
     rewards = options.beta * chosen.log_ratios, options.beta * rejected.log_ratios
     return bradley_terry_loss(*rewards, options.margin, options.label_smoothing)
 
 
-def _ipo(chosen: Responses, rejected: Responses, options: PairwiseOptions) -> Tensor:
-    return ipo_loss(chosen.log_ratios / chosen.lengths, rejected.log_ratios / rejected.lengths, options.beta)
+def ipo_loss(chosen: Responses, rejected: Responses, options: PairwiseOptions) -> Tensor:
+    """The squared distance of the mean log-ratios' gap from 1 / (2 `beta`) (Azar et al. 2023, arXiv 2310.12036)."""
+    gap = chosen.log_ratios / chosen.lengths - rejected.log_ratios / rejected.lengths
+    return (gap - 1 / (2 * options.beta)).square()
 
 
-def _hinge(chosen: Responses, rejected: Responses, options: PairwiseOptions) -> Tensor:
-    return hinge_loss(options.beta * chosen.log_ratios, options.beta * rejected.log_ratios, options.margin)
+def hinge_loss(chosen: Responses, rejected: Responses, options: PairwiseOptions) -> Tensor:
+    """How far the chosen reward is from leading by 1 + `margin` (Liu et al. 2023, arXiv 2309.06657)."""
+    return (1 + options.margin - options.beta * chosen.log_ratios + options.beta * rejected.log_ratios).relu()
 
 
-def _simpo(chosen: Responses, rejected: Responses, options: PairwiseOptions) -> Tensor:
+def simpo_loss(chosen: Responses, rejected: Responses, options: PairwiseOptions) -> Tensor:
+    """Bradley-Terry on scaled mean log-probabilities (Meng et al. 2024, arXiv 2405.14734)."""
     rewards = options.beta * chosen.mean_log_probs, options.beta * rejected.mean_log_probs
     return bradley_terry_loss(*rewards, options.margin + options.simpo_gamma, options.label_smoothing)
 
 
-def _orpo(chosen: Responses, rejected: Responses, options: PairwiseOptions) -> Tensor:
-    return options.beta * odds_ratio_loss(chosen.mean_log_probs, rejected.mean_log_probs)
+def odds_ratio_loss(chosen: Responses, rejected: Responses, options: PairwiseOptions) -> Tensor:
+    """Minus the log-sigmoid of the log odds ratio, times `beta` (Hong et al. 2024, arXiv 2403.07691)."""
+    return options.beta * -logsigmoid(chosen.log_odds - rejected.log_odds)
 
 
 class PairwiseLoss(NamedTuple):
@@ -134,9 +126,9 @@ class PairwiseLoss(NamedTuple):
 
 
 PAIRWISE_LOSSES = {
-    "sigmoid": PairwiseLoss(_sigmoid, takes_smoothing=True),
-    "ipo": PairwiseLoss(_ipo, takes_margin=False),
-    "hinge": PairwiseLoss(_hinge),
-    "simpo": PairwiseLoss(_simpo, needs_reference=False, takes_smoothing=True),
-    "orpo": PairwiseLoss(_orpo, needs_reference=False, takes_margin=False),
+    "sigmoid": PairwiseLoss(sigmoid_loss, takes_smoothing=True),
+    "ipo": PairwiseLoss(ipo_loss, takes_margin=False),
+    "hinge": PairwiseLoss(hinge_loss),
+    "simpo": PairwiseLoss(simpo_loss, needs_reference=False, takes_smoothing=True),
+    "orpo": PairwiseLoss(odds_ratio_loss, needs_reference=False, takes_margin=False),
 }

@@ -48,11 +48,8 @@ class EvalRecords:
 def mean_loss(records: Sequence[EvalRecord]) -> float | None:
     """The loss as if all records were one batch, or None if they have nothing to count."""
     names = dict.fromkeys(name for record in records for name in record if name.startswith("loss/"))
-    terms = (
-        [sum(column) for column in zip(*(each[name] for each in records if name in each), strict=True)]
-        for name in names
-    )
-    means = [total / count for total, count in terms if count]
+    terms = (zip(*(record[name] for record in records if name in record), strict=True) for name in names)
+    means = [sum(totals) / sum(counts) for totals, counts in terms if sum(counts)]
     return sum(means) if means else None
 
 

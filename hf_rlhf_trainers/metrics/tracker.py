@@ -29,8 +29,7 @@ class MetricTracker:
     def read(self, gather: Callable[[Tensor], Tensor], device: torch.device) -> dict[str, float]:
         """Return the means over all processes since the last read."""
         totals, self._totals = self._totals, {}
-        sums = (
-            gather(torch.stack([each.to(device) for each in totals.values()])[None]).sum(0).tolist() if totals else []
-        )
+        own = [each.to(device) for each in totals.values()]
+        sums = gather(torch.stack(own)[None]).sum(0).tolist() if own else []
         means = {name: total / count for name, (total, count) in zip(totals, sums, strict=True) if count}
         return means | self.ranking.read(gather)

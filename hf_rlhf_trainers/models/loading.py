@@ -16,7 +16,15 @@ from ..checkpoints.folder import SavedFolder, is_name
 from ..checkpoints.formats import VALUE_HEAD, find_head, no_head_error
 from ..checkpoints.lineage import hub_options, source_of
 from ..distributed.sharding import without_weights
-from ..introspection import Model, head_names, unwrap_peft
+from ..introspection import (
+    Model,
+    check_has_decoder,
+    head_names,
+    is_encoder_decoder,
+    shares_weights,
+    unwrap_peft,
+    vocabulary_size,
+)
 from ..wrapper import InnerModel
 from .classes import backbone_class, has_classifier, language_model_class
 from .heads.base import ModelWithHead
@@ -27,7 +35,7 @@ from .options import Loading
 from .peft.files import load_adapter
 from .peft.setup import language_task, score_layer_name
 from .pretrained import base_of, build_model, open_model, read_config
-from .processor_files import ProcessorFiles, holds_template, read_processor, with_processor_template, without_template
+from .processor_files import ProcessorFiles, read_processor, with_processor_template, without_template
 from .towers import tower_names
 
 logger = logging.getLogger(__name__)
@@ -50,11 +58,6 @@ def load_language_model(name: Name, **options: Any) -> Model:
     if not saved.adapter_config:
         return opened.model
     return load_adapter(opened.model, saved, language_task(opened.model), trainable=True)
-
-
-def build_language_model(config: PreTrainedConfig, **options: Any) -> PreTrainedModel:
-    """A decoder-only or encoder-decoder language model with random weights."""
-    return build_model(language_model_class(config), config, **options)
 
 
 def load_reward_model(name: Name, for_training: bool, **options: Any) -> Model:
@@ -115,6 +118,15 @@ def load_critic(source: Name | SavedFolder | nn.Module) -> CriticModel:
     return load(saved.name, **options)
 
 
+def check_critic(critic: CriticModel, policy: nn.Module, tokens: int) -> None:
+    """Raise unless it can give the values of a `policy` whose tokenizer has that many `tokens`."""
+    if vocabulary_size(critic) < tokens or is_encoder_decoder(critic) != is_encoder_decoder(policy):
+        raise ValueError("The value_model reads the policy's tokens, so it needs its tokenizer and its kind of model.")
+    if shares_weights(critic, policy):
+        raise ValueError("The value_model shares weights with the model. Leave it out, to use the model's own head.")
+    check_has_decoder(critic.config)
+
+
 def load_skeleton(name: Name) -> PreTrainedModel:
     """The backbone of a model, or of an adapter's base, with its shapes and without any weights."""
     config = read_config(SavedFolder(name), Loading())
@@ -154,7 +166,7 @@ def load_processor_files(
         return {}
     for source in filter(None, (saved, source_of(unwrap_peft(model)))):
         if files := read_processor(source):
-            own = load_tokenizer(source.name, **source.hub_options) if holds_template(files) else None
+            own = None if without_template(files) == files else load_tokenizer(source.name, **source.hub_options)
             is_replaced = own is not None and tokenizer is not None and own.chat_template != tokenizer.chat_template
             return without_template(files) if is_replaced else files
     return {}

@@ -29,9 +29,7 @@ def neftune(model: Model, alpha: float) -> Iterator[None]:
         if (packed := inputs.get("packed_batch")) is not None:
             current.lengths = packed.row_lengths
         else:
-            current.lengths = _row_lengths(
-                inputs["input_ids"], inputs.get("attention_mask"), inputs.get("position_ids")
-            )
+            current.lengths = _row_lengths(inputs["input_ids"], *map(inputs.get, ("attention_mask", "position_ids")))
 
     def add_noise(_embedding: nn.Module, _inputs: object, output: Tensor) -> Tensor | None:
         # Only a pass's first call embeds its input; later ones embed a decoder's input or token types.

@@ -23,7 +23,7 @@ class Loading:
         base_model: Where the base of an adapter or of trainable parameters is, if not where they say.
         load_in_4bit: NF4 with double quantisation. By default an adapter's base is quantised as it was in training.
         load_in_8bit: LLM.int8(), likewise.
-        quantization_config: QuantizationConfigMixin | dict[str, object] | None other quantisation.
+        quantization_config: Any other quantisation.
         deepspeed: A DeepSpeed config, or its file. Under ZeRO-3 the weights are sharded as they load.
         trust_remote_code: Run the code in the model's repository.
         hub_options: Where the files are fetched from.

@@ -36,7 +36,6 @@ class Opened:
     """A model without its adapter.
 
     Attributes:
-        model: The model.
         source: Where its weights were read.
         missing: The tensors that were not there, and so are random.
         misshapen: Those that were there in another shape, likewise.

@@ -34,11 +34,6 @@ def read_processor(saved: SavedFolder) -> ProcessorFiles:
     return {}
 
 
-def holds_template(files: ProcessorFiles) -> bool:
-    """Whether the processor has a chat template that goes before its tokenizer's."""
-    return any(content.get("chat_template") for content in files.values())
-
-
 def without_template(files: ProcessorFiles) -> ProcessorFiles:
     """The processor with its tokenizer's chat template."""
     rest = {name: {key: content[key] for key in content if key != "chat_template"} for name, content in files.items()}

@@ -79,10 +79,7 @@ def write_model(
     """Write `state` as a full model, an adapter or trainable parameters, and then `metadata`.
 
     Args:
-        model: A transformers model or a `PeftModel`.
-        state: Its whole state, gathered.
-        folder: Where to write.
-        metadata: What `describe` gave.
+        state: The model's whole state, gathered.
         only_trainable: Leave out the frozen weights of a model without an adapter.
         score: [1, H] the head with which the stock classifier would be this model.
         **options: For `save_pretrained` of a full model.

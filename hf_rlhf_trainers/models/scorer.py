@@ -96,10 +96,7 @@ class RewardScorer:
             name: A saved folder or a Hub name.
             base_model: For an adapter, where its base is, if not where it was during training.
             device: By default the GPU, if there is one.
-            max_length: By default what the model was trained with.
-            batch_size: The number of inputs in one forward pass.
-            fast_path: Compute each distinct token once, where that is exact.
-            normalize_reward: Whether to apply the saved mean and deviation. By default as was saved.
+            max_length: By default what the model was trained with. This and the next three are the constructor's.
             **model_options: Passed to `from_pretrained` of the model. `dtype` and quantisation default to those that
                 it was trained with.
         """
@@ -125,9 +122,8 @@ class RewardScorer:
         processor = RewardProcessor(self.tokenizer, row_limits(self.model, self.tokenizer, self.max_length))
         source = RowSource("The input", [{"text" if isinstance(item, str) else "messages": item} for item in items])
         with exclusively(self.model):  # A fast tokenizer is no safer than the model.
-            scores = self._scores(
-                [row["input_ids"] for row in Preprocessor(processor, keep_every_row=True).apply(source)]
-            )
+            rows = Preprocessor(processor, keep_every_row=True).apply(source)
+            scores = self._scores([row["input_ids"] for row in rows])
         for index, score in enumerate(scores):
             _check_finite([score], source, index)
         return scores

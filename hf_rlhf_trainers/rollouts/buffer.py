@@ -32,10 +32,8 @@ def episode_tokens(episodes: Sequence[Episode], encoder_decoder: bool) -> TokenB
 
 def make_rollout(episodes: list[Episode], loss_mask: Tensor, columns: Sequence[str]) -> Rollout:
     """Put the episodes' numbers side by side."""
-    measures = {
-        name: pad_sequence([torch.tensor(each.measures[name], dtype=torch.float32) for each in episodes], True)
-        for name in episodes[0].measures
-    }
+    rows = {name: [torch.tensor(each.measures[name]).float() for each in episodes] for name in episodes[0].measures}
+    measures = {name: pad_sequence(each, batch_first=True) for name, each in rows.items()}
     return Rollout(
         episodes,
         rewards=torch.tensor([each.reward for each in episodes], dtype=torch.float64),
@@ -45,9 +43,7 @@ def make_rollout(episodes: list[Episode], loss_mask: Tensor, columns: Sequence[s
         sampler_logprobs=measures["sampler_log_probs"],
         reference_logprobs=measures.get("reference_log_probs"),
         values=measures.get("values"),
-        columns={
-            name: torch.tensor([read_fp32(each.prompt.columns[name], name) for each in episodes]) for name in columns
-        },
+        columns={key: torch.tensor([read_fp32(each.prompt.columns[key], key) for each in episodes]) for key in columns},
     )
 
 
@@ -61,12 +57,8 @@ def rollout_tensors(tokens: TokenBatch, rollout: Rollout, advantages: Advantages
     given |= {"log_probs": rollout.logprobs, "sampler_log_probs": rollout.sampler_logprobs}
     given |= {"reference_log_probs": rollout.reference_logprobs, "values": rollout.values}
     given |= {_COLUMN_PREFIX + name: values for name, values in rollout.columns.items()}
-    numbers = {
-        name: values.detach().to("cpu", torch.float32, copy=True)
-        for name, values in given.items()
-        if values is not None
-    }
-    return {**tokens.inputs, **numbers}
+    numbers = ((name, values.detach()) for name, values in given.items() if values is not None)
+    return {**tokens.inputs, **{name: values.to("cpu", torch.float32, copy=True) for name, values in numbers}}
 
 
 def select_episodes(tensors: Mapping[str, Tensor], episodes: list[int], encoder_decoder: bool) -> dict[str, Tensor]:

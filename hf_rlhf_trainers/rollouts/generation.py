@@ -23,9 +23,7 @@ Options = dict[str, Any]
 _REMEMBER_PADDING = ("recurrent_gemma", "xlstm")
 DEFAULT_NEW_TOKENS = 256
 # Any other keyword that is no field of a generation config may change what the model makes of a prompt.
-_OPTIONS_BESIDE_THE_MODEL = frozenset(
-    {"generation_config", "logits_processor", "stopping_criteria", "synced_gpus", "tokenizer"}
-)
+_OPTIONS_BESIDE_THE_MODEL = {"generation_config", "logits_processor", "stopping_criteria", "synced_gpus", "tokenizer"}
 
 
 def complete(
@@ -111,19 +109,13 @@ def _in_step_with_other_processes(model: Any, device: torch.device) -> Iterator[
         yield
         return
     inner, token = unwrap_peft(model), torch.zeros(1, 1, dtype=torch.long, device=device)
-    one_pass = {
-        "attention_mask": token + 1,
-        "max_new_tokens": 1,
-        "max_length": None,
-        "num_beams": 1,
-        "synced_gpus": False,
-    }
+    one_pass = {"max_new_tokens": 1, "max_length": None, "num_beams": 1, "synced_gpus": False}
     with torch.no_grad(), ExitStack() as stack:
         model(input_ids=token)  # FSDP takes the first module that is called for its root, and leaves that gathered.
         if isinstance(model, FSDPModule) and "generate" in vars(model):
             # `Trainer` registered it with FSDP, which would gather the root again in each call.
             stack.callback(setattr, model, "generate", vars(model).pop("generate"))
-        with equal_passes(inner, lambda: model.generate(input_ids=token, **one_pass), device):
+        with equal_passes(inner, lambda: model.generate(input_ids=token, attention_mask=token + 1, **one_pass), device):
             yield
 
 

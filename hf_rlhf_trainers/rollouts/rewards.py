@@ -61,13 +61,9 @@ def _called(name: str, function: Callable[..., object], episodes: Sequence[Episo
         return function([episode.with_prompt for episode in episodes])
     signature, bound = inspect.signature(function), function.keywords if isinstance(function, partial) else {}
     present = dict.fromkeys(column for episode in episodes for column in episode.prompt.columns)
-    texts = {
-        "prompts": [each.prompt.content for each in episodes],
-        "completions": [each.completion for each in episodes],
-    }
-    offered: dict[str, object] = {
-        column: [_own_copy(episode.prompt.columns.get(column)) for episode in episodes] for column in present
-    }
+    texts = {"prompts": [each.prompt.content for each in episodes]}
+    texts["completions"] = [each.completion for each in episodes]
+    offered = {column: [_own_copy(episode.prompt.columns.get(column)) for episode in episodes] for column in present}
     offered["completion_ids"] = [list(episode.trajectory.token_ids) for episode in episodes]
     takes_any = any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values())
 

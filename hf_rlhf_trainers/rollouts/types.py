@@ -47,9 +47,8 @@ class Trajectory:
     entropy: list[float] | None = None
 
     def __post_init__(self) -> None:
-        lengths = [
-            len(each) for each in (self.token_ids, self.loss_mask, self.logprobs, self.entropy) if each is not None
-        ]
+        lists = (self.token_ids, self.loss_mask, self.logprobs, self.entropy)
+        lengths = [len(each) for each in lists if each is not None]
         if len(set(lengths)) > 1 or not any(self.loss_mask):
             raise ValueError(
                 "A Trajectory needs as many entries in loss_mask and logprobs as in token_ids, and a token in its "

@@ -27,10 +27,10 @@ from ..distributed.context import ParallelContext
 from ..errors import naming_failed_write
 from ..forward.hooks import overriding, without_dropout
 from ..forward.readouts.base import Readout
-from ..forward.readouts.language import LogProbs, with_valid_ids
+from ..forward.readouts.language import LogProbs
 from ..forward.router_loss import router_loss_coefficient
 from ..forward.runner import DIRECT_CALL, SWITCHED_OFF, ComputePath, ModelRunner
-from ..introspection import Model, check_reentrant_checkpointing, forward_parameters, is_encoder_decoder
+from ..introspection import Model, check_reentrant_checkpointing, forward_parameters, is_encoder_decoder, with_valid_ids
 from ..losses.terms import Loss
 from ..metrics.output_files import PREDICTIONS_NAME, write_predictions
 from ..metrics.records import EvalRecord, EvalRecords, Predictions, mean_loss, perplexity
@@ -139,9 +139,8 @@ class BaseTrainer(Trainer, Generic[Batch, Outputs]):
                 "The optimizer cannot hold the weights that the trainer is about to create from a name, a config or a "
                 "peft_config. Pass the finished model, or optimizer_cls_and_kwargs instead of optimizers."
             )
-        data.processing_class = processing_class = (
-            tokenizer_of(model, args) if processing_class is None else processing_class
-        )
+        processing_class = tokenizer_of(model, args) if processing_class is None else processing_class
+        data.processing_class = processing_class
         share_template(processing_class)
         stock: Inputs = {"optimizer_cls_and_kwargs": optimizer_cls_and_kwargs} if optimizer_cls_and_kwargs else {}
         stock |= {"model_init": model_init, "compute_loss_func": compute_loss_func, "compute_metrics": compute_metrics}
@@ -163,7 +162,7 @@ class BaseTrainer(Trainer, Generic[Batch, Outputs]):
             check_optimizer(optimizers[0], self.model, [*given, *self._unused_weights()])
         self.finish_setup()
 
-    def _create_components(self, data_collator: DataCollator | None, ref_model: GivenModel | None) -> None:
+    def _create_components(self, collator: DataCollator | None, ref_model: GivenModel | None) -> None:
         args, name = self.args, type(self).__name__
         self._warnings: set[str] = set()
         self._runner: ModelRunner | None = None
@@ -180,13 +179,10 @@ class BaseTrainer(Trainer, Generic[Batch, Outputs]):
         refuse_options(args, name, self.compute_loss_func, self.supported_options)
         if ref_model is not None and not self.needs_reference:
             raise ValueError(f"With these arguments {name} uses no reference, so leave out ref_model.")
-        self.reference = (
-            self.reference_class(ref_model, args, self.parallel, self.warning_once) if self.needs_reference else None
-        )
-        has_own_loader = type(self).get_train_dataloader is not Trainer.get_train_dataloader
-        self.data_pipeline = self.pipeline_class(
-            args, self.arguments_class, data_collator, self.loss_columns, has_own_loader
-        )
+        given = (ref_model, args, self.parallel, self.warning_once)
+        self.reference = self.reference_class(*given) if self.needs_reference else None
+        own_loader = type(self).get_train_dataloader is not Trainer.get_train_dataloader
+        self.data_pipeline = self.pipeline_class(args, self.arguments_class, collator, self.loss_columns, own_loader)
         self._frozen_weights = FrozenWeights(args.should_save, self.warning_once)
         parts = [*self.create_parts(), *filter(None, [self.reference]), self._frozen_weights]
         self._saver = ModelSaver(args, self.parallel, self.data_pipeline, self.critic)
@@ -271,11 +267,11 @@ class BaseTrainer(Trainer, Generic[Batch, Outputs]):
 
     def fallback_reason(self) -> str | None:
         """Why this run's settings rule out the fast path, or None."""
+        compiles = self.accelerator.state.dynamo_plugin.backend != "NO"
         reasons = {
             SWITCHED_OFF: not self.args.fast_path,
             "DataParallel divides batches by row (use `accelerate launch` instead)": self.args.n_gpu > 1,
-            "torch_compile would recompile for every packed batch": self.accelerator.state.dynamo_plugin.backend
-            != "NO",
+            "torch_compile would recompile for every packed batch": compiles,
             "use_liger_kernel replaces the model's forward pass": self.args.use_liger_kernel,
             "parallelism_config divides the model or its rows": self.parallel.splits_model_or_rows,
         }
@@ -523,9 +519,8 @@ class BaseTrainer(Trainer, Generic[Batch, Outputs]):
         """Run the stock loop and add what `summarize` gives. The metrics of `compute_metrics` keep their names."""
         self.eval_records = EvalRecords()
         with overriding(self, _is_evaluating=True):
-            output = super().evaluation_loop(
-                dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix
-            )
+            settings = (prediction_loss_only, ignore_keys, metric_key_prefix)
+            output = super().evaluation_loop(dataloader, description, *settings)
         records, metrics = self.eval_records.records, cast(dict[str, float], output.metrics)
         for name, value in (self.summarize(records) if records else {}).items():
             if value is None:
@@ -563,9 +558,7 @@ class BaseTrainer(Trainer, Generic[Batch, Outputs]):
     def save_predictions(self, predictions: Predictions, path: str | PathLike[str] | None = None) -> Path:
         """Write one JSON line for each row of `predict`'s result, from the main process, and return the file's path.
 
-        Args:
-            predictions: What `predict` returned.
-            path: By default `generated_predictions.jsonl` in `args.output_dir`.
+        That is by default `generated_predictions.jsonl` in `args.output_dir`.
         """
         if not isinstance(predictions, Predictions):
             raise TypeError(f"save_predictions takes the result of predict(), not {type(predictions).__name__}.")

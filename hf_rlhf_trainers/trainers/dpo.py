@@ -51,21 +51,18 @@ class DPOTrainer(PreferenceTrainer[PreferenceOutputs]):
         chosen, rejected = (Responses(*side) for side in zip(*sides, strict=True))
         smoothing = args.label_smoothing or args.label_smoothing_factor
         options = PairwiseOptions(args.beta, batch.margin, smoothing, args.simpo_gamma)
-        values = torch.stack([weight * loss.function(chosen, rejected, options) for loss, weight in self._losses]).sum(
-            0
-        )
+        values = torch.stack([weight * loss.function(chosen, rejected, options) for loss, weight in self._losses])
 
         log_probs, lengths = by_example(outputs.log_probs, ranks), by_example(outputs.lengths, ranks)
         nll = -torch.where(ranks == 0, log_probs, 0).sum(1)
         terms = {"chosen_tokens": self._sft_weight * nll} if self._sft_weight else {}
-        return Loss(values, _likelihoods(log_probs, lengths, ranks), terms)
+        return Loss(values.sum(0), _likelihoods(log_probs, lengths, ranks), terms)
 
     def denominators(self, batch: PreferenceBatch, /) -> dict[str, Tensor]:
         counts = super().denominators(batch)
         if self._sft_weight:  # That term is a mean over the best responses' tokens.
-            counts["chosen_tokens"] = (by_example(self.response_lengths(batch), batch.ranks) * (batch.ranks == 0)).sum(
-                1
-            )
+            lengths = by_example(self.response_lengths(batch), batch.ranks)
+            counts["chosen_tokens"] = (lengths * (batch.ranks == 0)).sum(1)
         return counts
 
     def implicit_rewards(self, outputs: PreferenceOutputs) -> Tensor:

@@ -8,7 +8,7 @@ from ..losses.advantages import group_advantages
 from ..losses.policy import clipped_policy_loss, kl_estimate, update_metrics
 from ..losses.terms import Loss
 from ..rollouts.types import Advantages, Rollout, RolloutBatch, RolloutShape
-from .arguments import GRPO_CHOICES, GRPOArguments
+from .arguments import ESTIMATORS, GRPO_LOSSES, REWARD_SCALINGS, GRPOArguments
 from .online import OnlineTrainer
 from .validation import check_ranges
 
@@ -69,8 +69,9 @@ class GRPOTrainer(OnlineTrainer):
         args = self.args
         check_ranges(args, positive=("num_iterations", "num_mini_batches", "epsilon", "epsilon_high"))
         check_ranges(args, not_negative=["beta"])
-        for name, choices in GRPO_CHOICES.items():
-            check_choice(name, _scaling(args) if name == "scale_rewards" else getattr(args, name), choices)
+        check_choice("advantage_estimator", args.advantage_estimator, ESTIMATORS)
+        check_choice("scale_rewards", _scaling(args), REWARD_SCALINGS)
+        check_choice("loss_type", args.loss_type, GRPO_LOSSES)
         if (size := args.num_generations) < 2:
             raise ValueError(f"A group needs completions to compare, so num_generations={size} is too few.")
         super().configure_method()

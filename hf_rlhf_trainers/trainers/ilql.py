@@ -17,11 +17,7 @@ from ..kernels.log_probs import chunked_log_probs
 from ..losses.advantages import at_last_action
 from ..losses.ilql import advantage_weighted_loss, conservative_loss, expectile_loss, q_learning_loss
 from ..losses.terms import Loss
-from ..models.heads.ilql import (
-    AutoModelForCausalLMWithILQLHeads,
-    AutoModelForSeq2SeqLMWithILQLHeads,
-    PolicyWithILQLHeads,
-)
+from ..models.heads.ilql import ILQL_CLASSES, PolicyWithILQLHeads
 from .arguments import ILQLArguments
 from .base import Inputs, StepResult
 from .components.data_kinds import ILQLPipeline
@@ -45,7 +41,7 @@ class ILQLTrainer(SFTTrainer):
     loss_columns = ("reward",)
     supported_options = ()
     pipeline_class = ILQLPipeline
-    model_kind = ModelKind((AutoModelForCausalLMWithILQLHeads, AutoModelForSeq2SeqLMWithILQLHeads))
+    model_kind = ModelKind(ILQL_CLASSES)
     args: ILQLArguments
     model: PolicyWithILQLHeads
 

@@ -181,16 +181,14 @@ class OnlineTrainer(BaseTrainer[RolloutBatch, TokenOutputs]):
     ) -> tuple[list[Inputs], Tensor | int | None]:
         """The batches of one optimizer step, and their first denominator. The rollout is made first if it is due."""
         manager, encoder_decoder, batches = self.rollout_manager, is_encoder_decoder(self.model), []
-        plans = list(islice(epoch_iterator, num_batches))
+        plans, group_size = list(islice(epoch_iterator, num_batches)), self.rollout_shape.group_size
         self.restore_random_state()  # Reward functions may draw from it.
         for plan in plans:
             if plan.starts_rollout:
                 sampler = self._sampler(self.model_wrapped)
                 sampler.engine.sync_weights(self.model)
                 with self.compute_loss_context_manager():
-                    episodes = manager.sample(
-                        plan.prompts, self.rollout_shape.group_size, self.state.global_step, sampler
-                    )
+                    episodes = manager.sample(plan.prompts, group_size, self.state.global_step, sampler)
                 manager.store(episodes, encoder_decoder, self.loss_columns, self.advantages)
             batches.append(manager.batch(plan, encoder_decoder))
         self.metric_tracker.add({name: torch.tensor(value) for name, value in manager.metrics.items()})

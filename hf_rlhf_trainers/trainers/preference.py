@@ -110,10 +110,8 @@ class PreferenceTrainer(BaseTrainer[PreferenceBatch, Scores]):
     def forward_batch(self, batch: PreferenceBatch) -> tuple[Loss, Scores]:
         outputs, ranks = self.score(batch), batch.ranks
         if self.model.training:
-            scores, lengths = (
-                by_example(each, ranks) for each in (outputs["logits"][:, 0], self._uncut_lengths(batch))
-            )
-            self.metric_tracker.ranking.add(scores, ranks, lengths)
+            lengths = by_example(self._uncut_lengths(batch), ranks)
+            self.metric_tracker.ranking.add(by_example(outputs["logits"][:, 0], ranks), ranks, lengths)
         loss = self.loss(batch, outputs)
         if loss.values.shape != (expected := batch.comparisons.example.shape):
             raise ValueError(
@@ -121,7 +119,8 @@ class PreferenceTrainer(BaseTrainer[PreferenceBatch, Scores]):
                 "the mean to the trainer."
             )
         values = loss.values if self.compute_loss_func is None else torch.zeros_like(loss.values)
-        return Loss(batch.sum_by_example(values), loss.metrics, loss.terms), outputs
+        sums = values.new_zeros(len(ranks)).index_add(0, batch.comparisons.example, values)
+        return Loss(sums, loss.metrics, loss.terms), outputs
 
     def compute_loss(
         self, model: nn.Module, inputs: Inputs, return_outputs: bool = False, num_items_in_batch: Any = None

@@ -1,6 +1,5 @@
 """Reward modelling from preferences."""
 
-import os
 from collections.abc import Sized
 from dataclasses import replace
 from typing import Any
@@ -10,6 +9,7 @@ from torch import Tensor
 from transformers.modeling_outputs import SequenceClassifierOutput
 from transformers.trainer_utils import TrainOutput
 
+from ..checkpoints.folder import is_name
 from ..data.batches import PreferenceBatch, TokenBatch
 from ..forward.readouts.base import Readout
 from ..forward.readouts.scores import row_scores, score_readout
@@ -116,7 +116,7 @@ class RewardTrainer(PreferenceTrainer[SequenceClassifierOutput]):
 
     def prepare_model(self, source: ModelSource) -> Model:
         self._router_coefficient(model := super().prepare_model(source))
-        if isinstance(source, str | os.PathLike) and not self.data_pipeline.has_training_set:
+        if is_name(source) and not self.data_pipeline.has_training_set:
             # It is only evaluated, and must score as `RewardScorer` does.
             saved = Loading.parse(loading_options(self.args)).folder(source)
             self.data_pipeline.default_max_length = saved.metadata.max_length
@@ -131,9 +131,8 @@ class RewardTrainer(PreferenceTrainer[SequenceClassifierOutput]):
         if args.neftune_noise_alpha:
             raise ValueError("neftune_noise_alpha is for SFTTrainer: noise would differ between the sides of a pair.")
         options = ("margin", "label_smoothing_factor", "center_rewards_coefficient")
-        if self.compute_loss_func is not None and (
-            unused := ", ".join(name for name in options if getattr(args, name))
-        ):
+        unused = ", ".join(name for name in options if getattr(args, name))
+        if unused and self.compute_loss_func is not None:
             raise ValueError(f"compute_loss_func replaces the built-in loss, so {unused} would have no effect.")
 
     def finish_setup(self) -> None:

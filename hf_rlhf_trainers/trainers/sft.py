@@ -18,9 +18,9 @@ from ..data.batches import TokenBatch, join_labels, labels_stand_apart
 from ..data.processors.sft import SOURCE_COLUMN, Source
 from ..forward.hooks import overriding
 from ..forward.readouts.base import Readout
-from ..forward.readouts.language import CrossEntropy, TokenOutputs, with_valid_ids
-from ..introspection import is_encoder_decoder, is_language_model
-from ..kernels.cross_entropy import IGNORE_INDEX, row_negative_log_likelihood
+from ..forward.readouts.language import CrossEntropy, TokenOutputs
+from ..introspection import is_encoder_decoder, is_language_model, with_valid_ids
+from ..kernels.cross_entropy import IGNORE_INDEX, row_nll
 from ..losses.terms import Loss
 from ..metrics.records import EvalRecord, Predictions, perplexity
 from ..models.heads.policy import PolicyWithValueHead
@@ -44,7 +44,6 @@ class SFTTrainer(BaseTrainer[TokenBatch, TokenOutputs], Seq2SeqTrainer):
         args: `TrainingArguments`, `Seq2SeqTrainingArguments` or `SFTArguments`.
         train_dataset: Rows may also be raw `text`, `prompt` + `completion`, or conversations; so may evaluation
             rows. Any dataset may also be a file's path or `hub_name:split`.
-        optimizer_cls_and_kwargs: As in `Trainer`.
         peft_config: A `PeftConfig`, or a dict of one, to train an adapter instead of the whole model.
         neftune_noise_alpha: The same as the training argument of that name.
     """
@@ -79,9 +78,8 @@ class SFTTrainer(BaseTrainer[TokenBatch, TokenOutputs], Seq2SeqTrainer):
         self._generates_for_own_metrics = False  # Where the stock class would not generate at all.
         data = (data_collator, train_dataset, eval_dataset, processing_class)
         hooks = (model_init, compute_loss_func, compute_metrics, callbacks)
-        super().__init__(
-            model, args, *data, *hooks, optimizers, None, preprocess_logits_for_metrics, peft_config=peft_config
-        )
+        rest = (optimizers, None, preprocess_logits_for_metrics)
+        super().__init__(model, args, *data, *hooks, *rest, peft_config=peft_config)
         self.optimizer_cls_and_kwargs = optimizer_cls_and_kwargs  # `Seq2SeqTrainer` does not take it.
 
     def loss(self, batch: TokenBatch, policy: TokenOutputs, /) -> Loss:
@@ -119,17 +117,17 @@ class SFTTrainer(BaseTrainer[TokenBatch, TokenOutputs], Seq2SeqTrainer):
             # Outside a step it is the model's own mean, as `Trainer` would return.
             count = (batch.has_target if num_items_in_batch is None else next(iter(counts.values()))).sum()
             readout = CrossEntropy(count, self.label_smoother, self.model_accepts_loss_kwargs, return_outputs)
-            total, router_loss, row_nll, outputs = runner.forward(batch, readout)
+            total, router_loss, nll, outputs = runner.forward(batch, readout)
             loss = self.normalize_loss(total + count * router_loss, count, num_items_in_batch)
         else:
             runner.plan(batch, CrossEntropy())
-            (loss, outputs), row_nll = self._stock_loss(model, dict(batch.inputs), num_items_in_batch), None
+            (loss, outputs), nll = self._stock_loss(model, dict(batch.inputs), num_items_in_batch), None
 
         if not self.model.training and batch.inputs.get("labels") is not None and self._has_row_logits:
             if isinstance(outputs, Mapping) and (logits := outputs.get("logits")) is not None:
-                row_nll = row_negative_log_likelihood(logits[:, -batch.labels.shape[1] :].detach(), batch.targets)
-            if row_nll is not None:
-                self.eval_records.add(nll=row_nll, tokens=batch.has_target.sum(1))
+                nll = row_nll(logits[:, -batch.labels.shape[1] :].detach(), batch.targets)
+            if nll is not None:
+                self.eval_records.add(nll=nll, tokens=batch.has_target.sum(1))
         return (loss, outputs) if return_outputs else loss
 
     def evaluate(
@@ -185,9 +183,8 @@ class SFTTrainer(BaseTrainer[TokenBatch, TokenOutputs], Seq2SeqTrainer):
             return Seq2SeqTrainer.prediction_step(self, model, inputs, prediction_loss_only, ignore_keys, **gen_kwargs)
         generates = self.args.predict_with_generate and not prediction_loss_only
         sources = inputs.get(SOURCE_COLUMN)
-        inputs = self.prepare_inputs(
-            {key: each for key, each in inputs.items() if each is not None and key != SOURCE_COLUMN}
-        )
+        inputs = {key: each for key, each in inputs.items() if each is not None and key != SOURCE_COLUMN}
+        inputs = self.prepare_inputs(inputs)
         is_labelled_decoder = not is_encoder_decoder(self.model) and {"input_ids", "labels"} <= inputs.keys()
         if is_labelled_decoder and labels_stand_apart(inputs, compare_ids=generates):
             inputs = join_labels(inputs) | {name: inputs[name] for name in self.loss_columns if name in inputs}
@@ -208,10 +205,8 @@ class SFTTrainer(BaseTrainer[TokenBatch, TokenOutputs], Seq2SeqTrainer):
         if inputs.get("labels") is not None and not self.uses_model_loss:
             return super().evaluate_batch(model, inputs, loss_only, ignore_keys)
         if isinstance(self.model, PolicyWithValueHead) and ignore_keys is None:  # As without the head.
-            ignore_keys = [
-                *getattr(self.model.config, "keys_to_ignore_at_inference", ["past_key_values", "cache"]),
-                "value",
-            ]
+            stock_keys = getattr(self.model.config, "keys_to_ignore_at_inference", ["past_key_values", "cache"])
+            ignore_keys = [*stock_keys, "value"]
         result: StepResult
         if loss_only and not self.args.use_liger_kernel and self.denominators(self.read_batch(inputs)):
             with torch.no_grad(), self.compute_loss_context_manager():  # The stock step would ask for all the logits.
@@ -243,12 +238,7 @@ class SFTTrainer(BaseTrainer[TokenBatch, TokenOutputs], Seq2SeqTrainer):
         return metrics
 
     def save_predictions(self, predictions: Predictions, path: str | PathLike[str] | None = None) -> Path:
-        """Write each row's `prompt`, `predict`, `label` and `perplexity` as a JSON line, and return the file's path.
-
-        Args:
-            predictions: What `predict` returned under `predict_with_generate`.
-            path: By default `generated_predictions.jsonl` in `args.output_dir`.
-        """
+        """Write each row's `prompt`, `predict`, `label` and `perplexity`. That needs `predict_with_generate`."""
         if isinstance(predictions, Predictions) and not (predictions.rows and "predict" in predictions.rows[0]):
             raise ValueError(
                 "These predictions hold no text. That needs predict_with_generate=True, in SFTArguments or "
@@ -321,9 +311,7 @@ class SFTTrainer(BaseTrainer[TokenBatch, TokenOutputs], Seq2SeqTrainer):
         generator = PredictionGenerator(self.runner_for(model), self.data_pipeline.tokenizer, options, self.args.device)
         with generator.keeping_prompts(has_backend=self.parallel.backend is not None):
             loss, _, _ = self.evaluate_batch(model, inputs, True)
-        prompts = with_valid_ids(
-            self.model, {key: each for key, each in inputs.items() if key not in self.loss_columns}
-        )
+        prompts = with_valid_ids(self.model, {key: inputs[key] for key in inputs if key not in self.loss_columns})
         tokens, answers, texts = generator.generate(prompts, sources, stock_step, refuse)
         self.eval_records.add(**texts)
         return (loss, None, None) if self._generates_for_own_metrics else (loss, tokens, answers)

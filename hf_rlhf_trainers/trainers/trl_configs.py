@@ -5,14 +5,8 @@ from dataclasses import MISSING, Field, fields
 from transformers import TrainingArguments
 
 # They change speed or logs, and no result.
-_HARMLESS = {
-    "dataset_num_proc",
-    "log_completions",
-    "num_completions_to_print",
-    "pad_to_multiple_of",
-    "padding_free",
-    "precompute_ref_batch_size",
-}
+_HARMLESS = {"dataset_num_proc", "pad_to_multiple_of", "padding_free", "precompute_ref_batch_size"}
+_HARMLESS |= {"log_completions", "num_completions_to_print"}
 _READ_FROM_OUR_CLASSES_ONLY = {"chat_template_path", "router_aux_loss_coef"}
 
 

@@ -36,10 +36,7 @@ def refuse_options(args: BaseArguments, trainer: str, compute_loss_func: object,
     splits = args.parallelism_config and args.parallelism_config.non_data_parallel_size > 1
     ring_size = args.ring_attention_size or 1
     used = (compute_loss_func, args.neftune_noise_alpha, args.label_smoothing_factor, ring_size > 1, splits)
-    endings = {
-        "compute_loss_func": "; override loss instead",
-        "parallelism_config": " that splits the model or its rows",
-    }
+    endings = {"compute_loss_func": "; override loss instead", "parallelism_config": " that splits the model or rows"}
     for name, is_used in zip(OPTIONS, used, strict=True):
         if is_used and name not in supported:
             raise ValueError(f"{trainer} takes no {name}{endings.get(name, '')}.")
@@ -55,9 +52,7 @@ def complete_arguments(args: object, arguments_class: type[BaseArguments], stric
     if not isinstance(args, TrainingArguments):
         raise TypeError(f"args must be TrainingArguments or {arguments_class.__name__}, not {type(args).__name__}.")
     read = {each.name for each in fields(arguments_class)}
-    others = [
-        name for name, default in own_options(args).items() if name not in read and getattr(args, name) != default
-    ]
+    others = [name for name, usual in own_options(args).items() if name not in read and getattr(args, name) != usual]
     if others and args.process_index == 0:  # No error, since a script may pass one object to several trainers.
         logger.warning(
             f"{', '.join(others)} is set in {type(args).__name__}, and has no effect in this trainer. "

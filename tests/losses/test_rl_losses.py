@@ -74,13 +74,19 @@ def test_the_kl_estimate_is_never_negative_and_its_mean_is_the_divergence():
 
 
 def test_the_preference_losses():
+    def losses(name, chosen, rejected, beta=1.0, margin=0.0):
+        sides = (
+            preference.Responses(side, torch.zeros_like(side), torch.ones_like(side)) for side in (chosen, rejected)
+        )
+        return preference.PAIRWISE_LOSSES[name].function(*sides, preference.PairwiseOptions(beta, margin, 0.0, 0.0))
+
     chosen, rejected = tensor([3.0, 0.5, 0]), tensor([1.0, 0, 1])
-    assert_equals(preference.hinge_loss(chosen, rejected), [0, 0.5, 2])
-    assert_equals(preference.hinge_loss(chosen, rejected, margin=1.5), [0.5, 2, 3.5])
-    assert_equals(preference.ipo_loss(chosen, rejected, beta=0.25), [0, 1.5**2, 9])
+    assert_equals(losses("hinge", chosen, rejected), [0, 0.5, 2])
+    assert_equals(losses("hinge", chosen, rejected, margin=1.5), [0.5, 2, 3.5])
+    assert_equals(losses("ipo", chosen, rejected, beta=0.25), [0, 1.5**2, 9])
     # Odds of 3 against 1, and a certainty on each side.
     log_probs = tensor([[0.75, 1], [0.5, 1]]).log().requires_grad_()
-    assert_equals(loss := preference.odds_ratio_loss(*log_probs), [-math.log(0.75), math.log(2)])
+    assert_equals(loss := losses("orpo", *log_probs), [-math.log(0.75), math.log(2)])
     assert torch.autograd.grad(loss.sum(), log_probs)[0].isfinite().all()
 
 

@@ -20,7 +20,7 @@ from hf_rlhf_trainers import (
     RewardTrainer,
 )
 from hf_rlhf_trainers.cli import main
-from hf_rlhf_trainers.models.heads.q_heads import ILQLHeads
+from hf_rlhf_trainers.models.heads.ilql import ILQLHeads
 
 from .. import tiny
 from ..online import EPISODES, base, ilql

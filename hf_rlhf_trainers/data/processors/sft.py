@@ -42,8 +42,6 @@ class SFTProcessor(RowProcessor):
     """Encodes raw and tokenised rows as `input_ids` and `labels`.
 
     Args:
-        tokenizer: The model's tokenizer.
-        limits: What a row must fit.
         encoder_decoder: Whether the prompt and the answer go to different halves of the model.
         training: If False, rows keep their text and may be bare prompts.
         cut_tokenized: If False, rows that are already tokenised pass unchanged, as they do in a stock `Trainer`.
@@ -194,5 +192,4 @@ class ILQLProcessor(SFTProcessor):
         return encoded._replace(row={**encoded.row, "reward": reward})
 
     def features(self) -> dict[str, FeatureType]:
-        """An SFT example's columns, and the reward."""
         return {**super().features(), "reward": Value("float64")}

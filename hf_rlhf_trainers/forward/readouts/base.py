@@ -12,7 +12,7 @@ from torch.nn.functional import pad
 from ...data.batches import TokenBatch
 from ...distributed.collectives import all_reduce_max
 from ...distributed.sharding import has_shards
-from ...introspection import Model, decoder_start, forward_parameters, virtual_tokens
+from ...introspection import Model, decoder_start, first_position, forward_parameters, virtual_tokens
 from ...packing.packed_batch import PackedBatch
 from ...packing.padding import padding_last
 from ..attention import AttentionBackend, packed_inputs
@@ -29,7 +29,6 @@ class ModelCall:
     """A model, and the way into it.
 
     Attributes:
-        model: The model.
         forward: Calls it through whatever DDP, DeepSpeed or FSDP put around it.
         in_lockstep: Whether other processes run the model too, and so must call its modules as often as this one.
     """
@@ -53,6 +52,13 @@ class ModelCall:
         if "use_cache" in forward_parameters(self.model) and not virtual_tokens(self.model):
             inputs["use_cache"] = False
         return inputs
+
+    def left_padded_positions(self, batch: TokenBatch) -> dict[str, Tensor]:
+        """Count positions from each row's first token, as `generate` and the fast path do."""
+        counts_from_zero = "position_ids" in forward_parameters(self.model) and first_position(self.model) == 0
+        if batch.encoder_decoder or not counts_from_zero or batch.attention_mask[:, 0].all():
+            return {}
+        return {"position_ids": (batch.attention_mask.cumsum(1) - 1).clamp(min=0)}
 
 
 @dataclass(frozen=True)

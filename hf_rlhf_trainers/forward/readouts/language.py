@@ -2,42 +2,25 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from transformers.trainer_pt_utils import LabelSmoother
 from transformers.utils import ModelOutput
 
-from ...data.batches import TokenBatch, token_mask
-from ...introspection import (
-    Model,
-    check_token_ids,
-    embedding_rows,
-    first_position,
-    forward_parameters,
-    is_encoder_decoder,
-    is_language_model,
-    text_config,
-    unwrap_peft,
-)
-from ...kernels.cross_entropy import (
-    IGNORE_INDEX,
-    chunked_cross_entropy,
-    linear_cross_entropy,
-    row_negative_log_likelihood,
-)
+from ...data.batches import TokenBatch
+from ...introspection import Model, is_language_model, text_config, unwrap_peft
+from ...kernels.cross_entropy import IGNORE_INDEX, chunked_cross_entropy, linear_cross_entropy, row_nll
 from ...kernels.log_probs import chunked_log_probs
 from ...packing.packed_batch import PackedBatch
 from ...packing.padding import padding_last
 from ...packing.ring_slice import RingSlice
 from ..hooks import last_hidden_state
 from ..patching import HeadPatch
+from ..probe import Probe
 from ..router_loss import packed_router_loss
 from .base import ModelCall, PackedPass, Readout, Result, decoder_inputs
-
-if TYPE_CHECKING:
-    from ..probe import Probe
 
 
 @dataclass(frozen=True)
@@ -90,11 +73,11 @@ class _LanguageReadout(Readout[Result]):
             return "the batch has no `labels`, or has `shift_labels`"
         return super().fallback_reason(batch) or batch.irregularity
 
-    def check_head(self, probe: "Probe") -> None:
+    def check_head(self, probe: Probe) -> None:
         self._check_logits_and_loss(probe)
         probe.run_packed(self)
 
-    def _check_logits_and_loss(self, probe: "Probe") -> Tensor:
+    def _check_logits_and_loss(self, probe: Probe) -> Tensor:
         """Make a padded pass, and return its router loss."""
         model, batch, planted = probe.call.model, probe.batch, []
 
@@ -112,7 +95,7 @@ class _LanguageReadout(Readout[Result]):
         probe.require(is_same, "it changes its logits after the vocabulary projection")
 
         router_loss = _router_loss(model, output, logits.device)
-        loss = row_negative_log_likelihood(logits, batch.targets).sum() / batch.loss_mask.sum() + router_loss
+        loss = row_nll(logits, batch.targets).sum() / batch.loss_mask.sum() + router_loss
         is_same_loss = torch.isclose(output.loss.float(), loss, rtol=1e-5)
         probe.require(is_same_loss, "its loss is not the next-token cross-entropy")
         return router_loss
@@ -209,13 +192,14 @@ class CrossEntropy(_LanguageReadout[SummedLoss]):
             return {"total": total.to(batch.device), "router_loss": _router_loss(model, output, batch.device, tokens)}
 
         output = packed.run(HeadPatch(head, summed_loss, read))
-        row_nll = token_nll.new_zeros(len(labels)).index_add_(0, rows, tokens.summed(token_nll)[label_to_key])
+        by_row = token_nll.new_zeros(len(labels)).index_add_(0, rows, tokens.summed(token_nll)[label_to_key])
         router_loss = torch.zeros_like(output["router_loss"]) if smoothing else output["router_loss"]
-        return SummedLoss(tokens.summed(output["total"]), router_loss, row_nll)
+        return SummedLoss(tokens.summed(output["total"]), router_loss, by_row)
 
     def from_padded(self, call: ModelCall, batch: TokenBatch) -> SummedLoss:
         count = batch.has_target.sum() if self.count is None else self.count
-        inputs, items = {**batch.inputs, **self._left_padded_positions(call.model, batch)}, count.clamp(min=1)
+        positions = {} if self.fallback_reason(batch) else call.left_padded_positions(batch)
+        inputs, items = {**batch.inputs, **positions}, count.clamp(min=1)
         if self.label_smoother is not None:
             labels = inputs["labels"] if batch.encoder_decoder else inputs.pop("labels")
             output = call.forward(**inputs)
@@ -228,34 +212,10 @@ class CrossEntropy(_LanguageReadout[SummedLoss]):
         count = count.to(mean.device)
         return SummedLoss(torch.where(count > 0, mean, 0) * count, torch.zeros_like(mean), output=output)
 
-    def check_head(self, probe: "Probe") -> None:
+    def check_head(self, probe: Probe) -> None:
         padded, packed = self._check_logits_and_loss(probe).float(), probe.run_packed(self).router_loss.float()
         is_same = torch.isclose(packed, padded, rtol=probe.tolerance)
         probe.require(is_same, "its load-balancing loss does not weigh tokens by the attention mask")
-
-    def _left_padded_positions(self, model: Model, batch: TokenBatch) -> dict[str, Tensor]:
-        """Count positions from each row's first token, as `generate` and the fast path do."""
-        mask = batch.inputs.get("attention_mask")
-        counts_from_zero = "position_ids" in forward_parameters(model) and first_position(model) == 0
-        if mask is None or batch.encoder_decoder or not counts_from_zero or self.fallback_reason(batch):
-            return {}
-        return {} if mask[:, 0].all() else {"position_ids": (mask.long().cumsum(1) - 1).clamp(min=0)}
-
-
-def with_valid_ids(model: Model, inputs: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """A copy of a batch that the model can run, or an error that says why it cannot."""
-    inputs, rows = dict(inputs), embedding_rows(model)
-    if rows is None or not is_language_model(model):
-        return inputs
-    # An encoder-decoder's halves may have different vocabularies.
-    if (labels := inputs.get("labels")) is not None and not is_encoder_decoder(model):
-        check_token_ids(model, labels[labels != IGNORE_INDEX])
-    if (input_ids := inputs.get("input_ids")) is not None:
-        mask = token_mask(inputs)
-        check_token_ids(model, input_ids[mask])
-        # A pad token that was added without resizing the embeddings is never attended to.
-        inputs["input_ids"] = input_ids.masked_fill(~mask & (input_ids >= rows), 0)
-    return inputs
 
 
 def _token_outputs(batch: TokenBatch, scores: Tensor, token_ids: Tensor, states: Tensor) -> TokenOutputs:

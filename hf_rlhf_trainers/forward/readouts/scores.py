@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
@@ -15,12 +14,10 @@ from ...wrapper import ModelWrapper
 from ..hooks import evaluating
 from ..pad_token import PadKeeper
 from ..patching import HeadPatch
+from ..probe import Probe
 from ..runner import ModelRunner
 from ..strategies import padded, row_by_row
 from .base import ModelCall, PackedPass, Readout, decoder_inputs
-
-if TYPE_CHECKING:
-    from ..probe import Probe
 
 
 @dataclass(frozen=True)
@@ -37,7 +34,7 @@ class _ScoreReadout(Readout[Tensor]):
         if self.pad_keeper is not None:
             self.pad_keeper.see(at_last_token(batch.input_ids, batch.attention_mask).tolist())
 
-    def allows_padding(self, probe: "Probe") -> bool:
+    def allows_padding(self, probe: Probe) -> bool:
         model, batch = probe.call.model, probe.batch
         if is_encoder_decoder(model) and isinstance(eos := getattr(model.config, "eos_token_id", None), int):
             last = batch.attention_mask.sum(1, keepdim=True) - 1  # Stock classifiers refuse rows without an EOS.
@@ -71,7 +68,7 @@ class ClassifierScores(_ScoreReadout):
         output = call.forward(**self._inputs(call, batch))
         return (output["logits"] if isinstance(output, Mapping) else output[0])[:, 0].float()
 
-    def check_head(self, probe: "Probe") -> None:
+    def check_head(self, probe: Probe) -> None:
         head, mask, outputs = unwrap_peft(probe.call.model).get_submodule("score"), probe.batch.attention_mask, []
         with head.register_forward_hook(lambda _head, _inputs, output: outputs.append(output)):
             scores = self.from_padded(probe.call, probe.batch)
@@ -80,7 +77,7 @@ class ClassifierScores(_ScoreReadout):
         probe.require(is_same, "its score is not its head's output at the last token")
         probe.run_packed(self)
 
-    def allows_padding(self, probe: "Probe") -> bool:
+    def allows_padding(self, probe: Probe) -> bool:
         if virtual_tokens(probe.call.model) and self.head(probe.call.model) is not None:
             return False  # Given embeddings instead of ids, a stock decoder reads the last position, padding or not.
         return super().allows_padding(probe)

@@ -69,9 +69,8 @@ def variable_length(
     added = [segment.length - segment.shared for segment in packed.segments]
     # `split`, because the backward pass of every slice would allocate all N tokens.
     pieces = zip(query.split(added), key.split(lengths), value.split(lengths), strict=True)
-    return torch.cat(
-        [_causal_attention(q[None], k[None], v[None], window, scale, dropout).squeeze(0) for q, k, v in pieces]
-    )
+    outputs = [_causal_attention(q[None], k[None], v[None], window, scale, dropout).squeeze(0) for q, k, v in pieces]
+    return torch.cat(outputs)
 
 
 def padded(

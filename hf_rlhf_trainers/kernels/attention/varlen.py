@@ -3,6 +3,7 @@
 import inspect
 import logging
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -31,23 +32,14 @@ def flash_attention(
     """[N, heads, width] for the N packed queries, given the keys and values of `packed.ragged_rows`."""
     dtype = computing_dtype(query)  # Autocast does not know this kernel, and rotary embeddings return fp32.
     query, key, value = (each.to(dtype).contiguous() for each in (query, key, value))
-    options = {"enable_gqa": True} if _NAMES_GROUPED_HEADS else {}
+    options: dict[str, Any] = {"enable_gqa": True} if _NAMES_GROUPED_HEADS else {}
     if not options and (groups := query.shape[1] // key.shape[1]) > 1:
         key, value = key.repeat_interleave(groups, dim=1), value.repeat_interleave(groups, dim=1)
     cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k = packed.cu_seqlens
+    sizes = (cu_seqlens_q.to(query.device), cu_seqlens_k.to(query.device), max_seqlen_q, max_seqlen_k)
     # The kernel aligns a row's last query with its last key, so a branch sees its prefix without any mask.
-    output = varlen.varlen_attn(
-        query,
-        key,
-        value,
-        cu_seqlens_q.to(query.device),
-        cu_seqlens_k.to(query.device),
-        max_seqlen_q,
-        max_seqlen_k,
-        scale=scale,
-        window_size=(-1 if window is None or window >= max_seqlen_k else window - 1, 0),
-        **options,  # type: ignore[arg-type]
-    )
+    window_size = (-1 if window is None or window >= max_seqlen_k else window - 1, 0)
+    output = varlen.varlen_attn(query, key, value, *sizes, scale=scale, window_size=window_size, **options)
     assert isinstance(output, Tensor)
     return output
 
@@ -93,10 +85,8 @@ def _error(
     """The largest relative error of the output and the gradients, for a row of 7 tokens and a branch of 2."""
     rows = torch.tensor([[1, 1, 1, 1, 1, 2, 2], [1, 1, 1, 1, 1, 3, 3]])
     packed, generator = PackedBatch(rows, rows), torch.Generator().manual_seed(0)
-    *inputs, gradient = (
-        torch.randn(9, count, width, generator=generator).to(device, dtype)
-        for count in (heads, key_heads, key_heads, heads)
-    )
+    counts = (heads, key_heads, key_heads, heads)
+    *inputs, gradient = (torch.randn(9, count, width, generator=generator).to(device, dtype) for count in counts)
     query, key, value = (each.requires_grad_() for each in inputs)
     ragged = packed.token_index.flatten().to(device)
     found = flash_attention(query, key[ragged], value[ragged], packed, window, scale=0.1)

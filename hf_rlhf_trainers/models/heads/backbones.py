@@ -1,10 +1,10 @@
 """The bare backbone under a scoring head, from a folder or from a live model."""
 
 import copy
-from typing import Any, cast
+from typing import cast
 
 from torch import nn
-from transformers import AutoModel, PreTrainedConfig, PreTrainedModel
+from transformers import AutoModel, PreTrainedModel
 
 from ...checkpoints.folder import SavedFolder
 from ...distributed.sharding import has_shards, without_weights
@@ -33,13 +33,8 @@ def open_backbone(saved: SavedFolder, loading: Loading) -> InnerModel:
     return load_adapter(unwrap_peft(backbone), saved, BACKBONE_TASK, trainable=True).eval()
 
 
-def build_backbone(config: PreTrainedConfig, **options: Any) -> InnerModel:
-    """The same with random weights."""
-    return live_backbone(build_model(backbone_class(config), config, **options))
-
-
 def live_backbone(model: nn.Module) -> InnerModel:
-    """The same of a live model, with the very same weights."""
+    """A live model without its task's head, with the very same weights."""
     model = unwrap_head(model)
     inner = unwrap_peft(model)
     if not hasattr(inner, "base_model_prefix"):

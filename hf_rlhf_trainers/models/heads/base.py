@@ -28,7 +28,7 @@ class ModelWithHead(SavableWrapper):
     """A transformers model or `PeftModel`, and a head that stays outside any adapter and always trains.
 
     But for ILQL's, `forward` takes `values_only=True`, and then returns just `{"value": [rows, width]}`: the head's
-    own output for the batch exactly as given. That is how a `ValueRunner` gets through DDP and the like.
+    own output for the batch exactly as given. That is how a `ModelRunner` gets through DDP and the like.
 
     Attributes:
         pretrained_model: The model under the head.
@@ -84,7 +84,6 @@ class ModelWithHead(SavableWrapper):
     def write_files(
         self, folder: Path, state_dict: Mapping[str, Tensor] | None, only_trainable: bool, **options: Any
     ) -> None:
-        """Write the files of `save_pretrained` into an empty folder."""
         state = self.state_dict() if state_dict is None else state_dict
         head = under(f"{self.head_name}.", state)
         write_tensors(folder / HEAD_NAME, {f"{self.head_name}.{name}": tensor.float() for name, tensor in head.items()})
@@ -97,7 +96,6 @@ class ModelWithHead(SavableWrapper):
         write_model(self.pretrained_model, backbone, folder, metadata, only_trainable, score, **options)
 
     def restore(self, saved: SavedFolder) -> None:
-        """Load a save of this very model, as resuming does."""
         load_layers(self.head_layers, self._stored_head(saved))
         super().restore(saved)
         self.take_settings(saved)

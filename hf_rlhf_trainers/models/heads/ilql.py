@@ -1,22 +1,88 @@
 """Language models whose generation is steered by learnt Q values."""
 
+import copy
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Self
 
-from torch import Tensor, nn, stack
+import torch
+from torch import Tensor, nn
 
 from ...checkpoints.folder import SavedFolder
 from ...checkpoints.formats import ILQL_HEADS, StoredHead, find_ilql_heads
 from ...checkpoints.names import HEAD_NAME
+from ...distributed.sharding import gathered
 from ...forward.hooks import last_hidden_state
 from ...introspection import final_width, vocabulary_size
 from ...wrapper import InnerModel
 from ..options import Tuning
 from .language import LanguageModelWithHead, extended_output
-from .q_heads import ILQLHeads
-from .value import load_layers
+from .value import Fp32Linear, load_layers, new_layers
+
+
+class QHead(nn.Sequential):
+    """H to 2H, ReLU, and 2H to a Q value for each token of the vocabulary, in fp32."""
+
+    def __init__(self, width: int, vocabulary: int) -> None:
+        widening = Fp32Linear(width, 2 * width, dtype=torch.float32)
+        super().__init__(widening, nn.ReLU(), _TokenLinear(2 * width, vocabulary, dtype=torch.float32))
+
+    def forward(self, states: Tensor, tokens: Tensor | None = None) -> Tensor:
+        """`states` [n, H] to [n, vocabulary], or to [n] for `tokens` [n] alone."""
+        widening, activation, projection = self
+        return projection(activation(widening(states)), tokens)
+
+
+class ILQLHeads(nn.Module):
+    """The heads, under the names that trlx gives them.
+
+    Attributes:
+        v_head: An MLP from a state to its value.
+        q_heads: One or two `QHead`s.
+        target_q_heads: Frozen copies of those, which `move_targets` brings closer to them.
+    """
+
+    def __init__(self, width: int, vocabulary: int, count: int) -> None:
+        super().__init__()
+        self.v_head = new_layers(width, is_mlp=True)
+        self.q_heads = nn.ModuleList(QHead(width, vocabulary) for _ in range(count))
+        self.target_q_heads = copy.deepcopy(self.q_heads).requires_grad_(False)
+
+    def value(self, states: Tensor) -> Tensor:
+        """[n, H] to [n]."""
+        return self.v_head(states).squeeze(-1)
+
+    @torch.no_grad()
+    def target_q(self, states: Tensor, tokens: Tensor | None = None) -> Tensor:
+        """The lower of the targets' Q values, against overestimation. The shapes are `QHead`'s."""
+        return torch.stack([head(states, tokens) for head in self.target_q_heads]).amin(0)
+
+    @torch.no_grad()
+    def move_targets(self, share: float, seed: int = 0) -> None:
+        """Move the targets this `share` of the way to the Q heads. Under sharding, every process must call it."""
+        targets, sources = (heads.state_dict(keep_vars=True).values() for heads in (self.target_q_heads, self.q_heads))
+        for target, source in zip(targets, sources, strict=True):
+            with gathered([target, source], to_change=True):
+                moved = target.float().lerp(source.float(), share)
+                target.copy_(_rounded_at_random(moved, seed) if target.dtype == torch.bfloat16 else moved)
+
+
+class _TokenLinear(Fp32Linear):
+    def forward(self, states: Tensor, tokens: Tensor | None = None) -> Tensor:
+        if tokens is None:
+            return super().forward(states)
+        tokens = tokens.to(self.weight.device)
+        # `index_select` keeps no weight for backward, which ZeRO-3 would have released.
+        rows, bias = (each.index_select(0, tokens).float() for each in (self.weight, self.bias))
+        return (rows * states).sum(-1) + bias
+
+
+def _rounded_at_random(values: Tensor, seed: int) -> Tensor:
+    """DeepSpeed holds the targets in bf16, where rounding to the nearest would undo every small step."""
+    generator = torch.Generator(values.device).manual_seed(seed)
+    noise = torch.randint(1 << 16, values.shape, generator=generator, dtype=torch.int32, device=values.device)
+    return ((values.view(torch.int32) + noise) & -(1 << 16)).view(torch.float32)
 
 
 class PolicyWithILQLHeads(LanguageModelWithHead):
@@ -96,7 +162,7 @@ class PolicyWithILQLHeads(LanguageModelWithHead):
             states = self._without_prompt(read_states(), inputs)
             states, heads = states[action_positions.to(states.device).bool()], self.ilql_heads
             fields["value"], fields["target_q"] = heads.value(states), heads.target_q(states)
-            fields["qs"] = stack([head(states) for head in heads.q_heads])
+            fields["qs"] = torch.stack([head(states) for head in heads.q_heads])
         return extended_output(type(output), ("qs", "target_q", "value"), fields)
 
     def generate(self, inputs: Tensor | None = None, *args: Any, beta: float | None = None, **options: Any) -> Any:
@@ -124,7 +190,6 @@ class PolicyWithILQLHeads(LanguageModelWithHead):
         return stored
 
     def take_settings(self, saved: SavedFolder) -> None:
-        """Take over what was saved about the heads, whose weights come from the same save."""
         super().take_settings(saved)
         if (settings := saved.metadata.head) is not None and settings.beta is not None:
             self.beta = settings.beta
@@ -143,3 +208,6 @@ class AutoModelForSeq2SeqLMWithILQLHeads(PolicyWithILQLHeads):
     """An encoder-decoder with a V head and Q heads. Make one with `from_pretrained` or `from_config`."""
 
     _is_encoder_decoder = True
+
+
+ILQL_CLASSES = (AutoModelForCausalLMWithILQLHeads, AutoModelForSeq2SeqLMWithILQLHeads)

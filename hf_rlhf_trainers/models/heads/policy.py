@@ -160,7 +160,6 @@ class PolicyWithValueHead(LanguageModelWithHead):
     def add_peft_adapter(
         self, peft_config: AdapterConfig, new_token_ids: Sequence[int] = (), adapts_towers: bool = False
     ) -> None:
-        """Freeze the language model under a new adapter, which also learns the embeddings of `new_token_ids`."""
         if isinstance(self.reference, Hydra):
             raise ValueError("A model trains either its top layers (num_layers_unfrozen) or an adapter, not both.")
         super().add_peft_adapter(peft_config, new_token_ids, adapts_towers)
@@ -175,7 +174,6 @@ class PolicyWithValueHead(LanguageModelWithHead):
             self.train(self.training)
 
     def restore(self, saved: SavedFolder) -> None:
-        """Load a save of this very model, as resuming does."""
         super().restore(saved)
         self._load_reference(saved)
 

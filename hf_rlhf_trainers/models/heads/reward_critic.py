@@ -21,10 +21,11 @@ from ...forward.router_loss import has_experts, router_losses
 from ...forward.runner import SWITCHED_OFF, ComputePath, ModelRunner
 from ...introspection import final_width, head_names, is_encoder_decoder
 from ...packing.padding import at_last_token, in_place_of, padding_last, unpack_rows
-from ..classes import has_score_layer
+from ..classes import backbone_class, has_score_layer
 from ..normalization import Normalization
 from ..options import Loading, Tuning
-from .backbones import build_backbone, copy_of_backbone, live_backbone, open_backbone
+from ..pretrained import build_model
+from .backbones import copy_of_backbone, live_backbone, open_backbone
 from .base import ModelWithHead, refuse_loading_options
 from .value import Fp32Linear, new_layers, stored_layers
 
@@ -69,11 +70,10 @@ class ScoringModel(ModelWithHead):
         else:
             refuse_loading_options(backbone, options)
             if isinstance(backbone, PreTrainedConfig):
-                backbone = build_backbone(backbone, **options)
+                backbone = live_backbone(build_model(backbone_class(backbone), backbone, **options))
             else:  # The new head's settings go into the config, where an old head has its own.
-                is_taken = isinstance(backbone, ModelWithHead) or hasattr(
-                    getattr(backbone, "config", None), "normalize_reward"
-                )
+                is_scaled = hasattr(getattr(backbone, "config", None), "normalize_reward")
+                is_taken = is_scaled or isinstance(backbone, ModelWithHead)
                 backbone = copy_of_backbone(backbone) if is_taken else live_backbone(backbone)
         Normalization().store(backbone.config)
         head = new_layers(final_width(backbone.config), bias=False)
@@ -123,7 +123,8 @@ class ScoringModel(ModelWithHead):
     def compute_path(self) -> ComputePath:
         """How the model's own `forward` computes a batch. The first use tests the model."""
         if self.fast_path not in self._paths:
-            path = self._runner().test_model(self._input_device, None if self.fast_path else SWITCHED_OFF)
+            device = torch.device("cpu") if self.device.type == "meta" else self.device
+            path = self._runner().test_model(device, None if self.fast_path else SWITCHED_OFF)
             self._paths[self.fast_path] = path
             if self.fast_path and not path.fast:
                 logger.warning(path.notice)
@@ -131,11 +132,6 @@ class ScoringModel(ModelWithHead):
 
     def _adapter_added(self) -> None:
         self._paths = {}
-
-    @property
-    def _input_device(self) -> torch.device:
-        device = next(self.pretrained_model.parameters()).device
-        return torch.device("cpu") if device.type == "meta" else device
 
     def _runner(self) -> ModelRunner:
         runner = ModelRunner(self, Values())
@@ -148,16 +144,11 @@ class ScoringModel(ModelWithHead):
         return {"value": self.head(states[:, -length:]).squeeze(-1)}
 
     def _token_values(
-        self,
-        input_ids: Tensor,
-        attention_mask: Tensor | None,
-        packed_seq_lens: Sequence[int] | Tensor | None,
-        ring_group: ProcessGroup | None,
-        return_output: bool,
-        inputs: dict[str, Any],
+        self, inputs: dict[str, Any], packed_seq_lens: Any, ring_group: ProcessGroup | None, return_output: bool
     ) -> tuple[Tensor, Tensor, Any]:
         """Raw values and the mask of real tokens, both [rows, width], and if asked for the backbone's output."""
         inputs = {name: value for name, value in inputs.items() if value is not None}
+        input_ids, attention_mask = inputs.pop("input_ids"), inputs.pop("attention_mask", None)
         if "labels" in inputs:
             raise TypeError(f"{type(self).__name__} computes no loss, so it takes no labels.")
         if input_ids.dim() != 2 or (attention_mask is not None and attention_mask.shape != input_ids.shape):
@@ -228,12 +219,11 @@ class RewardModel(ScoringModel):
         Returns:
             [rows] rewards in fp32, or those and the output.
         """
+        given = {"input_ids": input_ids, "attention_mask": attention_mask, **inputs}
         if values_only:
-            return self._values_as_given(input_ids, attention_mask=attention_mask, **inputs)
+            return self._values_as_given(**given)
         with exclusively(self):
-            values, mask, output = self._token_values(
-                input_ids, attention_mask, packed_seq_lens, ring_group, return_output, inputs
-            )
+            values, mask, output = self._token_values(given, packed_seq_lens, ring_group, return_output)
         rewards = at_last_token(values, mask)
         rewards = rewards if self.training else Normalization.of(self.config)(rewards)
         return (rewards, output) if return_output else rewards
@@ -260,31 +250,23 @@ class CriticModel(ScoringModel):
         """Value a batch's actions. Values are normalised if the config says so, in training too.
 
         Args:
-            input_ids: [rows, width], padded on either side; or [1, N], the rows end to end.
-            attention_mask: The same shape, non-zero at real tokens.
             num_actions: How many of a row's last real tokens are actions: one count, or one for each row. By default
                 all but the first. An encoder-decoder's actions are in `decoder_input_ids`, after its start token.
-            packed_seq_lens: The rows' lengths, if they lie end to end.
-            ring_group: A process group whose ranks all pass this batch. Each computes a slice of its tokens, and all
-                get the whole result. The mean of their gradients, which DDP takes, is the gradient.
-            return_output: Also return the backbone's output, with its states in the places of `input_ids`.
-            values_only: See `ModelWithHead`.
-            **inputs: Other inputs of the backbone.
+                The other arguments are those of `RewardModel.forward`.
 
         Returns:
             [rows, the most actions] values in fp32, from each row's first action on and 0 after its last; or those
             and the output.
         """
+        given = {"input_ids": input_ids, "attention_mask": attention_mask, **inputs}
         if values_only:
-            return self._values_as_given(input_ids, attention_mask=attention_mask, **inputs)
+            return self._values_as_given(**given)
         if is_encoder_decoder(self) and inputs.get("decoder_input_ids") is None:
             raise ValueError(
                 "An encoder-decoder critic takes the prompt as input_ids and actions as decoder_input_ids."
             )
         with exclusively(self):
-            values, mask, output = self._token_values(
-                input_ids, attention_mask, packed_seq_lens, ring_group, return_output, inputs
-            )
+            values, mask, output = self._token_values(given, packed_seq_lens, ring_group, return_output)
         values = _before_actions(Normalization.of(self.config)(values), mask, num_actions)
         return (values, output) if return_output else values
 

@@ -118,11 +118,9 @@ class AdapterCopy(Reference):
                 policy.set_adapter(active)
 
     def tensors(self, policy: PeftModel, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """The copy's weights."""
         return adapter_weights(policy, self.adapter_name, under(BACKBONE_PREFIX, state))
 
     def load(self, policy: PeftModel, tensors: Mapping[str, Tensor], file: Path) -> None:
-        """Take back what `tensors` gave."""
         set_adapter_weights(policy, self.adapter_name, tensors, file)
 
 

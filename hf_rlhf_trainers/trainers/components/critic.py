@@ -7,25 +7,17 @@ from pathlib import Path
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from ...checkpoints.folder import SavedFolder
+from ...checkpoints.folder import SavedFolder, is_name
 from ...checkpoints.names import CRITIC_FOLDER, METADATA_NAME
 from ...checkpoints.tensor_files import under
 from ...data.batches import TokenBatch
 from ...distributed.context import ParallelContext
 from ...forward.readouts.base import decoder_inputs
 from ...forward.readouts.language import TokenOutputs
-from ...introspection import (
-    Model,
-    check_has_decoder,
-    is_checkpointing,
-    is_encoder_decoder,
-    is_peft_model,
-    shares_weights,
-    vocabulary_size,
-)
+from ...introspection import Model, is_checkpointing, is_peft_model
 from ...models.heads.policy import PolicyWithValueHead
 from ...models.heads.reward_critic import CriticModel
-from ...models.loading import load_critic
+from ...models.loading import check_critic, load_critic
 from ...models.options import Loading
 from ...models.precision import leave_fp16
 from ...models.saving import state_to_save
@@ -42,17 +34,13 @@ class Critic(CheckpointPart):
     """Gives values. A separate critic goes among the policy's auxiliary models, and a save has it in `critic/`."""
 
     def __init__(
-        self,
-        value_model: GivenModel | None,
-        args: BaseArguments,
-        parallel: ParallelContext,
-        warn: Callable[..., None],
+        self, value_model: GivenModel | None, args: BaseArguments, parallel: ParallelContext, warn: Callable[..., None]
     ) -> None:
         self._value_model, self._args, self._parallel, self._warn = value_model, args, parallel, warn
 
     def trained_with(self, model: Model, source: object) -> CriticModel | SavedFolder | None:
         """The critic that the policy, which was given as `source`, has been trained with."""
-        if not isinstance(source, str | os.PathLike):
+        if not is_name(source):
             return critic_of(model)
         saved = Loading.parse(loading_options(self._args)).folder(source)
         return saved.subfolder(CRITIC_FOLDER) if saved.file(f"{CRITIC_FOLDER}/{METADATA_NAME}") else None
@@ -62,15 +50,7 @@ class Critic(CheckpointPart):
         # A policy that was trained with a critic has an untrained head, so that critic goes on.
         if (source := trained_with if self._value_model is None else self._value_model) is not None:
             critic = load_critic(source)
-            if vocabulary_size(critic) < tokens or is_encoder_decoder(critic) != is_encoder_decoder(model):
-                raise ValueError(
-                    "The value_model reads the policy's tokens, so it needs its tokenizer and its kind of model."
-                )
-            if shares_weights(critic, model.pretrained_model):
-                raise ValueError(
-                    "The value_model shares weights with the model. Leave it out, to use the model's own head."
-                )
-            check_has_decoder(critic.config)
+            check_critic(critic, model.pretrained_model, tokens)
             critic.fast_path &= self._args.fast_path
             if self._args.deepspeed_plugin is None:
                 leave_fp16(critic)

@@ -20,10 +20,6 @@ MAX_SKIPPED_IN_A_ROW = 3
 class DivergenceGuard:
     """Has no process apply such a step, keeps it out of the logged losses, and stops a run after a few in a row.
 
-    Args:
-        accelerator: The run's.
-        deepspeed: Its DeepSpeed engine, or None.
-
     Attributes:
         skipped_in_a_row: How many of the latest steps were skipped.
     """

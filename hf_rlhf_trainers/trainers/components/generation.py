@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,33 +15,14 @@ from ...data.tokenizing import stop_token_ids
 from ...forward.runner import ModelRunner
 from ...introspection import is_encoder_decoder, rescales_positions, unwrap_peft
 from ...kernels.cross_entropy import IGNORE_INDEX
-from ...rollouts.generation import complete, longest_completion, prompt_cache_for
-
-
-class Generated(NamedTuple):
-    """A batch's `tokens` [rows, limit] filled with the pad token, its `answers` filled with -100, and their texts."""
-
-    tokens: Tensor | None
-    answers: Tensor | None
-    texts: dict[str, list[str]]
+from ...rollouts.generation import Options, complete, longest_completion, prompt_cache_for
 
 
 class PredictionGenerator:
-    """Generates from a batch's prompts alone, and returns new tokens alone.
-
-    Args:
-        runner: The model's.
-        tokenizer: Gives the texts and the stop tokens, if there is one.
-        options: The keywords for `generate`.
-        device: Where the model takes its input.
-    """
+    """Generates from a batch's prompts alone, with these `options` for `generate`, and returns new tokens alone."""
 
     def __init__(
-        self,
-        runner: ModelRunner,
-        tokenizer: PreTrainedTokenizerBase | None,
-        options: Mapping[str, Any],
-        device: torch.device,
+        self, runner: ModelRunner, tokenizer: PreTrainedTokenizerBase | None, options: Options, device: torch.device
     ) -> None:
         self._runner, self._model, self._tokenizer, self._device = runner, runner.model, tokenizer, device
         self._options = {name: value for name, value in options.items() if value is not None}
@@ -63,8 +44,11 @@ class PredictionGenerator:
         sources: list[Source] | None,
         stock_step: Callable[..., Tensor],
         refuse: Callable[[str], None],
-    ) -> Generated:
-        """Generate for a batch, or `refuse` it with a reason. An encoder-decoder's goes to the `stock_step`."""
+    ) -> tuple[Tensor | None, Tensor | None, dict[str, list[str]]]:
+        """The tokens [rows, limit] filled with the pad token, the answers filled with -100, and their texts.
+
+        It may `refuse` a batch with a reason. An encoder-decoder's goes to the `stock_step`.
+        """
         encoder_decoder, labels, model = is_encoder_decoder(self._model), inputs.get("labels"), self._model
         sources = sources or (batch_sources(inputs, encoder_decoder) if "input_ids" in inputs else [])
         if encoder_decoder:
@@ -72,7 +56,7 @@ class PredictionGenerator:
         elif reason := _reason_not_to_generate(inputs, sources):
             refuse(reason)
             complete(model, [], self._device)  # Other processes may be generating with a sharded model.
-            return Generated(None, None, {})
+            return None, None, {}
         else:
             prompts, answers = [each["prompt_ids"] for each in sources], [each["answer_ids"] for each in sources]
             device, options = inputs["input_ids"].device, self._text_stop(sources) | self._options
@@ -81,7 +65,7 @@ class PredictionGenerator:
             # One width for all batches, or the stock loop would join them with -100, which no tokenizer decodes.
             tokens = _filled(completions, longest_completion(model, options), self._fill_id(), device)
             labels = None if labels is None else _filled(answers, max(1, *map(len, answers)), IGNORE_INDEX, device)
-        return Generated(tokens, labels, self._texts(tokens, sources))
+        return tokens, labels, self._texts(tokens, sources)
 
     def _decode_from_encoder(self, inputs: Mapping[str, Tensor], stock_step: Callable[..., Tensor]) -> Tensor:
         labels, options = inputs.get("labels"), self._options

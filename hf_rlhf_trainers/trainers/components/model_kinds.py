@@ -8,20 +8,15 @@ from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from ...introspection import Model, is_encoder_decoder, is_language_model, text_config, unwrap_head, unwrap_peft
-from ...models.classes import has_classifier
+from ...models.classes import has_classifier, language_model_class
 from ...models.heads.base import ModelWithHead
 from ...models.heads.language import LanguageModelWithHead
 from ...models.heads.policy import PolicyWithValueHead
 from ...models.heads.reward_critic import RewardModel, ScoringModel
-from ...models.loading import (
-    build_language_model,
-    build_reward_model,
-    load_language_model,
-    load_reward_model,
-    with_heads,
-)
+from ...models.loading import build_reward_model, load_language_model, load_reward_model, with_heads
 from ...models.peft.setup import check_head_is_saved
 from ...models.policy_wrapper import PolicyWrapper
+from ...models.pretrained import build_model
 from ...models.towers import tower_names
 from .critic import critic_of
 
@@ -47,7 +42,7 @@ class ModelKind:
     def build(self, config: PreTrainedConfig, dtype: torch.dtype) -> Model:
         """Build one with random weights."""
         if self.head_classes is None:
-            return build_language_model(config, dtype=dtype)
+            return build_model(language_model_class(config), config, dtype=dtype)
         return with_heads(self.head_classes, config, dtype=dtype)
 
     def wrap(self, model: Model) -> Model:

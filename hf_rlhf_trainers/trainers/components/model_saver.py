@@ -1,7 +1,6 @@
 """Saves of a model that are standard ones and come back whole, also under DeepSpeed and FSDP2."""
 
 import json
-import os
 import shutil
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -15,7 +14,7 @@ from transformers import PreTrainedModel, ProcessorMixin
 from transformers.trainer import SCHEDULER_NAME, TRAINING_ARGS_NAME
 
 from ...checkpoints.atomic import replacing
-from ...checkpoints.folder import SavedFolder
+from ...checkpoints.folder import SavedFolder, is_name
 from ...checkpoints.names import ARGUMENTS_NAME
 from ...checkpoints.trainable import check_base
 from ...distributed.context import ParallelContext
@@ -65,11 +64,8 @@ class ModelSaver:
         if self._saves_only_trainable(model):
             check_base(unwrap_peft(model), self._args.output_dir)
         # They are read now, because the folder that has them may be a checkpoint that is deleted later.
-        is_name, is_live = (
-            isinstance(source, str | os.PathLike),
-            isinstance(self._data.processing_class, ProcessorMixin),
-        )
-        saved = Loading.parse(loading_options(self._args)).folder(str(source)) if is_name else None
+        saved = Loading.parse(loading_options(self._args)).folder(source) if is_name(source) else None
+        is_live = isinstance(self._data.processing_class, ProcessorMixin)
         self._processor_files = {} if is_live else load_processor_files(model, self._data.tokenizer, saved)
 
     def gather(self, model: Model, is_checkpoint: bool) -> State:

@@ -38,7 +38,6 @@ class DataPipeline(ABC):
     """Opens and tokenises datasets, unless the user's own collator does, and sets the stock loader up for them.
 
     Args:
-        args: The trainer's.
         arguments_class: The class whose options the trainer reads.
         collator: The user's, or None.
         loss_columns: Columns of numbers that reach each batch.
@@ -76,7 +75,7 @@ class DataPipeline(ABC):
 
         read = {each.name for each in fields(DataOptions)} & {each.name for each in fields(arguments_class)}
         given = {name: own_value(args, name) for name in read}
-        given["columns"] = ColumnMapping.parse(given["columns"])
+        given["columns"] = ColumnMapping.parse(given["columns"], loss_columns)
         self.options = DataOptions(**{name: value for name, value in given.items() if value is not None})
 
     @abstractmethod
@@ -139,9 +138,8 @@ class DataPipeline(ABC):
         """`open`, and see from the first row whether it will be tokenised here, which the model must be fitted to."""
         if isinstance(source := self.open(dataset, "train_dataset"), RowSource):
             self.has_training_set, self._first_training_row = True, (row := self._first_row(source))
-            is_text = (
-                not self._collator_reads_text and not is_tokenized(row) and (self.uses_our_collator or is_raw(row))
-            )
+            is_ours = self.uses_our_collator or is_raw(row)
+            is_text = is_ours and not self._collator_reads_text and not is_tokenized(row)
             self.may_tokenize_training_rows = self.uses_our_collator if row is UNREAD and source.is_stream else is_text
         return source
 
@@ -178,10 +176,8 @@ class DataPipeline(ABC):
 
     def as_samplers_see(self, dataset: Any) -> Any:
         """Samplers that go by length measure `input_ids`, so they get stand-ins as wide as each example's batch."""
-        if self.rows_are_model_inputs or self.args.train_sampling_strategy not in (
-            "group_by_length",
-            "batch_rebalance",
-        ):
+        goes_by_length = self.args.train_sampling_strategy in ("group_by_length", "batch_rebalance")
+        if self.rows_are_model_inputs or not goes_by_length:
             return dataset
         batches = (self.collator([dataset[index]]) for index in range(len(dataset)))
         return [{"input_ids": range(batch["input_ids"].shape[1])} for batch in batches]

@@ -1,7 +1,6 @@
 """The reference that a policy is measured against."""
 
 import json
-import os
 from collections.abc import Callable
 from contextlib import nullcontext
 from pathlib import Path
@@ -10,7 +9,7 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
-from ...checkpoints.folder import SavedFolder
+from ...checkpoints.folder import SavedFolder, is_name
 from ...checkpoints.names import ARGUMENTS_NAME, FROZEN_COPY_NAME, GIVEN_REFERENCE_NAME
 from ...checkpoints.tensor_files import check_complete, read_tensors, write_tensors
 from ...data.batches import TokenBatch
@@ -42,7 +41,7 @@ class Reference(CheckpointPart):
     ) -> None:
         self._given, self._args, self._parallel, self._warn = given, args, parallel, warn
         self._is_given = given is not None
-        self._given_name = str(given) if isinstance(given, str | os.PathLike) else getattr(given, "name_or_path", "")
+        self._given_name = str(given) if is_name(given) else getattr(given, "name_or_path", "")
         self._runner: ModelRunner | None = None
 
     def attach(self, policy: Policy, renew: bool) -> None:
@@ -128,7 +127,7 @@ class Reference(CheckpointPart):
         return whole
 
     def _load_given(self, given: GivenModel, policy: Policy) -> Model:
-        if isinstance(given, str | os.PathLike):
+        if is_name(given):
             placing = {name: each for name, each in loading_options(self._args).items() if name in _PLACING}
             given = load_language_model(given, dtype=policy.dtype, **placing)
         reference = unwrap_head(given)

@@ -39,8 +39,6 @@ class RolloutManager(CheckpointPart):
     Every process holds the whole rollout. Its statistics are therefore global, and one process can save it.
 
     Args:
-        args: The trainer's.
-        rewards: The reward functions.
         get_state: Gives what else the method needs in order to resume, as JSON.
         set_state: Takes that back, or an empty dict for a new run.
 
@@ -83,7 +81,7 @@ class RolloutManager(CheckpointPart):
             schedule = SizedSchedule(*plan, number * shape.group_size)
         else:
             raise ValueError(f"dataloader_drop_last leaves nothing of {len(dataset)} prompts: a rollout has {size}.")
-        return DataLoader(schedule, batch_size=None, collate_fn=_unchanged, generator=torch.Generator())
+        return DataLoader(schedule, batch_size=None, collate_fn=lambda plan: plan, generator=torch.Generator())
 
     def sample(self, prompts: list[Prompt], group_size: int, step: int, sampler: EpisodeSampler) -> list[Episode]:
         """A rewarded episode for each of all processes' `prompts`, of which this process samples its share."""
@@ -107,9 +105,8 @@ class RolloutManager(CheckpointPart):
     def reward(self, episodes: list[Episode]) -> list[Episode]:
         """Give the episodes their rewards."""
         parts = self._rewards(episodes)
-        for episode, each, total in zip(
-            episodes, parts.tolist(), (parts @ self._rewards.weights).tolist(), strict=True
-        ):
+        totals = parts @ self._rewards.weights
+        for episode, each, total in zip(episodes, parts.tolist(), totals.tolist(), strict=True):
             episode.rewards, episode.reward = each, total
         return episodes
 
@@ -188,7 +185,3 @@ class RolloutManager(CheckpointPart):
             dataset, size, None, sampler, collate_fn=collate_prompts, drop_last=drops, generator=generator
         )
         return (batch["prompts"] for batch in loader)
-
-
-def _unchanged(plan: Any) -> BatchPlan:
-    return plan
