@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 __version__ = "0.1.0"
 
+_ARGUMENT_KINDS = ("Base", "Online", "SFT", "Reward", "DPO", "GRPO", "PPO", "ILQL")
 # Names load on first use, so that importing the package does not import torch.
 _NAMES = {
     ".checking.check": ["check_data"],
@@ -21,8 +22,7 @@ _NAMES = {
     ".models.scorer": ["RewardScorer"],
     ".rollouts.engines.base": ["RolloutEngine"],
     ".rollouts.types": ["Advantages", "Rollout", "RolloutBatch", "RolloutRequest", "RolloutShape", "Trajectory"],
-    ".trainers.arguments": ["BaseArguments", "OnlineArguments", "RewardArguments", "SFTArguments"]
-    + ["DPOArguments", "GRPOArguments", "ILQLArguments", "PPOArguments"],
+    ".trainers.arguments": [f"{kind}Arguments" for kind in _ARGUMENT_KINDS],
     ".trainers.base": ["BaseTrainer"],
     ".trainers.dpo": ["DPOTrainer"],
     ".trainers.grpo": ["GRPOTrainer"],

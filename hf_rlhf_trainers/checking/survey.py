@@ -11,15 +11,13 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from ..data.errors import printable
-from ..data.prefixes import common_start
-from ..data.preprocess import Preprocessor
-from ..data.processors.base import RowProcessor
+from ..data.preprocess import Preprocessor, PreprocessStats
+from ..data.processors.base import Encoded, RowProcessor
 from ..data.processors.prompt import PromptProcessor
 from ..data.processors.sft import SFTProcessor
-from ..data.ranking import Ranking
+from ..data.ranking import Ranking, common_start
 from ..data.records import Content, Record
 from ..data.sources import RowSource
-from ..data.stats import Encoded, PreprocessStats
 from ..data.values import Row
 
 SAMPLE_ROWS = 1024

@@ -14,9 +14,8 @@ from ..kernels.cross_entropy import IGNORE_INDEX
 from ..losses.preference import ABSENT, Comparisons, comparisons
 from .collators import SFTDataCollator
 from .errors import DataError
-from .prefixes import shared_start
 from .processors.sft import SOURCE_COLUMN, Source
-from .ranking import CUT_COLUMN
+from .ranking import CUT_COLUMN, shared_start
 from .truncation import split_at_answer
 from .values import Row
 

@@ -1,6 +1,7 @@
 """A whole dataset through a `RowProcessor`, with one line on what was cut, dropped or skipped."""
 
 import logging
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence, Sized
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -16,9 +17,8 @@ from .chat.rendering import ensure_template
 from .errors import DataError, printable
 from .io.reading import FileData, FileRows
 from .options import DataOptions
-from .processors.base import RowProcessor
+from .processors.base import Encoded, RowProcessor
 from .sources import RowSource, without_filler
-from .stats import Encoded, PreprocessStats
 from .values import Row, is_blank, read_fp32
 
 logger = logging.getLogger(__name__)
@@ -26,6 +26,45 @@ logger = logging.getLogger(__name__)
 _Prepared: TypeAlias = "EncodedRows | EncodedStream | datasets.Dataset"
 _STATS_COLUMNS = {"_cut_tokens": datasets.Value("int64"), "_is_chat": datasets.Value("bool")}
 _STATS_COLUMNS |= dict.fromkeys(("_drop_reason", "_warning", "_error"), datasets.Value("string"))
+
+
+_LISTED_ERRORS = 10
+
+
+@dataclass
+class PreprocessStats:
+    """Totals over `Encoded` rows. `errors` holds the first few bad rows, by index."""
+
+    rows: int = 0
+    cut_rows: int = 0
+    cut_tokens: int = 0
+    bad_rows: int = 0
+    drop_reasons: Counter[str] = field(default_factory=Counter)
+    warnings: Counter[str] = field(default_factory=Counter)
+    errors: dict[int, str] = field(default_factory=dict)
+
+    def add(self, encoded: Encoded) -> None:
+        """Count the next row."""
+        if encoded.error and len(self.errors) < _LISTED_ERRORS:
+            self.errors[self.rows] = encoded.error
+        self.rows += 1
+        self.bad_rows += bool(encoded.error)
+        self.cut_rows += encoded.cut_tokens > 0
+        self.cut_tokens += encoded.cut_tokens
+        self.drop_reasons.update(filter(None, [encoded.drop_reason]))
+        self.warnings.update(filter(None, [encoded.warning]))
+
+    @property
+    def usable_rows(self) -> int:
+        """The rows that are neither bad nor dropped."""
+        return self.rows - self.bad_rows - self.drop_reasons.total()
+
+    def findings(self, max_length: int | None, dropped_are_kept: bool = False) -> list[str]:
+        """A phrase for each thing that happened to rows that could be read."""
+        verb = "kept although" if dropped_are_kept else "dropped because"
+        counts = {f"cut to max_length={max_length}, by {self.cut_tokens} tokens": self.cut_rows}
+        counts |= {f"{verb} {drop_reason}": count for drop_reason, count in self.drop_reasons.items()} | self.warnings
+        return [f"{count} of {self.rows} rows {phrase}" for phrase, count in counts.items() if count]
 
 
 class _BadRowError(Exception):

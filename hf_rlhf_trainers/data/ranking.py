@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from .errors import DataError, short
-from .values import Row, read_list, read_margin, read_scores, read_token_ids
+from .values import Row, is_blank, read_fp32, read_list, read_number, read_token_ids
 
 _PAIR_COLUMNS = (
     ("chosen_ids", "rejected_ids"),
@@ -69,10 +69,40 @@ def is_tokenized(row: object) -> bool:
     return isinstance(row, Mapping) and any(column in row for column in _ID_COLUMNS)
 
 
+def read_scores(row: Row, responses: int) -> tuple[float, ...] | None:
+    """The row's `scores`, one for each response, if it has any."""
+    if is_blank(row.get("scores")):
+        return None
+    scores = tuple(read_number(score, "scores") for score in read_list(row["scores"], "scores", "a list of numbers"))
+    if len(scores) != responses:
+        raise DataError(f"`scores` has {len(scores)} entries; expected one for each of the {responses} responses")
+    return scores
+
+
+def read_margin(row: Row) -> float:
+    """The row's `margin`, or 0."""
+    return 0.0 if is_blank(row.get("margin")) else read_fp32(row["margin"], "margin")
+
+
 def prompt_ids(row: Row) -> list[int]:
     """A tokenised row's prompt, which is empty if it has none."""
     column = next((column for column in _PROMPT_COLUMNS if row.get(column) is not None), None)
     return [] if column is None else unpadded(row, column)
+
+
+def common_start(first: Sequence[object], *others: Sequence[object]) -> int:
+    """The length of the start that texts or lists share."""
+    low, high = 0, min(map(len, (first, *others)))
+    while low < high:  # By halves, since comparing slices is far quicker than comparing items.
+        middle = (low + high + 1) // 2
+        is_shared = all(other[low:middle] == first[low:middle] for other in others)
+        low, high = (middle, high) if is_shared else (low, middle - 1)
+    return low
+
+
+def shared_start(sequences: Sequence[Sequence[object]]) -> int:
+    """How many items all the sequences start with, leaving each at least one. A single sequence shares none."""
+    return common_start(*(each[:-1] for each in sequences)) if len(sequences) > 1 else 0
 
 
 def _after_prompt(row: Row, sequences: list[list[int]]) -> list[list[int]]:

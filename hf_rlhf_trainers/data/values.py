@@ -96,21 +96,6 @@ def read_token_ids(value: object, column: str) -> list[int]:
     return ids
 
 
-def read_scores(row: Row, responses: int) -> tuple[float, ...] | None:
-    """The row's `scores`, one for each response, if it has any."""
-    if is_blank(row.get("scores")):
-        return None
-    scores = tuple(read_number(score, "scores") for score in read_list(row["scores"], "scores", "a list of numbers"))
-    if len(scores) != responses:
-        raise DataError(f"`scores` has {len(scores)} entries; expected one for each of the {responses} responses")
-    return scores
-
-
-def read_margin(row: Row) -> float:
-    """The row's `margin`, or 0."""
-    return 0.0 if is_blank(row.get("margin")) else read_fp32(row["margin"], "margin")
-
-
 def texts_in(value: object) -> Iterator[str]:
     """Every string in nested lists and dicts."""
     pending = [value]

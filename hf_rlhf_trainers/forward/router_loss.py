@@ -49,7 +49,7 @@ def router_losses(model: Model, wanted: bool) -> Iterator[list[Tensor]]:
         return
     backbone = unwrap_peft(model).base_model
 
-    def ask_for_routing(_module: nn.Module, args: object, kwargs: dict[str, object]) -> tuple[object, object]:
+    def ask_for_routing(_module: nn.Module, args: object, kwargs: dict[str, Any]) -> tuple[object, dict[str, Any]]:
         return args, {**kwargs, "output_router_logits": True}
 
     def measure(_module: nn.Module, _args: object, kwargs: dict[str, Any], output: ModelOutput) -> None:

@@ -1,4 +1,6 @@
-"""Advantages of actions. Tensors are [episodes, actions], and `mask` is true from a row's start to its last action."""
+"""Rewards and advantages. Tensors are [episodes, actions], and `mask` is true from a row's start to its last action."""
+
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -48,3 +50,31 @@ def group_advantages(rewards: Tensor, leave_one_out: bool, scaling: str) -> Tens
 def explained_variance(values: Tensor, returns: Tensor) -> Tensor:
     """1 if `values` [n] predict `returns` [n] up to a constant, and 0 if they do no better than one."""
     return 1 - (returns - values).var(correction=0) / returns.var(correction=0).clamp(min=1e-12)
+
+
+@dataclass
+class RunningMoments:
+    """The mean and the population variance of all numbers so far."""
+
+    count: int = 0
+    mean: float = 0.0
+    variance: float = 0.0
+
+    def add(self, values: Tensor) -> None:
+        """Take in `values` [n]."""
+        mean, variance = values.double().mean().item(), values.double().var(correction=0).item()
+        self.count += len(values)
+        share, gap = len(values) / self.count, mean - self.mean
+        self.variance = (1 - share) * self.variance + share * variance + share * (1 - share) * gap**2
+        self.mean += share * gap
+
+    @property
+    def divisor(self) -> float:
+        """The deviation, or 1 while all numbers are equal."""
+        return self.variance**0.5 if self.variance**0.5 > 1e-6 * abs(self.mean) else 1.0
+
+
+def adapted_kl_coefficient(coefficient: float, kl: float, target: float, episodes: int, horizon: int) -> float:
+    """The proportional controller of Ziegler et al. 2019 (arXiv 1909.08593), after `episodes` with this mean `kl`."""
+    error = min(max(kl / target - 1, -0.2), 0.2)
+    return coefficient * (1 + error * min(episodes / horizon, 1.0))

@@ -19,14 +19,13 @@ from ..distributed.sharding import without_weights
 from ..forward.hooks import evaluating
 from ..forward.pad_token import separate_pad_token
 from ..introspection import Model, is_encoder_decoder, is_peft_model, sample_batch, unwrap_head, unwrap_peft
-from .classes import has_classifier, has_score_layer
 from .heads.base import ModelWithHead
 from .heads.reward_critic import RewardModel
 from .loading import load_language_model, load_processor_files, load_reward_model, load_tokenizer
 from .normalization import Normalization
 from .options import Loading
 from .precision import HALF
-from .pretrained import read_config
+from .pretrained import has_classifier, has_score_layer, read_config
 from .processor_files import write_processor
 from .saving import describe
 

@@ -26,7 +26,6 @@ from ..introspection import (
     vocabulary_size,
 )
 from ..wrapper import InnerModel
-from .classes import backbone_class, has_classifier, language_model_class
 from .heads.base import ModelWithHead
 from .heads.language import LanguageModelWithHead
 from .heads.policy import AutoModelForCausalLMWithValueHead, AutoModelForSeq2SeqLMWithValueHead
@@ -34,7 +33,15 @@ from .heads.reward_critic import CriticModel, RewardModel
 from .options import Loading
 from .peft.files import load_adapter
 from .peft.setup import language_task, score_layer_name
-from .pretrained import base_of, build_model, open_model, read_config
+from .pretrained import (
+    backbone_class,
+    base_of,
+    build_model,
+    has_classifier,
+    language_model_class,
+    open_model,
+    read_config,
+)
 from .processor_files import ProcessorFiles, read_processor, with_processor_template, without_template
 from .towers import tower_names
 

@@ -1,4 +1,4 @@
-"""The transformers model under a saved folder in any checkpoint format, with every weight accounted for."""
+"""The transformers class and model for a saved folder in any checkpoint format, with every weight accounted for."""
 
 import copy
 import logging
@@ -10,19 +10,21 @@ from typing import Any, cast
 
 import torch
 import transformers
+from torch import nn
 from transformers import AutoConfig, AutoModelForSequenceClassification, GenerationConfig, PreTrainedModel
 from transformers.configuration_utils import PreTrainedConfig
+from transformers.models.auto import modeling_auto as auto
 from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME, GENERATION_CONFIG_NAME, WEIGHTS_NAME
 
 from ..checkpoints.folder import SavedFolder
-from ..checkpoints.formats import backbone_prefix, read_backbone
+from ..checkpoints.formats import STOCK_HEAD, backbone_prefix, read_backbone
 from ..checkpoints.lineage import forget_name, remember_source
 from ..checkpoints.names import BASE_FOLDER, PICKLED_HEAD_NAME, TRAINABLE_NAME
 from ..checkpoints.tensor_files import read_tensors, tensor_shapes
 from ..checkpoints.trainable import frozen_digest, load_trainable, origin
 from ..checkpoints.weights import absent_parameters
 from ..distributed.sharding import full_tensor, has_shards, loading_with, without_weights
-from ..introspection import Model, head_names, is_language_model
+from ..introspection import Model, check_has_decoder, head_names, is_language_model
 from .normalization import Normalization
 from .options import Loading
 from .quantization import is_quantized, quantization_config, saved_quantization_config
@@ -55,6 +57,40 @@ class Opened:
             if lost := sorted(name for name in names if not {*may_be_new, "pooler"} & set(name.split("."))):
                 hint = _BASE_HINT if self.source.file(PICKLED_HEAD_NAME) else ""
                 raise ValueError(f"{self.source.place(lost[0])} {error.format(lost[:5])}.{hint}")
+
+
+def language_model_class(config: PreTrainedConfig) -> Any:
+    """The auto class of the language model that `config` describes, with any towers that it was published with."""
+    check_has_decoder(config)
+    if config.is_encoder_decoder:
+        return auto.AutoModelForSeq2SeqLM
+    names_text_class = auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(config.model_type) in (config.architectures or ())
+    is_multimodal = config.model_type in auto.MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES and not names_text_class
+    return auto.AutoModelForMultimodalLM if is_multimodal else auto.AutoModelForCausalLM
+
+
+def backbone_class(config: PreTrainedConfig) -> Any:
+    """`AutoModel`, or for an architecture without a bare class, such as Llama 4, the language model's."""
+    if type(config) in auto.MODEL_MAPPING or "AutoModel" in getattr(config, "auto_map", ()):
+        return auto.AutoModel
+    return language_model_class(config)
+
+
+def has_classifier(config: PreTrainedConfig) -> bool:
+    """Whether `AutoModelForSequenceClassification` opens the architecture."""
+    in_remote_code = "AutoModelForSequenceClassification" in getattr(config, "auto_map", ())
+    return in_remote_code or type(config) in auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING
+
+
+def has_score_layer(config: PreTrainedConfig) -> bool:
+    """Whether the architecture's classifier is its backbone and one `score` layer without a bias, as decoders' are."""
+    if type(config) not in auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
+        return False
+    classifier_class = auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING[type(config)]
+    with without_weights():
+        classifier = classifier_class(copy.deepcopy(config))  # type: ignore[operator]
+    score = getattr(classifier, STOCK_HEAD, None)
+    return head_names(classifier) == [STOCK_HEAD] and isinstance(score, nn.Linear) and score.bias is None
 
 
 def open_model(auto_class: Any, saved: SavedFolder, loading: Loading) -> Opened:
@@ -237,7 +273,7 @@ def _layers_of_a_deep_head(config: PreTrainedConfig, loading: Loading) -> list[s
     with without_weights():
         model = build_model(AutoModelForSequenceClassification, config, trust_remote_code=loading.trust_remote_code)
     owners = {*head_names(model), "pooler"}
-    linear = (name for name, module in model.named_modules() if isinstance(module, torch.nn.Linear))
+    linear = (name for name, module in model.named_modules() if isinstance(module, nn.Linear))
     layers = [name for name in linear if owners & {*name.split(".")}]
     return layers if len(layers) > 1 else None
 

@@ -11,7 +11,7 @@ from ..losses.preference import PAIRWISE_LOSSES, PairwiseOptions, Responses, com
 from ..losses.terms import Loss
 from ..metrics.records import EvalRecord
 from .arguments import DPO_LOSSES, DPOArguments
-from .components.precomputed import PrecomputedReference
+from .components.reference import PrecomputedReference
 from .preference import PreferenceOutputs, PreferenceTrainer, recorded
 from .validation import check_ranges
 

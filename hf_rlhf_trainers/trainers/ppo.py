@@ -9,10 +9,16 @@ from typing import Any
 from torch import Tensor
 
 from ..forward.readouts.language import LogProbs, TokenOutputs
-from ..losses.advantages import at_last_action, explained_variance, generalized_advantages, whitened
+from ..losses.advantages import (
+    RunningMoments,
+    adapted_kl_coefficient,
+    at_last_action,
+    explained_variance,
+    generalized_advantages,
+    whitened,
+)
 from ..losses.policy import clipped_policy_loss, clipped_value_loss, update_metrics
 from ..losses.terms import Loss
-from ..rollouts.statistics import RunningMoments, adapted_kl_coefficient
 from ..rollouts.types import Advantages, Rollout, RolloutBatch, RolloutShape
 from .arguments import PPOArguments
 from .online import OnlineTrainer

@@ -10,7 +10,7 @@ from torch import tensor
 from hf_rlhf_trainers.kernels import cross_entropy
 from hf_rlhf_trainers.kernels.log_probs import chunked_log_probs
 from hf_rlhf_trainers.losses import advantages, ilql, policy, preference, value
-from hf_rlhf_trainers.rollouts.statistics import RunningMoments, adapted_kl_coefficient
+from hf_rlhf_trainers.losses.advantages import RunningMoments, adapted_kl_coefficient
 
 NAN = math.nan
 MASK = tensor([[True, True, True], [True, False, False], [False, False, False]])

@@ -4,7 +4,7 @@ import re
 from contextlib import suppress
 
 from ..errors import DataError, unexpected
-from ..prefixes import common_start
+from ..ranking import common_start
 from ..values import Row
 from .messages import ROLES, Message
 from .rendering import MARKER, ChatRenderer, changing_calls

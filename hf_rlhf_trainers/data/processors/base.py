@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 from datasets.features.features import FeatureType, List, Value
 from transformers import PreTrainedTokenizerBase
@@ -12,7 +13,6 @@ from ...kernels.cross_entropy import IGNORE_INDEX
 from ..errors import DataError, short
 from ..formats import read_record
 from ..records import Record
-from ..stats import Encoded
 from ..tokenizing import RecordTokenizer
 from ..values import Row
 
@@ -54,6 +54,30 @@ class Limits:
                 "model.resize_token_embeddings(len(tokenizer)) after adding tokens"
             )
         return ids
+
+
+class Encoded(NamedTuple):
+    """What became of one row.
+
+    Attributes:
+        row: Its token ids, as a collator takes them.
+        lengths: Its sequences' lengths before any cut.
+        cut_tokens: How many tokens were cut.
+        drop_reason: Why nothing can be learnt from it, if that is so.
+        warning: What the user should know about how it was read, to follow "3 of 8 rows".
+        error: Why it is a bad row.
+        is_final: Whether that error stops a run even under `skip_bad_rows`.
+        is_chat: Whether it went through the chat template.
+    """
+
+    row: Row
+    lengths: tuple[int, ...] = ()
+    cut_tokens: int = 0
+    drop_reason: str = ""
+    warning: str = ""
+    error: str = ""
+    is_final: bool = False
+    is_chat: bool = False
 
 
 class RowProcessor(ABC):

@@ -8,10 +8,9 @@ from ..errors import DataError
 from ..formats import PROMPT_COLUMNS, RESPONSE_COLUMNS, overlooked_warning, read_record
 from ..ranking import unpadded
 from ..records import Content, Record
-from ..stats import Encoded
 from ..truncation import keep_end, keep_start
 from ..values import Row
-from .base import Limits, RowProcessor
+from .base import Encoded, Limits, RowProcessor
 
 _RESERVED = ("prompts", "completions", "completion_ids")
 _CONTEXT = ("system", "system_prompt", "history")  # Any other column may be meant for the reward functions alone.

@@ -8,10 +8,9 @@ from ..errors import DataError
 from ..formats import overlooked_warning, read_record
 from ..ranking import CUT_COLUMN, Ranking, is_tokenized
 from ..records import Record
-from ..stats import Encoded
 from ..truncation import keep_end
 from ..values import Row, read_text
-from .base import TOKEN_IDS, RowProcessor, other_columns_hint
+from .base import TOKEN_IDS, Encoded, RowProcessor, other_columns_hint
 
 
 class RewardProcessor(RowProcessor):

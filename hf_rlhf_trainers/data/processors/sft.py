@@ -11,10 +11,9 @@ from ...kernels.cross_entropy import IGNORE_INDEX
 from ..errors import DataError
 from ..formats import overlooked_warning
 from ..records import Record
-from ..stats import Encoded
 from ..truncation import keep_answer, keep_end, keep_start, last_answer_only, split_at_answer
 from ..values import Row, is_blank, read_fp32, read_token_ids
-from .base import TOKEN_IDS, Limits, RowProcessor, other_columns_hint
+from .base import TOKEN_IDS, Encoded, Limits, RowProcessor, other_columns_hint
 
 LABEL_MASKS = ("completion_mask", "assistant_masks")
 SOURCE_COLUMN = "_hf_rlhf_source"

@@ -10,11 +10,10 @@ from ...checkpoints.folder import SavedFolder
 from ...distributed.sharding import has_shards, without_weights
 from ...introspection import head_names, is_encoder_decoder, is_peft_model, unwrap_head, unwrap_peft
 from ...wrapper import InnerModel
-from ..classes import backbone_class
 from ..options import Loading
 from ..peft.files import load_adapter
 from ..peft.setup import BACKBONE_TASK
-from ..pretrained import build_model, open_model, read_config
+from ..pretrained import backbone_class, build_model, open_model, read_config
 from ..quantization import is_quantized, prepare_quantized
 from ..towers import decoder_name
 

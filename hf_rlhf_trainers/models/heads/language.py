@@ -16,12 +16,11 @@ from ...checkpoints.folder import SavedFolder, is_name
 from ...forward.hooks import in_eval_mode
 from ...introspection import check_has_decoder, is_encoder_decoder, is_language_model, virtual_tokens
 from ...wrapper import InnerModel
-from ..classes import language_model_class
 from ..options import Loading
 from ..peft.files import load_adapter
 from ..peft.setup import language_task
 from ..policy_wrapper import unwrap_policy
-from ..pretrained import build_model, open_model, read_config
+from ..pretrained import build_model, language_model_class, open_model, read_config
 from ..quantization import prepare_quantized
 from .base import BUILDING_OPTIONS, ModelWithHead, refuse_loading_options
 

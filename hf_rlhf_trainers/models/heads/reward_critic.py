@@ -21,10 +21,9 @@ from ...forward.router_loss import has_experts, router_losses
 from ...forward.runner import SWITCHED_OFF, ComputePath, ModelRunner
 from ...introspection import final_width, head_names, is_encoder_decoder
 from ...packing.padding import at_last_token, in_place_of, padding_last, unpack_rows
-from ..classes import backbone_class, has_score_layer
 from ..normalization import Normalization
 from ..options import Loading, Tuning
-from ..pretrained import build_model
+from ..pretrained import backbone_class, build_model, has_score_layer
 from .backbones import copy_of_backbone, live_backbone, open_backbone
 from .base import ModelWithHead, refuse_loading_options
 from .value import Fp32Linear, new_layers, stored_layers

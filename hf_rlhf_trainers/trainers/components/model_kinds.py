@@ -8,7 +8,6 @@ from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from ...introspection import Model, is_encoder_decoder, is_language_model, text_config, unwrap_head, unwrap_peft
-from ...models.classes import has_classifier, language_model_class
 from ...models.heads.base import ModelWithHead
 from ...models.heads.language import LanguageModelWithHead
 from ...models.heads.policy import PolicyWithValueHead
@@ -16,7 +15,7 @@ from ...models.heads.reward_critic import RewardModel, ScoringModel
 from ...models.loading import build_reward_model, load_language_model, load_reward_model, with_heads
 from ...models.peft.setup import check_head_is_saved
 from ...models.policy_wrapper import PolicyWrapper
-from ...models.pretrained import build_model
+from ...models.pretrained import build_model, has_classifier, language_model_class
 from ...models.towers import tower_names
 from .critic import critic_of
 
