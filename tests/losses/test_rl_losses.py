@@ -9,7 +9,7 @@ from torch import tensor
 
 from hf_rlhf_trainers.kernels import cross_entropy
 from hf_rlhf_trainers.kernels.log_probs import chunked_log_probs
-from hf_rlhf_trainers.losses import advantages, ilql, policy, preference, value
+from hf_rlhf_trainers.losses import advantages, ilql, policy, preference
 from hf_rlhf_trainers.losses.advantages import RunningMoments, adapted_kl_coefficient
 
 NAN = math.nan
@@ -92,7 +92,7 @@ def test_the_preference_losses():
 
 def test_the_value_loss_is_the_larger_of_two():
     values = tensor([0.5, -0.5, 0.1], requires_grad=True)
-    loss, is_clipped = value.clipped_value_loss(values, torch.zeros(3), torch.ones(3), 0.2)
+    loss, is_clipped = policy.clipped_value_loss(values, torch.zeros(3), torch.ones(3), 0.2)
     assert_equals(loss, [0.32, 1.125, 0.405])
     assert_equals(torch.autograd.grad(loss.sum(), values)[0], [0, -1.5, -0.9])
     assert is_clipped.tolist() == [True, False, False]

@@ -1,0 +1,209 @@
+"""What a subclass gets for writing its loss."""
+
+import copy
+from itertools import permutations
+
+import pytest
+import torch
+import transformers
+from datasets import Dataset
+from torch.nn.functional import logsigmoid
+
+from hf_rlhf_trainers import BaseTrainer, DataError, Loss, OnlineTrainer, SFTDataCollator, SFTTrainer
+
+from .. import methods, online, samples, tiny
+from ..methods import METHODS, SGD, build
+from ..online import base, gradients
+from ..ranks import backends
+
+each_method = pytest.mark.parametrize("name", METHODS)
+
+
+def distributions(model, prompt, ids):
+    """From all the logits of one row, the log-probability and the entropy at each of `ids`."""
+    logits = model(input_ids=torch.tensor([prompt + ids])).logits[0, len(prompt) - 1 : -1]
+    policy = torch.distributions.Categorical(logits=logits)
+    return policy.log_prob(torch.tensor(ids)), policy.entropy()
+
+
+def answered(model, prompt, answer):
+    encode = tiny.tokenizer().encode
+    return distributions(model, encode(prompt), [*encode(answer), tiny.EOS])
+
+
+def naive_terms(name, model, rows, calls):
+    """What the loss is a mean of, one row at a time."""
+    if name == "reinforce":
+        (call,) = calls
+        rewards = torch.tensor(online.letters(call["prompts"], call["completions"]))
+        for prompt, ids, advantage in zip(call["prompts"], call["ids"], rewards - rewards.mean(), strict=True):
+            yield -advantage * distributions(model, tiny.tokenizer().encode(prompt), ids)[0]
+    for row in rows if name in ("weighted_token", "confident") else ():
+        logprobs, entropy = answered(model, row["prompt"], row["completion"])
+        yield -row["weight"] * logprobs if "weight" in row else -(1 - logprobs).sqrt() * logprobs + 0.5 * entropy
+    for row in rows if name in ("weighted_preference", "log_ratio") else ():
+        sides = [answered(model, row["prompt"], each)[0] for each in row["responses"]]
+        for (chosen, high), (rejected, low) in permutations(zip(sides, row["scores"], strict=True), 2):
+            if high > low and "weight" in row:
+                yield -row["weight"] * logsigmoid(chosen.mean() - rejected.mean())[None]
+            elif high > low:  # The reference is the policy before its first step.
+                gap = chosen.sum() - rejected.sum()
+                yield (gap - gap.detach() - 1).square()[None]
+
+
+@each_method
+@pytest.mark.parametrize(("kind", "fast"), [("llama", True), ("bloom", False)])
+def test_a_step_equals_the_loss_written_out_one_row_at_a_time(name, kind, fast):
+    calls = []
+    options = {"reward_funcs": online.recording(calls)} if name == "reinforce" else {}
+    trainer = build(name, base(kind), options, max_steps=1, per_device_train_batch_size=12, **SGD)
+    model = copy.deepcopy(trainer.model)
+    (found,) = gradients(trainer)
+    loss = torch.cat(list(naive_terms(name, model, METHODS[name][2], calls))).mean()
+    assert tiny.logged(trainer) == [pytest.approx(loss.item(), abs=1e-4)]
+    assert tiny.relative_error(found, tiny.gradients(model, loss)) < 1e-4
+    assert trainer.compute_path.fast == fast
+
+
+@pytest.mark.parametrize("name", ["weighted_preference", "weighted_token", "confident"])
+def test_evaluation_gives_the_loss_of_all_rows_as_one_batch(name):
+    trainer = build(name, base(), per_device_eval_batch_size=2)
+    expected = torch.cat(list(naive_terms(name, trainer.model, METHODS[name][2][:5], []))).mean()
+    assert trainer.evaluate()["eval_loss"] == pytest.approx(expected.item(), abs=1e-4)
+
+
+@each_method
+def test_accumulated_equals_one_large_batch(name):
+    whole = gradients(build(name, base(), **SGD))
+    parts = gradients(build(name, per_device_train_batch_size=1, gradient_accumulation_steps=4, **SGD))
+    assert max(tiny.relative_error(*steps) for steps in zip(parts, whole, strict=True)) < 1e-4
+
+
+@each_method
+def test_resumed_equals_uninterrupted(name):
+    (whole := build(name, base(), save_strategy="steps", save_steps=2, max_steps=4)).train()
+    (resumed := build(name, output_dir="resumed", max_steps=4)).train("out/checkpoint-2")
+    torch.testing.assert_close(tiny.weights(resumed.model), tiny.weights(whole.model), rtol=0, atol=0)
+
+
+@pytest.mark.launch
+@pytest.mark.parametrize(
+    "backend", ["ddp", *(pytest.param(b, marks=pytest.mark.exhaustive) for b in ("zero3", "fsdp2"))]
+)
+def test_two_ranks_equal_one_process(backend):
+    base()
+    expected = {name: pytest.approx(values, rel=1e-3, abs=1e-4) for name, values in methods.results(None).items()}
+    assert backends.on_ranks(backend, [methods.results]) == [(expected, expected)]
+
+
+def test_a_losss_metrics_are_logged_as_means_over_its_tokens():
+    calls = []
+    trainer = build("reinforce", base(), {"reward_funcs": online.recording(calls)}, max_steps=1)
+    model = copy.deepcopy(trainer.model)
+    trainer.train()
+    episodes = zip(map(tiny.tokenizer().encode, calls[0]["prompts"]), calls[0]["ids"], strict=True)
+    expected = -torch.cat([distributions(model, *episode)[0] for episode in episodes]).mean()
+    assert tiny.logged(trainer, "surprise") == [pytest.approx(expected.item(), abs=1e-4)]
+
+
+def test_a_loss_that_needs_no_reference_gets_none():
+    assert list(build("weighted_preference", base()).model.companions) == []
+    assert list(build("log_ratio").model.companions) == ["reference"]
+    with pytest.raises(ValueError, match="uses no reference, so leave out ref_model"):
+        build("weighted_preference", options={"ref_model": "base"})
+
+
+def test_a_token_loss_projects_only_the_labelled_tokens():
+    trainer, projected = build("confident", base(), max_steps=1, per_device_train_batch_size=12), []
+    assert trainer.compute_path.fast
+    head = trainer.model.get_output_embeddings()
+    head.forward = lambda states: projected.append(states.shape[:-1].numel()) or states @ head.weight.T
+    trainer.train()
+    assert projected == [sum(label != -100 for row in tiny.tokenized(12) for label in row["labels"])]
+
+
+@pytest.mark.parametrize("name", ["weighted_preference", "weighted_token"])
+@pytest.mark.parametrize("form", ["table", "file", "stream", "renamed"])
+def test_a_column_reaches_the_loss_from_any_kind_of_dataset(name, form):
+    rows, settings = METHODS[name][2], {"train_sampling_strategy": "sequential", "max_steps": 2}
+    renamed = [{key.replace("weight", "importance"): value for key, value in row.items()} for row in rows]
+    forms = {"table": Dataset.from_list(rows), "file": samples.jsonl(rows), "stream": tiny.SizedStream(rows)}
+    (expected := build(name, base(), **settings)).train()
+    settings |= {"columns": "weight=importance"} if form == "renamed" else {}
+    (found := build(name, options={"train_dataset": forms.get(form, renamed)}, **settings)).train()
+    assert tiny.logged(found) == pytest.approx(tiny.logged(expected))
+
+
+def test_a_column_reaches_an_online_loss():
+    class Weighted(methods.ReinforceTrainer):
+        loss_columns = ("weight",)
+
+        def loss(self, batch, policy):
+            return Loss(batch.columns["weight"][:, None] * super().loss(batch, policy).values)
+
+    rows = [{**row, "weight": 3} for row in online.PROMPTS]
+    (plain := build("reinforce", base(), max_steps=1)).train()
+    (weighted := Weighted("base", plain.args, train_dataset=rows, reward_funcs=online.letters)).train()
+    assert tiny.logged(weighted) == [pytest.approx(3 * tiny.logged(plain)[0], rel=1e-5)]
+
+
+@pytest.mark.parametrize("name", ["weighted_preference", "weighted_token"])
+@pytest.mark.parametrize(("weight", "message"), [(None, "has no `weight`"), ("much", "expected a finite number")])
+def test_a_row_without_a_number_in_that_column_is_named(name, weight, message):
+    rows = [*METHODS[name][2][:3], {**METHODS[name][2][3], "weight": weight}]
+    with pytest.raises(DataError, match=f"row 3: .*{message}"):
+        build(name, base(), {"train_dataset": rows})
+
+
+@each_method
+def test_a_loss_that_takes_its_own_mean_is_refused(name):
+    trainer = build(name, base())
+    whole = trainer.loss
+    trainer.loss = lambda *given: Loss(whole(*given).values.mean())
+    with pytest.raises(ValueError, match="Leave the mean to the trainer"):
+        trainer.train()
+
+
+def test_a_method_that_is_not_written_says_what_it_lacks():
+    with pytest.raises(NotImplementedError, match="BaseTrainer needs a loss"):
+        BaseTrainer(base(), tiny.arguments(), train_dataset=tiny.completions()).train()
+    with pytest.raises(NotImplementedError, match="OnlineTrainer needs an advantages"):
+        OnlineTrainer("base", tiny.arguments(), train_dataset=online.PROMPTS, reward_funcs=online.letters).train()
+
+
+class Direct(SFTTrainer):
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        outputs = model(**inputs)
+        return (outputs.loss, outputs) if return_outputs else outputs.loss
+
+
+class Doubling(SFTTrainer):
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        return 2 * super().compute_loss(model, inputs, num_items_in_batch=num_items_in_batch)
+
+
+class Both(SFTTrainer):
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        return super().compute_loss(model, inputs) + model(**inputs).logits.square().mean()
+
+
+@pytest.mark.parametrize(("trainer_class", "before", "after"), [(Direct, 0, 0), (Doubling, 1, 1), (Both, 1, 0)])
+def test_compute_path_says_when_compute_loss_calls_the_model_itself(trainer_class, before, after, notices):
+    trainer = trainer_class(base(), tiny.arguments(), train_dataset=tiny.completions())
+    assert trainer.compute_path.fast == before
+    trainer.train()
+    assert trainer.compute_path.fast == after
+    assert trainer.compute_path.reason == ("" if after else "compute_loss calls the model itself")
+    assert sum("compute_loss calls the model itself" in each for each in notices()) == (not after)
+
+
+def test_such_a_subclass_gets_the_numbers_that_it_would_on_the_stock_class():
+    stock_class = type("Stock", (transformers.Trainer,), {"compute_loss": Direct.compute_loss})
+    runs = [
+        each(
+            tiny.language_model(), tiny.arguments(gradient_accumulation_steps=2), SFTDataCollator(), tiny.tokenized(16)
+        )
+        for each in (Direct, stock_class)
+    ]
+    found, expected = map(gradients, runs)
+    torch.testing.assert_close(found, expected)
