@@ -98,8 +98,9 @@ class ModelRunner:
         if readout.needs_model_output:  # It was asked for, so it is no fallback.
             if self.in_ring:
                 self._warn("All the logits were asked for, so each rank of a ring computes such a batch whole.")
-            self.latest_path = ComputePath(False, path.reason or "the model's whole output was asked for")
-            return self.latest_path
+            path = ComputePath(False, path.reason or "the model's whole output was asked for")
+            self.latest_path = path if self.model.training else self.latest_path  # Metrics say nothing of training.
+            return path
         if path.fast:
             reason = readout.fallback_reason(batch)
             # The paths may call a sharded model's modules a different number of times.

@@ -197,6 +197,19 @@ def test_compute_path_says_when_compute_loss_calls_the_model_itself(trainer_clas
     assert sum("compute_loss calls the model itself" in each for each in notices()) == (not after)
 
 
+def test_asking_for_all_the_logits_shows_in_compute_path_in_training_alone():
+    class Reading(SFTTrainer):
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            loss, outputs = super().compute_loss(model, inputs, True, num_items_in_batch)
+            return loss + outputs.logits.square().mean()
+
+    rows = tiny.completions()
+    (reading := Reading(base(), tiny.arguments(), train_dataset=rows)).train()
+    assert reading.compute_path.reason == "the model's whole output was asked for"
+    (plain := SFTTrainer("base", tiny.arguments())).predict(rows)
+    assert plain.compute_path.fast
+
+
 def test_such_a_subclass_gets_the_numbers_that_it_would_on_the_stock_class():
     stock_class = type("Stock", (transformers.Trainer,), {"compute_loss": Direct.compute_loss})
     runs = [
