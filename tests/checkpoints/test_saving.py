@@ -165,7 +165,7 @@ def test_resuming_passes_over_an_incomplete_checkpoint(name, damage, notices):
 @pytest.mark.launch
 @pytest.mark.skipif(sys.platform != "linux", reason="forks after importing torch")
 def test_a_save_that_is_killed_or_meets_a_full_disk_never_destroys_the_previous_one():
-    launching.run(launching.ROOT / "tests/crash_script.py")
+    launching.run("-m", "tests.crash_script")
 
 
 def test_a_save_leaves_no_file_of_another_kind_of_model_behind():
