@@ -14,7 +14,7 @@ import pytest
 import torch
 
 torch.set_num_threads(1)
-pytest.register_assert_rewrite("tests.ranks.runs")
+pytest.register_assert_rewrite("tests.distributed.runs")
 
 
 def pytest_addoption(parser):

@@ -76,7 +76,7 @@ def build(name, model="base", options=None, arguments=tiny.arguments, **settings
 
 def results(backend):
     """Each method's losses and evaluation, from one process if there is no `backend`, and otherwise from one of two."""
-    from .ranks import backends
+    from .distributed import backends
 
     def arguments(arguments_class, **settings):
         return backends.arguments(backend, arguments_class, **settings)

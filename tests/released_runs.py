@@ -10,7 +10,7 @@ import torch
 import hf_rlhf_trainers as ours
 
 from . import tiny
-from .ranks import backends
+from .distributed import backends
 
 RELEASED = Path(__file__).parent / "released"
 ROWS = [{"input_ids": [3, 4, token, 5, token]} for token in range(6, 14)]

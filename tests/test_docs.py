@@ -12,7 +12,7 @@ import pytest
 from hf_rlhf_trainers.cli import main
 
 from . import commands, launching, tiny
-from .ranks import backends
+from .distributed import backends
 
 PAGES = ["README.md", *sorted(f"docs/{page.name}" for page in (launching.ROOT / "docs").glob("*.md"))]
 FOLLOWS = {"docs/checkpoints.md": "docs/reward.md"}  # It scores with the model that the other page trains.

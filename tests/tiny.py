@@ -145,6 +145,12 @@ def branching_rows(seed=0):
     return [trunk + a, d, trunk + b, trunk[:2] + c, trunk + a[:4] + b, trunk + a, trunk[:11]]
 
 
+def random_rows(seed):
+    """Three symbols, so that prefixes, duplicates and empty rows all occur."""
+    generator = random.Random(seed)
+    return [[7], *(generator.choices([7, 8, 300], k=generator.randint(0, 7)) for _ in range(generator.randint(1, 9)))]
+
+
 def padded(rows, side="right", value=PAD):
     width = max(map(len, rows))
 

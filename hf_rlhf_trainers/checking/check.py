@@ -10,6 +10,7 @@ from transformers import PreTrainedTokenizerBase
 from ..data.chat.templates import adopt_template, template_tokens
 from ..data.collators import PairwiseDataCollator
 from ..data.columns import ColumnMapping
+from ..data.fields import Row
 from ..data.options import DataOptions, check_choice, check_max_length
 from ..data.preprocess import Preprocessor
 from ..data.processors.base import Limits, RowProcessor
@@ -18,7 +19,6 @@ from ..data.processors.prompt import PromptProcessor
 from ..data.processors.reward import RewardProcessor, ScoringProcessor, TrainingRewardProcessor
 from ..data.processors.sft import ILQLProcessor, SFTProcessor
 from ..data.sources import Rows, RowSource, open_source
-from ..data.values import Row
 from ..introspection import is_encoder_decoder, row_limits
 from ..models.loading import load_skeleton, load_tokenizer
 from ..packing.packed_batch import PackedBatch

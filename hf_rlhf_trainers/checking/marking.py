@@ -6,13 +6,13 @@ from transformers import PreTrainedTokenizerBase
 
 from ..data.collators import SFTDataCollator
 from ..data.errors import printable
+from ..data.fields import Row
 from ..data.processors.base import RowProcessor
 from ..data.processors.preference import PreferenceProcessor
 from ..data.processors.prompt import PromptProcessor
 from ..data.processors.reward import RewardProcessor
 from ..data.processors.sft import LABEL_MASKS
 from ..data.ranking import LABELS_COLUMN, Ranking, common_start
-from ..data.values import Row
 from ..kernels.cross_entropy import IGNORE_INDEX
 
 OPEN, CLOSE = "\N{MATHEMATICAL LEFT WHITE SQUARE BRACKET}", "\N{MATHEMATICAL RIGHT WHITE SQUARE BRACKET}"

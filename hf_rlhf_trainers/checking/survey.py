@@ -11,6 +11,7 @@ import numpy as np
 from tqdm.auto import tqdm
 
 from ..data.errors import printable
+from ..data.fields import Row
 from ..data.preprocess import Preprocessor, PreprocessStats
 from ..data.processors.base import Encoded, RowProcessor
 from ..data.processors.prompt import PromptProcessor
@@ -18,7 +19,6 @@ from ..data.processors.sft import SFTProcessor
 from ..data.ranking import Ranking, common_start
 from ..data.records import Content, Record
 from ..data.sources import RowSource
-from ..data.values import Row
 
 SAMPLE_ROWS = 1024
 

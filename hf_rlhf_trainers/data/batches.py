@@ -14,10 +14,10 @@ from ..kernels.cross_entropy import IGNORE_INDEX
 from ..losses.preference import ABSENT, Comparisons, comparisons
 from .collators import SFTDataCollator
 from .errors import DataError
+from .fields import Row
 from .processors.sft import SOURCE_COLUMN, Source
 from .ranking import CUT_COLUMN, shared_start
 from .truncation import split_at_answer
-from .values import Row
 
 TOKEN_INPUTS = ("input_ids", "attention_mask", "labels")
 

@@ -11,9 +11,9 @@ from transformers import PreTrainedTokenizerBase, default_data_collator
 from ..kernels.cross_entropy import IGNORE_INDEX
 from ..losses.preference import ABSENT
 from .errors import DataError
+from .fields import Row
 from .processors.sft import LABEL_MASKS, SOURCE_COLUMN
 from .ranking import CUT_COLUMN, LABELS_COLUMN, Ranking
-from .values import Row
 
 
 @dataclass

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from .errors import DataError, short
+from .fields import Row
 from .formats import OPTIONAL_COLUMNS, PROMPT_COLUMNS, RESPONSE_COLUMNS
 from .ranking import TOKENIZED_COLUMNS
-from .values import Row
 
 KNOWN_COLUMNS = frozenset({*PROMPT_COLUMNS, *RESPONSE_COLUMNS, *OPTIONAL_COLUMNS, *TOKENIZED_COLUMNS, "labels"})
 

@@ -5,9 +5,9 @@ from typing import Any
 
 from .chat.messages import Message, message, read_messages
 from .errors import DataError, short, unexpected
+from .fields import Row, check_texts, is_blank, read_list, read_number, read_structure, read_text, texts_in
 from .ranking import read_margin, read_scores
 from .records import Content, Record
-from .values import Row, check_texts, is_blank, read_list, read_number, read_structure, read_text, texts_in
 
 _RANKING_COLUMNS = ("chosen", "rejected", "responses")
 _SINGLE_COLUMNS = ("completion", "messages", "conversations", "output", "text")

@@ -15,11 +15,11 @@ import torch
 from .caching import code_digest, shared_cache_file
 from .chat.rendering import ensure_template
 from .errors import DataError, printable
+from .fields import Row, is_blank, read_fp32
 from .io.reading import FileData, FileRows
 from .options import DataOptions
 from .processors.base import Encoded, RowProcessor
 from .sources import RowSource, without_filler
-from .values import Row, is_blank, read_fp32
 
 logger = logging.getLogger(__name__)
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from .errors import DataError, short
-from .values import Row, is_blank, read_fp32, read_list, read_number, read_token_ids
+from .fields import Row, is_blank, read_fp32, read_list, read_number, read_token_ids
 
 _PAIR_COLUMNS = (
     ("chosen_ids", "rejected_ids"),

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from .chat.messages import Message
-from .values import Row
+from .fields import Row
 
 Content = str | list[Message]
 

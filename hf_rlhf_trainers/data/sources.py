@@ -16,9 +16,9 @@ from datasets.features.features import FeatureType
 
 from .columns import KNOWN_COLUMNS, plain_name
 from .errors import DataError, short
+from .fields import Row
 from .io.reading import SUFFIXES, FileRows, read_file
 from .options import DataOptions
-from .values import Row
 
 Rows: TypeAlias = Sequence[Row] | FileRows | torch.utils.data.Dataset[Row] | datasets.Dataset | datasets.IterableDataset
 """A dataset or a stream of any kind."""

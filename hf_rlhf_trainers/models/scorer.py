@@ -21,7 +21,7 @@ from ..data.records import Content
 from ..data.sources import RowSource
 from ..errors import ScoreError
 from ..forward.hooks import evaluating, exclusively
-from ..forward.readouts.scores import row_scores, score_readout
+from ..forward.readouts.scalar import row_scores, score_readout
 from ..forward.runner import SWITCHED_OFF, ComputePath, ModelRunner
 from ..introspection import Model, context_length, row_limits
 from ..metrics.output_files import scores_row

@@ -8,7 +8,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from ..data.batches import TOKEN_INPUTS, TokenBatch
 from ..data.collators import SFTDataCollator
-from ..data.values import read_fp32
+from ..data.fields import read_fp32
 from ..kernels.cross_entropy import IGNORE_INDEX
 from .types import Advantages, Episode, Rollout, RolloutBatch
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ..data.errors import short
-from ..data.values import LARGEST_FP32
+from ..data.fields import LARGEST_FP32
 from ..distributed.sharding import loading_whole
 from ..errors import RewardError
 from ..models.scorer import RewardScorer

@@ -12,7 +12,7 @@ from transformers.trainer_utils import TrainOutput
 from ..checkpoints.folder import is_name
 from ..data.batches import PreferenceBatch, TokenBatch
 from ..forward.readouts.base import Readout
-from ..forward.readouts.scores import row_scores, score_readout
+from ..forward.readouts.scalar import row_scores, score_readout
 from ..forward.router_loss import router_loss_coefficient, router_losses
 from ..introspection import Model, forward_parameters
 from ..losses.preference import ABSENT, bradley_terry_loss

@@ -7,7 +7,7 @@ import torch
 
 from hf_rlhf_trainers import TokenBatch
 from hf_rlhf_trainers.forward.readouts.language import CrossEntropy, LogProbs
-from hf_rlhf_trainers.forward.readouts.scores import ClassifierScores
+from hf_rlhf_trainers.forward.readouts.scalar import ClassifierScores
 from hf_rlhf_trainers.forward.runner import ModelRunner
 from hf_rlhf_trainers.kernels.attention import sdpa
 from hf_rlhf_trainers.packing.packed_batch import PackedBatch

@@ -1,5 +1,3 @@
-import random
-
 import pytest
 import torch
 from torch.nn.functional import scaled_dot_product_attention
@@ -11,44 +9,12 @@ from hf_rlhf_trainers.packing.packed_batch import PackedBatch
 from .. import tiny
 
 
-def random_rows(seed):
-    """Three symbols, so that prefixes, duplicates and empty rows all occur."""
-    generator = random.Random(seed)
-    return [[7], *(generator.choices([7, 8, 300], k=generator.randint(0, 7)) for _ in range(generator.randint(1, 9)))]
-
-
-def test_a_hand_worked_layout():
-    layout = PackedBatch(**tiny.padded([[5, 6, 7, 8], [9, 4], [5, 6, 9]]))
-    assert layout.input_ids.tolist() == [[5, 6, 7, 8, 9, 9, 4]]
-    assert layout.position_ids.tolist() == [[0, 1, 2, 3, 2, 0, 1]]
-    assert layout.multiplicity.tolist() == [[2, 2, 1, 1, 1, 1, 1]]
-    assert layout.token_index.tolist() == [[0, 1, 2, 3], [5, 6, 0, 0], [0, 1, 4, 0]]
-
-
-@pytest.mark.parametrize("side", ["left", "right"])
-def test_a_layout_holds_each_distinct_prefix_once(side):
-    for seed in range(100):
-        rows = random_rows(seed)
-        batch = tiny.padded(rows, side)
-        layout = PackedBatch(**batch)
-        assert layout.input_ids.shape[1] == len({tuple(row[: end + 1]) for row in rows for end in range(len(row))})
-        for row, index, real in zip(rows, layout.token_index, batch["attention_mask"].bool(), strict=True):
-            assert layout.input_ids[0, index[real]].tolist() == row
-            assert layout.position_ids[0, index[real]].tolist() == list(range(len(row)))
-
-
-def test_without_sharing_rows_keep_their_order():
-    assert PackedBatch(**tiny.padded([[9, 4], [9, 4], [5]]), share_prefixes=False).input_ids.tolist() == [
-        [9, 4, 9, 4, 5]
-    ]
-
-
 @pytest.mark.parametrize("backend", ["variable_length", "padded"])
 @pytest.mark.parametrize("window", [None, 3])
 def test_attention_equals_one_row_at_a_time(backend, window, monkeypatch):
     monkeypatch.setenv("HF_RLHF_ATTENTION", backend)
     for seed in range(20):
-        batch = tiny.padded(random_rows(seed))
+        batch = tiny.padded(tiny.random_rows(seed))
         layout = PackedBatch(**batch)
         query, key, value = (torch.randn(layout.input_ids.shape[1], heads, 8) for heads in (4, 2, 2))
         output = sdpa.attend(query, key, value, layout, window)

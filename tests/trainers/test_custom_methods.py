@@ -12,9 +12,9 @@ from torch.nn.functional import logsigmoid
 from hf_rlhf_trainers import BaseTrainer, DataError, Loss, OnlineTrainer, SFTDataCollator, SFTTrainer
 
 from .. import methods, online, samples, tiny
+from ..distributed import backends
 from ..methods import METHODS, SGD, build
 from ..online import base, gradients
-from ..ranks import backends
 
 each_method = pytest.mark.parametrize("name", METHODS)
 

@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 from ..errors import DataError, unexpected
-from ..values import Row, read_list, read_structure
+from ..fields import Row, read_list, read_structure
 
 Message = dict[str, Any]
 

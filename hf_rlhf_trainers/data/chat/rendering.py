@@ -9,7 +9,7 @@ from contextlib import suppress
 from transformers import PreTrainedTokenizerBase
 
 from ..errors import DataError
-from ..values import Row
+from ..fields import Row
 from .messages import Message, message
 
 logger = logging.getLogger(__name__)

@@ -4,8 +4,8 @@ import re
 from contextlib import suppress
 
 from ..errors import DataError, unexpected
+from ..fields import Row
 from ..ranking import common_start
-from ..values import Row
 from .messages import ROLES, Message
 from .rendering import MARKER, ChatRenderer, changing_calls
 

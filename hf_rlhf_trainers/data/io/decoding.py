@@ -11,7 +11,7 @@ from typing import NamedTuple, TextIO
 import charset_normalizer
 
 from ..errors import DataError, short
-from ..values import MAX_ROW_SIZE
+from ..fields import MAX_ROW_SIZE
 
 CHUNK = 1 << 16  # Decoding megabytes at a time leaves holes in the heap that add up to the file's size.
 TOO_LARGE = f"the row is longer than the limit of {MAX_ROW_SIZE:,} characters"

@@ -7,7 +7,7 @@ from itertools import chain, islice
 from typing import TextIO
 
 from ..errors import DataError, short
-from ..values import MAX_ROW_SIZE
+from ..fields import MAX_ROW_SIZE
 from .decoding import CHUNK, TOO_LARGE, ParsedRow, limited_lines
 
 _WRAPPERS = ("data", "rows", "records", "examples", "items")

@@ -15,7 +15,7 @@ import datasets
 
 from ..caching import cache_folder, code_digest
 from ..errors import DataError, printable
-from ..values import Row
+from ..fields import Row
 from .decoding import ParsedRow, chunks, find_encoding, is_gzipped, open_text
 from .json_rows import json_rows
 from .table_rows import Table

@@ -13,8 +13,8 @@ from typing import Final, TextIO
 from ..chat.messages import ROLES
 from ..columns import plain_name
 from ..errors import DataError, short, unexpected
+from ..fields import MAX_ROW_SIZE, read_python_literal
 from ..formats import EXPECTED_FORMATS
-from ..values import MAX_ROW_SIZE, read_python_literal
 from .decoding import TOO_LARGE, ParsedRow, limited_lines
 
 _DELIMITERS = ",;\t|"

@@ -11,10 +11,10 @@ from transformers import PreTrainedTokenizerBase
 
 from ...kernels.cross_entropy import IGNORE_INDEX
 from ..errors import DataError, short
+from ..fields import Row
 from ..formats import read_record
 from ..records import Record
 from ..tokenizing import RecordTokenizer
-from ..values import Row
 
 TOKEN_IDS = List(Value("int32"))
 

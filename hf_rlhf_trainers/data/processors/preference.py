@@ -6,10 +6,10 @@ from datasets.features.features import FeatureType, List
 
 from ...kernels.cross_entropy import IGNORE_INDEX
 from ..errors import DataError
+from ..fields import Row, read_list, read_token_ids
 from ..ranking import LABELS_COLUMN, Ranking, common_start, prompt_ids, shared_start
 from ..records import Record
 from ..truncation import keep_answers, keep_start
-from ..values import Row, read_list, read_token_ids
 from .base import TOKEN_IDS, Encoded
 from .reward import RewardProcessor, TrainingRewardProcessor
 

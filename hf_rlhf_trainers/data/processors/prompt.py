@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from ..errors import DataError
+from ..fields import Row
 from ..formats import PROMPT_COLUMNS, RESPONSE_COLUMNS, overlooked_warning, read_record
 from ..ranking import unpadded
 from ..records import Content, Record
 from ..truncation import keep_end, keep_start
-from ..values import Row
 from .base import Encoded, Limits, RowProcessor
 
 _RESERVED = ("prompts", "completions", "completion_ids")

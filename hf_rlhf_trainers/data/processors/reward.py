@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 from datasets.features.features import FeatureType, List, Value
 
 from ..errors import DataError
+from ..fields import Row, read_text
 from ..formats import overlooked_warning, read_record
 from ..ranking import CUT_COLUMN, Ranking, is_tokenized
 from ..records import Record
 from ..truncation import keep_end
-from ..values import Row, read_text
 from .base import TOKEN_IDS, Encoded, RowProcessor, other_columns_hint
 
 

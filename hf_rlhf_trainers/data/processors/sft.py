@@ -9,10 +9,10 @@ from transformers import PreTrainedTokenizerBase
 
 from ...kernels.cross_entropy import IGNORE_INDEX
 from ..errors import DataError
+from ..fields import Row, is_blank, read_fp32, read_token_ids
 from ..formats import overlooked_warning
 from ..records import Record
 from ..truncation import keep_answer, keep_end, keep_start, last_answer_only, split_at_answer
-from ..values import Row, is_blank, read_fp32, read_token_ids
 from .base import TOKEN_IDS, Encoded, Limits, RowProcessor, other_columns_hint
 
 LABEL_MASKS = ("completion_mask", "assistant_masks")

@@ -16,7 +16,7 @@ from ...checkpoints.formats import STOCK_HEAD, VALUE_HEAD, find_head, no_head_er
 from ...data.batches import TokenBatch
 from ...distributed.sharding import full_state_dict, has_shards
 from ...forward.hooks import exclusively, recording
-from ...forward.readouts.scores import Values, valued_tokens
+from ...forward.readouts.scalar import Values, valued_tokens
 from ...forward.router_loss import has_experts, router_losses
 from ...forward.runner import SWITCHED_OFF, ComputePath, ModelRunner
 from ...introspection import final_width, head_names, is_encoder_decoder
