@@ -1,10 +1,12 @@
-"""The ways in which a run fails. Nothing heavy is imported, so that the command can catch them."""
+"""Errors, and how their causes are named. Nothing heavy is imported, so that the command can catch them."""
 
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib import import_module
 from pathlib import Path
 from traceback import walk_tb
+from types import ModuleType
 
 
 class ScoreError(ValueError):
@@ -44,3 +46,15 @@ def naming_failed_write(place: Path) -> Iterator[None]:
         failure = WriteError(f"{files[-1] if files else place} could not be written: {error}")
         failure.errno = getattr(error, "errno", None)
         raise failure from error
+
+
+def require(module: str, purpose: str) -> ModuleType:
+    """Import `module`, or raise a `ModuleNotFoundError` that says what needs it and what to install."""
+    package = module.partition(".")[0]
+    try:
+        return import_module(module)
+    except ModuleNotFoundError as error:
+        if (error.name or "").partition(".")[0] != package:
+            raise
+        message = f"{purpose} needs {package}. Install it with: pip install {package.replace('_', '-')}"
+        raise ModuleNotFoundError(message, name=package) from error

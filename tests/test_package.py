@@ -1,7 +1,7 @@
 import pytest
 
 import hf_rlhf_trainers
-from hf_rlhf_trainers.dependencies import require
+from hf_rlhf_trainers.errors import require
 
 from . import launching, tiny
 

@@ -10,7 +10,7 @@ from transformers.integrations import INTEGRATION_TO_CALLBACK, get_available_rep
 from transformers.utils import ADAPTER_CONFIG_NAME, CONFIG_NAME
 
 from ..checkpoints.folder import SavedFolder
-from ..dependencies import require
+from ..errors import require
 from ..trainers.arguments import BaseArguments
 from ..trainers.validation import check_ranges
 from .usage import not_a_choice

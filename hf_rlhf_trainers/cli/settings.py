@@ -13,8 +13,7 @@ import yaml
 from transformers import Seq2SeqTrainingArguments
 
 from .. import __version__
-from ..dependencies import require
-from ..errors import naming_failed_write
+from ..errors import naming_failed_write, require
 from ..trainers.arguments import BaseArguments
 from .inputs import ModelInputs
 from .options import Option, options_of

@@ -16,7 +16,7 @@ from .collators import SFTDataCollator
 from .errors import DataError
 from .fields import Row
 from .processors.sft import SOURCE_COLUMN, Source
-from .ranking import CUT_COLUMN, shared_start
+from .ranking import shared_start
 from .truncation import split_at_answer
 
 TOKEN_INPUTS = ("input_ids", "attention_mask", "labels")
@@ -135,7 +135,8 @@ class PreferenceBatch:
     @property
     def margin(self) -> Tensor | float:
         """[comparisons] the rows' own `margin`, or 0."""
-        return self.inputs["margin"].float().flatten()[self.comparisons.example] if "margin" in self.inputs else 0.0
+        margin = self.inputs.get("margin", self.example_columns.get("margin"))
+        return 0.0 if margin is None else margin.float().flatten()[self.comparisons.example]
 
     def pair(self, values: Tensor) -> tuple[Tensor, Tensor]:
         """From `values` [rows], those of the chosen and of the rejected response, [comparisons] each."""
@@ -144,22 +145,24 @@ class PreferenceBatch:
 
 @dataclass
 class ColumnCarrier:
-    """Puts the rows' numbers in the columns `names` into the batch, whatever `collator` does with them."""
+    """Puts the rows' numbers in the columns `names` into the batch, unless `collator` does."""
 
     collator: Callable[..., Mapping[str, object]]
     names: Sequence[str]
 
     def __call__(self, features: Sequence[Row]) -> dict[str, object]:
-        names = [name for name in self.names if all(row.get(name) is not None for row in features)]
+        names = [name for name in self.names if any(row.get(name) is not None for row in features)]
+        if lacking := [name for name in names for row in features if row.get(name) is None]:
+            raise DataError(f"A row has no `{lacking[0]}`, which the loss reads.")
         columns = {name: torch.tensor([float(row[name]) for row in features]) for name in names}
-        return {**self.collator(features), **columns}
+        return {**columns, **self.collator(features)}
 
 
 def split_columns(batch: Mapping[str, Tensor], names: Sequence[str]) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
     """A batch without the columns `names`, and those."""
     if absent := [name for name in names if name not in batch]:
         raise DataError(f"The loss reads the column `{absent[0]}`, and a batch has only {list(batch)}.")
-    return {name: batch[name] for name in batch if name not in names}, {name: batch[name] for name in names}
+    return {name: batch[name] for name in batch if name not in names}, {name: batch[name].float() for name in names}
 
 
 @dataclass
@@ -196,8 +199,6 @@ def by_example(values: Tensor, ranks: Tensor) -> Tensor:
 def response_batch(batch: Mapping[str, Tensor], encoder_decoder: bool) -> dict[str, Tensor]:
     """A batch like `PairwiseDataCollator`'s as `input_ids`, `attention_mask`, and `labels` on what is scored."""
     ranks, input_ids, mask = batch_ranks(batch), batch["input_ids"], token_mask(batch)
-    if unknown := sorted(batch.keys() - {*TOKEN_INPUTS, "completion_mask", "ranks", "margin", CUT_COLUMN}):
-        raise ValueError(f"The batch holds {', '.join(unknown)}, which the trainer would not read.")
     inputs = {"input_ids": input_ids, "attention_mask": batch["attention_mask"]}
     if encoder_decoder:
         if "labels" not in batch:

@@ -28,7 +28,7 @@ class ParallelContext:
             raise ValueError(
                 f"ring_attention_size is {ring_size}, which must divide the number of processes, {args.world_size}."
             )
-        self._args, self.ring_size = args, ring_size
+        self.args, self.ring_size = args, ring_size
         self.ring_group: ProcessGroup | None = None
 
     def attach(self, accelerator: Accelerator) -> None:
@@ -38,7 +38,7 @@ class ParallelContext:
         self.fsdp_plugin = getattr(accelerator.state, "fsdp_plugin", None)
         if self.ring_size == 1:
             return
-        if self.splits_model_or_rows or self._args.train_sampling_strategy == "batch_rebalance":
+        if self.splits_model_or_rows or self.args.train_sampling_strategy == "batch_rebalance":
             raise ValueError(
                 "ring_attention_size works neither with batch_rebalance nor with a parallelism_config that splits rows."
             )
@@ -81,17 +81,17 @@ class ParallelContext:
     @property
     def averaged_processes(self) -> int:
         """How many processes or rings share a step's mean."""
-        return self.accelerator.num_processes // self.ring_size if self._args.average_tokens_across_devices else 1
+        return self.accelerator.num_processes // self.ring_size if self.args.average_tokens_across_devices else 1
 
     def step_total(self, counts: Sequence[Tensor], device: torch.device) -> Tensor:
         """The sum of `counts` over a step's batches, and over the processes that share its mean."""
-        total = torch.stack([count.sum() for count in counts]).sum().to(device)
+        total = torch.stack([torch.as_tensor(count).sum() for count in counts]).sum().to(device)
         return self.accelerator.gather(total)[:: self.ring_size].sum() if self.averaged_processes > 1 else total
 
     def on_each_machine(self, work: Callable[[], object]) -> None:
         """Do `work` once on each file system: first on the main machine, whose result the others may already see."""
-        is_main = self._args.process_index == 0
-        for is_turn in (is_main, self._args.local_process_index == 0 and not is_main):
+        is_main = self.args.process_index == 0
+        for is_turn in (is_main, self.args.local_process_index == 0 and not is_main):
             if is_turn:
                 work()
             self.accelerator.wait_for_everyone()

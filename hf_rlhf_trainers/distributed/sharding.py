@@ -15,7 +15,7 @@ from torch.distributed.fsdp import FSDPModule
 from torch.distributed.tensor import DTensor, distribute_tensor
 from transformers.integrations import deepspeed as integration
 
-from ..dependencies import require
+from ..errors import require
 
 _FRUGAL_FSDP = "FSDP_CPU_RAM_EFFICIENT_LOADING"  # Leaves all but the first process without weights.
 _Module = TypeVar("_Module", bound=nn.Module)

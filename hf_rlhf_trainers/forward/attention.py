@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import causal_mask_function
 
+from ..kernels.attention.sdpa import AttentionSettings
 from ..packing.packed_batch import PackedBatch
 
 IMPLEMENTATION = "hf_rlhf_packed"
@@ -89,4 +90,5 @@ def _attention(
         if name not in _INERT_KEYWORDS and setting is not None and setting is not False:
             raise NotPackableError(f"its attention uses `{name}`")
     query, key, value = (tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value))
-    return packed_attention(query, key, value, packed_batch, attention_mask.window, scaling, dropout)[None], None
+    settings = AttentionSettings(attention_mask.window, scaling, dropout)
+    return packed_attention(query, key, value, packed_batch, settings)[None], None

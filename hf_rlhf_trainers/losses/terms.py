@@ -22,17 +22,30 @@ class Loss:
     metrics: Mapping[str, Tensor] = field(default_factory=dict)
     terms: Mapping[str, Tensor] = field(default_factory=dict)
 
-    def summed_by_row(self, loss_mask: Tensor) -> "Loss":
-        """The same with `values` [rows], and without all that lies outside `loss_mask` [rows, tokens]."""
-        if self.values.shape not in (loss_mask.shape, loss_mask.shape[:1]):
+    @staticmethod
+    def checked(loss: object, mask: Tensor) -> "Loss":
+        """What a method returned, with `values` [rows], and without all that lies outside `mask` [rows, tokens]."""
+        if not isinstance(loss, Loss) or loss.values.shape not in (mask.shape, mask.shape[:1]):
+            found = list(loss.values.shape) if isinstance(loss, Loss) else type(loss).__name__
             raise ValueError(
-                f"A Loss needs a value for each token, {list(loss_mask.shape)}, or for each row; got "
-                f"{list(self.values.shape)}. Leave the mean to the trainer."
+                f"Expected a Loss with a value for each token, comparison or row, {list(mask.shape)}; got {found}. "
+                "Leave the mean to the trainer."
             )
-        is_by_row = self.values.dim() == 1
-        values = torch.where(loss_mask.any(1) if is_by_row else loss_mask, self.values, 0)
-        metrics = {
-            name: each.detach()[loss_mask] if each.shape == loss_mask.shape else each.detach()
-            for name, each in self.metrics.items()
-        }
-        return Loss(values if is_by_row else values.sum(1), metrics, self.terms)
+        if "loss" in loss.metrics:
+            raise ValueError("A metric cannot be called 'loss', which the trainer logs itself.")
+        values = loss.values.where(mask, 0).sum(1) if loss.values.dim() > 1 else loss.values.where(mask.any(1), 0)
+        metrics = {name: torch.as_tensor(each).detach() for name, each in loss.metrics.items()}
+        metrics = {name: each[mask] if each.shape == mask.shape else each for name, each in metrics.items()}
+        return Loss(values, metrics, loss.terms)
+
+    def by_denominator(self, counts: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """[examples] what each of `counts` divides, in their order, given `values` of that shape."""
+        for name, each in (*counts.items(), *self.terms.items()):
+            if name not in counts or torch.as_tensor(each).shape != self.values.shape:
+                raise ValueError(
+                    f"{name!r} needs an entry for each of the batch's {len(self.values)} examples, in `denominators` "
+                    "and in any term of that name. Leave the sum and the mean to the trainer."
+                )
+        first, *others = counts
+        sums = {name: self.terms[name] for name in others if name in self.terms}
+        return {first: self.values + self.terms.get(first, 0), **sums}

@@ -46,11 +46,11 @@ class EvalRecords:
 
 
 def mean_loss(records: Sequence[EvalRecord]) -> float | None:
-    """The loss as if all records were one batch, or None if they have nothing to count."""
+    """The loss as if all records were one batch, or None if its first denominator is 0."""
     names = dict.fromkeys(name for record in records for name in record if name.startswith("loss/"))
-    terms = (zip(*(record[name] for record in records if name in record), strict=True) for name in names)
-    means = [sum(totals) / sum(counts) for totals, counts in terms if sum(counts)]
-    return sum(means) if means else None
+    columns = (zip(*(record[name] for record in records if name in record), strict=True) for name in names)
+    terms = [(sum(totals), sum(counts)) for totals, counts in columns]
+    return sum(total / count for total, count in terms if count) if terms and terms[0][1] else None
 
 
 def perplexity(nll: float, tokens: int) -> float:

@@ -4,7 +4,7 @@ import torch
 from torch import nn
 from transformers import BitsAndBytesConfig
 
-from ..dependencies import require
+from ..errors import require
 from ..introspection import Model, unwrap_peft
 from .precision import HALF, compute_in_fp32
 

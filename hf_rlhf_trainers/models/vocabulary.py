@@ -6,7 +6,7 @@ from functools import cache
 
 import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import PreTrainedTokenizerBase
 
 from ..checkpoints.lineage import vocabulary_as_loaded
 from ..distributed.sharding import full_tensor, is_sharded
@@ -59,7 +59,8 @@ def frozen_untrained_tokens(model: nn.Module, tokenizer: PreTrainedTokenizerBase
         return []
     base, found = unwrap_peft(model), set()
     added = {} if tokenizer is None else tokenizer.get_added_vocab()
-    new_ids = cache(lambda size: _new_token_ids(base, added, size))  # It loads a tokenizer, so once for both layers.
+    # The ids that the model got since it was read. That loads a tokenizer, so it is done once for both layers.
+    new_ids = cache(lambda size: [*range(vocabulary_as_loaded(base) or size, size), *foreign_token_ids(base, added)])
     for layer in filter(None, (base.get_input_embeddings(), base.get_output_embeddings())):
         rows = getattr(layer, "token_adapter", None)  # peft's, for `trainable_token_indices`.
         if rows is None and any(weight.requires_grad for weight in layer.parameters()):
@@ -93,8 +94,3 @@ def _placeholder_rows(weight: Tensor, added_ids: Iterable[int]) -> list[int]:
         rows = weight[ids].float() - mean
         is_placeholder[ids] |= torch.cdist(rows, rows).fill_diagonal_(torch.inf).amin(1) < near
     return is_placeholder.nonzero()[:, 0].tolist()
-
-
-def _new_token_ids(model: PreTrainedModel, added: Mapping[str, int], rows: int) -> list[int]:
-    """The ids that the model has got since it was read, whether its embeddings grew for them or had spare rows."""
-    return [*range(vocabulary_as_loaded(model) or rows, rows), *foreign_token_ids(model, added)]

@@ -54,6 +54,7 @@ def rollout_tensors(tokens: TokenBatch, rollout: Rollout, advantages: Advantages
         if values is not None and values.shape != rollout.loss_mask.shape:
             shapes = list(rollout.loss_mask.shape), list(values.shape)
             raise ValueError(f"The {name} must be like the rollout's loss_mask, {shapes[0]}; got {shapes[1]}.")
+    given = {name: None if each is None else each.cpu().where(rollout.loss_mask, 0) for name, each in given.items()}
     given |= {"log_probs": rollout.logprobs, "sampler_log_probs": rollout.sampler_logprobs}
     given |= {"reference_log_probs": rollout.reference_logprobs, "values": rollout.values}
     given |= {_COLUMN_PREFIX + name: values for name, values in rollout.columns.items()}

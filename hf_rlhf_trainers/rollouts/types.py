@@ -47,6 +47,7 @@ class Trajectory:
     entropy: list[float] | None = None
 
     def __post_init__(self) -> None:
+        vars(self).update(token_ids=[*map(int, self.token_ids)], logprobs=[*map(float, self.logprobs)])
         lists = (self.token_ids, self.loss_mask, self.logprobs, self.entropy)
         lengths = [len(each) for each in lists if each is not None]
         if len(set(lengths)) > 1 or not any(self.loss_mask):

@@ -20,6 +20,7 @@ from transformers.data.data_collator import DataCollator
 from transformers.trainer_utils import EvalLoopOutput, TrainOutput
 
 from ..checkpoints.folder import SavedFolder
+from ..checkpoints.tensor_files import under
 from ..data.batches import TokenBatch, split_columns
 from ..data.preprocess import EncodedStream
 from ..data.sources import Rows
@@ -49,9 +50,8 @@ from .components.critic import Critic, GivenModel
 from .components.data_kinds import SFTPipeline
 from .components.divergence import DivergenceGuard
 from .components.frozen_weights import FrozenWeights, check_optimizer
-from .components.model_kinds import ModelKind, Policy, PolicyKind
 from .components.model_saver import ModelSaver
-from .components.model_setup import ModelSource, prepare_model, tokenizer_of
+from .components.model_setup import ModelKind, ModelSource, Policy, PolicyKind, prepare_model, tokenizer_of
 from .components.pipeline import DataPipeline, Sources, Split, rows_of
 from .components.reference import Reference
 from .validation import complete_arguments, refuse_options
@@ -65,7 +65,7 @@ Inputs = dict[str, Any]
 StepResult = tuple[Tensor | None, Tensor | None, Tensor | None]
 """An evaluated batch's loss, predictions and labels."""
 
-_STEP_TOTALS = "step_denominators"
+_STEP_TOTAL = "step_total/"
 
 
 class BaseTrainer(Trainer, Generic[Batch, Outputs]):
@@ -83,6 +83,7 @@ class BaseTrainer(Trainer, Generic[Batch, Outputs]):
     Attributes:
         arguments_class: The dataclass whose options the trainer reads.
         loss_columns: Columns of numbers that `loss` reads from `batch.columns`.
+        needs_reference: Whether the loss reads a reference's log-probabilities.
         supported_options: Which of `compute_loss_func`, `NEFTune`, `label smoothing`, `ring attention` and
             `parallelism_config` the trainer honours. The others raise.
         strict_arguments: Whether an option of a TRL config that has no effect is an error, or a warning.
@@ -91,7 +92,7 @@ class BaseTrainer(Trainer, Generic[Batch, Outputs]):
     arguments_class: type[BaseArguments] = BaseArguments
     loss_columns: tuple[str, ...] = ()
     supported_options: tuple[str, ...] = ("NEFTune",)
-    strict_arguments = False
+    needs_reference = strict_arguments = False
     pipeline_class: type[DataPipeline] = SFTPipeline
     reference_class = Reference
 
@@ -164,7 +165,7 @@ class BaseTrainer(Trainer, Generic[Batch, Outputs]):
 
     def _create_components(self, collator: DataCollator | None, ref_model: GivenModel | None) -> None:
         args, name = self.args, type(self).__name__
-        self._warnings: set[str] = set()
+        self.warning_once = partial(_warn_once, set(), args.process_index)  # A method would tie us into a cycle.
         self._runner: ModelRunner | None = None
         self._resumed: SavedFolder | None = None
         self._noise_alpha: float | None = None
@@ -200,11 +201,6 @@ class BaseTrainer(Trainer, Generic[Batch, Outputs]):
         They are needed before any forward pass. The first divides `Loss.values`, and by default counts tokens.
         """
         return {"tokens": cast(TokenBatch, batch).has_target.sum(1)}
-
-    @property
-    def needs_reference(self) -> bool:
-        """Whether the loss reads a reference. A subclass may simply set it."""
-        return False
 
     def configure_method(self) -> None:
         """Check `self.args`, and set up the method's own state. Nothing is loaded yet."""
@@ -293,12 +289,11 @@ class BaseTrainer(Trainer, Generic[Batch, Outputs]):
             policy = self.runner.forward(tokens, self.readout())
             if not self.model.training:
                 self.eval_records.add(nll=-policy.logprobs.sum(1), tokens=policy.loss_mask.sum(1))
-            losses.append(loss := self.loss(batch, policy).summed_by_row(policy.loss_mask))
-            return {"sums": torch.stack([loss.values, *loss.terms.values()])}
+            losses.append(loss := Loss.checked(self.loss(batch, policy), policy.loss_mask))
+            return {"": loss.values, **loss.terms}
 
-        values, *terms = self.runner.redirect(compute)["sums"]
-        (loss,) = losses
-        return Loss(values, loss.metrics, dict(zip(loss.terms, terms, strict=True))), loss.metrics
+        terms = dict(self.runner.redirect(compute))
+        return Loss(terms.pop(""), losses[0].metrics, terms), losses[0].metrics
 
     def predict_batch(self, batch: Batch, outputs: Outputs, loss_only: bool) -> tuple[Tensor | None, Tensor | None]:
         """An evaluated batch's predictions and labels, which here are those of `Trainer`."""
@@ -343,10 +338,13 @@ class BaseTrainer(Trainer, Generic[Batch, Outputs]):
         if self.runner.latest_path is not None:
             return self.runner.latest_path
         path = self.runner_for(self.model_wrapped, alone=not self.parallel.backend).announce()
-        # An override that never names `compute_loss` cannot reach ours.
+        return ComputePath(False, DIRECT_CALL) if path.fast and self.bypasses_loss else path
+
+    @property
+    def bypasses_loss(self) -> bool:
+        """Whether a script's own `compute_loss` never names ours, and so cannot reach it."""
         names = inspect.unwrap(type(self).compute_loss).__code__.co_names
-        bypasses = self._overrides("compute_loss") and {"compute_loss", "runner_for"}.isdisjoint(names)
-        return ComputePath(False, DIRECT_CALL) if path.fast and bypasses else path
+        return self._overrides("compute_loss") and {"compute_loss", "runner_for"}.isdisjoint(names)
 
     @property
     def replaces_loss(self) -> bool:
@@ -362,6 +360,11 @@ class BaseTrainer(Trainer, Generic[Batch, Outputs]):
     def counts_first_label(self) -> bool:
         """Whether `Trainer` counts a row's first label among a step's items, as it does for GPT-2."""
         return not self._loss_shifts_labels if self.model_accepts_loss_kwargs else is_encoder_decoder(self.model)
+
+    def reference_logprobs(self, batch: TokenBatch) -> Tensor:
+        """Inside a `loss` on tokens that `needs_reference`: like `policy.logprobs`, without a gradient."""
+        assert self.reference is not None, "Set needs_reference = True."
+        return self.reference.logprobs(self.runner, batch)
 
     def normalize_loss(self, total: Tensor, count: Tensor, step_count: Tensor | int | None) -> Tensor:
         """What `compute_loss` returns for `count` terms that sum to `total`, in a step with `step_count` of them."""
@@ -394,12 +397,6 @@ class BaseTrainer(Trainer, Generic[Batch, Outputs]):
         """In a resumed run, load the checkpoint's random state now. `Trainer` would once it has a step's batches."""
         self._load_rng_state(self._unloaded_random_state)
 
-    def warning_once(self, message: str, in_any_process: bool = False) -> None:
-        """Log a message once for this trainer, from the main process."""
-        if message not in self._warnings and (in_any_process or self.args.process_index == 0):
-            self._warnings.add(message)
-            logger.warning(message)
-
     # `Trainer`'s public methods.
 
     def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> TrainOutput:
@@ -409,6 +406,7 @@ class BaseTrainer(Trainer, Generic[Batch, Outputs]):
                 "Under DeepSpeed a trainer cannot train once it has trained or evaluated. Use eval_on_start=True, or "
                 "load the model again for a new trainer."
             )
+        self._update_components()
         checkpoint = self._checkpointer.find(resume_from_checkpoint, self.model)
         self._resumed = None if checkpoint is None else SavedFolder(checkpoint)
         if self.model_init is None:
@@ -464,7 +462,7 @@ class BaseTrainer(Trainer, Generic[Batch, Outputs]):
         if batches and len(names := list(self.denominators(self.read_batch(batches[0])))) > 1:
             counts = [self.denominators(self.read_batch(batch)) for batch in batches]
             totals = {name: self.parallel.step_total([each[name] for each in counts], device) for name in names[1:]}
-            batches = [{**batch, _STEP_TOTALS: totals} for batch in batches]
+            batches = [{**batch, **{_STEP_TOTAL + name: totals[name] for name in totals}} for batch in batches]
         return batches, count
 
     def training_step(self, model: nn.Module, inputs: Inputs, num_items_in_batch: Tensor | int | None = None) -> Tensor:
@@ -487,17 +485,14 @@ class BaseTrainer(Trainer, Generic[Batch, Outputs]):
     ) -> Any:
         """The batch's share of the step's `loss`. With `return_outputs`, also what `forward_batch` gives."""
         self.runner_for(model)
-        batch = self.read_batch({name: value for name, value in inputs.items() if name != _STEP_TOTALS})
+        batch = self.read_batch({name: value for name, value in inputs.items() if not name.startswith(_STEP_TOTAL)})
         (loss, outputs), counts = self.forward_batch(batch), self.denominators(batch)
-        first, sums = next(iter(counts)), dict(loss.terms)
-        sums[first] = loss.values + sums.get(first, 0)
-        if unknown := sorted(sums.keys() - counts.keys()):
-            raise ValueError(f"The Loss has the term {unknown[0]!r}, and `denominators` has only {list(counts)}.")
+        sums = loss.by_denominator(counts)
         if self.model.training:
             self.metric_tracker.add(loss.metrics)
         elif not self.replaces_loss:
             self.eval_records.add_loss(sums, counts)
-        in_step = {first: num_items_in_batch, **inputs.get(_STEP_TOTALS, {})}
+        in_step = {next(iter(counts)): num_items_in_batch, **under(_STEP_TOTAL, inputs)}
         total = sum(self.normalize_loss(sums[name].sum(), counts[name].sum(), in_step.get(name)) for name in sums)
         return (total, outputs) if return_outputs else total
 
@@ -542,11 +537,11 @@ class BaseTrainer(Trainer, Generic[Batch, Outputs]):
     ) -> StepResult:
         """A prepared batch's loss, and what `predict_batch` gives."""
         with torch.no_grad(), self.compute_loss_context_manager():
-            batch = self.read_batch(inputs)
             loss, outputs = self.compute_loss(model, inputs, return_outputs=True)
+            batch = self.read_batch(inputs)  # Only now, since an override may have taken out inputs of its own.
             if self.replaces_loss:  # All that is known is the batch's mean.
                 name, count = next(iter(self.denominators(batch).items()))
-                self.eval_records.add_loss({name: loss * count.to(loss.device)}, {name: count})
+                self.eval_records.add_loss({name: (loss.to(count.device) * count).where(count > 0, 0)}, {name: count})
             return (loss, *self.predict_batch(batch, outputs, loss_only))
 
     def predict(self, test_dataset: Any, *args: Any, **kwargs: Any) -> Predictions:
@@ -693,7 +688,7 @@ class BaseTrainer(Trainer, Generic[Batch, Outputs]):
             return super()._save(output_dir, state_dict)
         folder, arguments, model = Path(output_dir or self.args.output_dir), self.args.to_dict(), self.model
         arguments["neftune_noise_alpha"] = self._noise_alpha or self.neftune_noise_alpha
-        self._update_pipeline()
+        self._update_components()
         with self._frozen_weights.released(model), self._saver.replacing(folder, model, arguments) as staging:
             return self._saver.write(staging, model, state_dict, super()._save)
 
@@ -733,14 +728,18 @@ class BaseTrainer(Trainer, Generic[Batch, Outputs]):
 
     def _overrides(self, method: str) -> bool:
         """Whether a class from outside this package has written the method."""
-        return not getattr(type(self), method).__module__.startswith(f"{__package__}.")
+        owner = next(each for each in type(self).__mro__ if method in vars(each))
+        return not owner.__module__.startswith(f"{__package__}.")
 
-    def _update_pipeline(self) -> None:
+    def _update_components(self) -> None:
         """A script may have replaced these since."""
-        self.data_pipeline.processing_class, self.data_pipeline.collator = self.processing_class, self.data_collator
+        data = self.data_pipeline
+        data.processing_class, data.collator = self.processing_class, self.data_collator
+        for component in (data, self.parallel, self._saver, self._checkpointer, *self._checkpointer.parts):
+            vars(component)["args"] = self.args
 
     def _encode(self, source: Sources, split: Split) -> Rows:
-        self._update_pipeline()
+        self._update_components()
         rows = self.data_pipeline.encode(source, split, self.model)
         if self.processing_class is None:
             self.processing_class = self.callback_handler.processing_class = self.data_pipeline.processing_class
@@ -766,3 +765,9 @@ class BaseTrainer(Trainer, Generic[Batch, Outputs]):
     def _empty_partition_cache(self) -> None:
         if self.deepspeed is not None:
             self.deepspeed.empty_partition_cache()
+
+
+def _warn_once(said: set[str], process_index: int, message: str, in_any_process: bool = False) -> None:
+    if message not in said and (in_any_process or process_index == 0):
+        said.add(message)
+        logger.warning(message)

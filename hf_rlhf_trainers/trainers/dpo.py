@@ -40,7 +40,7 @@ class DPOTrainer(PreferenceTrainer[PreferenceOutputs]):
     args: DPOArguments
 
     @property
-    def needs_reference(self) -> bool:
+    def needs_reference(self) -> bool:  # type: ignore[override]
         return any(loss.needs_reference for loss, _ in self._losses)
 
     def loss(self, batch: PreferenceBatch, outputs: PreferenceOutputs, /) -> Loss:

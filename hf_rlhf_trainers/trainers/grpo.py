@@ -30,11 +30,11 @@ class GRPOTrainer(OnlineTrainer):
     args: GRPOArguments
 
     @property
-    def needs_reference(self) -> bool:
+    def needs_reference(self) -> bool:  # type: ignore[override]
         return self.args.beta > 0
 
     @property
-    def rollout_shape(self) -> RolloutShape:
+    def rollout_shape(self) -> RolloutShape:  # type: ignore[override]
         return RolloutShape(self.args.num_generations, self.args.num_mini_batches, self.args.num_iterations)
 
     def advantages(self, rollout: Rollout) -> Advantages:

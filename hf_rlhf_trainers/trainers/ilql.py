@@ -1,6 +1,6 @@
 """Implicit language Q-learning: reinforcement learning from rewarded examples, without sampling."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -21,7 +21,7 @@ from ..models.heads.ilql import ILQL_CLASSES, PolicyWithILQLHeads
 from .arguments import ILQLArguments
 from .base import Inputs, StepResult
 from .components.data_kinds import ILQLPipeline
-from .components.model_kinds import ModelKind
+from .components.model_setup import ModelKind
 from .sft import SFTTrainer
 from .validation import check_ranges
 
@@ -40,6 +40,7 @@ class ILQLTrainer(SFTTrainer):
     arguments_class = ILQLArguments
     loss_columns = ("reward",)
     supported_options = ()
+    uses_model_loss = False
     pipeline_class = ILQLPipeline
     model_kind = ModelKind(ILQL_CLASSES)
     args: ILQLArguments
@@ -63,12 +64,12 @@ class ILQLTrainer(SFTTrainer):
         total = torch.stack([weight * loss for weight, loss in zip(weights, losses.values(), strict=True)]).sum(0)
         return Loss(policy.by_row(total), losses | {"q": qs.flatten(), "v": values})
 
-    def read_batch(self, inputs: Mapping[str, Any]) -> TokenBatch:
-        if inputs.keys() != {*TOKEN_INPUTS, *self.loss_columns}:
-            raise ValueError(
-                f"A batch needs exactly {', '.join(TOKEN_INPUTS)} and reward; this one has {list(inputs)}."
-            )
-        return super().read_batch(inputs)
+    def forward_batch(self, batch: TokenBatch) -> tuple[Loss, object]:
+        if batch.inputs.keys() != {*TOKEN_INPUTS}:
+            raise ValueError(f"A batch needs exactly {', '.join(TOKEN_INPUTS)} and reward; got {list(batch.inputs)}.")
+        loss, _ = super().forward_batch(batch)
+        heads = len(self.model.ilql_heads.q_heads)
+        return loss, {name: each.view(heads, -1) if name == "q" else each for name, each in loss.metrics.items()}
 
     def evaluate_batch(
         self, model: nn.Module, inputs: Inputs, loss_only: bool, ignore_keys: list[str] | None = None

@@ -29,8 +29,7 @@ from .components.checkpointer import CheckpointPart
 from .components.critic import Critic, GivenModel
 from .components.data_kinds import PromptPipeline
 from .components.episodes import EpisodeSampler
-from .components.model_kinds import ModelKind, PolicyKind
-from .components.model_setup import ModelSource
+from .components.model_setup import ModelKind, ModelSource, PolicyKind
 from .components.rollout_manager import RolloutManager
 from .validation import check_ranges
 
@@ -52,12 +51,13 @@ class OnlineTrainer(BaseTrainer[RolloutBatch, TokenOutputs]):
 
     Attributes:
         needs_values: Whether the policy gets a value head, and rollouts get `values`.
+        rollout_shape: By default a rollout has one completion for each prompt, holds one step, and is trained on once.
     """
 
     arguments_class = OnlineArguments
     supported_options = ()
     pipeline_class = PromptPipeline
-    needs_values = False
+    needs_values, rollout_shape = False, RolloutShape()
 
     args: OnlineArguments
 
@@ -101,10 +101,10 @@ class OnlineTrainer(BaseTrainer[RolloutBatch, TokenOutputs]):
         """How much better than expected each chosen token was, like `rollout.loss_mask`. It runs once a rollout."""
         raise NotImplementedError(f"{type(self).__name__} needs an advantages(rollout) that returns a tensor.")
 
-    @property
-    def rollout_shape(self) -> RolloutShape:
-        """By default a rollout has one completion for each prompt, holds one step, and is trained on once."""
-        return RolloutShape()
+    def values(self, batch: RolloutBatch, policy: TokenOutputs) -> Tensor:
+        """Inside a `loss` that `needs_values`: the critic's values now, with a gradient, like `policy.logprobs`."""
+        assert self.critic is not None, "Set needs_values = True."
+        return self.critic.values(self.model, batch, policy)
 
     def method_state(self) -> dict[str, object]:
         """What a resumed run needs besides its pending rollout, as JSON."""
@@ -132,6 +132,7 @@ class OnlineTrainer(BaseTrainer[RolloutBatch, TokenOutputs]):
         if args.auto_find_batch_size and shape.group_size > 1:
             name = type(self).__name__
             raise ValueError(f"{name} takes no auto_find_batch_size, which would leave a rollout with parts of groups.")
+        check_ranges(shape, positive=("group_size", "mini_batches", "epochs"))
         step_size = args.per_device_train_batch_size * args.gradient_accumulation_steps * args.world_size
         if step_size * shape.mini_batches % shape.group_size:
             raise ValueError(
@@ -185,7 +186,7 @@ class OnlineTrainer(BaseTrainer[RolloutBatch, TokenOutputs]):
         self.restore_random_state()  # Reward functions may draw from it.
         for plan in plans:
             if plan.starts_rollout:
-                sampler = self._sampler(self.model_wrapped)
+                sampler = self._sampler(self.model_wrapped, self.critic)
                 sampler.engine.sync_weights(self.model)
                 with self.compute_loss_context_manager():
                     episodes = manager.sample(plan.prompts, group_size, self.state.global_step, sampler)
@@ -198,7 +199,7 @@ class OnlineTrainer(BaseTrainer[RolloutBatch, TokenOutputs]):
         self, model: nn.Module, inputs: Inputs, loss_only: bool, ignore_keys: list[str] | None = None
     ) -> StepResult:
         """Return minus the batch's mean reward, its completions [rows, length] filled with -100, and their rewards."""
-        prompts, sampler, done = inputs["prompts"], self._sampler(model), len(self.eval_records.records)
+        prompts, sampler, done = inputs["prompts"], self._sampler(model, None), len(self.eval_records.records)
         if not done:
             sampler.engine.sync_weights(self.model)
         # The same random numbers in every evaluation, so that two of them differ by the policy alone.
@@ -217,10 +218,10 @@ class OnlineTrainer(BaseTrainer[RolloutBatch, TokenOutputs]):
     def prediction_row(self, record: EvalRecord) -> Mapping[str, object]:
         return self.rollout_manager.describe(record["episode"])
 
-    def _sampler(self, model: nn.Module) -> EpisodeSampler:
+    def _sampler(self, model: nn.Module, critic: Critic | None) -> EpisodeSampler:
         runner, tokenizer = self.runner_for(model), self.data_pipeline.tokenizer_for(self.model)
         assert tokenizer is not None
         runner.announce()
         engine = self.rollout_engine or LocalEngine(runner, tokenizer, self.accelerator)
-        parts = (self.reference, self.critic, self.args, self.rollout_shape.is_on_policy)
-        return EpisodeSampler(engine, tokenizer, runner, *parts)
+        is_on_policy = self.rollout_shape.is_on_policy
+        return EpisodeSampler(engine, tokenizer, runner, self.reference, critic, self.args, is_on_policy)

@@ -47,7 +47,7 @@ class PPOTrainer(OnlineTrainer):
     kl_coef: float
 
     @property
-    def rollout_shape(self) -> RolloutShape:
+    def rollout_shape(self) -> RolloutShape:  # type: ignore[override]
         return RolloutShape(1, self.args.num_mini_batches, self.args.num_ppo_epochs)
 
     def advantages(self, rollout: Rollout) -> Advantages:
@@ -64,8 +64,8 @@ class PPOTrainer(OnlineTrainer):
         return Advantages(whitened(advantages, mask), returns, metrics=metrics)
 
     def loss(self, batch: RolloutBatch, policy: TokenOutputs, /) -> Loss:
-        assert self.critic is not None and batch.values is not None and batch.returns is not None
-        args, logprobs, values = self.args, policy.logprobs, self.critic.values(self.model, batch, policy)
+        assert batch.values is not None and batch.returns is not None
+        args, logprobs, values = self.args, policy.logprobs, self.values(batch, policy)
         policy_loss, is_clipped = clipped_policy_loss(logprobs, batch.old_logprobs, batch.advantages, args.cliprange)
         value_loss, value_is_clipped = clipped_value_loss(values, batch.values, batch.returns, args.cliprange_value)
         metrics = {"policy_loss": policy_loss, "value_loss": value_loss, "clip_fraction": is_clipped}

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from ..data.batches import PreferenceBatch, by_example, split_columns
+from ..data.batches import TOKEN_INPUTS, PreferenceBatch, by_example, split_columns
 from ..data.ranking import CUT_COLUMN
 from ..forward.readouts.language import LogProbs
 from ..introspection import is_encoder_decoder
@@ -18,7 +18,7 @@ from ..metrics.ranking import RankingTally
 from ..metrics.records import EvalRecord
 from .base import BaseTrainer, Inputs
 from .components.data_kinds import PreferencePipeline
-from .components.model_kinds import ModelKind, PolicyKind
+from .components.model_setup import ModelKind, PolicyKind
 from .components.pipeline import DataPipeline
 
 Scores = TypeVar("Scores", bound=Mapping[str, Tensor])
@@ -56,15 +56,8 @@ class PreferenceTrainer(BaseTrainer[PreferenceBatch, Scores]):
 
     supported_options: tuple[str, ...] = ("compute_loss_func",)
     pipeline_class: type[DataPipeline] = PreferencePipeline
-
-    @property
-    def needs_reference(self) -> bool:
-        """Whether the loss reads `reference_log_probs`. A subclass may simply set it to False."""
-        return True
-
-    @property
-    def model_kind(self) -> ModelKind:
-        return PolicyKind()
+    model_kind: ModelKind = PolicyKind()
+    needs_reference = True
 
     def configure_method(self) -> None:
         if "inputs" in self.args.include_for_metrics:
@@ -75,6 +68,8 @@ class PreferenceTrainer(BaseTrainer[PreferenceBatch, Scores]):
 
     def score(self, batch: PreferenceBatch) -> Scores:
         """Run the model. The result has each response's score as `logits` [rows, 1], and is what `loss` gets."""
+        if unknown := sorted(batch.inputs.keys() - {*TOKEN_INPUTS, "completion_mask", "ranks", "margin", CUT_COLUMN}):
+            raise ValueError(f"The batch holds {', '.join(unknown)}, which the trainer would not read.")
         tokens, runner, reference = batch.tokens, self.runner, self.reference
         cached = None if reference is None else reference.cached(tokens, self.model)
 
@@ -112,12 +107,7 @@ class PreferenceTrainer(BaseTrainer[PreferenceBatch, Scores]):
         if self.model.training:
             lengths = by_example(self._uncut_lengths(batch), ranks)
             self.metric_tracker.ranking.add(by_example(outputs["logits"][:, 0], ranks), ranks, lengths)
-        loss = self.loss(batch, outputs)
-        if loss.values.shape != (expected := batch.comparisons.example.shape):
-            raise ValueError(
-                f"A Loss needs a value for each comparison, {list(expected)}; got {list(loss.values.shape)}. Leave "
-                "the mean to the trainer."
-            )
+        loss = Loss.checked(self.loss(batch, outputs), torch.ones_like(batch.comparisons.example[:, None]).bool())
         values = loss.values if self.compute_loss_func is None else torch.zeros_like(loss.values)
         sums = values.new_zeros(len(ranks)).index_add(0, batch.comparisons.example, values)
         return Loss(sums, loss.metrics, loss.terms), outputs

@@ -21,8 +21,7 @@ from ..models.normalization import Normalization
 from ..models.options import Loading
 from .arguments import RewardArguments, loading_options, own_value
 from .components.data_kinds import RewardPipeline
-from .components.model_kinds import RewardKind
-from .components.model_setup import ModelSource
+from .components.model_setup import ModelSource, RewardKind
 from .preference import PreferenceTrainer, recorded
 from .validation import check_ranges
 

@@ -88,7 +88,8 @@ class SFTTrainer(BaseTrainer[TokenBatch, TokenOutputs], Seq2SeqTrainer):
 
     @property
     def uses_model_loss(self) -> bool:
-        return type(self).loss is SFTTrainer.loss
+        is_helper = self.bypasses_loss and "loss" in type(self).compute_loss.__code__.co_names  # Of that override.
+        return type(self).loss is SFTTrainer.loss or is_helper
 
     def readout(self) -> Readout[Any]:
         return CrossEntropy() if self.uses_model_loss else super().readout()

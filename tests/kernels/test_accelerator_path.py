@@ -12,12 +12,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from hf_rlhf_trainers import DPOTrainer, PairwiseDataCollator, RewardTrainer, SFTDataCollator, SFTTrainer
 from hf_rlhf_trainers.kernels.attention import sdpa, varlen
+from hf_rlhf_trainers.kernels.attention.sdpa import AttentionSettings
 from hf_rlhf_trainers.packing.packed_batch import PackedBatch
 
 from .. import tiny
 from ..forward.test_fast_path import ROWS, batched, build, errors, make
 from ..naive_flash import naive_varlen, pretend_flash
-from .test_attention import random_rows
 
 
 def projections(layout, dtype=torch.bfloat16):
@@ -32,13 +32,16 @@ def test_the_bounds_of_a_hand_worked_layout():
 @pytest.mark.parametrize("window", [None, 1, 3])
 @pytest.mark.parametrize("grouped_heads", [True, False])
 def test_one_variable_length_call_equals_a_call_for_each_row(window, grouped_heads, monkeypatch):
-    layouts = [PackedBatch(**tiny.padded(random_rows(seed))) for seed in range(10)]
+    layouts = [PackedBatch(**tiny.padded(tiny.random_rows(seed))) for seed in range(10)]
     inputs = list(map(projections, layouts))
-    expected = [sdpa.attend(*(x.float() for x in xs), each, window) for xs, each in zip(inputs, layouts, strict=True)]
+    expected = [
+        sdpa.attend(*(x.float() for x in xs), each, AttentionSettings(window))
+        for xs, each in zip(inputs, layouts, strict=True)
+    ]
     calls = pretend_flash(monkeypatch)
     monkeypatch.setattr(varlen, "_NAMES_GROUPED_HEADS", grouped_heads)
     for tensors, layout, wanted in zip(inputs, layouts, expected, strict=True):
-        torch.testing.assert_close(sdpa.attend(*tensors, layout, window), wanted.bfloat16())
+        torch.testing.assert_close(sdpa.attend(*tensors, layout, AttentionSettings(window)), wanted.bfloat16())
     assert len(calls) == 2 + len(layouts)  # The kernel is tested once, with a window and without.
 
 
@@ -65,10 +68,10 @@ def wrong_gradient(query, *arguments, **options):
 def test_a_kernel_that_is_wrong_or_missing_is_not_used(kernel, fault, monkeypatch, notices):
     layout = PackedBatch(**tiny.padded(ROWS))
     inputs, state = projections(layout), torch.get_rng_state()
-    expected = sdpa.attend(*inputs, layout)
+    expected = sdpa.attend(*inputs, layout, AttentionSettings())
     pretend_flash(monkeypatch, kernel)
     with torch.inference_mode():
-        assert all(torch.equal(sdpa.attend(*inputs, layout), expected) for _ in range(2))
+        assert all(torch.equal(sdpa.attend(*inputs, layout, AttentionSettings()), expected) for _ in range(2))
     assert [f"because it {fault}" in notice for notice in notices()] == [True]
     assert torch.equal(torch.get_rng_state(), state)
 
@@ -76,14 +79,14 @@ def test_a_kernel_that_is_wrong_or_missing_is_not_used(kernel, fault, monkeypatc
 @pytest.mark.parametrize(("dtype", "dropout"), [(torch.float32, 0.0), (torch.bfloat16, 0.1)])
 def test_it_is_not_given_fp32_or_dropout(dtype, dropout, monkeypatch):
     layout, calls = PackedBatch(**tiny.padded(ROWS)), pretend_flash(monkeypatch)
-    sdpa.attend(*projections(layout, dtype), layout, dropout=dropout)
+    sdpa.attend(*projections(layout, dtype), layout, AttentionSettings(dropout=dropout))
     assert calls == []
 
 
 def test_the_padded_back_end_never_calls_it(monkeypatch):
     monkeypatch.setenv("HF_RLHF_ATTENTION", "padded")
     layout, calls = PackedBatch(**tiny.padded(ROWS)), pretend_flash(monkeypatch)
-    sdpa.attend(*projections(layout), layout)
+    sdpa.attend(*projections(layout), layout, AttentionSettings())
     assert calls == []
 
 

@@ -4,6 +4,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from hf_rlhf_trainers.kernels.attention import sdpa
 from hf_rlhf_trainers.kernels.attention.fused import fused_backward, fused_forward
+from hf_rlhf_trainers.kernels.attention.sdpa import AttentionSettings
 from hf_rlhf_trainers.packing.packed_batch import PackedBatch
 
 from .. import tiny
@@ -17,7 +18,7 @@ def test_attention_equals_one_row_at_a_time(backend, window, monkeypatch):
         batch = tiny.padded(tiny.random_rows(seed))
         layout = PackedBatch(**batch)
         query, key, value = (torch.randn(layout.input_ids.shape[1], heads, 8) for heads in (4, 2, 2))
-        output = sdpa.attend(query, key, value, layout, window)
+        output = sdpa.attend(query, key, value, layout, AttentionSettings(window))
         for index, real in zip(layout.token_index, batch["attention_mask"].bool(), strict=True):
             if length := int(real.sum()):
                 q, k, v = (tensor[index[real]].transpose(0, 1) for tensor in (query, key, value))

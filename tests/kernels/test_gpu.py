@@ -6,6 +6,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from hf_rlhf_trainers import RewardTrainer, SFTArguments, SFTTrainer
 from hf_rlhf_trainers.kernels.attention import fused, sdpa, varlen
+from hf_rlhf_trainers.kernels.attention.sdpa import AttentionSettings
 from hf_rlhf_trainers.packing.packed_batch import PackedBatch
 
 from .. import tiny
@@ -35,7 +36,8 @@ def test_the_variable_length_kernel_is_used_from_ampere_on(dtype, notices):
 def test_fused_attention_equals_the_cpus(backend, dtype, window, monkeypatch, notices):
     def results(device, dtype):
         *inputs, gradient = (each.to(device, dtype, copy=True).requires_grad_() for each in tensors)
-        output = sdpa.attend(*inputs, PackedBatch(**{name: each.to(device) for name, each in batch.items()}), window)
+        packed = PackedBatch(**{name: each.to(device) for name, each in batch.items()})
+        output = sdpa.attend(*inputs, packed, AttentionSettings(window))
         return [each.cpu() for each in (output, *torch.autograd.grad(output, inputs, gradient))]
 
     batch = tiny.padded(ROWS)

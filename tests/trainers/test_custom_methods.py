@@ -2,14 +2,21 @@
 
 import copy
 from itertools import permutations
+from pathlib import Path
 
 import pytest
 import torch
-import transformers
 from datasets import Dataset
 from torch.nn.functional import logsigmoid
 
-from hf_rlhf_trainers import BaseTrainer, DataError, Loss, OnlineTrainer, SFTDataCollator, SFTTrainer
+from hf_rlhf_trainers import (
+    BaseTrainer,
+    DataError,
+    DPOTrainer,
+    Loss,
+    OnlineTrainer,
+    RolloutShape,
+)
 
 from .. import methods, online, samples, tiny
 from ..distributed import backends
@@ -164,59 +171,89 @@ def test_a_loss_that_takes_its_own_mean_is_refused(name):
         trainer.train()
 
 
+@pytest.mark.parametrize("name", ["weighted_preference", "weighted_token"])
+@pytest.mark.parametrize("summed", ["term", "count"])
+def test_a_term_or_a_count_that_is_already_summed_is_refused(name, summed):
+    class Summing(METHODS[name][0]):
+        def denominators(self, batch):
+            rows = torch.ones(4)
+            return super().denominators(batch) | {"rows": 4 if summed == "count" else rows}
+
+        def loss(self, batch, outputs):
+            values = super().loss(batch, outputs).values
+            return Loss(values, terms={"rows": values.mean() if summed == "term" else torch.ones(4)})
+
+    with pytest.raises(ValueError, match="'rows' needs an entry for each of the batch's 4 examples"):
+        Summing(base(), tiny.arguments(), train_dataset=METHODS[name][2]).train()
+
+
+@pytest.mark.parametrize(
+    ("result", "message"), [(lambda each: each, "got Tensor"), (lambda each: Loss(each, {"loss": each}), "'loss'")]
+)
+def test_other_mistaken_results_are_named(result, message):
+    trainer = build("confident", base())
+    trainer.loss = lambda batch, policy: result(policy.logprobs)
+    with pytest.raises(ValueError, match=message):
+        trainer.train()
+
+
+def test_an_actor_critic_trains_its_values_on_a_shape_that_it_sets_itself():
+    class ActorCritic(methods.ReinforceTrainer):
+        needs_values = True
+
+        def configure_method(self):
+            self.rollout_shape = RolloutShape(epochs=3)
+            super().configure_method()
+
+        def advantages(self, rollout):
+            return super().advantages(rollout).masked_fill(~rollout.loss_mask, torch.inf)
+
+        def loss(self, batch, policy):
+            error = (self.values(batch, policy) - 1).square()
+            return Loss(error + 0 * batch.advantages, {"error": error, "old": batch.values, "constant": 0.5})
+
+    args = tiny.arguments(max_steps=3, save_strategy="steps", save_steps=2)
+    (trainer := ActorCritic(base(), args, train_dataset=online.PROMPTS, reward_funcs=online.letters)).train()
+    first, _, last = tiny.logged(trainer, "error")
+    assert last < first == 1
+    assert (tiny.logged(trainer, "old"), tiny.logged(trainer, "constant")) == ([0] * 3, [0.5] * 3)
+    assert Path("out/checkpoint-2").is_dir()
+
+
+def test_a_token_loss_can_read_a_reference():
+    class Anchored(BaseTrainer):
+        needs_reference = True
+
+        def loss(self, batch, policy):
+            return Loss(policy.logprobs - self.reference_logprobs(batch))
+
+    rows = tiny.completions(4)
+    trainer = Anchored(base(), tiny.arguments(), train_dataset=rows, ref_model=base(folder="other", hidden_size=16))
+    policy, reference = (
+        torch.cat([answered(model, row["prompt"], row["completion"])[0] for row in rows])
+        for model in (trainer.model, trainer.model.companions["reference"])
+    )
+    trainer.train()
+    assert tiny.logged(trainer) == [pytest.approx((policy - reference).mean().item(), abs=1e-4)]
+
+
+def test_a_margin_that_the_loss_reads_too_still_counts():
+    class Reading(DPOTrainer):
+        loss_columns = ("margin",)
+
+    (trainer := Reading(base(), tiny.arguments(), None, [{**row, "margin": 3} for row in tiny.pairs(4)])).train()
+    assert tiny.logged(trainer) == [pytest.approx(-logsigmoid(torch.tensor(-3.0)).item())]
+
+
+def test_a_tokenised_row_without_the_column_is_an_error():
+    with pytest.raises(DataError, match="has no `weight`"):
+        build(
+            "weighted_token", base(), {"train_dataset": [*methods.weighted(tiny.tokenized(3)), *tiny.tokenized(1)]}
+        ).train()
+
+
 def test_a_method_that_is_not_written_says_what_it_lacks():
     with pytest.raises(NotImplementedError, match="BaseTrainer needs a loss"):
         BaseTrainer(base(), tiny.arguments(), train_dataset=tiny.completions()).train()
     with pytest.raises(NotImplementedError, match="OnlineTrainer needs an advantages"):
         OnlineTrainer("base", tiny.arguments(), train_dataset=online.PROMPTS, reward_funcs=online.letters).train()
-
-
-class Direct(SFTTrainer):
-    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
-        outputs = model(**inputs)
-        return (outputs.loss, outputs) if return_outputs else outputs.loss
-
-
-class Doubling(SFTTrainer):
-    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
-        return 2 * super().compute_loss(model, inputs, num_items_in_batch=num_items_in_batch)
-
-
-class Both(SFTTrainer):
-    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
-        return super().compute_loss(model, inputs) + model(**inputs).logits.square().mean()
-
-
-@pytest.mark.parametrize(("trainer_class", "before", "after"), [(Direct, 0, 0), (Doubling, 1, 1), (Both, 1, 0)])
-def test_compute_path_says_when_compute_loss_calls_the_model_itself(trainer_class, before, after, notices):
-    trainer = trainer_class(base(), tiny.arguments(), train_dataset=tiny.completions())
-    assert trainer.compute_path.fast == before
-    trainer.train()
-    assert trainer.compute_path.fast == after
-    assert trainer.compute_path.reason == ("" if after else "compute_loss calls the model itself")
-    assert sum("compute_loss calls the model itself" in each for each in notices()) == (not after)
-
-
-def test_asking_for_all_the_logits_shows_in_compute_path_in_training_alone():
-    class Reading(SFTTrainer):
-        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
-            loss, outputs = super().compute_loss(model, inputs, True, num_items_in_batch)
-            return loss + outputs.logits.square().mean()
-
-    rows = tiny.completions()
-    (reading := Reading(base(), tiny.arguments(), train_dataset=rows)).train()
-    assert reading.compute_path.reason == "the model's whole output was asked for"
-    (plain := SFTTrainer("base", tiny.arguments())).predict(rows)
-    assert plain.compute_path.fast
-
-
-def test_such_a_subclass_gets_the_numbers_that_it_would_on_the_stock_class():
-    stock_class = type("Stock", (transformers.Trainer,), {"compute_loss": Direct.compute_loss})
-    runs = [
-        each(
-            tiny.language_model(), tiny.arguments(gradient_accumulation_steps=2), SFTDataCollator(), tiny.tokenized(16)
-        )
-        for each in (Direct, stock_class)
-    ]
-    found, expected = map(gradients, runs)
-    torch.testing.assert_close(found, expected)

@@ -113,6 +113,10 @@ class LogProbs(_LanguageReadout[TokenOutputs]):
     temperature: float = 1.0
     entropy_gradient: bool = False
 
+    def accept(self, model: Model, batch: TokenBatch) -> None:
+        if "shift_labels" in batch.inputs:
+            raise ValueError("A loss on log-probabilities reads `labels`, so leave `shift_labels` out of the batch.")
+
     def from_packed(self, packed: PackedPass, batch: TokenBatch) -> TokenOutputs:
         model, places = packed.call.model, packed.tokens.token_index[batch.has_target]
         head, token_ids = _projection(model), batch.targets[batch.has_target]

@@ -15,19 +15,13 @@ from torch.nn.functional import pad
 
 from ...packing.ring_slice import RingSlice
 from .fused import fused_backward, fused_forward
+from .sdpa import AttentionSettings
 from .varlen import computing_dtype
 
 
-def ring_attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    packed: RingSlice,
-    window: int | None,
-    scale: float | None,
-    dropout: float,
-) -> Tensor:
+def ring_attention(query: Tensor, key: Tensor, value: Tensor, packed: RingSlice, settings: AttentionSettings) -> Tensor:
     """`attend` for a slice: [n, heads, width] each, giving [n, heads, value width]."""
+    window, scale, dropout = settings
     if dropout:
         raise ValueError(f"Ring attention has no attention dropout, and the model's is {dropout}. Set it to 0.")
     dtype = computing_dtype(query)

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,33 +14,24 @@ from .varlen import flash_attention, flash_takes
 BACKEND_VARIABLE = "HF_RLHF_ATTENTION"
 
 
-def attend(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    packed: PackedBatch,
-    window: int | None = None,
-    scale: float | None = None,
-    dropout: float = 0.0,
-) -> Tensor:
-    """Let each packed token attend to the tokens up to itself in its own row.
+class AttentionSettings(NamedTuple):
+    """How many tokens a token sees if not all, the logits' factor if not 1 / sqrt(width), and the weights' dropout."""
 
-    Args:
-        query: [N, heads, head width].
-        key: [N, key heads, head width].
-        value: [N, key heads, value width].
-        packed: Where the N tokens came from.
-        window: If given, a token sees only this many tokens, itself included.
-        scale: The factor on the attention logits; by default 1 / sqrt(head width).
-        dropout: The dropout probability of the attention weights.
+    window: int | None = None
+    scale: float | None = None
+    dropout: float = 0.0
 
-    Returns:
-        [N, heads, value width].
+
+def attend(query: Tensor, key: Tensor, value: Tensor, packed: PackedBatch, settings: AttentionSettings) -> Tensor:
+    """Let each of the N packed tokens attend to the tokens up to itself in its own row.
+
+    `query` is [N, heads, width], `key` and `value` are [N, key heads, width], and the result is [N, heads, width].
     """
-    backend = selected_backend()
-    if backend is None:  # A CPU pays for padded work, and an accelerator for kernel launches.
-        backend = variable_length if query.device.type == "cpu" or flash_takes(query, key, value, dropout) else padded
-    return backend(query, key, value, packed, window, scale, dropout)
+    # A CPU pays for padded work, and an accelerator for kernel launches.
+    if (backend := selected_backend()) is None:
+        is_ragged = query.device.type == "cpu" or flash_takes(query, key, value, settings.dropout)
+        backend = variable_length if is_ragged else padded
+    return backend(query, key, value, packed, settings)
 
 
 def selected_backend() -> Callable[..., Tensor] | None:
@@ -51,48 +43,31 @@ def selected_backend() -> Callable[..., Tensor] | None:
 
 
 def variable_length(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    packed: PackedBatch,
-    window: int | None,
-    scale: float | None,
-    dropout: float,
+    query: Tensor, key: Tensor, value: Tensor, packed: PackedBatch, settings: AttentionSettings
 ) -> Tensor:
     """Rows end to end, with no padding: one call of FlashAttention, or where that cannot run one call for each row."""
     if packed.ragged_rows is not None:
         rows = packed.ragged_rows.to(key.device)
         key, value = key.index_select(0, rows), value.index_select(0, rows)
-    if flash_takes(query, key, value, dropout):
-        return flash_attention(query, key, value, packed, window, scale)
+    if flash_takes(query, key, value, settings.dropout):
+        return flash_attention(query, key, value, packed, settings.window, settings.scale)
     lengths = [segment.length for segment in packed.segments]
     added = [segment.length - segment.shared for segment in packed.segments]
     # `split`, because the backward pass of every slice would allocate all N tokens.
     pieces = zip(query.split(added), key.split(lengths), value.split(lengths), strict=True)
-    outputs = [_causal_attention(q[None], k[None], v[None], window, scale, dropout).squeeze(0) for q, k, v in pieces]
-    return torch.cat(outputs)
+    return torch.cat([_causal_attention(q[None], k[None], v[None], settings).squeeze(0) for q, k, v in pieces])
 
 
-def padded(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    packed: PackedBatch,
-    window: int | None,
-    scale: float | None,
-    dropout: float,
-) -> Tensor:
+def padded(query: Tensor, key: Tensor, value: Tensor, packed: PackedBatch, settings: AttentionSettings) -> Tensor:
     """One call on right-padded rows, where causality alone hides the padding."""
     rows, slots = (index.to(query.device) for index in packed.padded_rows)
     query, key, value = (each.index_select(0, rows.flatten()).unflatten(0, rows.shape) for each in (query, key, value))
-    return _causal_attention(query, key, value, window, scale, dropout).flatten(0, 1).index_select(0, slots)
+    return _causal_attention(query, key, value, settings).flatten(0, 1).index_select(0, slots)
 
 
-def _causal_attention(
-    query: Tensor, key: Tensor, value: Tensor, window: int | None, scale: float | None, dropout: float
-) -> Tensor:
+def _causal_attention(query: Tensor, key: Tensor, value: Tensor, settings: AttentionSettings) -> Tensor:
     """Attention on [rows, tokens, heads, width], where the queries belong to the last tokens of each row."""
-    queries, length = query.shape[1], key.shape[1]
+    (window, scale, dropout), queries, length = settings, query.shape[1], key.shape[1]
     windowed = window is not None and window < length
     mask = None
     if windowed or 2 * queries < length:

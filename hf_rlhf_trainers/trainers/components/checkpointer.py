@@ -49,7 +49,7 @@ class Checkpointer:
     """
 
     def __init__(self, args: BaseArguments, parallel: ParallelContext, parts: Sequence[CheckpointPart]) -> None:
-        self._args, self._parallel, self.parts = args, parallel, parts
+        self.args, self._parallel, self.parts = args, parallel, parts
         self.staging: Path | None = None
 
     def find(self, asked: str | bool | None, model: Model) -> str | None:
@@ -58,7 +58,7 @@ class Checkpointer:
             return None
         if asked is True:
             needed = [files for part in self.parts for files in part.required_files(model)]
-            asked = last_whole_checkpoint(self._args.output_dir, self._args.process_index != 0, needed)
+            asked = last_whole_checkpoint(self.args.output_dir, self.args.process_index != 0, needed)
         else:
             check_whole(asked, need_optimizer=False)
         check_backend(asked, self._parallel.backend)
@@ -66,8 +66,8 @@ class Checkpointer:
 
     def save(self, run_dir: Path, state: TrainerState, write: Callable[[], None]) -> Path | None:
         """Have `Trainer` `write` a checkpoint, and publish it. Returns its folder, unless `Trainer` did it all."""
-        name, rank = f"{PREFIX_CHECKPOINT_DIR}-{state.global_step}", self._args.process_index
-        if self._args.enable_jit_checkpoint and (run_dir / name / STOCK_SENTINEL).is_file():
+        name, rank = f"{PREFIX_CHECKPOINT_DIR}-{state.global_step}", self.args.process_index
+        if self.args.enable_jit_checkpoint and (run_dir / name / STOCK_SENTINEL).is_file():
             write()  # Each process answers its own SIGTERM, so none may wait for another. The sentinel guards it.
             return None
         staging, best = run_dir / _STAGING_NAME, state.best_model_checkpoint
@@ -81,7 +81,7 @@ class Checkpointer:
             self._parallel.on_each_machine(lambda: publish(staging / name, run_dir / name, rank))
         except BaseException:
             state.best_model_checkpoint = best
-            if self._args.world_size == 1:
+            if self.args.world_size == 1:
                 shutil.rmtree(staging, ignore_errors=True)
             raise
         finally:
@@ -90,25 +90,25 @@ class Checkpointer:
 
     def delete_older(self, run_dir: Path, state: TrainerState) -> None:
         """Keep to `save_total_limit`."""
-        if self._args.should_save:
-            rotate_checkpoints(str(run_dir), self._args.save_total_limit, state.best_model_checkpoint, use_mtime=True)
+        if self.args.should_save:
+            rotate_checkpoints(str(run_dir), self.args.save_total_limit, state.best_model_checkpoint, use_mtime=True)
 
     def copy_for_upload(self, checkpoint: Path) -> None:
         """`Trainer` uploads `output_dir`, after copying into it only the files that it knows."""
         for name in (*names.EXTRA_WEIGHTS, *names.PROCESSOR_NAMES, names.METADATA_NAME, names.ARGUMENTS_NAME):
             if (checkpoint / name).is_file():
-                shutil.copy(checkpoint / name, self._args.output_dir)
+                shutil.copy(checkpoint / name, self.args.output_dir)
         for name in (names.BASE_FOLDER, names.CRITIC_FOLDER):
             if (checkpoint / name).is_dir():
-                shutil.copytree(checkpoint / name, Path(self._args.output_dir, name), dirs_exist_ok=True)
+                shutil.copytree(checkpoint / name, Path(self.args.output_dir, name), dirs_exist_ok=True)
 
     def _name_best(self, run_dir: Path, written: Path, state: TrainerState) -> None:
         """`Trainer` looked for the best checkpoint in the staging folder."""
         step, before = state.best_global_step, state.best_model_checkpoint
         best = run_dir / f"{PREFIX_CHECKPOINT_DIR}-{step}"
-        if step and self._args.save_strategy != "no" and (step == state.global_step or best.exists()):
+        if step and self.args.save_strategy != "no" and (step == state.global_step or best.exists()):
             state.best_model_checkpoint = str(best)
-        if self._args.should_save and state.best_model_checkpoint != before:
+        if self.args.should_save and state.best_model_checkpoint != before:
             state.save_to_json(str(written / TRAINER_STATE_NAME))
 
 

@@ -36,13 +36,13 @@ class Critic(CheckpointPart):
     def __init__(
         self, value_model: GivenModel | None, args: BaseArguments, parallel: ParallelContext, warn: Callable[..., None]
     ) -> None:
-        self._value_model, self._args, self._parallel, self._warn = value_model, args, parallel, warn
+        self._value_model, self.args, self._parallel, self._warn = value_model, args, parallel, warn
 
     def trained_with(self, model: Model, source: object) -> CriticModel | SavedFolder | None:
         """The critic that the policy, which was given as `source`, has been trained with."""
         if not is_name(source):
             return critic_of(model)
-        saved = Loading.parse(loading_options(self._args)).folder(source)
+        saved = Loading.parse(loading_options(self.args)).folder(source)
         return saved.subfolder(CRITIC_FOLDER) if saved.file(f"{CRITIC_FOLDER}/{METADATA_NAME}") else None
 
     def attach(self, model: PolicyWithValueHead, trained_with: CriticModel | SavedFolder | None, tokens: int) -> None:
@@ -51,8 +51,8 @@ class Critic(CheckpointPart):
         if (source := trained_with if self._value_model is None else self._value_model) is not None:
             critic = load_critic(source)
             check_critic(critic, model.pretrained_model, tokens)
-            critic.fast_path &= self._args.fast_path
-            if self._args.deepspeed_plugin is None:
+            critic.fast_path &= self.args.fast_path
+            if self.args.deepspeed_plugin is None:
                 leave_fp16(critic)
             model.companions["critic"] = critic
         # A random head's values can be ten times a reward, and advantages would be mostly their noise.
@@ -71,7 +71,7 @@ class Critic(CheckpointPart):
         return padding_last(values, batch.has_target[:, : values.shape[1]]) * batch.loss_mask
 
     def required_files(self, model: Model) -> list[tuple[str, ...]]:
-        is_needed = critic_of(model) is not None and not stays_sharded(model, self._args, self._parallel)
+        is_needed = critic_of(model) is not None and not stays_sharded(model, self.args, self._parallel)
         return [(f"{CRITIC_FOLDER}/{METADATA_NAME}",)] * is_needed
 
     def load(self, saved: SavedFolder | None, model: Model) -> None:
@@ -81,7 +81,7 @@ class Critic(CheckpointPart):
 
     def gather(self, model: Model) -> dict[str, Tensor]:
         """The critic's weights to save, under their names in the policy's state."""
-        state = {} if (critic := critic_of(model)) is None else state_to_save(critic, keep=self._args.should_save)
+        state = {} if (critic := critic_of(model)) is None else state_to_save(critic, keep=self.args.should_save)
         return {_PREFIX + name: tensor for name, tensor in state.items()}
 
     def write(self, folder: Path, model: Model, state: Mapping[str, Tensor]) -> None:

@@ -46,7 +46,7 @@ class ModelSaver:
     def __init__(
         self, args: BaseArguments, parallel: ParallelContext, data: DataPipeline, critic: Critic | None
     ) -> None:
-        self._args, self._parallel, self._data, self._critic = args, parallel, data, critic
+        self.args, self._parallel, self._data, self._critic = args, parallel, data, critic
 
     def check(self, model: Model, source: object) -> None:
         """Raise now if the model, which was given as `source`, could not be saved later."""
@@ -62,18 +62,18 @@ class ModelSaver:
         if parallel.shards_weights and virtual_tokens(model):
             raise ValueError("peft cannot save a learnt prompt from sharded weights. Use DDP or ZeRO-2, or LoRA.")
         if self._saves_only_trainable(model):
-            check_base(unwrap_peft(model), self._args.output_dir)
+            check_base(unwrap_peft(model), self.args.output_dir)
         # They are read now, because the folder that has them may be a checkpoint that is deleted later.
-        saved = Loading.parse(loading_options(self._args)).folder(source) if is_name(source) else None
+        saved = Loading.parse(loading_options(self.args)).folder(source) if is_name(source) else None
         is_live = isinstance(self._data.processing_class, ProcessorMixin)
         self._processor_files = {} if is_live else load_processor_files(model, self._data.tokenizer, saved)
 
     def gather(self, model: Model, is_checkpoint: bool) -> State:
         """The weights to save, in the process that writes; none if a checkpoint leaves them to the backend."""
-        if is_checkpoint and stays_sharded(model, self._args, self._parallel):
+        if is_checkpoint and stays_sharded(model, self.args, self._parallel):
             return {}
         critic = {} if self._critic is None else self._critic.gather(model)
-        return state_to_save(model, keep=self._args.should_save) | critic
+        return state_to_save(model, keep=self.args.should_save) | critic
 
     @contextmanager
     def replacing(self, folder: Path, model: Model, arguments: Mapping[str, object]) -> Iterator[Path]:
@@ -114,7 +114,7 @@ class ModelSaver:
         processor = self._data.processing_class or getattr(self._data.collator, "tokenizer", None)
         if processor is not None:
             processor.save_pretrained(folder)
-        torch.save(self._args, folder / TRAINING_ARGS_NAME)
+        torch.save(self.args, folder / TRAINING_ARGS_NAME)
 
     def hides_adapter(self, model: Model) -> bool:
         """Whether `Trainer` would put a frozen base into the backend's files, for want of seeing a `PeftModel`."""
@@ -127,7 +127,7 @@ class ModelSaver:
         else:
             save_fsdp_optimizer(self._parallel.fsdp_plugin, self._parallel.accelerator, optimizer, wrapped, folder)
         # A scheduler from DeepSpeed's config is in DeepSpeed's files, and its wrapper's copy does no harm.
-        if self._args.should_save:
+        if self.args.should_save:
             torch.save(scheduler.state_dict(), Path(folder, SCHEDULER_NAME))
 
     def allowing_absent_base(self, model: Model) -> AbstractContextManager[object]:
@@ -168,4 +168,4 @@ class ModelSaver:
         return True
 
     def _saves_only_trainable(self, model: Model) -> bool:
-        return bool(own_value(self._args, "save_only_trainable")) and not is_peft_model(model)
+        return bool(own_value(self.args, "save_only_trainable")) and not is_peft_model(model)

@@ -1,32 +1,148 @@
-"""From what the user passed as `model` to a model that is ready to train."""
+"""From what the user passed as `model` to a model of the trainer's kind that is ready to train."""
 
 import logging
 import os
-from typing import TypeAlias, cast
+from dataclasses import dataclass
+from typing import Any, TypeAlias, cast
 
+import torch
 from torch import nn
-from transformers import PreTrainedConfig, PreTrainedTokenizerBase, ProcessorMixin
+from transformers import PreTrainedConfig, PreTrainedModel, PreTrainedTokenizerBase, ProcessorMixin
 
 from ...data.chat.rendering import template_stop_ids
 from ...data.chat.templates import adopt_template, template_tokens
-from ...introspection import Model, is_peft_model, unwrap_head, unwrap_peft, vocabulary_size
+from ...introspection import (
+    Model,
+    is_encoder_decoder,
+    is_language_model,
+    is_peft_model,
+    text_config,
+    unwrap_head,
+    unwrap_peft,
+    vocabulary_size,
+)
 from ...models.base import SavableWrapper
+from ...models.heads.base import ModelWithHead
 from ...models.heads.ilql import PolicyWithILQLHeads
-from ...models.loading import load_tokenizer
+from ...models.heads.language import LanguageModelWithHead
+from ...models.heads.policy import PolicyWithValueHead
+from ...models.heads.reward_critic import RewardModel, ScoringModel
+from ...models.loading import build_reward_model, load_language_model, load_reward_model, load_tokenizer, with_heads
 from ...models.options import AdapterConfig, Loading
-from ...models.peft.setup import add_adapter, check_checkpointing
+from ...models.peft.setup import add_adapter, check_checkpointing, check_head_is_saved
 from ...models.peft.targets import frozen_experts
-from ...models.policy_wrapper import unwrap_policy
+from ...models.policy_wrapper import PolicyWrapper, unwrap_policy
 from ...models.precision import leave_fp16, loading_dtype
+from ...models.pretrained import build_model, has_classifier, language_model_class
 from ...models.quantization import keep_4bit_layout
+from ...models.towers import tower_names
 from ...models.vocabulary import embed_new_tokens, foreign_token_ids, stop_at
 from ..arguments import BaseArguments, loading_options, own_value
-from .model_kinds import ModelKind
+from .critic import critic_of
 from .pipeline import DataPipeline
 
 logger = logging.getLogger(__name__)
 
 ModelSource: TypeAlias = nn.Module | PreTrainedConfig | str | os.PathLike[str]
+
+
+Policy = PolicyWrapper | PolicyWithValueHead
+
+
+@dataclass(frozen=True)
+class ModelKind:
+    """A language model, trained as it comes. Subclasses are the other kinds.
+
+    Attributes:
+        head_classes: The causal and the encoder-decoder class with the heads that the method needs, if any.
+    """
+
+    head_classes: tuple[type[LanguageModelWithHead], type[LanguageModelWithHead]] | None = None
+
+    def load(self, name: str, **options: Any) -> Model:
+        """Load a model of this kind."""
+        if self.head_classes is None:
+            return load_language_model(name, **options)
+        return with_heads(self.head_classes, name, **options)
+
+    def build(self, config: PreTrainedConfig, dtype: torch.dtype) -> Model:
+        """Build one with random weights."""
+        if self.head_classes is None:
+            return build_model(language_model_class(config), config, dtype=dtype)
+        return with_heads(self.head_classes, config, dtype=dtype)
+
+    def wrap(self, model: Model) -> Model:
+        """The model with the heads or the wrapper that it lacks. Raises if it cannot be one of this kind."""
+        if self.head_classes is None and isinstance(model, ScoringModel):
+            raise ValueError(f"Expected a language model, and a {type(model).__name__} gives no logits.")
+        return model if self.head_classes is None else with_heads(self.head_classes, model)
+
+    def peft_task(self, model: Model) -> str:
+        """peft's `task_type` for a `model` without a wrapper of ours."""
+        return "SEQ_2_SEQ_LM" if is_encoder_decoder(model) else "CAUSAL_LM"
+
+    def unused_weights(self, model: Model, has_custom_loss: bool) -> list[nn.Parameter]:
+        """The weights that the loss does not reach."""
+        is_spare = self.head_classes is None and not has_custom_loss
+        return list(model.head.parameters()) if is_spare and isinstance(model, LanguageModelWithHead) else []
+
+
+class PolicyKind(ModelKind):
+    """A language model that trains without dropout, in a wrapper that has room for a reference and a critic."""
+
+    def wrap(self, model: Model) -> Policy:
+        model = model if self.head_classes is None else with_heads(self.head_classes, model)
+        if isinstance(model, ModelWithHead) and not isinstance(model, PolicyWithValueHead):
+            raise ValueError(f"Expected a language model, with or without a value head, not a {type(model).__name__}.")
+        policy = model if isinstance(model, PolicyWithValueHead) else PolicyWrapper(unwrap_head(model))
+        if "reference" in policy.companions:  # An earlier trainer's.
+            del policy.companions["reference"]
+        return policy
+
+    def unused_weights(self, model: Model, has_custom_loss: bool) -> list[nn.Parameter]:
+        if not isinstance(model, PolicyWithValueHead):
+            return []
+        if self.head_classes is None:
+            return [*model.head.parameters(), *model.companions.parameters()]
+        return [] if (critic := critic_of(model)) is None else [*model.head.parameters(), *critic.weights_beside_head()]
+
+
+class RewardKind(ModelKind):
+    """A model that gives each row one score."""
+
+    def load(self, name: str, **options: Any) -> Model:
+        return load_reward_model(name, for_training=True, **options)
+
+    def build(self, config: PreTrainedConfig, dtype: torch.dtype) -> Model:
+        return build_reward_model(config, dtype=dtype)
+
+    def wrap(self, model: Model) -> Model:
+        is_language = isinstance(model, PreTrainedModel) and model.can_generate()
+        if is_language and (tower_names(model) or not has_classifier(model.config)):
+            model = RewardModel.from_backbone(model)
+        if isinstance(model, ModelWithHead):
+            model.check_gives_values()
+            model.gives_rewards = True
+            return model
+        base = unwrap_peft(model)
+        if text_config(model) is None or is_language_model(model) or base.base_model is base:
+            problem = f"got {type(base).__name__}"
+        elif model.config.num_labels != 1:
+            problem = f"this one has num_labels={model.config.num_labels}"
+        else:
+            if getattr(model, "peft_config", None):
+                check_head_is_saved(model)
+            return model
+        raise ValueError(
+            "RewardTrainer needs an AutoModelForSequenceClassification with num_labels=1, a RewardModel or a model "
+            f"with a value head; {problem}."
+        )
+
+    def peft_task(self, model: Model) -> str:
+        return "SEQ_CLS"
+
+    def unused_weights(self, model: Model, has_custom_loss: bool) -> list[nn.Parameter]:
+        return model.weights_beside_head() if isinstance(model, ModelWithHead) and not has_custom_loss else []
 
 
 def tokenizer_of(source: ModelSource | None, args: BaseArguments) -> PreTrainedTokenizerBase | None:

@@ -27,7 +27,7 @@ from ...models.policy_wrapper import PolicyWrapper
 from ..arguments import BaseArguments, loading_options
 from .checkpointer import CheckpointPart
 from .critic import GivenModel
-from .model_kinds import Policy
+from .model_setup import Policy
 
 _PLACING = ("device_map", "max_memory")
 
@@ -42,7 +42,7 @@ class Reference(CheckpointPart):
     def __init__(
         self, given: GivenModel | None, args: BaseArguments, parallel: ParallelContext, warn: Callable[[str], None]
     ) -> None:
-        self._given, self._args, self._parallel, self._warn = given, args, parallel, warn
+        self._given, self.args, self._parallel, self._warn = given, args, parallel, warn
         self._is_given = given is not None
         self._given_name = str(given) if is_name(given) else getattr(given, "name_or_path", "")
         self._runner: ModelRunner | None = None
@@ -67,7 +67,7 @@ class Reference(CheckpointPart):
                     return policy.forward(batch, readout).logprobs
             if runner.path is None:
                 reason = policy.tested_path.reason
-                if (own_reason := runner.test_model(self._args.device, reason or None).reason) != reason:
+                if (own_reason := runner.test_model(self.args.device, reason or None).reason) != reason:
                     self._warn(f"The reference computes padded batches, because {own_reason}.")
             runner.in_lockstep = policy.in_lockstep
             return runner.forward(batch, readout).logprobs
@@ -91,16 +91,16 @@ class Reference(CheckpointPart):
         return [(FROZEN_COPY_NAME, GIVEN_REFERENCE_NAME)] * is_needed
 
     def save(self, folder: Path, model: Model) -> None:
-        if self._is_given and self._args.should_save:
+        if self._is_given and self.args.should_save:
             note = json.dumps({"name_or_path": self._given_name})
             (folder / GIVEN_REFERENCE_NAME).write_text(note + "\n", encoding="utf-8")
         if (copy := self._frozen_copy(model)) is not None:
-            tensors = full_state_dict(copy, keep=self._args.should_save)
+            tensors = full_state_dict(copy, keep=self.args.should_save)
         elif (holder := self._adapter_holder(model)) is not None:
             tensors = holder.reference_state()
         else:
             return
-        if self._args.should_save:
+        if self.args.should_save:
             write_tensors(folder / FROZEN_COPY_NAME, tensors)
 
     def load(self, saved: SavedFolder | None, model: Model) -> None:
@@ -131,7 +131,7 @@ class Reference(CheckpointPart):
 
     def _load_given(self, given: GivenModel, policy: Policy) -> Model:
         if not isinstance(given, nn.Module):
-            placing = {name: each for name, each in loading_options(self._args).items() if name in _PLACING}
+            placing = {name: each for name, each in loading_options(self.args).items() if name in _PLACING}
             given = load_language_model(given, dtype=policy.dtype, **placing)
         reference = unwrap_head(given)
         if shares_weights(reference, policy):
@@ -171,7 +171,7 @@ class PrecomputedReference(Reference):
     def cached(self, batch: TokenBatch, model: Model) -> Tensor | None:
         found = [self._known.get(digest) for digest in row_digests(batch)]
         # A sharded reference runs in every process or in none.
-        if not (all_reduce_max(None in found, self._args.device) if has_shards(model) else None in found):
+        if not (all_reduce_max(None in found, self.args.device) if has_shards(model) else None in found):
             return torch.tensor(found, device=batch.device)
         if self._is_gone:
             raise ValueError(
@@ -202,7 +202,7 @@ class PrecomputedReference(Reference):
 
     def save(self, folder: Path, model: Model) -> None:
         super().save(folder, model)
-        if self._args.should_save:
+        if self.args.should_save:
             tensors = {"digests": torch.tensor([*self._known]), "log_probs": torch.tensor([*self._known.values()])}
             write_tensors(folder / REFERENCE_SCORES_NAME, tensors)
 
@@ -231,11 +231,11 @@ class PrecomputedReference(Reference):
     def _given_model_on_device(self) -> Iterator[None]:
         """It comes from the CPU and goes back, since the script may still hold it."""
         given = self._runner.model if self._runner is not None and self._is_given else None
-        if given is None or given.device.type != "cpu" or self._args.device.type == "cpu":
+        if given is None or given.device.type != "cpu" or self.args.device.type == "cpu":
             yield
             return
         try:
-            given.to(self._args.device)
+            given.to(self.args.device)
             yield
         finally:
             given.cpu()

@@ -54,13 +54,13 @@ class RolloutManager(CheckpointPart):
         get_state: Callable[[], Mapping[str, object]],
         set_state: Callable[[Mapping[str, Any]], None],
     ) -> None:
-        self._args, self._rewards, self._get_state, self._set_state = args, rewards, get_state, set_state
+        self.args, self._rewards, self._get_state, self._set_state = args, rewards, get_state, set_state
         self.tensors: dict[str, Tensor] = {}
         self.metrics: dict[str, float] = {}
 
     def loader(self, dataset: Rows, shape: RolloutShape, step_size: int, epoch_now: Callable[[], int]) -> DataLoader:
         """A loader of `BatchPlan`s, for optimizer steps of `step_size` episodes."""
-        args, size = self._args, shape.mini_batches * step_size // shape.group_size  # A rollout's prompts.
+        args, size = self.args, shape.mini_batches * step_size // shape.group_size  # A rollout's prompts.
         seed = args.seed if args.data_seed is None else args.data_seed
 
         def rollouts() -> Iterator[list[Prompt]]:
@@ -85,7 +85,7 @@ class RolloutManager(CheckpointPart):
 
     def sample(self, prompts: list[Prompt], group_size: int, step: int, sampler: EpisodeSampler) -> list[Episode]:
         """A rewarded episode for each of all processes' `prompts`, of which this process samples its share."""
-        args, size = self._args, self._args.per_device_rollout_batch_size
+        args, size = self.args, self.args.per_device_rollout_batch_size
         # Neighbours in length are padded little, and the stride gives each process its share of the long ones.
         order = sorted(range(len(prompts)), key=lambda index: len(prompts[index].ids))
         groups = torch.tensor(order).view(-1, gcd(group_size, -(-len(order) // args.world_size)))
@@ -159,7 +159,7 @@ class RolloutManager(CheckpointPart):
         return None if all(each.isfinite().all() for each in self.tensors.values()) else "its rollout is not finite"
 
     def save(self, folder: Path, model: Model) -> None:
-        if self.tensors and self._args.should_save:
+        if self.tensors and self.args.should_save:
             write_tensors(folder / ROLLOUT_NAME, self.tensors)
             state = json.dumps({"metrics": self.metrics, **self._get_state()}, indent=2)
             (folder / ROLLOUT_STATE_NAME).write_text(state + "\n", encoding="utf-8")
@@ -169,17 +169,17 @@ class RolloutManager(CheckpointPart):
         if saved is not None:
             saved.required(ROLLOUT_STATE_NAME)
             self.tensors, state = read_tensors(saved.required(ROLLOUT_NAME)), dict(saved.json(ROLLOUT_STATE_NAME))
-            if self._args.process_index == 0:
+            if self.args.process_index == 0:
                 step = saved.json(TRAINER_STATE_NAME)["global_step"]
-                drop_steps_from(step, Path(self._args.output_dir, COMPLETIONS_NAME))
+                drop_steps_from(step, Path(self.args.output_dir, COMPLETIONS_NAME))
         self.metrics = state.pop("metrics", {})
         self._set_state(state)
 
     def _prompts(self, dataset: Any, size: int, seed: int, epoch: int) -> Iterator[list[Prompt]]:
         if hasattr(dataset, "set_epoch"):
             dataset.set_epoch(epoch)
-        generator, drops = torch.Generator().manual_seed(seed), self._args.dataloader_drop_last
-        shuffles = not isinstance(dataset, IterableDataset) and self._args.train_sampling_strategy != "sequential"
+        generator, drops = torch.Generator().manual_seed(seed), self.args.dataloader_drop_last
+        shuffles = not isinstance(dataset, IterableDataset) and self.args.train_sampling_strategy != "sequential"
         sampler = RandomSampler(dataset, generator=generator) if shuffles else None
         loader = DataLoader(
             dataset, size, None, sampler, collate_fn=collate_prompts, drop_last=drops, generator=generator
