@@ -71,10 +71,15 @@ def check_reentrant_checkpointing(model: nn.Module) -> None:
             )
 
 
-def check_has_decoder(config: PreTrainedConfig) -> None:
-    """Raise if `config` is an encoder's, although transformers would build a language model from it."""
+def is_encoder(config: PreTrainedConfig) -> bool:
+    """Whether `config` is an encoder's, although transformers might build a language model from it."""
     has_decoder = config.is_encoder_decoder or getattr(config, "is_decoder", False)
-    if config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not has_decoder:
+    return config.model_type in MODEL_FOR_MASKED_LM_MAPPING_NAMES and not has_decoder
+
+
+def check_has_decoder(config: PreTrainedConfig) -> None:
+    """Raise if `config` is an encoder's."""
+    if is_encoder(config):
         name = config.name_or_path or config.model_type
         raise ValueError(f"{name} is an encoder, which would see the tokens that it is to predict.")
 
@@ -191,6 +196,11 @@ def head_names(model: nn.Module) -> list[str]:
     model = unwrap_peft(model)
     children = () if model.base_model is model else model.named_children()
     return [name for name, child in children if child is not model.base_model and any(True for _ in child.parameters())]
+
+
+def has_matrices(module: nn.Module) -> bool:
+    """Whether it holds more than a norm's or a bias's weights, also if those are sharded."""
+    return any(len(getattr(weight, "ds_shape", weight.shape)) > 1 for weight in module.parameters())
 
 
 def shares_weights(first: nn.Module, second: nn.Module) -> bool:

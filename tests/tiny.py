@@ -22,6 +22,8 @@ CHATML = (
 _LLAMA = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
 _GROUPED = {**_LLAMA, "num_key_value_heads": 2, "head_dim": 8, "max_position_embeddings": 128}
 _NO_DROPOUT = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+_DELTA_NET = {**_GROUPED, "layer_types": ["linear_attention", "full_attention"], "linear_num_key_heads": 2}
+_DELTA_NET |= {"linear_num_value_heads": 4, "linear_key_head_dim": 8, "linear_value_head_dim": 8}
 CONFIGS = {
     "llama": _GROUPED,
     "gpt2": {"n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 128}
@@ -34,7 +36,11 @@ CONFIGS = {
     "mistral": {**_GROUPED, "sliding_window": 14},  # Longer than the rows that the model is tested with.
     "mixtral": {**_GROUPED, "num_local_experts": 4},
     "phimoe": {**_GROUPED, "num_local_experts": 4},
-    "gpt_oss": {**_GROUPED, "num_local_experts": 4, "num_experts_per_tok": 2},
+    "gpt_oss": {**_GROUPED, "num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 14},
+    "qwen3_5_text": _DELTA_NET,
+    "qwen4_text": _DELTA_NET,
+    "nemotron_h": {**_GROUPED, "layers_block_type": ["mamba", "attention", "mlp"], "num_hidden_layers": 3}
+    | {"mamba_num_heads": 4, "mamba_head_dim": 8, "ssm_state_size": 4, "n_groups": 1, "chunk_size": 8},
     "granite": {**_GROUPED, "logits_scaling": 4.0},
     "gemma2": _GROUPED,
     "gemma3_text": {**_GROUPED, "sliding_window": 14, "final_logit_softcapping": 2.0},
@@ -52,10 +58,21 @@ CONFIGS = {
     "fnet": {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "hidden_dropout_prob": 0.0},
     "t5": {"d_model": 32, "d_ff": 48, "d_kv": 8, "num_layers": 2, "num_heads": 4}
     | {"dropout_rate": 0.0, "decoder_start_token_id": PAD},
+    "switch_transformers": {"d_model": 32, "d_ff": 48, "d_kv": 8, "num_layers": 2, "num_decoder_layers": 2}
+    | {"num_sparse_encoder_layers": 1, "num_sparse_decoder_layers": 1, "num_heads": 4, "num_experts": 2}
+    | {"dropout_rate": 0.0, "router_jitter_noise": 0.0, "decoder_start_token_id": PAD, "expert_capacity": 60},
+    "nllb-moe": {"d_model": 32, "encoder_layers": 1, "decoder_layers": 1, "encoder_ffn_dim": 48, "decoder_ffn_dim": 48}
+    | {"encoder_sparse_step": 1, "decoder_sparse_step": 1, "num_experts": 2, "expert_capacity": 60}
+    | {"dropout": 0.0, "attention_dropout": 0.0, "moe_token_dropout": 0.0, "init_std": 0.1}
+    | {"encoder_layerdrop": 0.0, "decoder_layerdrop": 0.0},
+    "big_bird": {**_LLAMA, **_NO_DROPOUT, "block_size": 4, "num_random_blocks": 1},
     "bart": {"d_model": 32, "encoder_layers": 1, "decoder_layers": 1, "encoder_ffn_dim": 48, "decoder_ffn_dim": 48}
     | {"encoder_attention_heads": 4, "decoder_attention_heads": 4, "dropout": 0.0, "scale_embedding": True},
 }
 PACKABLE = ["llama", "gpt2", "gpt_neox", "opt", "qwen2", "qwen3", "mistral", "mixtral"]
+# One model of each strategy for decoders besides the plain packed one.
+STRATEGIES = {"gpt_oss": "packed", "qwen3_5_text": "shared_states", "jamba": "unpacked_mixers"}
+STRATEGIES |= {"bloom": "shared_projections"}
 
 
 def config(kind, **overrides):
@@ -66,7 +83,7 @@ def config(kind, **overrides):
 
 def language_model(kind="llama", **overrides):
     torch.manual_seed(0)
-    auto = transformers.AutoModelForSeq2SeqLM if kind in ("t5", "bart") else transformers.AutoModelForCausalLM
+    auto = transformers.AutoModelForSeq2SeqLM if config(kind).is_encoder_decoder else transformers.AutoModelForCausalLM
     return auto.from_config(config(kind, **overrides))
 
 

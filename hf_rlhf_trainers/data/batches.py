@@ -81,9 +81,12 @@ class TokenBatch:
 
     @cached_property
     def irregularity(self) -> str | None:
-        """What keeps a labelled batch from being a decoder's rows with padding at their ends, or None."""
+        """What keeps a labelled batch from being rows with padding at their ends, or None."""
         if "input_ids" not in self.inputs:
             return "the batch has no input_ids"
+        if self.encoder_decoder:
+            is_hidden = (self.has_target & ~decoder_mask(self.inputs)).any()
+            return "the batch has labels that are predicted from padding" if is_hidden else None
         shape, given = self.input_ids.shape, self.inputs.get("attention_mask")
         if len(shape) != 2 or self.labels.shape != shape or (given is not None and given.shape != shape):
             return "the batch's input_ids, attention_mask and labels differ in shape"
@@ -233,6 +236,17 @@ def token_mask(batch: Mapping[str, Tensor]) -> Tensor:
     if mask is None or mask.shape != batch["input_ids"].shape:
         return torch.ones_like(batch["input_ids"], dtype=torch.bool)
     return mask != 0
+
+
+def decoder_mask(batch: Mapping[str, Tensor]) -> Tensor:
+    """[rows, length], true where an encoder-decoder's decoder has a token that anything reads."""
+    if (given := batch.get("decoder_attention_mask")) is not None:
+        return given != 0
+    if (labels := batch.get("labels")) is not None:
+        up_to_last_label = (labels != IGNORE_INDEX).flip(1).cumsum(1).flip(1) > 0
+        return pad(up_to_last_label[:, 1:], (1, 0), value=True)
+    ids = batch.get("decoder_input_ids")
+    return token_mask(batch) if ids is None else torch.ones_like(ids, dtype=torch.bool)
 
 
 def labels_stand_apart(batch: Mapping[str, Tensor], compare_ids: bool) -> bool:

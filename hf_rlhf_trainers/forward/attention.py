@@ -2,12 +2,15 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import causal_mask_function
 
+from ..introspection import text_config
 from ..kernels.attention.sdpa import AttentionSettings
 from ..packing.packed_batch import PackedBatch
 
@@ -25,8 +28,10 @@ class NotPackableError(RuntimeError):
     """The model asks for something that packed attention does not do."""
 
 
-def packed_inputs(packed: PackedBatch, attention: AttentionBackend) -> dict[str, object]:
-    """The keywords that run a patched model on `packed`."""
+def packed_inputs(model: nn.Module, packed: PackedBatch, attention: AttentionBackend) -> dict[str, object]:
+    """The keywords that run `model` on `packed`, once it is patched."""
+    if getattr(text_config(model), "_attn_implementation", None) == "sdpa":
+        attention = partial(_without_softcap, attention)  # Older releases leave it out there, and so must we.
     return {
         "input_ids": packed.input_ids,
         "position_ids": packed.position_ids,
@@ -48,24 +53,37 @@ def register_attention() -> None:
 
 @dataclass
 class CausalMask:
-    """Stands in for the mask tensor: causal, within `window` tokens if that is set."""
+    """Stands in for the mask tensor: causal, within a `window` or a `chunk` of that many tokens if one is set."""
 
-    window: int | None
+    window: int | None = None
+    chunk: int | None = None
+
+    def __getitem__(self, index: tuple[slice, ...]) -> "CausalMask":
+        if any(each not in (slice(None), slice(0, None)) for each in index):
+            raise NotPackableError("it takes a part of the attention mask")
+        return self  # Gemma 4 takes all of it.
 
 
 def _describe_mask(
-    mask_function: Callable[..., Tensor], local_size: int | None = None, use_vmap: bool = False, **_: object
+    mask_function: Callable[..., Tensor], local_size: int | None = None, use_vmap: bool = False, **keywords: Any
 ) -> CausalMask:
     if mask_function is causal_mask_function:
-        return CausalMask(None)
+        return CausalMask()
     if local_size is not None and not use_vmap:
         # A window is usually far longer than any test input, so ask the rule itself about its edges.
-        positions = torch.tensor([0, 1, local_size - 1, local_size, local_size + 1, 2 * local_size])
-        queries, keys, first = positions[:, None], positions[None, :], torch.tensor(0)
-        expected = (keys <= queries) & (queries - keys < local_size)
-        if torch.equal(mask_function(first, first, queries, keys).cpu(), expected):
-            return CausalMask(local_size)
-    raise NotPackableError("its attention mask is neither causal nor a causal sliding window")
+        edges = [0, 1, local_size - 1, local_size, local_size + 1, 2 * local_size - 1, 2 * local_size]
+        positions = torch.tensor(edges, device=keywords.get("device"))
+        queries, keys, first = positions[:, None], positions[None, :], positions[0]
+        visible = mask_function(first, first, queries, keys)
+        if torch.equal(visible, (keys <= queries) & (queries - keys < local_size)):
+            return CausalMask(window=local_size)
+        if torch.equal(visible, (keys <= queries) & (queries // local_size == keys // local_size)):
+            return CausalMask(chunk=local_size)
+    raise NotPackableError("its attention mask is neither causal, nor causal within a window or a chunk")
+
+
+def _without_softcap(attention: AttentionBackend, *arguments: Any) -> Tensor:
+    return attention(*arguments[:-1], arguments[-1]._replace(softcap=None))
 
 
 def _attention(
@@ -77,11 +95,13 @@ def _attention(
     dropout: float = 0.0,
     scaling: float | None = None,
     is_causal: bool | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
     packed_batch: PackedBatch | None = None,
     packed_attention: AttentionBackend | None = None,
     **keywords: object,
 ) -> tuple[Tensor, None]:
-    """Take [1, heads, N, width] tensors and return [1, N, heads, width], as transformers expects."""
+    """Take [1, heads, N, width] tensors and return [1, N, heads, width]; or the same for a mixer's rows."""
     if packed_batch is None or packed_attention is None:
         raise NotPackableError("its layers do not pass keywords on to their attention")
     if not isinstance(attention_mask, CausalMask) or is_causal is False:
@@ -89,6 +109,10 @@ def _attention(
     for name, setting in keywords.items():
         if name not in _INERT_KEYWORDS and setting is not None and setting is not False:
             raise NotPackableError(f"its attention uses `{name}`")
-    query, key, value = (tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value))
-    settings = AttentionSettings(attention_mask.window, scaling, dropout)
-    return packed_attention(query, key, value, packed_batch, settings)[None], None
+    settings = AttentionSettings(attention_mask.window, scaling, dropout, attention_mask.chunk, softcap, s_aux)
+    inputs = [each.transpose(1, 2) for each in (query, key, value)]
+    if query.shape[0] == 1:
+        return packed_attention(*(each.squeeze(0) for each in inputs), packed_batch, settings)[None], None
+    index = packed_batch.row_index
+    output = packed_attention(*(index.gather(each)[0] for each in inputs), packed_batch, settings)
+    return index.expand(output[None]), None

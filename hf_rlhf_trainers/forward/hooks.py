@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from transformers import GradientCheckpointingLayer, PreTrainedModel
 
-from ..introspection import unwrap_peft
+from ..introspection import text_config, unwrap_peft
 
 _LOCKS: WeakKeyDictionary[nn.Module, AbstractContextManager[bool]] = WeakKeyDictionary()
 
@@ -41,6 +41,25 @@ def patch_forward(module: nn.Module, forward: Callable[..., object]) -> Iterator
         del vars(module)["forward"]
         if replaced is not None:
             vars(module)["forward"] = replaced
+
+
+@contextmanager
+def restoring_layers(model: nn.Module) -> Iterator[Callable[[], bool]]:
+    """Put back each module's children and its copies of the config's settings. Yields whether any child was swapped.
+
+    Some models adapt to an input for good: BigBird its attention to a short one, NLLB-MoE its experts' capacity.
+    """
+    names = vars(config) if (config := text_config(model)) is not None else {}
+    saved = [
+        (module, dict(module._modules), {name: each for name, each in vars(module).items() if name in names})
+        for module in model.modules()
+    ]
+    try:
+        yield lambda: any(module._modules != children for module, children, _ in saved)
+    finally:
+        for module, children, settings in saved:
+            module._modules.update(children)
+            vars(module).update(settings)
 
 
 @contextmanager

@@ -1,9 +1,20 @@
-"""All that is changed in a model for one packed pass. Each change is undone when the pass ends."""
+"""All that is changed in a model to run it on a strategy. Each change is undone when the pass ends.
 
-from collections.abc import Callable, Iterable, Iterator
+| What | Becomes | For |
+| --- | --- | --- |
+| The configs' attention implementation | Ours | Packed tokens |
+| GPT-2's GELU | One fused kernel | Packed tokens |
+| The `forward` of some modules | A strategy's wrapper around it | Mixers, token-wise modules, an encoder |
+| A mixer's projections | Stand-ins, while it runs | Shared states |
+| The head's `forward`, and the model's output | A readout's | Logits only at labels |
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary, ref
 
 import torch
 from torch import Tensor, nn
@@ -12,9 +23,64 @@ from transformers import PreTrainedConfig
 from transformers.activations import NewGELUActivation
 from transformers.utils import ModelOutput
 
-from ..packing.packed_batch import PackedBatch
 from .attention import IMPLEMENTATION, register_attention
 from .hooks import patch_forward
+
+Wrapper = Callable[..., Any]
+"""Is called in a module's place, with the module's own `forward` and then its arguments."""
+
+_IN_BACKWARD: WeakKeyDictionary[nn.Module, ref[ExitStack]] = WeakKeyDictionary()
+
+
+@dataclass(frozen=True)
+class LayerPatches:
+    """What a pass changes below the head of a `model`. It `packs` if attention is to be ours."""
+
+    model: nn.Module
+    wrappers: Mapping[nn.Module, Wrapper] = field(default_factory=dict)
+    packs: bool = False
+
+    def call(self, forward: Callable[..., Any], /, **inputs: object) -> Any:
+        """Make a pass under these patches, and have them again in its backward pass, which may replay layers."""
+        with self.applied():
+            output = forward(**inputs)
+        self._apply_in_backward(output.values() if isinstance(output, Mapping) else output)
+        return output
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        """Patch the layers."""
+        with ExitStack() as stack:
+            for module in self.model.modules() if self.packs else ():
+                _patch_for_packing(module, stack)
+            for module, wrapper in self.wrappers.items():
+                stack.enter_context(patch_forward(module, partial(wrapper, module.forward)))
+            yield
+
+    def _apply_in_backward(self, outputs: Iterable[object]) -> None:
+        def apply(_gradient: Tensor) -> None:
+            # Backward finishes a later pass before it starts an earlier one, whose tokens may be others.
+            if self.model in _IN_BACKWARD and (later := _IN_BACKWARD[self.model]()) is not None:
+                later.close()
+            _IN_BACKWARD[self.model] = ref(stack := ExitStack())
+            stack.enter_context(self.applied())
+            # If backward fails, autograd drops this callback, and finalising the generator undoes the patches.
+            torch.autograd.Variable._execution_engine.queue_callback(stack.close)
+
+        if differentiable := [output for output in outputs if isinstance(output, Tensor) and output.requires_grad]:
+            torch.autograd.graph.register_multi_grad_hook(differentiable, apply, mode="any")
+
+
+def _patch_for_packing(module: nn.Module, stack: ExitStack) -> None:
+    # `set_attn_implementation` would validate, log and perhaps fetch kernels on every step.
+    config = vars(module).get("config")
+    if isinstance(config, PreTrainedConfig) and config._attn_implementation_internal != IMPLEMENTATION:
+        register_attention()
+        stack.callback(setattr, config, "_attn_implementation_internal", config._attn_implementation_internal)
+        config._attn_implementation_internal = IMPLEMENTATION
+    # GPT-2's GELU in one step instead of eight, which keeps one tensor for backward instead of four.
+    if type(module) is NewGELUActivation and "forward" not in vars(module):
+        stack.enter_context(patch_forward(module, partial(gelu, approximate="tanh")))
 
 
 class HeadPatch(NamedTuple):
@@ -22,7 +88,7 @@ class HeadPatch(NamedTuple):
 
     Attributes:
         module: The head.
-        forward: Gets the head's input [1, N, width]. It runs inside the head's call, where a sharded weight is whole.
+        forward: Gets the head's input. It runs inside the head's call, where a sharded weight is whole.
         read: Makes the pass's result from what `forward` returned and from the model's output.
     """
 
@@ -30,54 +96,42 @@ class HeadPatch(NamedTuple):
     forward: Callable[[Tensor], Tensor]
     read: Callable[[Tensor, ModelOutput], dict[str, Tensor]]
 
+    @contextmanager
+    def applied(self, model: nn.Module, length: int) -> Iterator[None]:
+        """Patch the head and the model's output. The rest of its `forward` gets zeros [1, `length`, 1] for logits."""
+        results: list[Tensor] = []
 
-@contextmanager
-def patch_pass(model: nn.Module, tokens: PackedBatch, head: HeadPatch | None = None) -> Iterator[None]:
-    """Patch the layers, a ring's random state and, with a `head`, the head and the model's output."""
-    with ExitStack() as stack:
-        stack.enter_context(_patch_layers(model))
-        stack.enter_context(tokens.drawing())
-        if head is not None:
-            results: list[Tensor] = []
+        def keep_result(_head: nn.Module, _inputs: object, result: Tensor) -> Tensor:
+            results.append(result)
+            return result.new_zeros(1, length, 1)
 
-            def keep_result(_head: nn.Module, _inputs: object, result: Tensor) -> Tensor:
-                results.append(result)
-                return result.new_zeros(1, tokens.input_ids.shape[1], 1)  # For the rest of the model's forward.
+        def replace_output(_model: nn.Module, _inputs: object, output: ModelOutput) -> dict[str, Tensor]:
+            return self.read(results.pop(), output)
 
-            def replace_output(_model: nn.Module, _inputs: object, output: ModelOutput) -> dict[str, Tensor]:
-                return head.read(results.pop(), output)
-
-            stack.enter_context(patch_forward(head.module, head.forward))
-            stack.enter_context(head.module.register_forward_hook(keep_result))
+        with (
+            patch_forward(self.module, self.forward),
+            self.module.register_forward_hook(keep_result),
             # The result leaves as the model's own output, because that is where DDP, ZeRO and FSDP hook backward.
-            stack.enter_context(model.register_forward_hook(replace_output, prepend=True))
-        yield
-
-
-def patch_backward(model: nn.Module, outputs: Iterable[Tensor]) -> None:
-    """Patch the layers again during any backward pass through `outputs`, which may replay checkpointed ones."""
-
-    def patch(_gradient: Tensor) -> None:
-        stack = ExitStack()
-        stack.enter_context(_patch_layers(model))
-        # If backward fails, autograd drops this callback, and finalising the generator undoes the patches.
-        torch.autograd.Variable._execution_engine.queue_callback(stack.close)
-
-    if differentiable := [output for output in outputs if output.requires_grad]:
-        torch.autograd.graph.register_multi_grad_hook(differentiable, patch, mode="any")
+            model.register_forward_hook(replace_output, prepend=True),
+        ):
+            yield
 
 
 @contextmanager
-def _patch_layers(model: nn.Module) -> Iterator[None]:
-    register_attention()
-    with ExitStack() as stack:
-        for module in model.modules():
-            # `set_attn_implementation` would validate, log and perhaps fetch kernels on every step.
-            config = vars(module).get("config")
-            if isinstance(config, PreTrainedConfig) and config._attn_implementation_internal != IMPLEMENTATION:
-                stack.callback(setattr, config, "_attn_implementation_internal", config._attn_implementation_internal)
-                config._attn_implementation_internal = IMPLEMENTATION
-            # GPT-2's GELU in one step instead of eight, which keeps one tensor for backward instead of four.
-            if type(module) is NewGELUActivation and "forward" not in vars(module):
-                stack.enter_context(patch_forward(module, partial(gelu, approximate="tanh")))
+def patch_children(parent: nn.Module, forwards: Mapping[str, Callable[[Tensor], Tensor]]) -> Iterator[None]:
+    """Have `parent` call these in place of its children of those names, whose hooks then do not run."""
+    children = {name: parent.get_submodule(name) for name in forwards}
+    try:
+        parent._modules.update({name: _StandIn(children[name], forward) for name, forward in forwards.items()})
         yield
+    finally:
+        parent._modules.update(children)
+
+
+class _StandIn(nn.Module):
+    def __init__(self, child: nn.Module, forward: Callable[[Tensor], Tensor]) -> None:
+        super().__init__()
+        vars(self).update(child=child, forward=forward)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.child, name)  # Layers read their projections' dtype and device.

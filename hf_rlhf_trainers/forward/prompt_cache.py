@@ -17,8 +17,10 @@ from ..data.batches import TokenBatch
 from ..introspection import Model, forward_parameters, unwrap_peft
 from ..packing.packed_batch import PackedBatch
 from .hooks import overriding
+from .paths import ComputePath, Strategy
+from .probe import Findings
 from .readouts.base import PackedPass, Readout
-from .runner import ComputePath, ModelRunner
+from .runner import ModelRunner
 
 _SPARE_TOKENS = 64
 
@@ -77,7 +79,7 @@ class PromptCache:
         lengths = torch.tensor([[len(prompt)] for prompt in prompts], device=device)
         mask = torch.arange(width, device=device) >= width - lengths
         runner = ModelRunner(self._model, _Prefill())  # The very module that `generate` calls.
-        runner.path = ComputePath(True)
+        runner.findings = Findings(ComputePath(Strategy.PACKED))
         with torch.no_grad(), self.filling(runner):
             return runner.forward(TokenBatch({"input_ids": input_ids, "attention_mask": mask}), _Prefill())
 
@@ -85,7 +87,7 @@ class PromptCache:
 class _Prefill(Readout[Tensor]):
     """A pass for its keys and values alone. Its result is where each token of the batch lies among them."""
 
-    def from_packed(self, packed: PackedPass, batch: TokenBatch) -> Tensor:
+    def from_tokens(self, packed: PackedPass, batch: TokenBatch) -> Tensor:
         takes_count = "logits_to_keep" in forward_parameters(packed.call.model)
         packed.run(None, **({"logits_to_keep": 1} if takes_count else {}))
         return packed.tokens.token_index

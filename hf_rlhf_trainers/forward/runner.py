@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -11,80 +11,67 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from ..data.batches import TokenBatch
-from ..distributed.collectives import all_gather_objects, all_reduce_max
-from ..distributed.sharding import has_shards
+from ..distributed.collectives import all_gather_objects
 from ..introspection import Model
 from ..kernels.attention.ring import ring_attention
 from ..packing.ring_slice import RingSlice
 from ..wrapper import ModelWrapper
 from .hooks import overriding
-from .probe import Probe
+from .paths import ComputePath, Strategy
+from .probe import Findings, Probe
 from .readouts.base import ModelCall, Readout, Result
-from .strategies import Packed, padded, row_by_row
+from .strategies.packed import Packed
+from .strategies.padded import padded, row_by_row
+from .strategies.projections import SharedProjections, drops_apart
 
-SWITCHED_OFF = "fast_path=False"
 DIRECT_CALL = "compute_loss calls the model itself"
 
 
-@dataclass(frozen=True)
-class ComputePath:
-    """How a model's batches are computed.
-
-    Attributes:
-        fast: True if each distinct token is computed once; False if the padded batch is.
-        reason: Why the padded path is taken. Empty on the fast path.
-        row_by_row: Padding changes this model's results, so the padded path runs one row at a time.
-    """
-
-    fast: bool
-    reason: str = ""
-    row_by_row: bool = False
-
-    @property
-    def notice(self) -> str:
-        """The line that is logged for the padded path."""
-        return f"Computing padded batches instead of each token once, because {self.reason}."
-
-
 class ModelRunner:
-    """Runs batches through one model, on the fast path if a test of that very model shows that it is exact.
+    """Runs batches through one model, on the best strategy that a test of that very model shows to be exact.
 
     Attributes:
         readout: The kind of result that the model is tested for.
         wrapped: Calls the model through whatever DDP, DeepSpeed or FSDP put around it.
-        packing: The strategy of the fast path.
-        path: What `test_model` found.
+        packing: How tokens are packed, where they can be.
+        findings: What `test_model` found.
+        settings: What it was given besides the device.
+        prefill_reason: Why `generate` cannot share equal prompts; empty if it can, and None until that is known.
         latest_path: The path that the latest batch took.
         in_lockstep: Whether other processes run the model too, and so must make as many passes as this one.
     """
 
     def __init__(self, model: Model, readout: Readout[Any], warn: Callable[[str], None] = lambda _notice: None) -> None:
-        self.model, self.readout, self._warn = model, readout, warn
+        self.model, self.readout, self.warn = model, readout, warn
         self.wrapped: Callable[..., Any] = model
         self.packing = Packed()
-        self.path: ComputePath | None = None
+        self.findings: Findings | None = None
+        self.settings: tuple[str | None, bool] = (None, True)
+        self.prefill_reason: str | None = None
         self.latest_path: ComputePath | None = None
         self.in_lockstep = self.in_ring = self._is_redirected = self._is_running = False
 
-    def test_model(self, device: torch.device, fallback_reason: str | None = None) -> ComputePath:
-        """Find the path for a batch that has nothing unusual. With a `fallback_reason`, packing is not tried."""
-        probe = Probe(ModelCall(self.model, self.wrapped), self.packing.attention, device)
+    def test_model(self, device: torch.device, fallback_reason: str | None = None, enabled: bool = True) -> ComputePath:
+        """Find the path for a batch that has nothing unusual. With a `fallback_reason`, nothing will be patched."""
+        self.settings = (fallback_reason, enabled)
         with overriding(self, _is_running=True):
-            reason = fallback_reason or probe.fallback_reason(self.readout)
-            self.path = ComputePath(reason is None, reason or "")
-            if reason is not None and not self.readout.allows_padding(probe):
-                self.path = ComputePath(False, f"{reason}; padding changes its scores, so rows run one by one", True)
-        return self.path
+            probe = Probe(ModelCall(self.model, self.wrapped), self.readout, self.packing, device)
+            self.findings = probe.find(fallback_reason, enabled)
+        return self.findings.path
 
     @property
     def tested_path(self) -> ComputePath:
-        """`path`, which must be known."""
-        assert self.path is not None, "test_model comes first"
-        return self.path
+        """What `test_model` returned."""
+        return self._tested.path
+
+    @property
+    def _tested(self) -> Findings:
+        assert self.findings is not None, "test_model comes first"
+        return self.findings
 
     def enter_lockstep(self) -> None:
         """Take the most careful path that any process has found, since devices round differently. All must call it."""
-        self.path = max(all_gather_objects(self.tested_path), key=lambda path: (path.row_by_row, not path.fast))
+        self.findings = max(all_gather_objects(self._tested), key=lambda each: each.path.strategy.caution)
         self.in_lockstep = True
 
     def enter_ring(self, group: ProcessGroup) -> None:
@@ -97,38 +84,46 @@ class ModelRunner:
         path = self.tested_path
         if readout.needs_model_output:  # It was asked for, so it is no fallback.
             if self.in_ring:
-                self._warn("All the logits were asked for, so each rank of a ring computes such a batch whole.")
-            path = ComputePath(False, path.reason or "the model's whole output was asked for")
+                self.warn("All the logits were asked for, so each rank of a ring computes such a batch whole.")
+            path = ComputePath(Strategy.PADDED, "the model's whole output was asked for")
             self.latest_path = path if self.model.training else self.latest_path  # Metrics say nothing of training.
             return path
-        if path.fast:
+        if path.strategy.caution < Strategy.PADDED.caution:
             reason = readout.fallback_reason(batch)
             # The paths may call a sharded model's modules a different number of times.
-            if self.in_lockstep and has_shards(self.model) and all_reduce_max(bool(reason), batch.device):
-                reason = reason or "another process's batch needs them"
-            path = ComputePath(False, reason) if reason else path
+            if ModelCall(self.model, self.wrapped, self.in_lockstep).for_any_process(bool(reason), batch.device):
+                path = ComputePath(Strategy.PADDED, reason or "another process's batch needs them")
+            elif path.strategy == Strategy.SHARED_PROJECTIONS and drops_apart(self.model, self._tested.tokenwise):
+                path = ComputePath(Strategy.UNPADDED_PROJECTIONS, f"{path.reason}; its dropout differs between rows")
         self.latest_path = self.announce(path)
         return path
 
     def announce(self, path: ComputePath | None = None) -> ComputePath:
         """Say so if this path, or else the model's, is a fallback. In a ring that is an error."""
         path = path or self.tested_path
-        if self.in_ring and not path.fast:
-            raise ValueError(f"Ring attention needs the fast path, which is not taken because {path.reason}.")
-        if not path.fast and not path.reason.startswith(SWITCHED_OFF):
-            self._warn(path.notice)
+        if self.in_ring and path.strategy != Strategy.PACKED:
+            reason = path.reason or "the model has layers that mix tokens outside attention"
+            raise ValueError(f"Ring attention needs the fast path, with all layers packed. Here {reason}.")
+        if path.notice:
+            self.warn(path.notice)
         return path
 
     def forward(self, batch: TokenBatch, readout: Readout[Result]) -> Result:
         """Run a padded batch on the path that `plan` gives it, and return what `readout` reads."""
         path = self.plan(batch, readout)
         readout.accept(self.model, batch)
-        strategy: Callable[..., Any] = self.packing if path.fast else row_by_row if path.row_by_row else padded
-        call = ModelCall(self.model, self.wrapped, self.in_lockstep)
+        call = ModelCall(self.model, self.wrapped, self.in_lockstep, self._tested.logits)
         if self._is_redirected and isinstance(self.model, ModelWrapper):
-            call = ModelCall(self.model.pretrained_model, self.model.pretrained_model, self.in_lockstep)
+            call = replace(call, model=self.model.pretrained_model, forward=self.model.pretrained_model)
         with overriding(self, _is_running=True):
-            return strategy(call, batch, readout)
+            return self._strategy(path)(call, batch, readout)
+
+    def _strategy(self, path: ComputePath) -> Callable[..., Any]:
+        if path.strategy in (Strategy.PADDED, Strategy.ROW_BY_ROW):
+            return row_by_row if path.row_by_row else padded
+        if self._tested.tokenwise:
+            return SharedProjections(self._tested.tokenwise, path.fast, self._tested.mixers)
+        return replace(self.packing, mixers=self._tested.mixers)
 
     def redirect(self, work: Callable[[], dict[str, Tensor]]) -> Mapping[str, Tensor]:
         """Do `work` as the `forward` of a language model's wrapper, and return its tensors.
@@ -147,7 +142,8 @@ class ModelRunner:
         self.latest_path = None
         with self.model.register_forward_pre_hook(lambda *_: was_running.append(self._is_running)):
             yield
-        if self.latest_path is None or (self.latest_path.fast and not all(was_running)):
-            self.latest_path = ComputePath(False, self.tested_path.reason or DIRECT_CALL)
-            if self.latest_path.reason != SWITCHED_OFF:
-                self._warn(self.latest_path.notice)
+        if self.latest_path is None or (self.latest_path.strategy != Strategy.PADDED and not all(was_running)):
+            is_padded = self.tested_path.strategy.caution >= Strategy.PADDED.caution
+            self.latest_path = ComputePath(Strategy.PADDED, self.tested_path.reason if is_padded else DIRECT_CALL)
+            if self.latest_path.notice:
+                self.warn(self.latest_path.notice)

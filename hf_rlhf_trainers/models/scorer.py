@@ -21,8 +21,9 @@ from ..data.records import Content
 from ..data.sources import RowSource
 from ..errors import ScoreError
 from ..forward.hooks import evaluating, exclusively
+from ..forward.paths import ComputePath
 from ..forward.readouts.scalar import row_scores, score_readout
-from ..forward.runner import SWITCHED_OFF, ComputePath, ModelRunner
+from ..forward.runner import ModelRunner
 from ..introspection import Model, context_length, row_limits
 from ..metrics.output_files import scores_row
 from .heads.base import ModelWithHead
@@ -73,8 +74,8 @@ class RewardScorer:
         keep_4bit_layout(model)  # So that it scores as it did in training.
         self._runner = ModelRunner(model, score_readout(model, tokenizer))
         with exclusively(model):
-            self.compute_path: ComputePath = self._runner.test_model(model.device, None if fast_path else SWITCHED_OFF)
-        if fast_path and not self.compute_path.fast:
+            self.compute_path: ComputePath = self._runner.test_model(model.device, enabled=fast_path)
+        if self.compute_path.notice:
             logger.warning(self.compute_path.notice)
 
     @classmethod

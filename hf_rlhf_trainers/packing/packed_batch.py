@@ -17,6 +17,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .token_index import TokenIndex
+
 
 class Segment(NamedTuple):
     """A row of `length` tokens, of which earlier segments already hold the first `shared`."""
@@ -116,12 +118,12 @@ class PackedBatch:
         return added, whole, int(sizes[:, 0].max()), int(sizes[:, 1].max())
 
     @cached_property
-    def padded_rows(self) -> tuple[Tensor, Tensor]:
-        """The segments' rows as right-padded packed indices [segments, longest], and [N] each token's slot in them."""
+    def row_index(self) -> TokenIndex:
+        """The segments' rows, padded on the right with their last token."""
         longest = max(segment.length for segment in self.segments)
         rows = np.stack([np.pad(path, (0, longest - len(path)), mode="edge") for path in self.paths])
-        slots = [number * longest + np.arange(*segment) for number, segment in enumerate(self.segments)]
-        return self._tensor(rows), self._tensor(np.concatenate(slots))
+        places = [number * longest + np.arange(*segment) for number, segment in enumerate(self.segments)]
+        return TokenIndex(self._tensor(rows), self._tensor(np.concatenate(places)))
 
     def _tensor(self, array: np.ndarray) -> Tensor:
         return torch.from_numpy(array).to(self._device)

@@ -12,8 +12,10 @@ from transformers.generation import GenerationMode
 from ..data.collators import SFTDataCollator
 from ..distributed.collectives import equal_passes
 from ..distributed.sharding import has_shards
+from ..forward.paths import Strategy
 from ..forward.prompt_cache import PromptCache
 from ..forward.runner import ModelRunner
+from ..forward.shared_prefill import prefill_fallback_reason, shared_prefill
 from ..introspection import Model, context_length, id_list, is_encoder_decoder, text_config, unwrap_peft, virtual_tokens
 
 Options = dict[str, Any]
@@ -32,7 +34,7 @@ def complete(
     device: torch.device,
     stop_ids: Sequence[int] = (),
     row_options: Callable[[list[int]], Options] = lambda _rows: {},
-    prompt_cache: PromptCache | None = None,
+    prefill: PromptCache | ModelRunner | None = None,
     **options: Any,
 ) -> list[list[int]]:
     """Return the new tokens for each prompt, up to and including its stop token.
@@ -43,7 +45,7 @@ def complete(
         device: Where the model takes its input.
         stop_ids: Tokens that end a completion, besides the generation config's. `eos_token_id` overrides both.
         row_options: More options for a call of `generate`, given the indices of the prompts that it takes.
-        prompt_cache: From `prompt_cache_for`, to compute each distinct token of the prompts once.
+        prefill: From `prefill_for`, to compute once what the prompts share.
         **options: Passed to `generate`. `max_length` counts a row's own prompt, never its padding.
     """
     if setting(model, options, "num_return_sequences") not in (None, 1):
@@ -64,21 +66,27 @@ def complete(
     for row, prompt in enumerate(prompts):  # Prompts of one length need no padding.
         batches.setdefault(row if alone else 0 if together else len(prompt), []).append(row)
     completions: dict[int, list[int]] = {}
+    if is_seq2seq and has_shards(model):
+        prefill = None  # Its test would be one more call, which every process would have to make.
     with nullcontext() if is_seq2seq else _in_step_with_other_processes(model, device):
         for rows in batches.values():
             settings = {**options, **row_options(rows), "max_new_tokens": max(budgets[row] for row in rows)}
             batch = [prompts[row] for row in rows]
-            if prompt_cache is not None:
-                settings |= prompt_cache.option(batch, device)
-            completions.update(zip(rows, _generate(model, batch, device, settings), strict=True))
+            if isinstance(prefill, PromptCache):
+                settings |= prefill.option(batch, device)
+            with shared_prefill(model, batch) if _shares(prefill, batch, device) else nullcontext():
+                completions.update(zip(rows, _generate(model, batch, device, settings), strict=True))
     return [_up_to_stop(completions[row][:budget], stops) for row, budget in enumerate(budgets)]
 
 
-def prompt_cache_for(runner: ModelRunner, options: Options) -> PromptCache | None:
-    """For a decoder on the fast path, a cache if `generate` would add one token at a time to its usual one."""
-    if not runner.tested_path.fast:
+def prefill_for(runner: ModelRunner, options: Options) -> PromptCache | ModelRunner | None:
+    """How prompts can share work, if `generate` would add one token at a time to its usual cache.
+
+    That is a cache that a packed pass fills; or for other models their runner, under which equal prompts run once.
+    """
+    model, strategy = runner.model, runner.tested_path.strategy
+    if strategy.caution >= Strategy.PADDED.caution:
         return None
-    model = runner.model
     config = copy.copy(model.generation_config)
     vars(config).update({name: setting(model, options, name) for name in vars(config)})
     if options.keys() - vars(config).keys() - _OPTIONS_BESIDE_THE_MODEL or options.get("use_cache") is False:
@@ -86,8 +94,20 @@ def prompt_cache_for(runner: ModelRunner, options: Options) -> PromptCache | Non
     # `generate` takes "hybrid" for its usual cache.
     if config.cache_implementation not in (None, "hybrid") or config.prefill_chunk_size or config.token_healing:
         return None
-    is_plain = config.get_generation_mode() in (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE)
-    return PromptCache(model) if is_plain and PromptCache.suits(model) else None
+    if config.get_generation_mode() not in (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE):
+        return None
+    return PromptCache(model) if strategy == Strategy.PACKED and PromptCache.suits(model) else runner
+
+
+def _shares(runner: object, prompts: list[list[int]], device: torch.device) -> bool:
+    """Whether some `prompts` are equal, and the model is known to give the same from a copy of their state."""
+    if not isinstance(runner, ModelRunner) or len(set(map(tuple, prompts))) == len(prompts):
+        return False
+    if runner.prefill_reason is None:
+        runner.prefill_reason = prefill_fallback_reason(runner.model, device)
+        if runner.prefill_reason:
+            runner.warn(f"Generation computes a prompt once for each sample, because {runner.prefill_reason}.")
+    return not runner.prefill_reason
 
 
 def longest_completion(model: Model, options: Options) -> int:

@@ -27,10 +27,11 @@ from ..data.sources import Rows
 from ..distributed.context import ParallelContext
 from ..errors import naming_failed_write
 from ..forward.hooks import overriding, without_dropout
+from ..forward.paths import ComputePath, Strategy
 from ..forward.readouts.base import Readout
 from ..forward.readouts.language import LogProbs
 from ..forward.router_loss import router_loss_coefficient
-from ..forward.runner import DIRECT_CALL, SWITCHED_OFF, ComputePath, ModelRunner
+from ..forward.runner import DIRECT_CALL, ModelRunner
 from ..introspection import Model, check_reentrant_checkpointing, forward_parameters, is_encoder_decoder, with_valid_ids
 from ..losses.terms import Loss
 from ..metrics.output_files import PREDICTIONS_NAME, write_predictions
@@ -262,10 +263,9 @@ class BaseTrainer(Trainer, Generic[Batch, Outputs]):
         return LogProbs(entropy_gradient=self.has_custom_loss)
 
     def fallback_reason(self) -> str | None:
-        """Why this run's settings rule out the fast path, or None."""
+        """Why this run's settings rule out any change to the model's passes, or None."""
         compiles = self.accelerator.state.dynamo_plugin.backend != "NO"
         reasons = {
-            SWITCHED_OFF: not self.args.fast_path,
             "DataParallel divides batches by row (use `accelerate launch` instead)": self.args.n_gpu > 1,
             "torch_compile would recompile for every packed batch": compiles,
             "use_liger_kernel replaces the model's forward pass": self.args.use_liger_kernel,
@@ -317,10 +317,11 @@ class BaseTrainer(Trainer, Generic[Batch, Outputs]):
         Unless this process asks `alone`, the first call in a loop also makes all processes agree on the path.
         """
         runner, backend, ring = self.runner, self.parallel.backend, self.parallel.ring_group
-        if runner.path is None:
+        if runner.findings is None:
             # Only a sharded model needs its wrapper; without it the test involves no other process.
             runner.wrapped, device = model if backend else self.model, next(self.model.parameters()).device
-            runner.test_model(self.args.device if backend or device.type == "meta" else device, self.fallback_reason())
+            device = self.args.device if backend or device.type == "meta" else device
+            runner.test_model(device, self.fallback_reason(), self.args.fast_path)
             if ring is not None:
                 runner.enter_ring(ring)
         # Outside the loops a script may compute a loss in one process.
@@ -333,12 +334,13 @@ class BaseTrainer(Trainer, Generic[Batch, Outputs]):
     @property
     def compute_path(self) -> ComputePath:
         """The path that the latest batch took, or before any batch the path that the model will take."""
-        if self.runner.path is None and self.parallel.backend and not self.is_in_train:
+        if self.runner.findings is None and self.parallel.backend and not self.is_in_train:
             raise RuntimeError("Under DeepSpeed or FSDP the path is known once training or evaluation has started.")
         if self.runner.latest_path is not None:
             return self.runner.latest_path
         path = self.runner_for(self.model_wrapped, alone=not self.parallel.backend).announce()
-        return ComputePath(False, DIRECT_CALL) if path.fast and self.bypasses_loss else path
+        is_bypassed = self.bypasses_loss and path.strategy.caution < Strategy.PADDED.caution
+        return ComputePath(Strategy.PADDED, DIRECT_CALL) if is_bypassed else path
 
     @property
     def bypasses_loss(self) -> bool:

@@ -67,7 +67,7 @@ def ranks_agree_on_the_models_test(backend):
                 leak
             )
         trainer.train()
-        assert trainer.compute_path.fast != leaks
+        assert trainer.compute_path.strategy == ("shared_projections" if leaks else "packed")
         losses.append(tiny.logged(trainer))
     assert losses[1::2] == [pytest.approx(each, rel=1e-4) for each in losses[::2]]
 

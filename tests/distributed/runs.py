@@ -199,7 +199,7 @@ class Run:
 
     def _check_holds_no_base(self, checkpoint):
         base = load_file(Path(self.folder, "base/model.safetensors"))
-        frozen = next(tensor for name, tensor in base.items() if "layers.0" in name and tensor.dim() == 2)
+        frozen = next(tensor for name, tensor in base.items() if ".0." in name and tensor.dim() == 2)
         for file in filter(Path.is_file, checkpoint.rglob("*")):
             assert frozen[0].numpy().tobytes() not in file.read_bytes(), file
 

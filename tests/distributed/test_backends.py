@@ -47,7 +47,7 @@ MORE = [
     Run("reward", "hydra", settings={"save_only_trainable": True, "weight_decay": 0.1}),
     Run("reward", "reward_model", {}, kind="gpt_neox", settings=CHECKPOINTING),
     Run("sft", kind="gpt2", settings=CHECKPOINTING),
-    Run("sft", kind="bloom", fast=False),
+    Run("sft", kind="bloom"),
     Run("sft", kind="mixtral"),
     Run("sft", "value_head", {}, settings=BF16),
     Run("reward", "reward_model", settings=BF16),
@@ -90,7 +90,7 @@ MORE_REINFORCEMENT = [
     Run("ppo", "critic", config=TIED, settings={"num_mini_batches": 2, **CHECKPOINTING}),
     Run("ppo", "hydra"),
     Run("ppo", "value_head", {"target_modules": ["q_proj", "lm_head"]}),
-    Run("ppo", "value_head", kind="bloom", fast=False),
+    Run("ppo", "value_head", kind="bloom"),
     Run("ppo", "value_head", {}, settings=BF16),
     Run("ilql", "ilql_heads"),
     Run("ilql", "ilql_heads", settings=BF16),
@@ -106,11 +106,22 @@ MORE_WITHOUT_CRITIC = [
     Run("dpo", adapter={}, settings=BF16),
     Run("grpo", settings={"num_generations": 8, "loss_type": "grpo", "mask_truncated_completions": True}),
     Run("grpo", settings={"beta": 0.0, "num_iterations": 1}),
-    Run("grpo", kind="bloom", fast=False, gives_reference=True),
+    Run("grpo", kind="bloom", gives_reference=True),
 ]
 # ZeRO-3 gathers weights for each module and sampled token, which makes sampling with an adapter its slowest run.
 EACH_METHOD = [Run("ppo", "value_head"), Run("ilql", "ilql_heads"), Run("dpo", adapter={}), Run("grpo")]
 REMAINING_FORMS = [run for run in REINFORCEMENT + WITHOUT_CRITIC if run not in EACH_METHOD]
+# Each rank's rows branch in their own way, so its recurrent layers are called more or less often than another's.
+BEYOND_PACKING = [Run("dpo", kind="qwen3_5_text", settings=CHECKPOINTING), Run("reward", kind="bloom")]
+MORE_BEYOND_PACKING = [
+    Run("reward", "reward_model", {}, kind="qwen3_5_text"),
+    Run("grpo", kind="qwen3_5_text"),
+    Run("ppo", "value_head", kind="lfm2"),
+    Run("sft", kind="nemotron_h"),
+    Run("reward", kind="jamba", settings=CHECKPOINTING),
+    Run("reward", kind="gpt_oss"),
+    Run("dpo", adapter={}, kind="bloom", settings=CHECKPOINTING),
+]
 RINGS = [
     Run("reward", "reward_model", ring=2),
     Run("sft", ring=2, settings={"label_smoothing_factor": 0.1, **CHECKPOINTING}),
@@ -145,6 +156,18 @@ def test_two_ranks_equal_one_process(backend):
     ],
 )
 def test_the_other_methods_on_two_ranks_equal_one_process(backend, runs):
+    check_runs(backend, runs)
+
+
+@pytest.mark.parametrize("backend", [pytest.param("ddp", marks=pytest.mark.exhaustive), "zero3", "fsdp2"])
+@pytest.mark.parametrize(
+    "runs",
+    [
+        pytest.param(BEYOND_PACKING, id="some"),
+        pytest.param(MORE_BEYOND_PACKING, id="more", marks=pytest.mark.exhaustive),
+    ],
+)
+def test_the_strategies_beyond_packing_equal_one_process(backend, runs):
     check_runs(backend, runs)
 
 

@@ -1,4 +1,4 @@
-"""Packed = padded = one row at a time, in values and gradients; and models for which that is false are found."""
+"""Packed = padded = one row at a time, in values and gradients."""
 
 import copy
 import gc
@@ -6,54 +6,12 @@ import gc
 import pytest
 import torch
 import transformers
-from torch import nn
 
-from hf_rlhf_trainers import RewardArguments, RewardTrainer, SFTArguments, SFTTrainer
 from hf_rlhf_trainers.data.batches import TokenBatch
-from hf_rlhf_trainers.forward.probe import Probe
 from hf_rlhf_trainers.forward.readouts.language import CrossEntropy
 
 from .. import tiny
-
-ROWS = tiny.branching_rows()
-LABELS = [[-100] * 4 + row[4:] for row in ROWS]
-ROW_WEIGHTS = torch.linspace(-1, 2, len(ROWS))
-
-
-def build(task, model, **options):
-    trainer_class, arguments_class = (SFTTrainer, SFTArguments) if task == "sft" else (RewardTrainer, RewardArguments)
-    peft_config = options.pop("peft_config", None)
-    return trainer_class(model, tiny.arguments(arguments_class, **options), peft_config=peft_config)
-
-
-def make(task, kind, **overrides):
-    return (tiny.language_model if task == "sft" else tiny.reward_model)(kind, **overrides)
-
-
-def batched(trainer, side="right"):
-    """The SFT loss, or each row's score."""
-    batch = tiny.padded(ROWS, side)
-    if isinstance(trainer, SFTTrainer):
-        return trainer.compute_loss(trainer.model, {**batch, "labels": tiny.padded(LABELS, side, -100)["input_ids"]})
-    batch["ranks"] = torch.zeros(len(ROWS), 1, dtype=torch.long)
-    return trainer.compute_loss(trainer.model, batch, return_outputs=True)[1].logits[:, 0]
-
-
-def alone(trainer):
-    if isinstance(trainer, SFTTrainer):
-        total = sum(tiny.nll_alone(trainer.model, *row) for row in zip(ROWS, LABELS, strict=True))
-        return total / sum(len(row) - 4 for row in ROWS)
-    return tiny.scores_alone(trainer.model, ROWS)
-
-
-def errors(trainer, side="right", autocast=False):
-    """The relative errors of the values and of the gradients."""
-    results = []
-    for compute in (lambda: batched(trainer, side), lambda: alone(trainer)):
-        with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
-            values = compute()
-        results.append(({"values": values.detach()}, tiny.gradients(trainer.model, (values * ROW_WEIGHTS).sum())))
-    return [tiny.relative_error(found, expected) for found, expected in zip(*results, strict=True)]
+from .exactness import LABELS, ROWS, batched, build, errors, make
 
 
 @pytest.mark.parametrize("task", ["sft", "reward"])
@@ -131,72 +89,10 @@ def test_editing_one_row_leaves_the_others_unchanged():
     assert abs(after[0] - before[0]) > 0.01
 
 
-class FaintLeak(nn.Module):
-    """Mixes in a little of the previous token: far too little for a tolerance to catch in bf16."""
-
-    def __init__(self, inner, strength):
-        super().__init__()
-        self.inner, self.strength = inner, strength
-
-    def forward(self, states):
-        return self.inner(states + self.strength * nn.functional.pad(states, (0, 0, 1, -1)))
-
-
-def unseen(task, strength=1e-3):
-    model = make(task, "llama")
-    model.model.layers[0].mlp = FaintLeak(model.model.layers[0].mlp, strength)
-    return model
-
-
-def ignoring_positions(task):
-    model = make(task, "llama")
-    model.model.register_forward_pre_hook(
-        lambda _, args, kwargs: (args, {**kwargs, "position_ids": None}), with_kwargs=True
-    )
-    return model
-
-
-UNPACKABLE = [
-    *[("sft", kind) for kind in ("bloom", "mamba", "lfm2", "jamba", "gemma2", "llama4_text")],
-    *[("reward", kind) for kind in ("bloom", "jamba", "bert", "roberta", "fnet")],
-    *[(task, builder) for task in ("sft", "reward") for builder in (unseen, ignoring_positions)],
-]
-
-
-def unpackable(task, kind):
-    if callable(kind):
-        return kind(task)
-    return make(task, kind, **({"attn_implementation": "eager"} if kind == "gemma2" else {}))
-
-
-@pytest.mark.parametrize(("task", "kind"), UNPACKABLE)
-def test_a_model_that_cannot_be_packed_is_found_and_still_right(task, kind, notices):
-    trainer = build(task, unpackable(task, kind))
-    assert max(errors(trainer)) < 2e-5
-    batched(trainer)
-    assert not trainer.compute_path.fast
-    assert len(notices()) == 1
-    assert trainer.compute_path.reason in notices()[0]
-
-
-@pytest.mark.parametrize(("task", "kind"), UNPACKABLE)
-def test_it_is_found_in_bf16_too(task, kind):
-    model = unpackable(task, kind)
-    assert not build(task, model if kind == "fnet" else model.bfloat16()).compute_path.fast
-
-
 @pytest.mark.parametrize("task", ["sft", "reward"])
 @pytest.mark.parametrize("kind", tiny.PACKABLE)
 def test_bf16_weights_keep_the_fast_path(task, kind):
-    assert build(task, make(task, kind).bfloat16()).compute_path.fast
-
-
-@pytest.mark.parametrize("model", [lambda: tiny.language_model("lfm2"), lambda: unseen("sft", strength=0.5)])
-def test_negative_control_packing_such_a_model_fails_the_equality(model, monkeypatch):
-    monkeypatch.setattr(Probe, "_tested_reason", lambda *_: None)
-    trainer = build("sft", model())
-    assert trainer.compute_path.fast
-    assert errors(trainer)[1] > 1e-2
+    assert build(task, make(task, kind).bfloat16()).compute_path.strategy == "packed"
 
 
 def test_a_model_with_a_loss_of_its_own_keeps_it():
@@ -233,12 +129,12 @@ def test_a_classifier_with_a_pooling_of_its_own_keeps_it():
     model.register_forward_hook(lambda _, inputs, output: type(output)(logits=output.logits.tanh()))
     trainer = build("reward", model)
     assert max(errors(trainer)) < 1e-5
-    assert not trainer.compute_path.fast
+    assert "its score is not its head's output" in trainer.compute_path.reason
 
 
 @pytest.mark.parametrize("task", ["sft", "reward"])
-@pytest.mark.parametrize(("kind", "fast"), [("llama", True), ("jamba", False), ("bloom", False)])
-def test_detection_holds_in_4_bit(task, kind, fast):
+@pytest.mark.parametrize(("kind", "strategy"), [("llama", "packed"), *tiny.STRATEGIES.items()])
+def test_detection_holds_in_4_bit(task, kind, strategy):
     pytest.importorskip("bitsandbytes")
     model = make(task, kind, hidden_size=64)
     quantization = transformers.BitsAndBytesConfig(
@@ -249,8 +145,8 @@ def test_detection_holds_in_4_bit(task, kind, fast):
     assert quantized
     for module in quantized:
         module.support_avx512bf16_for_cpu = True  # As on the CPUs where evaluation repacks weights for inference.
-    trainer = build(task, model, peft_config=tiny.lora(target_modules=["q_proj", "query_key_value"]))
-    assert trainer.compute_path.fast == fast
+    trainer = build(task, model, peft_config=tiny.lora(target_modules=["q_proj", "query_key_value", "in_proj_qkv"]))
+    assert trainer.compute_path.strategy == strategy
     assert max(errors(trainer)) < 1e-3
 
 
@@ -272,7 +168,7 @@ def fingerprint(model):
 
 
 @pytest.mark.parametrize("task", ["sft", "reward"])
-@pytest.mark.parametrize("kind", ["llama", "bloom"])
+@pytest.mark.parametrize("kind", ["llama", *tiny.STRATEGIES])
 def test_it_leaves_no_trace(task, kind):
     model = make(task, kind)
     model.gradient_checkpointing_enable()

@@ -66,7 +66,7 @@ def test_so_it_is_inside_a_wrapper(variant):
 
 def test_a_completion_may_outgrow_the_spare_room():
     model = endless()
-    found = complete(model, PROMPTS, CPU, prompt_cache=PromptCache(model), max_new_tokens=80)
+    found = complete(model, PROMPTS, CPU, prefill=PromptCache(model), max_new_tokens=80)
     assert found == alone(model, max_new_tokens=80)
 
 
@@ -88,7 +88,7 @@ def test_a_pass_over_other_tokens_is_not_used():
             model, {**batch, "labels": batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)}
         )
     assert trainer.compute_path.fast
-    assert complete(model, PROMPTS, CPU, prompt_cache=cache, max_new_tokens=5) == alone(model)
+    assert complete(model, PROMPTS, CPU, prefill=cache, max_new_tokens=5) == alone(model)
 
 
 @pytest.mark.parametrize("adapter_first", [True, False])
@@ -110,7 +110,7 @@ def test_nor_is_a_pass_in_which_long_answers_rescaled_the_positions():
     rows = [{"input_ids": ids + [9] * 40, "labels": [-100] * len(ids) + [9] * 40} for ids in PROMPTS]
     assert predicting(model).predict(rows).predictions.tolist() == alone(model)
     just_over = [(PROMPTS[0] * 2)[:41]]
-    assert complete(model, just_over, CPU, prompt_cache=PromptCache(model), max_new_tokens=5) == alone(model, just_over)
+    assert complete(model, just_over, CPU, prefill=PromptCache(model), max_new_tokens=5) == alone(model, just_over)
 
 
 def test_a_model_that_remembers_its_positions_between_calls():

@@ -66,12 +66,12 @@ def test_packing_and_attention_plug_in_separately():
 
 def test_the_model_is_tested_with_the_attention_and_the_readout_that_it_will_run_with():
     class Failing(LogProbs):
-        def from_packed(self, packed, batch):
+        def from_tokens(self, packed, batch):
             raise KeyError("this readout")
 
     runner = ModelRunner(tiny.language_model(), LogProbs())
     runner.packing = replace(runner.packing, attention=lambda query, *rest: sdpa.attend(query.flip(1), *rest))
-    assert "packed states differ" in runner.test_model(CPU).reason
+    assert "its states differ" in runner.test_model(CPU).reason
     assert "this readout" in ModelRunner(runner.model, Failing()).test_model(CPU).reason
 
 
@@ -94,8 +94,8 @@ def test_a_pass_leaves_the_model_as_it_was(fails):
     runner.test_model(CPU)
     before = state()
     if fails:
-        runner.packing = replace(runner.packing, attention=None)
-        with pytest.raises(RuntimeError, match="do not pass keywords"):
+        runner.packing = replace(runner.packing, attention=lambda *_: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
             runner.forward(batch(), LogProbs())
     else:
         runner.forward(batch(), LogProbs()).logprobs.sum().backward()

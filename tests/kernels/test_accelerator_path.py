@@ -11,12 +11,15 @@ from torch.nn.attention.varlen import varlen_attn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from hf_rlhf_trainers import DPOTrainer, PairwiseDataCollator, RewardTrainer, SFTDataCollator, SFTTrainer
+from hf_rlhf_trainers.forward.paths import ComputePath, Strategy
+from hf_rlhf_trainers.forward.probe import Findings, Probe
+from hf_rlhf_trainers.forward.readouts.base import LogitRule
 from hf_rlhf_trainers.kernels.attention import sdpa, varlen
 from hf_rlhf_trainers.kernels.attention.sdpa import AttentionSettings
 from hf_rlhf_trainers.packing.packed_batch import PackedBatch
 
 from .. import tiny
-from ..forward.test_fast_path import ROWS, batched, build, errors, make
+from ..forward.exactness import ROWS, batched, build, errors, make
 from ..naive_flash import naive_varlen, pretend_flash
 
 
@@ -151,7 +154,7 @@ def test_a_steps_operations_do_not_grow_with_the_batch(task, backend, monkeypatc
     elif backend == "flash":  # Counted as one operation, and not compared.
         pretend_flash(monkeypatch, lambda query, key, value, *_, **__: query * key.mean() * value.mean())
         monkeypatch.setattr(varlen, "_passes_test", lambda *_: True)
-        monkeypatch.setattr("hf_rlhf_trainers.forward.probe.Probe._tested_reason", lambda *_: None)
+        monkeypatch.setattr(Probe, "find", lambda *_: Findings(ComputePath(Strategy.PACKED), LogitRule()))
     few, many = (operations_of_a_step(task, examples).counts for examples in (20, 200))
     assert (few == many) == (backend != "loop"), many - few  # The CPU's loop over rows is the negative control.
 

@@ -27,6 +27,47 @@ def test_attention_equals_one_row_at_a_time(backend, window, monkeypatch):
                 torch.testing.assert_close(output[index[real]], expected.transpose(0, 1))
 
 
+def naive_attention(query, key, value, window=None, chunk=None, softcap=None, sinks=None):
+    """One row [tokens, heads, width], one query at a time."""
+    key, value, outputs = key.repeat_interleave(2, 1), value.repeat_interleave(2, 1), []
+    for at in range(len(query)):
+        first = max(at + 1 - (window or at + 1), at - at % chunk if chunk else 0)
+        logits = torch.einsum("hw,khw->hk", query[at], key[first : at + 1]) / query.shape[-1] ** 0.5
+        weights = (softcap * (logits / softcap).tanh() if softcap else logits).exp()
+        total = weights.sum(1) + (0 if sinks is None else sinks.exp())
+        outputs.append(torch.einsum("hk,khw->hw", weights / total[:, None], value[first : at + 1]))
+    return torch.stack(outputs)
+
+
+@pytest.mark.parametrize("backend", ["variable_length", "padded"])
+@pytest.mark.parametrize(
+    ("width", "has_sinks", "settings"),
+    [
+        (8, False, {"chunk": 3}),
+        (8, False, {"softcap": 0.7}),
+        (8, True, {}),
+        (8, True, {"window": 3}),
+        (8, True, {"softcap": 0.7, "window": 3}),
+        (512, False, {}),
+    ],
+)
+def test_chunks_caps_sinks_and_wide_heads_equal_the_naive_computation(backend, width, has_sinks, settings, monkeypatch):
+    monkeypatch.setenv("HF_RLHF_ATTENTION", backend)
+    monkeypatch.setattr(sdpa, "_CAPPED_TILE", 4)
+    for seed in range(6):
+        layout = PackedBatch(**tiny.padded(rows := tiny.random_rows(seed)))
+        inputs = [torch.randn(layout.input_ids.shape[1], heads, width, requires_grad=True) for heads in (4, 2, 2)]
+        sinks = torch.randn(4, requires_grad=True) if has_sinks else None
+        output = sdpa.attend(*inputs, layout, AttentionSettings(**settings, sinks=sinks))
+        paths = [index[: len(row)] for index, row in zip(layout.token_index, rows, strict=True) if row]
+        naive = [naive_attention(*(each[path] for each in inputs), **settings, sinks=sinks) for path in paths]
+        found, expected = (
+            (each, torch.autograd.grad(each.sin().sum(), inputs + [sinks] * has_sinks))
+            for each in (output[torch.cat(paths)], torch.cat(naive))
+        )
+        torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
+
+
 @pytest.mark.parametrize(
     "device",
     ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))],

@@ -39,7 +39,7 @@ def test_rewards_and_gradients_are_those_of_each_row_alone(kind):
         rewards = model(**batch)
         torch.testing.assert_close(rewards, expected, atol=1e-5, rtol=1e-5)
         assert tiny.relative_error(tiny.gradients(model, rewards.sin().sum()), gradients) < 1e-4
-    assert model.compute_path.fast == (kind in tiny.PACKABLE)
+    assert model.compute_path.fast == (kind in DECODERS)
 
 
 @pytest.mark.parametrize("adapter", [PromptTuningConfig, PrefixTuningConfig])

@@ -59,8 +59,8 @@ def naive_terms(name, model, rows, calls):
 
 
 @each_method
-@pytest.mark.parametrize(("kind", "fast"), [("llama", True), ("bloom", False)])
-def test_a_step_equals_the_loss_written_out_one_row_at_a_time(name, kind, fast):
+@pytest.mark.parametrize(("kind", "strategy"), [("llama", "packed"), ("bloom", "shared_projections")])
+def test_a_step_equals_the_loss_written_out_one_row_at_a_time(name, kind, strategy):
     calls = []
     options = {"reward_funcs": online.recording(calls)} if name == "reinforce" else {}
     trainer = build(name, base(kind), options, max_steps=1, per_device_train_batch_size=12, **SGD)
@@ -69,7 +69,7 @@ def test_a_step_equals_the_loss_written_out_one_row_at_a_time(name, kind, fast):
     loss = torch.cat(list(naive_terms(name, model, METHODS[name][2], calls))).mean()
     assert tiny.logged(trainer) == [pytest.approx(loss.item(), abs=1e-4)]
     assert tiny.relative_error(found, tiny.gradients(model, loss)) < 1e-4
-    assert trainer.compute_path.fast == fast
+    assert trainer.compute_path.strategy == strategy
 
 
 @pytest.mark.parametrize("name", ["weighted_preference", "weighted_token", "confident"])

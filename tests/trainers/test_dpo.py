@@ -76,7 +76,13 @@ FORMULAS = {
 
 
 @pytest.mark.parametrize(
-    ("kind", "name"), [*(("llama", name) for name in FORMULAS), ("bloom", "sigmoid"), ("t5", "ipo"), ("bart", "orpo")]
+    ("kind", "name"),
+    [
+        *(("llama", name) for name in FORMULAS),
+        *((kind, "sigmoid") for kind in tiny.STRATEGIES),
+        ("t5", "ipo"),
+        ("bart", "orpo"),
+    ],
 )
 def test_loss_gradients_and_metrics_equal_those_written_out_one_comparison_at_a_time(kind, name):
     rows, model = preferences(6), tiny.language_model(kind)
@@ -106,7 +112,7 @@ def test_loss_gradients_and_metrics_equal_those_written_out_one_comparison_at_a_
     assert tiny.relative_error({key: found[f"pretrained_model.{key}"] for key in expected}, expected) < 1e-4
     assert {key: evaluated[f"eval_{key}"] for key in metrics.expected} == metrics
     assert {key: tiny.logged(trainer, key)[0] for key in metrics.expected} == metrics
-    assert (trainer.compute_path.fast, bool(trainer.model.companions)) == (kind == "llama", not is_free)
+    assert (trainer.compute_path.fast, bool(trainer.model.companions)) == (kind not in ("t5", "bart"), not is_free)
 
 
 @pytest.mark.parametrize(

@@ -65,8 +65,8 @@ def naive_losses(model, row, args):
 
 
 @pytest.mark.parametrize("two_qs", [True, False])
-@pytest.mark.parametrize(("kind", "fast"), [("llama", True), ("opt", True), ("bloom", False), ("t5", False)])
-def test_a_step_equals_ilql_written_out_one_action_at_a_time(kind, fast, two_qs):
+@pytest.mark.parametrize("kind", ["llama", "opt", "qwen3_5_text", "bloom", "t5"])
+def test_a_step_equals_ilql_written_out_one_action_at_a_time(kind, two_qs):
     model = with_distinct_targets((Seq2Seq if kind == "t5" else Causal).from_pretrained(base(kind), two_qs=two_qs))
     before, recorder = copy.deepcopy(model), tiny.GradientRecorder()
     settings = {"gamma": 0.9, "tau": 0.8, "cql_coef": 0.3, "awac_coef": 0.6, "awac_beta": 0.5, "max_grad_norm": 0.0}
@@ -76,7 +76,7 @@ def test_a_step_equals_ilql_written_out_one_action_at_a_time(kind, fast, two_qs)
     loss = torch.stack(
         [each for row in trainer.train_dataset for each in naive_losses(before, row, trainer.args)]
     ).mean()
-    assert (tiny.logged(trainer), trainer.compute_path.fast) == (pytest.approx([loss.item()], rel=1e-5), fast)
+    assert (tiny.logged(trainer), trainer.compute_path.fast) == (pytest.approx([loss.item()], rel=1e-5), kind != "t5")
     assert tiny.relative_error(recorder.steps[0], tiny.gradients(before, loss)) < 1e-4
     assert len(model.ilql_heads.q_heads) == 1 + two_qs
 

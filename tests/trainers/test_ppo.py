@@ -72,8 +72,8 @@ def naive_pass(model, critic, prompt, ids, temperature):
 
 
 @pytest.mark.parametrize("has_critic", [False, True])
-@pytest.mark.parametrize(("kind", "fast"), [("llama", True), ("granite", True), ("bloom", False), ("t5", False)])
-def test_two_steps_equal_ppo_written_out_one_episode_at_a_time(kind, fast, has_critic):
+@pytest.mark.parametrize("kind", ["llama", "granite", "qwen3_5_text", "bloom", "t5"])
+def test_two_steps_equal_ppo_written_out_one_episode_at_a_time(kind, has_critic):
     calls, other = [], base(kind, "other", initializer_range=0.2, initializer_factor=0.5)
     options = {"reward_funcs": recording(calls), "ref_model": other, "value_model": base(kind) if has_critic else None}
     settings = {"temperature": 0.7, "gamma": 0.9, "lam": 0.8, "kl_coef": 0.3, "entropy_coef": 0.05, "vf_coef": 0.4}
@@ -86,7 +86,7 @@ def test_two_steps_equal_ppo_written_out_one_episode_at_a_time(kind, fast, has_c
     model = copy.deepcopy(trainer.model).eval()
     critic, reference = model.companions._modules.get("critic"), type(model).from_pretrained(other)
     found = gradients(trainer)
-    assert trainer.compute_path.fast == fast
+    assert trainer.compute_path.fast == (kind != "t5")
 
     (call,) = calls
     episodes = [

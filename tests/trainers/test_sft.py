@@ -43,12 +43,12 @@ def test_it_is_a_seq2seq_trainer_with_the_stock_arguments_in_the_stock_order():
     assert set(inspect.signature(Trainer).parameters) <= set(inspect.signature(SFTTrainer).parameters)
 
 
-@pytest.mark.parametrize("kind", [*tiny.PACKABLE, "bloom", "t5", "bart"])
+@pytest.mark.parametrize("kind", [*tiny.PACKABLE, *tiny.STRATEGIES, "t5", "bart"])
 @pytest.mark.parametrize("settings", [{}, {"label_smoothing_factor": 0.1}])
 def test_a_trainer_script(kind, settings):
     ours = script(SFTTrainer, kind, settings)
     assert_same_numbers(ours, script(Trainer, kind, settings))
-    assert ours.compute_path.fast == (kind in tiny.PACKABLE)
+    assert ours.compute_path.fast == (kind not in ("t5", "bart"))
 
 
 @pytest.mark.parametrize("kind", ["llama", "t5"])

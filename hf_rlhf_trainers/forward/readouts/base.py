@@ -2,26 +2,39 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
-from ...data.batches import TokenBatch
+from ...data.batches import TokenBatch, decoder_mask, token_mask
 from ...distributed.collectives import all_reduce_max
 from ...distributed.sharding import has_shards
 from ...introspection import Model, decoder_start, first_position, forward_parameters, virtual_tokens
 from ...packing.packed_batch import PackedBatch
 from ...packing.padding import padding_last
+from ...packing.token_index import TokenIndex
 from ..attention import AttentionBackend, packed_inputs
-from ..patching import HeadPatch, patch_backward, patch_pass
+from ..patching import HeadPatch, LayerPatches, Wrapper
 
 if TYPE_CHECKING:
     from ..probe import Probe
 
 Result = TypeVar("Result")
+
+
+class LogitRule(NamedTuple):
+    """What a language model does to its head's output: it multiplies by `scale`, and may then apply a soft `cap`."""
+
+    scale: float = 1.0
+    cap: float | None = None
+
+    def __call__(self, logits: Tensor) -> Tensor:
+        logits = logits if self.scale == 1.0 else logits * self.scale
+        return logits if self.cap is None else torch.tanh(logits / self.cap) * self.cap
 
 
 @dataclass(frozen=True)
@@ -31,11 +44,21 @@ class ModelCall:
     Attributes:
         forward: Calls it through whatever DDP, DeepSpeed or FSDP put around it.
         in_lockstep: Whether other processes run the model too, and so must call its modules as often as this one.
+        logits: The model's rule, if its logits can be formed at labels alone.
+        pads_right: Whether `forward` saves work only on rows that are padded on the right.
+        shares_prefixes: Whether `forward` computes the same for rows that start alike.
     """
 
     model: Model
     forward: Callable[..., Any]
     in_lockstep: bool = False
+    logits: LogitRule | None = None
+    pads_right: bool = False
+    shares_prefixes: bool = False
+
+    def for_any_process(self, holds: bool, device: torch.device) -> bool:
+        """Whether that `holds` here or elsewhere, if all processes must call the model's modules alike."""
+        return bool(all_reduce_max(holds, device)) if self.in_lockstep and has_shards(self.model) else holds
 
     def sized_for(self, module: nn.Module, tokens: int, device: torch.device) -> int:
         """The number of tokens to chunk for, such that every process calls a sharded `module` equally often."""
@@ -49,9 +72,13 @@ class ModelCall:
         for name, value in inputs.items():
             if isinstance(value, Tensor) and value.shape == mask.shape and not name.startswith("decoder_"):
                 inputs[name] = padding_last(value, mask)
-        if "use_cache" in forward_parameters(self.model) and not virtual_tokens(self.model):
-            inputs["use_cache"] = False
-        return inputs
+        return inputs | self.without_cache
+
+    @property
+    def without_cache(self) -> dict[str, object]:
+        """The keyword that spares a pass its cache, if the model can do without one."""
+        takes_it = "use_cache" in forward_parameters(self.model) and not virtual_tokens(self.model)
+        return {"use_cache": False} if takes_it else {}
 
     def left_padded_positions(self, batch: TokenBatch) -> dict[str, Tensor]:
         """Count positions from each row's first token, as `generate` and the fast path do."""
@@ -68,15 +95,40 @@ class PackedPass:
     call: ModelCall
     tokens: PackedBatch
     attention: AttentionBackend
+    wrappers: Mapping[nn.Module, Wrapper] = field(default_factory=dict)
     more_inputs: Mapping[str, object] = field(default_factory=dict)
+
+    def distinct(self, states: Tensor) -> Tensor:
+        """[1, N, ...] from `states` as the model has them."""
+        return states
 
     def run(self, head: HeadPatch | None = None, **keywords: object) -> Mapping[str, Tensor]:
         """Return the model's output, or with a `head` what that reads."""
-        inputs = {**packed_inputs(self.tokens, self.attention), **self.more_inputs, **keywords}
-        with patch_pass(self.call.model, self.tokens, head):
-            output = self.call.forward(**inputs)
-        patch_backward(self.call.model, [value for value in output.values() if isinstance(value, Tensor)])
-        return output
+        model, length = self.call.model, self.tokens.input_ids.shape[1]
+        inputs = {**packed_inputs(model, self.tokens, self.attention), **self.more_inputs, **keywords}
+        with self.tokens.drawing(), nullcontext() if head is None else head.applied(model, length):
+            return LayerPatches(model, self.wrappers, packs=True).call(self.call.forward, **inputs)
+
+
+class PaddedPass:
+    """A padded pass of these `inputs`, whose head gets the `batch`'s distinct tokens, as it would in a packed one."""
+
+    def __init__(self, call: ModelCall, batch: TokenBatch, inputs: Mapping[str, Any]) -> None:
+        self.call, self._inputs = call, inputs
+        ids, mask, places = batch.input_ids, batch.attention_mask, token_mask(inputs)
+        if batch.encoder_decoder:
+            ids, mask, places = batch.labels, decoder_mask(batch.inputs), decoder_mask(batch.inputs)
+        self.tokens = PackedBatch(ids, mask, call.shares_prefixes)
+        self._index = TokenIndex.of(self.tokens.token_index[mask], places, self.tokens.input_ids.shape[1])
+
+    def distinct(self, states: Tensor) -> Tensor:
+        """[1, N, ...] from `states` as the model has them. Prompt tuning puts its own tokens in front."""
+        return self._index.gather(states[:, states.shape[1] - self._index.tokens.shape[1] :])
+
+    def run(self, head: HeadPatch) -> Mapping[str, Tensor]:
+        """Return what the `head` reads."""
+        with head._replace(forward=lambda states: head.forward(self.distinct(states))).applied(self.call.model, 1):
+            return self.call.forward(**{**self._inputs, "return_dict": True})
 
 
 class Readout(ABC, Generic[Result]):
@@ -93,17 +145,24 @@ class Readout(ABC, Generic[Result]):
         return None
 
     @abstractmethod
-    def from_packed(self, packed: PackedPass, batch: TokenBatch) -> Result:
+    def from_tokens(self, packed: PackedPass, batch: TokenBatch) -> Result:
         """Run the batch's distinct tokens."""
 
     def from_padded(self, call: ModelCall, batch: TokenBatch) -> Result:
         """Run the batch as the model itself would."""
         raise NotImplementedError(f"{type(self).__name__} needs a packed pass.")
 
+    def sample(self, model: Model, batch: TokenBatch) -> TokenBatch:
+        """The batch to test the model with, given the usual one."""
+        return batch
+
     def check_head(self, probe: "Probe") -> None:
-        """Make a padded pass and then a packed one, and `require` that the model uses its head as this assumes."""
+        """Make one padded pass, and `require` that the model uses its head as `from_tokens` assumes."""
         self.from_padded(probe.call, probe.batch)
-        probe.run_packed(self)
+
+    def check_result(self, probe: "Probe", run: Callable[[], Result]) -> None:
+        """`run` a strategy, last of all, and `require` whatever its final states do not show."""
+        run()
 
     def allows_padding(self, probe: "Probe") -> bool:
         """Whether the result of a padded batch will do, or its rows have to run one by one."""
@@ -114,9 +173,11 @@ class Readout(ABC, Generic[Result]):
 
     def fallback_reason(self, batch: TokenBatch) -> str | None:
         """Why this batch must run padded even on a model that can be packed, or None."""
-        return f"the batch holds {', '.join(sorted(batch.extra_inputs))}" if batch.extra_inputs else None
+        extras = sorted(batch.extra_inputs.keys() - {"decoder_input_ids", "decoder_attention_mask"})
+        return f"the batch holds {', '.join(extras)}" if extras else None
 
 
 def decoder_inputs(model: Model, labels: Tensor) -> Tensor:
-    """[rows, 1 + length] an encoder-decoder's start token, and then its `labels`, with 0 at padding."""
-    return pad(labels.clamp(min=0), (1, 0), value=decoder_start(model))
+    """[rows, 1 + length] an encoder-decoder's start token, and then its `labels`, with its pad token for -100."""
+    pad_id = getattr(model.config, "pad_token_id", None) or 0
+    return pad(labels.masked_fill(labels < 0, pad_id), (1, 0), value=decoder_start(model))

@@ -1,7 +1,8 @@
-"""What is read from a language model's vocabulary projection, which a packed pass runs only where a label is."""
+"""What is read from a language model's vocabulary projection, which runs only where a label is."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -9,8 +10,8 @@ from torch import Tensor, nn
 from transformers.trainer_pt_utils import LabelSmoother
 from transformers.utils import ModelOutput
 
-from ...data.batches import TokenBatch
-from ...introspection import Model, is_language_model, text_config, unwrap_peft
+from ...data.batches import TokenBatch, decoder_mask
+from ...introspection import Model, is_language_model, text_config, unwrap_peft, virtual_tokens
 from ...kernels.cross_entropy import IGNORE_INDEX, chunked_cross_entropy, linear_cross_entropy, row_nll
 from ...kernels.log_probs import chunked_log_probs
 from ...packing.packed_batch import PackedBatch
@@ -20,7 +21,10 @@ from ..hooks import last_hidden_state
 from ..patching import HeadPatch
 from ..probe import Probe
 from ..router_loss import packed_router_loss
-from .base import ModelCall, PackedPass, Readout, Result, decoder_inputs
+from .base import LogitRule, ModelCall, PackedPass, PaddedPass, Readout, Result, decoder_inputs
+
+_TINY, _HUGE = 2.0**-20, 2.0**40  # Logits that show a scale and a soft cap.
+_NOT_FOR_TILES = ("shift_labels", "logits_to_keep", "decoder_inputs_embeds")
 
 
 @dataclass(frozen=True)
@@ -54,8 +58,8 @@ class SummedLoss(NamedTuple):
     Attributes:
         total: The loss summed over the labels.
         router_loss: A mixture of experts' weighted auxiliary loss, if that is not in `total`; or else 0.
-        row_nll: [rows] each row's negative log-likelihood without gradient, from a packed pass.
-        output: The model's output, from a padded pass.
+        row_nll: [rows] each row's negative log-likelihood without gradient, unless there is an `output`.
+        output: The model's output, if it computed the loss itself.
     """
 
     total: Tensor
@@ -74,31 +78,51 @@ class _LanguageReadout(Readout[Result]):
         return super().fallback_reason(batch) or batch.irregularity
 
     def check_head(self, probe: Probe) -> None:
-        self._check_logits_and_loss(probe)
-        probe.run_packed(self)
+        rule, _ = self._measure_head(probe)
+        probe.require(rule is not None, "it changes its logits after the vocabulary projection")
+        probe.call = replace(probe.call, logits=rule)
 
-    def _check_logits_and_loss(self, probe: Probe) -> Tensor:
-        """Make a padded pass, and return its router loss."""
-        model, batch, planted = probe.call.model, probe.batch, []
+    def _measure_head(self, probe: Probe) -> tuple[LogitRule | None, ModelOutput]:
+        """Make a padded pass with logits of our own. Return the rule that explains the model's, and its output."""
+        planted = []
 
         def plant_logits(_head: nn.Module, _inputs: object, logits: Tensor) -> Tensor:
             # An untrained model's own logits are too small to show a soft cap or an extra term in the loss.
-            wave = 40 * torch.arange(logits.shape[-1], device=logits.device).sin()
-            planted.append(wave.to(logits.dtype).expand_as(logits))
+            tokens, places = (torch.arange(logits.shape[dim], device=logits.device) for dim in (-1, -2))
+            planted.append((40 * (tokens + places[:, None]).sin()).expand_as(logits).clone())
+            planted[0][1, -1, :2] = planted[0].new_tensor([_TINY, _HUGE])  # At padding.
             return planted[0].clone()
 
-        with _projection(model).register_forward_hook(plant_logits, prepend=True):
-            output = probe.call.forward(**batch.inputs, use_cache=False, return_dict=True)
+        with _projection(probe.call.model).register_forward_hook(plant_logits, prepend=True):
+            output = probe.call.forward(**probe.batch.inputs, **probe.call.without_cache, return_dict=True)
         logits = output.logits.float()
-        expected, rounding = _finish(model, planted[0]).float().to(logits.device), torch.finfo(planted[0].dtype).eps
-        is_same = logits.shape == expected.shape and torch.allclose(logits, expected, rtol=4 * rounding, atol=1e-4)
-        probe.require(is_same, "it changes its logits after the vocabulary projection")
+        if not planted or logits.shape != planted[0].shape:
+            return None, output
+        tiny, huge = logits[1, -1, :2].tolist()
+        rule = LogitRule(1.0 if math.isclose(tiny, _TINY, rel_tol=1e-6) else tiny / _TINY, huge if huge < 1e6 else None)
+        return rule if torch.allclose(logits, rule(planted[0]).to(logits), rtol=1e-5, atol=1e-4) else None, output
 
-        router_loss = _router_loss(model, output, logits.device)
-        loss = row_nll(logits, batch.targets).sum() / batch.loss_mask.sum() + router_loss
-        is_same_loss = torch.isclose(output.loss.float(), loss, rtol=1e-5)
-        probe.require(is_same_loss, "its loss is not the next-token cross-entropy")
-        return router_loss
+    def _tiled_pass(self, call: ModelCall, batch: TokenBatch, moves_padding: bool) -> PaddedPass | None:
+        """A padded pass that forms logits at labels alone, unless that could change the result."""
+        if call.logits is None or self.needs_model_output:
+            return None
+        is_regular = batch.inputs.get("labels") is not None and not batch.irregularity
+        # A learnt prompt's last token predicts a row's first label.
+        is_regular = is_regular and not (virtual_tokens(call.model) and (batch.labels[:, 0] != IGNORE_INDEX).any())
+        is_regular = is_regular and batch.extra_inputs.keys().isdisjoint(_NOT_FOR_TILES)
+        if call.for_any_process(not is_regular, batch.device):
+            return None
+        given = {name: each for name, each in batch.inputs.items() if name != "labels" and each is not None}
+        inputs = given | call.without_cache
+        if moves_padding:
+            inputs = call.right_padded(batch)
+        elif not self.fallback_reason(batch):
+            inputs |= call.left_padded_positions(batch)
+        if batch.encoder_decoder:
+            inputs.setdefault("decoder_input_ids", decoder_inputs(call.model, batch.labels)[:, :-1])
+        if batch.encoder_decoder and call.pads_right:  # Without labels, nothing else says where its padding is.
+            inputs.setdefault("decoder_attention_mask", decoder_mask(batch.inputs).long())
+        return PaddedPass(call, batch, inputs)
 
 
 @dataclass(frozen=True)
@@ -113,28 +137,37 @@ class LogProbs(_LanguageReadout[TokenOutputs]):
     temperature: float = 1.0
     entropy_gradient: bool = False
 
+    def sample(self, model: Model, batch: TokenBatch) -> TokenBatch:
+        decoder = {"decoder_input_ids": decoder_inputs(model, batch.labels)[:, :-1]} if batch.encoder_decoder else {}
+        return replace(batch, inputs={**batch.inputs, **decoder})
+
     def accept(self, model: Model, batch: TokenBatch) -> None:
         if "shift_labels" in batch.inputs:
             raise ValueError("A loss on log-probabilities reads `labels`, so leave `shift_labels` out of the batch.")
 
-    def from_packed(self, packed: PackedPass, batch: TokenBatch) -> TokenOutputs:
+    def from_tokens(self, packed: PackedPass | PaddedPass, batch: TokenBatch) -> TokenOutputs:
         model, places = packed.call.model, packed.tokens.token_index[batch.has_target]
         head, token_ids = _projection(model), batch.targets[batch.has_target]
-        project, sized_for = head.forward, packed.call.sized_for(head, len(places), batch.device)
+        project, finish = head.forward, packed.call.logits or LogitRule()
+        sized_for = packed.call.sized_for(head, len(places), batch.device)
 
         def labelled(states: Tensor) -> Tensor:
             return states.squeeze(0).index_select(0, places.to(states.device))
 
         def score(states: Tensor) -> Tensor:
             settings = (token_ids, self.temperature, self.entropy_gradient, sized_for)
-            return chunked_log_probs(labelled(states), lambda chunk: _finish(model, project(chunk)), *settings)
+            return chunked_log_probs(labelled(states), lambda chunk: finish(project(chunk)), *settings)
+
+        def read(scores: Tensor, _output: ModelOutput) -> dict[str, Tensor]:
+            return {"scores": scores, "states": labelled(packed.distinct(read_states()))}
 
         with last_hidden_state(unwrap_peft(model)) as read_states:
-            patch = HeadPatch(head, score, lambda scores, _: {"scores": scores, "states": labelled(read_states())})
-            output = packed.run(patch)
+            output = packed.run(HeadPatch(head, score, read))
         return _token_outputs(batch, output["scores"], token_ids, output["states"])
 
     def from_padded(self, call: ModelCall, batch: TokenBatch) -> TokenOutputs:
+        if (tiled := self._tiled_pass(call, batch, moves_padding=True)) is not None:
+            return self.from_tokens(tiled, batch)
         inputs, places, token_ids = call.right_padded(batch), batch.has_target, batch.targets[batch.has_target]
         if batch.encoder_decoder:
             inputs.setdefault("decoder_input_ids", decoder_inputs(call.model, batch.labels)[:, :-1])
@@ -150,7 +183,7 @@ class LogProbs(_LanguageReadout[TokenOutputs]):
 
 @dataclass(frozen=True)
 class CrossEntropy(_LanguageReadout[SummedLoss]):
-    """Reads the model's own loss, whose gradient a packed pass forms in one go with it.
+    """Reads the model's own loss, whose gradient is formed in one go with it.
 
     Attributes:
         count: What the model's mean is a mean over. By default the labels that something predicts.
@@ -163,11 +196,17 @@ class CrossEntropy(_LanguageReadout[SummedLoss]):
     takes_count: bool = False
     needs_model_output: bool = False
 
-    def from_packed(self, packed: PackedPass, batch: TokenBatch) -> SummedLoss:
-        model, tokens, labels = packed.call.model, packed.tokens, batch.labels
-        rows, columns = (labels[:, 1:] != IGNORE_INDEX).nonzero(as_tuple=True)
+    def fallback_reason(self, batch: TokenBatch) -> str | None:
+        reason = super().fallback_reason(batch)
+        if reason is None and batch.encoder_decoder and not batch.attention_mask[:, 0].all():
+            return "the encoder's input is padded on the left"  # Its positions count that padding, in `generate` too.
+        return reason
+
+    def from_tokens(self, packed: PackedPass | PaddedPass, batch: TokenBatch) -> SummedLoss:
+        model, tokens, finish = packed.call.model, packed.tokens, packed.call.logits or LogitRule()
+        rows, columns = batch.has_target.nonzero(as_tuple=True)
         # Rows that share a token and its label share that projection too.
-        keys = tokens.token_index[rows, columns] << 32 | labels[rows, columns + 1]
+        keys = tokens.token_index[rows, columns] << 32 | batch.targets[rows, columns]
         keys, label_to_key, counts = keys.unique(return_inverse=True, return_counts=True)
         is_held, places = tokens.held(keys >> 32)
         targets, counts = (keys & 0xFFFFFFFF)[is_held], counts[is_held]
@@ -176,11 +215,11 @@ class CrossEntropy(_LanguageReadout[SummedLoss]):
 
         # FSDP gives a module a subclass of its own.
         is_linear = type(head).forward is nn.Linear.forward and "forward" not in vars(head)
-        is_bare, project = is_linear and _logit_settings(model) == (1.0, None), head.forward
+        is_bare, project = is_linear and finish == LogitRule(), head.forward
         sized_for = 0 if is_bare else packed.call.sized_for(head, len(targets), batch.device)
 
         def logits(chunk: Tensor) -> Tensor:
-            return _finish(model, project(chunk))
+            return finish(project(chunk))
 
         def summed_loss(states: Tensor) -> Tensor:
             states = states.squeeze(0).index_select(0, places.to(states.device))
@@ -196,11 +235,13 @@ class CrossEntropy(_LanguageReadout[SummedLoss]):
             return {"total": total.to(batch.device), "router_loss": _router_loss(model, output, batch.device, tokens)}
 
         output = packed.run(HeadPatch(head, summed_loss, read))
-        by_row = token_nll.new_zeros(len(labels)).index_add_(0, rows, tokens.summed(token_nll)[label_to_key])
+        by_row = token_nll.new_zeros(len(batch.labels)).index_add_(0, rows, tokens.summed(token_nll)[label_to_key])
         router_loss = torch.zeros_like(output["router_loss"]) if smoothing else output["router_loss"]
         return SummedLoss(tokens.summed(output["total"]), router_loss, by_row)
 
     def from_padded(self, call: ModelCall, batch: TokenBatch) -> SummedLoss:
+        if (tiled := self._tiled_pass(call, batch, call.pads_right)) is not None:
+            return self.from_tokens(tiled, batch)
         count = batch.has_target.sum() if self.count is None else self.count
         positions = {} if self.fallback_reason(batch) else call.left_padded_positions(batch)
         inputs, items = {**batch.inputs, **positions}, count.clamp(min=1)
@@ -217,9 +258,23 @@ class CrossEntropy(_LanguageReadout[SummedLoss]):
         return SummedLoss(torch.where(count > 0, mean, 0) * count, torch.zeros_like(mean), output=output)
 
     def check_head(self, probe: Probe) -> None:
-        padded, packed = self._check_logits_and_loss(probe).float(), probe.run_packed(self).router_loss.float()
-        is_same = torch.isclose(packed, padded, rtol=probe.tolerance)
-        probe.require(is_same, "its load-balancing loss does not weigh tokens by the attention mask")
+        (rule, output), batch = self._measure_head(probe), probe.batch
+        logits, own_loss = output["logits"][:, -batch.labels.shape[1] :].float(), output["loss"].float()
+        probe.router_loss = _router_loss(probe.call.model, output, logits.device).float()
+        probe.needs_padding = not probe.holds(own_loss.abs() < 1e6)  # It has read the huge logit.
+        loss = row_nll(logits, batch.targets).sum() / batch.has_target.sum() + probe.router_loss
+        probe.require(torch.isclose(own_loss, loss, rtol=1e-5), "its loss is not the next-token cross-entropy")
+        probe.require(rule is not None, "it changes its logits after the vocabulary projection")
+        probe.call = replace(probe.call, logits=rule)
+
+    def check_result(self, probe: Probe, run: Callable[[], SummedLoss]) -> None:
+        if probe.call.logits is not None:
+            is_same = torch.isclose(run().router_loss.float(), probe.router_loss, rtol=probe.tolerance)
+            probe.require(is_same, "its load-balancing loss does not weigh tokens by the attention mask")
+        else:
+            expected = self.from_padded(probe.call, probe.batch).total
+            is_same = torch.isclose(run().total, expected, rtol=probe.tolerance / 100)
+            probe.require(is_same, "its loss depends on padding")
 
 
 def _token_outputs(batch: TokenBatch, scores: Tensor, token_ids: Tensor, states: Tensor) -> TokenOutputs:
@@ -233,19 +288,6 @@ def _by_row(values: Tensor, mask: Tensor) -> Tensor:
 
 def _projection(model: Model) -> Any:
     return unwrap_peft(model).get_output_embeddings()
-
-
-def _logit_settings(model: Model) -> tuple[float, float | None]:
-    """The scale and soft cap that the config puts after the head. The test of the model confirms them."""
-    config = text_config(model)
-    scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
-    return scale, getattr(config, "final_logit_softcapping", None)
-
-
-def _finish(model: Model, logits: Tensor) -> Tensor:
-    scale, cap = _logit_settings(model)
-    logits = logits if scale == 1.0 else logits * scale
-    return logits if cap is None else torch.tanh(logits / cap) * cap
 
 
 def _router_loss(model: Model, output: ModelOutput, device: torch.device, tokens: PackedBatch | None = None) -> Tensor:

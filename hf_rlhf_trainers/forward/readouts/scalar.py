@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedTokenizerBase
 
-from ...data.batches import TokenBatch
+from ...data.batches import TokenBatch, decoder_mask
 from ...introspection import Model, check_token_ids, is_encoder_decoder, is_language_model, unwrap_peft, virtual_tokens
 from ...packing.padding import at_last_token, in_place_of, padding_last
 from ...wrapper import ModelWrapper
@@ -16,7 +16,7 @@ from ..pad_token import PadKeeper
 from ..patching import HeadPatch
 from ..probe import Probe
 from ..runner import ModelRunner
-from ..strategies import padded, row_by_row
+from ..strategies.padded import padded, row_by_row
 from .base import ModelCall, PackedPass, Readout, decoder_inputs
 
 
@@ -34,11 +34,14 @@ class _ScoreReadout(Readout[Tensor]):
         if self.pad_keeper is not None:
             self.pad_keeper.see(at_last_token(batch.input_ids, batch.attention_mask).tolist())
 
+    def sample(self, model: Model, batch: TokenBatch) -> TokenBatch:
+        input_ids, mask = batch.input_ids, batch.inputs["attention_mask"]
+        if batch.encoder_decoder and isinstance(eos := getattr(model.config, "eos_token_id", None), int):
+            input_ids = input_ids.scatter(1, mask.sum(1, keepdim=True) - 1, eos)  # Stock classifiers need an EOS.
+        return replace(batch, inputs={"input_ids": input_ids, "attention_mask": mask})
+
     def allows_padding(self, probe: Probe) -> bool:
         model, batch = probe.call.model, probe.batch
-        if is_encoder_decoder(model) and isinstance(eos := getattr(model.config, "eos_token_id", None), int):
-            last = batch.attention_mask.sum(1, keepdim=True) - 1  # Stock classifiers refuse rows without an EOS.
-            batch = replace(batch, inputs={**batch.inputs, "input_ids": batch.input_ids.scatter(1, last, eos)})
         with evaluating(model):
             together, alone = padded(probe.call, batch, self), row_by_row(probe.call, batch, self)
         # A new head gives all rows much the same score, and rounding follows the size of that score.
@@ -55,7 +58,7 @@ class ClassifierScores(_ScoreReadout):
     def head(self, model: Model) -> nn.Module | None:
         return getattr(unwrap_peft(model), "score", None)
 
-    def from_packed(self, packed: PackedPass, batch: TokenBatch) -> Tensor:
+    def from_tokens(self, packed: PackedPass, batch: TokenBatch) -> Tensor:
         head = unwrap_peft(packed.call.model).get_submodule("score")
         last = at_last_token(packed.tokens.token_index, batch.attention_mask)
 
@@ -69,13 +72,15 @@ class ClassifierScores(_ScoreReadout):
         return (output["logits"] if isinstance(output, Mapping) else output[0])[:, 0].float()
 
     def check_head(self, probe: Probe) -> None:
-        head, mask, outputs = unwrap_peft(probe.call.model).get_submodule("score"), probe.batch.attention_mask, []
+        head, mask, outputs = self.head(probe.call.model), probe.batch.attention_mask, []
+        if head is None:
+            return super().check_head(probe)
         with head.register_forward_hook(lambda _head, _inputs, output: outputs.append(output)):
             scores = self.from_padded(probe.call, probe.batch)
         token_scores = outputs[0][..., 0].float().to(scores.device)
         is_same = token_scores.shape == mask.shape and torch.equal(scores, at_last_token(token_scores, mask))
         probe.require(is_same, "its score is not its head's output at the last token")
-        probe.run_packed(self)
+        return None
 
     def allows_padding(self, probe: Probe) -> bool:
         if virtual_tokens(probe.call.model) and self.head(probe.call.model) is not None:
@@ -93,7 +98,14 @@ class Values(_ScoreReadout):
     def head(self, model: Model) -> nn.Module | None:
         return getattr(model, "head", None)
 
-    def from_packed(self, packed: PackedPass, batch: TokenBatch) -> Tensor:
+    def sample(self, model: Model, batch: TokenBatch) -> TokenBatch:
+        inputs = dict(super().sample(model, batch).inputs)
+        if batch.encoder_decoder:
+            inputs["decoder_input_ids"] = decoder_inputs(model, batch.labels)[:, :-1]
+            inputs["decoder_attention_mask"] = decoder_mask(batch.inputs).long()
+        return replace(batch, inputs=inputs)
+
+    def from_tokens(self, packed: PackedPass, batch: TokenBatch) -> Tensor:
         values = packed.tokens.joined(packed.run(values_only=True)["value"].to(batch.device))
         return values[0, packed.tokens.token_index].masked_fill(~batch.attention_mask, 0)
 
@@ -105,6 +117,7 @@ class Values(_ScoreReadout):
             inputs["decoder_attention_mask"] = padding_last(valued.long(), valued)
         elif is_encoder_decoder(call.model):
             inputs["decoder_input_ids"] = decoder_inputs(call.model, torch.as_tensor(inputs["input_ids"]))[:, :-1]
+            inputs["decoder_attention_mask"] = inputs["attention_mask"]
         return in_place_of(valued, call.forward(**inputs, values_only=True)["value"].to(batch.device))
 
 

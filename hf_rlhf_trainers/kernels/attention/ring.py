@@ -21,7 +21,9 @@ from .varlen import computing_dtype
 
 def ring_attention(query: Tensor, key: Tensor, value: Tensor, packed: RingSlice, settings: AttentionSettings) -> Tensor:
     """`attend` for a slice: [n, heads, width] each, giving [n, heads, value width]."""
-    window, scale, dropout = settings
+    window, scale, dropout, *_ = settings
+    if not settings.is_plain(packed):
+        raise ValueError("Ring attention has no soft cap, sinks or chunks, and this model uses one of them.")
     if dropout:
         raise ValueError(f"Ring attention has no attention dropout, and the model's is {dropout}. Set it to 0.")
     dtype = computing_dtype(query)

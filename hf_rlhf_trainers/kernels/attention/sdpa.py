@@ -6,20 +6,39 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad, scaled_dot_product_attention
+from torch.nn.functional import dropout, pad, scaled_dot_product_attention
+from torch.utils.checkpoint import checkpoint
 
 from ...packing.packed_batch import PackedBatch
 from .varlen import flash_attention, flash_takes
 
 BACKEND_VARIABLE = "HF_RLHF_ATTENTION"
+_CAPPED_TILE = 1024
 
 
 class AttentionSettings(NamedTuple):
-    """How many tokens a token sees if not all, the logits' factor if not 1 / sqrt(width), and the weights' dropout."""
+    """What a layer asks of causal attention.
+
+    Attributes:
+        window: A token sees only this many tokens, itself included.
+        scale: The factor on the logits; by default 1 / sqrt(width).
+        dropout: The dropout probability of the weights.
+        chunk: A token sees only those in its own chunk of this many positions.
+        softcap: Logits are kept within this size by a tanh.
+        sinks: [heads] one more logit in each softmax, which has no value.
+    """
 
     window: int | None = None
     scale: float | None = None
     dropout: float = 0.0
+    chunk: int | None = None
+    softcap: float | None = None
+    sinks: Tensor | None = None
+
+    def is_plain(self, packed: PackedBatch) -> bool:
+        """Whether a causal mask and a window are all that these rows need."""
+        is_chunked = self.chunk is not None and self.chunk < max(segment.length for segment in packed.segments)
+        return not is_chunked and self.softcap is None and self.sinks is None
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, packed: PackedBatch, settings: AttentionSettings) -> Tensor:
@@ -29,7 +48,7 @@ def attend(query: Tensor, key: Tensor, value: Tensor, packed: PackedBatch, setti
     """
     # A CPU pays for padded work, and an accelerator for kernel launches.
     if (backend := selected_backend()) is None:
-        is_ragged = query.device.type == "cpu" or flash_takes(query, key, value, settings.dropout)
+        is_ragged = query.device.type == "cpu" or _flash_serves(query, key, value, packed, settings)
         backend = variable_length if is_ragged else padded
     return backend(query, key, value, packed, settings)
 
@@ -49,7 +68,7 @@ def variable_length(
     if packed.ragged_rows is not None:
         rows = packed.ragged_rows.to(key.device)
         key, value = key.index_select(0, rows), value.index_select(0, rows)
-    if flash_takes(query, key, value, settings.dropout):
+    if _flash_serves(query, key, value, packed, settings):
         return flash_attention(query, key, value, packed, settings.window, settings.scale)
     lengths = [segment.length for segment in packed.segments]
     added = [segment.length - segment.shared for segment in packed.segments]
@@ -60,27 +79,36 @@ def variable_length(
 
 def padded(query: Tensor, key: Tensor, value: Tensor, packed: PackedBatch, settings: AttentionSettings) -> Tensor:
     """One call on right-padded rows, where causality alone hides the padding."""
-    rows, slots = (index.to(query.device) for index in packed.padded_rows)
-    query, key, value = (each.index_select(0, rows.flatten()).unflatten(0, rows.shape) for each in (query, key, value))
-    return _causal_attention(query, key, value, settings).flatten(0, 1).index_select(0, slots)
+    index = packed.row_index
+    query, key, value = (index.expand(each[None]) for each in (query, key, value))
+    return index.gather(_causal_attention(query, key, value, settings))[0]
+
+
+def _flash_serves(query: Tensor, key: Tensor, value: Tensor, packed: PackedBatch, settings: AttentionSettings) -> bool:
+    return settings.is_plain(packed) and flash_takes(query, key, value, settings.dropout)
 
 
 def _causal_attention(query: Tensor, key: Tensor, value: Tensor, settings: AttentionSettings) -> Tensor:
     """Attention on [rows, tokens, heads, width], where the queries belong to the last tokens of each row."""
-    (window, scale, dropout), queries, length = settings, query.shape[1], key.shape[1]
-    windowed = window is not None and window < length
-    mask = None
-    if windowed or 2 * queries < length:
-        positions = torch.arange(length, device=query.device)
-        distance = positions[-queries:, None] - positions
-        mask = (distance >= 0) & (distance < (window or length))
-    elif queries < length:
+    queries, length, value_width = query.shape[1], key.shape[1], value.shape[-1]
+    scale = query.shape[-1] ** -0.5 if settings.scale is None else settings.scale
+    is_local = any(size is not None and size < length for size in (settings.window, settings.chunk))
+    needs_mask = is_local or 2 * queries < length or settings.softcap is not None
+    mask = _visible(queries, length, settings, query.device) if needs_mask else None
+    if settings.softcap is not None:
+        assert mask is not None
+        return _capped_attention(query, key, value, mask, scale, settings)
+    if settings.sinks is not None:
+        query, key, value = _with_sink(query, key, value, settings.sinks / scale)
+        mask = None if mask is None else pad(mask, (1, 0), value=True)
+    if mask is None and queries < key.shape[1]:
         # The causal kernel skips half of its square, so a few idle queries cost less than a mask.
-        query = pad(query, (0, 0, 0, 0, length - queries, 0))
+        query = pad(query, (0, 0, 0, 0, key.shape[1] - queries, 0))
 
     groups = query.shape[2] // key.shape[2]
-    if groups > 1 and query.device.type != "cpu" and (mask is not None or query.dtype == torch.float32):
-        # The fused kernel that takes masks and fp32 does not take grouped heads.
+    is_flash = mask is None and query.dtype != torch.float32 and query.shape[-1] == value.shape[-1] <= 256
+    if groups > 1 and query.device.type != "cpu" and not is_flash:
+        # The fused kernel that takes masks, fp32 and wide heads does not take grouped heads.
         key, value = key.repeat_interleave(groups, dim=2), value.repeat_interleave(groups, dim=2)
 
     output = scaled_dot_product_attention(
@@ -88,9 +116,47 @@ def _causal_attention(query: Tensor, key: Tensor, value: Tensor, settings: Atten
         key.transpose(1, 2),
         value.transpose(1, 2),
         attn_mask=mask,
-        dropout_p=dropout,
+        dropout_p=settings.dropout,
         is_causal=mask is None,
         scale=scale,
         enable_gqa=query.shape[2] != key.shape[2],
     ).transpose(1, 2)
-    return output if output.shape[1] == queries else output[:, -queries:]
+    return output[:, output.shape[1] - queries :, :, :value_width]
+
+
+def _visible(queries: int, length: int, settings: AttentionSettings, device: torch.device) -> Tensor:
+    """[queries, length] which keys each of a row's last tokens sees."""
+    keys = torch.arange(length, device=device)
+    own = keys[-queries:, None]
+    visible = (keys <= own) & (keys > own - (settings.window or length))
+    return visible if settings.chunk is None else visible & (keys >= own - own % settings.chunk)
+
+
+def _with_sink(query: Tensor, key: Tensor, value: Tensor, products: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Put a key in front whose `products` [heads] with all queries are given, so that fused kernels serve for sinks.
+
+    It lies in a new dimension, in which the other keys are 0. The kernels want widths in steps of 8.
+    """
+    extra = pad(products.to(query)[:, None], (0, 7)).expand(*query.shape[:2], -1, -1)
+    key, value = (pad(each, (0, 8, 0, 0, 1, 0)) for each in (key, value))
+    key[:, 0, :, -8] = 1
+    return torch.cat([query, extra], dim=-1), key, value
+
+
+def _capped_attention(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float, settings: AttentionSettings
+) -> Tensor:
+    """No fused kernel of torch's has a soft cap. Long rows go in tiles, whose weights backward computes again."""
+    groups, cap = query.shape[2] // key.shape[2], settings.softcap or 1.0
+    key, value = (each.repeat_interleave(groups, dim=2).transpose(1, 2) for each in (key, value))
+
+    def tile(query: Tensor, mask: Tensor) -> Tensor:
+        logits = (torch.tanh(query @ key.mT * (scale / cap)) * cap).masked_fill(~mask, -torch.inf)
+        if settings.sinks is not None:
+            logits = torch.cat([logits, settings.sinks.to(logits)[:, None, None].expand(*logits.shape[:-1], 1)], dim=-1)
+        weights = logits.softmax(-1, dtype=torch.float32)[..., : key.shape[2]].to(value.dtype)
+        return dropout(weights, settings.dropout) @ value
+
+    tiles = list(zip(query.transpose(1, 2).split(_CAPPED_TILE, dim=2), mask.split(_CAPPED_TILE), strict=True))
+    outputs = [checkpoint(tile, *each, use_reentrant=False) for each in tiles] if len(tiles) > 1 else [tile(*tiles[0])]
+    return torch.cat(outputs, dim=2).transpose(1, 2)

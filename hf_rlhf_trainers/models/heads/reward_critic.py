@@ -16,9 +16,11 @@ from ...checkpoints.formats import STOCK_HEAD, VALUE_HEAD, find_head, no_head_er
 from ...data.batches import TokenBatch
 from ...distributed.sharding import full_state_dict, has_shards
 from ...forward.hooks import exclusively, recording
+from ...forward.paths import ComputePath
+from ...forward.probe import Findings
 from ...forward.readouts.scalar import Values, valued_tokens
 from ...forward.router_loss import has_experts, router_losses
-from ...forward.runner import SWITCHED_OFF, ComputePath, ModelRunner
+from ...forward.runner import ModelRunner
 from ...introspection import final_width, head_names, is_encoder_decoder
 from ...packing.padding import at_last_token, in_place_of, padding_last, unpack_rows
 from ..normalization import Normalization
@@ -47,7 +49,7 @@ class ScoringModel(ModelWithHead):
         super().__init__(backbone, head, value_head_prefix)
         self.config.value_head_prefix, self.config.num_labels = value_head_prefix, 1
         self.fast_path = fast_path
-        self._paths: dict[bool, ComputePath] = {}
+        self._findings: dict[bool, Findings | None] = {}
 
     @classmethod
     def from_backbone(
@@ -121,20 +123,20 @@ class ScoringModel(ModelWithHead):
     @property
     def compute_path(self) -> ComputePath:
         """How the model's own `forward` computes a batch. The first use tests the model."""
-        if self.fast_path not in self._paths:
-            device = torch.device("cpu") if self.device.type == "meta" else self.device
-            path = self._runner().test_model(device, None if self.fast_path else SWITCHED_OFF)
-            self._paths[self.fast_path] = path
-            if self.fast_path and not path.fast:
-                logger.warning(path.notice)
-        return self._paths[self.fast_path]
+        return self._runner().tested_path
 
     def _adapter_added(self) -> None:
-        self._paths = {}
+        self._findings = {}
 
     def _runner(self) -> ModelRunner:
         runner = ModelRunner(self, Values())
         runner.wrapped, runner.in_lockstep = self.forward, has_shards(self)  # This model's hooks have already run.
+        runner.findings = self._findings.get(self.fast_path)
+        if runner.findings is None:
+            device = torch.device("cpu") if self.device.type == "meta" else self.device
+            if notice := runner.test_model(device, enabled=self.fast_path).notice:
+                logger.warning(notice)
+            self._findings[self.fast_path] = runner.findings
         return runner
 
     def _values_as_given(self, input_ids: Tensor, **inputs: Any) -> dict[str, Tensor]:
@@ -157,7 +159,7 @@ class ScoringModel(ModelWithHead):
             input_ids, mask, inputs = unpack_rows(input_ids, given, packed_seq_lens, inputs)
         inputs |= {"return_dict": True} if return_output else {}
         batch, runner = TokenBatch({"input_ids": input_ids, "attention_mask": mask, **inputs}), self._runner()
-        runner.path, valued = self.compute_path, valued_tokens(batch)
+        valued = valued_tokens(batch)
         if ring_group is not None:
             if return_output:
                 raise ValueError("Ring attention needs the fast path, which is not taken because of return_output.")
@@ -165,7 +167,7 @@ class ScoringModel(ModelWithHead):
         if not return_output:
             return runner.forward(batch, Values()), valued, None
 
-        if runner.path.row_by_row and not mask.all():
+        if runner.tested_path.row_by_row and not mask.all():
             raise ValueError("return_output needs one pass, and padding changes this model's results. Pass equal rows.")
         with recording([self.pretrained_model]) as outputs, router_losses(self, has_experts(self)) as losses:
             values = runner.forward(batch, Values(needs_model_output=True))

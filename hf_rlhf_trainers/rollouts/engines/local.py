@@ -12,7 +12,7 @@ from ...data.tokenizing import stop_token_ids
 from ...forward.hooks import overriding
 from ...forward.runner import ModelRunner
 from ...introspection import decoder_start, id_list, is_encoder_decoder
-from ..generation import Options, complete, prompt_cache_for
+from ..generation import Options, complete, prefill_for
 from ..types import RolloutRequest, Trajectory
 from .base import RolloutEngine
 
@@ -42,7 +42,7 @@ class LocalEngine(RolloutEngine):
         start = {"decoder_start_token_id": decoder_start(model)} if is_encoder_decoder(model) else {}
         # accelerate puts its autocast around the model's `forward` only.
         with overriding(model, generation_config=GenerationConfig(**start)), self._accelerator.autocast():
-            prompts, cache = [each.prompt.ids for each in requests], prompt_cache_for(self._runner, {})
+            prompts, cache = [each.prompt.ids for each in requests], prefill_for(self._runner, {})
             completions = complete(model, prompts, device, stops, drawing, cache, max_new_tokens=length)
         traces = {row: trace for rows, draw in draws for row, trace in zip(rows, draw.traces(), strict=True)}
         return [

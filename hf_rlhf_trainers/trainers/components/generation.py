@@ -12,10 +12,11 @@ from transformers import PreTrainedTokenizerBase
 from ...data.batches import batch_sources
 from ...data.processors.sft import Source
 from ...data.tokenizing import stop_token_ids
+from ...forward.prompt_cache import PromptCache
 from ...forward.runner import ModelRunner
 from ...introspection import is_encoder_decoder, rescales_positions, unwrap_peft
 from ...kernels.cross_entropy import IGNORE_INDEX
-from ...rollouts.generation import Options, complete, longest_completion, prompt_cache_for
+from ...rollouts.generation import Options, complete, longest_completion, prefill_for
 
 
 class PredictionGenerator:
@@ -26,7 +27,7 @@ class PredictionGenerator:
     ) -> None:
         self._runner, self._model, self._tokenizer, self._device = runner, runner.model, tokenizer, device
         self._options = {name: value for name, value in options.items() if value is not None}
-        self._cache = prompt_cache_for(runner, self._options)
+        self._cache = prefill_for(runner, self._options)
 
     @contextmanager
     def keeping_prompts(self, has_backend: bool) -> Iterator[None]:
@@ -35,7 +36,8 @@ class PredictionGenerator:
         # accelerate's autocast, like a backend's, lies around the outer model, and `generate` calls the inner one.
         casts_outside = hasattr(model, "_original_forward") and model is not unwrap_peft(model)
         differs = casts_outside or has_backend or self._runner.in_ring or rescales_positions(model)
-        with nullcontext() if self._cache is None or differs else self._cache.filling(self._runner):
+        cache = self._cache if isinstance(self._cache, PromptCache) and not differs else None
+        with nullcontext() if cache is None else cache.filling(self._runner):
             yield
 
     def generate(
@@ -61,7 +63,7 @@ class PredictionGenerator:
             prompts, answers = [each["prompt_ids"] for each in sources], [each["answer_ids"] for each in sources]
             device, options = inputs["input_ids"].device, self._text_stop(sources) | self._options
             stop_ids = [] if self._tokenizer is None else stop_token_ids(self._tokenizer)
-            completions = complete(model, prompts, device, stop_ids, prompt_cache=self._cache, **options)
+            completions = complete(model, prompts, device, stop_ids, prefill=self._cache, **options)
             # One width for all batches, or the stock loop would join them with -100, which no tokenizer decodes.
             tokens = _filled(completions, longest_completion(model, options), self._fill_id(), device)
             labels = None if labels is None else _filled(answers, max(1, *map(len, answers)), IGNORE_INDEX, device)

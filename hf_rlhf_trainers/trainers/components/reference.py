@@ -65,10 +65,10 @@ class Reference(CheckpointPart):
             if runner is None:
                 with model.reference.activated(model.pretrained_model):
                     return policy.forward(batch, readout).logprobs
-            if runner.path is None:
-                reason = policy.tested_path.reason
-                if (own_reason := runner.test_model(self.args.device, reason or None).reason) != reason:
-                    self._warn(f"The reference computes padded batches, because {own_reason}.")
+            if runner.findings is None:
+                path = runner.test_model(self.args.device, *policy.settings)
+                if path.notice and path.strategy != policy.tested_path.strategy:
+                    self._warn(path.notice.replace("Computing", "The reference computes", 1))
             runner.in_lockstep = policy.in_lockstep
             return runner.forward(batch, readout).logprobs
 

@@ -1,0 +1,73 @@
+"""Which layers of a model would let the rows of a packed batch affect each other."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any, TypeGuard
+
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from .attention import AttentionBackend, NotPackableError
+from .hooks import patch_forward
+from .tracing import MIXES, TokenTracer
+
+
+@contextmanager
+def finding_mixers(
+    model: PreTrainedModel, poisoned: Tensor, attention: AttentionBackend
+) -> Iterator[tuple[dict[nn.Module, str], AttentionBackend]]:
+    """Watch one packed pass, in which the tokens that are `poisoned` [1, N] are NaN.
+
+    However weak a leak between rows is, and in any precision, it carries a NaN along. The layer that leaks is noted and
+    the leak is wiped away, so that one pass finds them all.
+
+    Yields:
+        What will be the layers that need rows, with a phrase for why; and the attention to run the pass with.
+    """
+    found: dict[nn.Module, str] = {}
+    tracer = TokenTracer(poisoned.shape[1], found.setdefault)
+
+    def is_states(value: object) -> TypeGuard[Tensor]:
+        return isinstance(value, Tensor) and value.is_floating_point() and value.shape[:2] == poisoned.shape
+
+    def leaked(states: Tensor) -> Tensor:
+        return states.isnan() & ~poisoned.to(states.device).view(*poisoned.shape, *[1] * (states.dim() - 2))
+
+    def watch(module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        states = args[0] if args else kwargs.get("hidden_states")
+        if isinstance(module, PreTrainedModel):  # What a model does above its backbone is its readout's to check.
+            with tracer.owned_by(None if module.can_generate() or module.base_model is not module else module):
+                return forward(*args, **kwargs)
+        if not is_states(states) or tracer.owner is None:
+            return forward(*args, **kwargs)
+        was_clean = not leaked(states).any()
+        with tracer.owned_by(module):
+            output = forward(*args, **kwargs)
+        result = output[0] if isinstance(output, tuple) else output
+        if was_clean and is_states(result) and (leak := leaked(result)).any():
+            found.setdefault(module, MIXES)
+            result.masked_fill_(leak, 0)
+        return output
+
+    def unwatched(*arguments: Any) -> Tensor:
+        with tracer.owned_by(None):
+            return attention(*arguments)
+
+    def poison(_embedding: nn.Module, _inputs: object, states: Tensor) -> Tensor:
+        return states.masked_fill(poisoned[..., None].to(states.device), float("nan"))
+
+    with ExitStack() as stack:
+        for module in model.modules():
+            if module._modules or not module._parameters:  # A lone projection or norm is judged with its parent.
+                stack.enter_context(patch_forward(module, partial(watch, module, module.forward)))
+        stack.enter_context(model.get_input_embeddings().register_forward_hook(poison))
+        stack.enter_context(tracer)
+        yield found, unwatched
+
+    if whole := [module for module in found if isinstance(module, PreTrainedModel)]:
+        raise NotPackableError(f"it {found[whole[0]]}")
+    inner = {part for module in found for part in module.modules() if part is not module}
+    findings = {type(module): finding for module, finding in found.items() if module not in inner}
+    found.clear()
+    found.update({module: findings[type(module)] for module in model.modules() if type(module) in findings})

@@ -1,0 +1,60 @@
+"""Which strategy a batch runs on, and why."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+SWITCHED_OFF = "fast_path=False"
+
+
+class Strategy(StrEnum):
+    """From the one that saves most to the one that assumes least. A model gets the first that is exact for it."""
+
+    PACKED = "packed"
+    SHARED_STATES = "shared_states"
+    UNPACKED_MIXERS = "unpacked_mixers"
+    SHARED_PROJECTIONS = "shared_projections"
+    UNPADDED_PROJECTIONS = "unpadded_projections"
+    PADDED = "padded"
+    ROW_BY_ROW = "row_by_row"
+
+    @property
+    def caution(self) -> int:
+        """Its place in that order."""
+        return list(Strategy).index(self)
+
+
+_GIVEN_UP = {
+    Strategy.UNPACKED_MIXERS: "each token once, but for some layers' mixing of tokens, which runs on padded rows",
+    Strategy.SHARED_PROJECTIONS: "projections once for each token, but attention on padded rows",
+    Strategy.UNPADDED_PROJECTIONS: "projections without padding, but a shared prefix once for each row",
+}
+
+
+@dataclass(frozen=True)
+class ComputePath:
+    """How a model's batches are computed.
+
+    Attributes:
+        strategy: A string, such as `packed`.
+        reason: Why no better strategy is used. Empty if nothing is given up.
+    """
+
+    strategy: Strategy
+    reason: str = ""
+
+    @property
+    def fast(self) -> bool:
+        """Whether the model's projections compute each distinct token once."""
+        return self.strategy.caution <= Strategy.SHARED_PROJECTIONS.caution
+
+    @property
+    def row_by_row(self) -> bool:
+        """Whether rows run one at a time, because padding changes this model's results."""
+        return self.strategy == Strategy.ROW_BY_ROW
+
+    @property
+    def notice(self) -> str:
+        """The line that is logged if something is given up, or an empty string."""
+        what = _GIVEN_UP.get(self.strategy, "padded batches instead of each token once")
+        is_news = self.reason and not self.reason.startswith(SWITCHED_OFF)
+        return f"Computing {what}, because {self.reason}." if is_news else ""
