@@ -86,7 +86,7 @@ def product_share(task: str, work: Work, runs: list[Run]) -> str:
     return f"{flops / median_seconds(runs) / rate:.0%} of {rate / 1e9:.0f} GFLOPS"
 
 
-def compare(task: str, work: Work, repeats: int, further: list[str]) -> tuple[bool, list[str]]:
+def compare(task: str, work: Work, repeats: int, further: list[str], peers: list[str] | None) -> tuple[bool, list[str]]:
     """Whether the sides agree, and the cells from `Ours` on."""
 
     def run(name: str, side: Side) -> Run:
@@ -95,7 +95,8 @@ def compare(task: str, work: Work, repeats: int, further: list[str]) -> tuple[bo
         return result
 
     sides = TASKS[task]
-    ours, first_runs = [run("ours", sides.ours)], {name: run(name, side) for name, side in sides.peers.items()}
+    ours = [run("ours", sides.ours)]
+    first_runs = {name: run(name, side) for name, side in sides.peers.items() if not peers or name in peers}
     fastest = min(first_runs, key=lambda name: first_runs[name].seconds)
     peer, peer_side = [first_runs[fastest]], sides.peers[fastest]
     settings = {"defaults": sides.defaults}
@@ -134,11 +135,15 @@ def main() -> int:
     parser.add_argument("--model", default="EleutherAI/pythia-70m")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--further", nargs="*", choices=FURTHER, default=FURTHER, help="which further columns to fill")
+    peers = sorted({name for task in TASKS.values() for name in task.peers})
+    parser.add_argument("--peers", nargs="+", choices=peers, help="the peers to try; by default all")
     options = parser.parse_args()
     works = []
     for task, data, rows, batch in options.work:  # All of them first, so that a mistake costs no time.
         if task not in TASKS or not (rows + batch).isdecimal() or min(int(rows), int(batch), options.repeats) < 1:
             parser.error(f"TASK is one of {', '.join(TASKS)}, and ROWS, BATCH and --repeats are 1 or more.")
+        if options.peers and TASKS[task].peers.keys().isdisjoint(options.peers):
+            parser.error(f"--peers must name one of those for {task}: {', '.join(TASKS[task].peers)}.")
         works.append(Work(options.model, sample(data, int(rows), task not in ("score", "predict")), int(batch)))
 
     table = os.fdopen(os.dup(sys.stdout.fileno()), "w")
@@ -152,7 +157,7 @@ def main() -> int:
     show(["---"] * len(COLUMNS))
     agreed = []
     for (task, data, *_), work in zip(options.work, works, strict=True):
-        agree, cells = compare(task, work, options.repeats, options.further)
+        agree, cells = compare(task, work, options.repeats, options.further, options.peers)
         name = "/".join(Path(data).parts[-2:]).partition(".")[0]
         show([f"{task}, {name}", f"{len(work.rows)}, {work.batch_size}", *cells])
         agreed.append(agree)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+import transformers
 from torch.utils.flop_counter import FlopCounterMode
 
 from . import launching, tiny
@@ -53,6 +54,17 @@ def test_the_synthetic_sides_train_alike(script, task, monkeypatch):
         trainer = script("synthetic").Training(task, side, "small", rows=2, batch_size=2, warm_up=1)("out")
         losses.append(trainer.train().training_loss)
     assert losses[0] == pytest.approx(losses[1], rel=1e-4)
+
+
+SAMPLE = "qwen3_next qwen4_moe_text olmo_hybrid lfm3 granitemoehybrid falcon_h1 mamba2 gemma4_text deepseek_v4"
+
+
+@pytest.mark.parametrize("architecture", SAMPLE.split())
+def test_a_sample_of_the_sweep_is_exact_and_does_no_more_work_than_its_distinct_tokens_need(script, architecture):
+    if architecture not in transformers.CONFIG_MAPPING:
+        pytest.skip(f"This transformers has no {architecture}.")
+    outcome = script("architectures").try_architecture(architecture)
+    assert (bool(outcome.strategy), outcome.is_wrong, outcome.work <= 1.1) == (True, False, True), outcome
 
 
 @pytest.mark.launch

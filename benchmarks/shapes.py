@@ -1,0 +1,42 @@
+"""Save a model of a published shape, with random weights and few layers, for `compare.py --model`.
+
+    python benchmarks/shapes.py qwen3.5 models/qwen3.5
+
+It gets pythia's tokenizer, so that every shape trains on the same tokens.
+"""
+
+import argparse
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+SHAPES: dict[str, dict[str, Any]] = {
+    # Qwen3.5-0.8B's widths.
+    "qwen3.5": {"model_type": "qwen3_5_text", "hidden_size": 1024, "intermediate_size": 3584, "num_hidden_layers": 4}
+    | {"num_attention_heads": 8, "num_key_value_heads": 2, "linear_num_value_heads": 16, "tie_word_embeddings": True},
+    # About a third of gpt-oss-20b's widths, and 8 of its 32 experts. A CPU cannot train the whole.
+    "gpt-oss": {"model_type": "gpt_oss", "hidden_size": 960, "intermediate_size": 960, "num_hidden_layers": 4}
+    | {"num_attention_heads": 24, "num_key_value_heads": 3, "num_local_experts": 8},
+    # A quarter of Nemotron-H-8B's widths.
+    "nemotron-h": {"model_type": "nemotron_h", "hidden_size": 1024, "intermediate_size": 5376}
+    | {"layers_block_type": ["mamba", "mlp", "attention", "mlp"], "mamba_num_heads": 32, "n_groups": 2}
+    | {"num_attention_heads": 8, "num_key_value_heads": 2},
+}
+
+
+def main() -> None:
+    """Write the model and the tokenizer."""
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("shape", choices=SHAPES)
+    parser.add_argument("folder")
+    options, tokenizer = parser.parse_args(), AutoTokenizer.from_pretrained("EleutherAI/pythia-70m")
+    tokens = {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": tokenizer.eos_token_id, "pad_token_id": None}
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**SHAPES[options.shape], **tokens))
+    model.save_pretrained(options.folder)
+    tokenizer.save_pretrained(options.folder)
+
+
+if __name__ == "__main__":
+    main()
