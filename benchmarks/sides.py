@@ -13,6 +13,7 @@ import transformers
 from datasets import Dataset
 from measuring import Job, training_options
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer, TrainingArguments
+from transformers.modeling_layers import GenericForSequenceClassification
 
 import hf_rlhf_trainers
 
@@ -74,7 +75,15 @@ def _language_model(work: Work) -> Any:
 
 def _classifier(work: Work) -> Any:
     options = {"num_labels": 1, "dtype": torch.float32, "pad_token_id": _tokenizer(work).pad_token_id}
-    return AutoModelForSequenceClassification.from_pretrained(work.model, **options)
+    config = transformers.AutoConfig.from_pretrained(work.model)
+    if type(config) in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
+        return AutoModelForSequenceClassification.from_pretrained(work.model, **options)
+    # TRL takes only classifiers, so a model that has none gets transformers' generic one, on both sides.
+    base = transformers.MODEL_MAPPING[type(config)].__base__
+    namespace = {"__module__": base.__module__}
+    return type("Classifier", (GenericForSequenceClassification, base), namespace).from_pretrained(
+        work.model, **options
+    )
 
 
 def _placed(model: Any) -> Any:

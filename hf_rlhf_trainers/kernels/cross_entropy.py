@@ -111,7 +111,8 @@ class _LinearCrossEntropy(torch.autograd.Function):
 
         for start in range(0, max(len(targets), 1), CHUNK_TOKENS):
             chunk = slice(start, start + CHUNK_TOKENS)
-            log_probs = linear(hidden[chunk], weight, bias).log_softmax(-1, dtype=torch.float32)
+            logits = linear(hidden[chunk], weight, bias).float()
+            log_probs = torch.log_softmax(logits, -1, out=logits)
             chunk_loss, nll[chunk] = _summed_loss(log_probs, targets[chunk], counts[chunk], label_smoothing)
             loss += chunk_loss
             if not grad_enabled:

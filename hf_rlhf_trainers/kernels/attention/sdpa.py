@@ -72,6 +72,9 @@ def variable_length(
         return flash_attention(query, key, value, packed, settings.window, settings.scale)
     lengths = [segment.length for segment in packed.segments]
     added = [segment.length - segment.shared for segment in packed.segments]
+    if set(lengths) == set(added) == {lengths[0]}:  # Equal rows lie as in a padded batch already.
+        query, key, value = (each.unflatten(0, (len(lengths), -1)) for each in (query, key, value))
+        return _causal_attention(query, key, value, settings).flatten(0, 1)
     # `split`, because the backward pass of every slice would allocate all N tokens.
     pieces = zip(query.split(added), key.split(lengths), value.split(lengths), strict=True)
     return torch.cat([_causal_attention(q[None], k[None], v[None], settings).squeeze(0) for q, k, v in pieces])
