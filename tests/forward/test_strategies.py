@@ -74,8 +74,8 @@ def test_so_it_does_for_other_kinds_of_layers(kind, strategy):
 
 @pytest.mark.parametrize("kind", ["qwen3_5", "gemma4"])
 def test_so_it_does_inside_a_multimodal_wrapper(kind):
-    trainer = build("sft", published.model(kind))
-    assert max(errors(trainer)) < 2e-5
+    trainer = build("sft", published.model(kind).double())  # This Gemma 4 amplifies fp32's rounding on some CPUs.
+    assert max(errors(trainer)) < 2e-6
     assert trainer.compute_path.strategy == {"qwen3_5": "shared_states", "gemma4": "packed"}[kind]
 
 
