@@ -1,16 +1,18 @@
 """`check_data`: a dataset through the trainers' own processors, with a model's config and tokenizer alone."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
+from ..data.branches import split_branches
 from ..data.chat.templates import adopt_template, template_tokens
 from ..data.collators import PairwiseDataCollator
 from ..data.columns import ColumnMapping
 from ..data.fields import Row
+from ..data.holding_out import hold_out
 from ..data.options import DataOptions, check_choice, check_max_length
 from ..data.preprocess import Preprocessor
 from ..data.processors.base import Limits, RowProcessor
@@ -18,13 +20,14 @@ from ..data.processors.preference import PreferenceProcessor, TrainingPreference
 from ..data.processors.prompt import PromptProcessor
 from ..data.processors.reward import RewardProcessor, ScoringProcessor, TrainingRewardProcessor
 from ..data.processors.sft import ILQLProcessor, SFTProcessor
-from ..data.sources import Rows, RowSource, open_source
+from ..data.rows import Rows, RowSource
+from ..data.sources import open_source
 from ..introspection import is_encoder_decoder, row_limits
 from ..models.loading import load_skeleton, load_tokenizer
 from ..packing.packed_batch import PackedBatch
 from ..trainers.arguments import OnlineArguments
 from .marking import marked
-from .report import DataReport
+from .report import DataReport, SourceCount
 from .survey import Survey
 
 TASKS = ("sft", "reward", "dpo", "grpo", "ppo", "ilql", "predict", "score")
@@ -36,8 +39,8 @@ _INFERENCE = ("predict", "score")
 def check_data(
     task: str,
     model: str | os.PathLike[str],
-    data: Rows | str | os.PathLike[str],
-    eval_data: Rows | str | os.PathLike[str] | None = None,
+    data: Rows | str | os.PathLike[str] | Sequence[object],
+    eval_data: Rows | str | os.PathLike[str] | Sequence[object] | None = None,
     *,
     columns: str | Mapping[str, str] | None = None,
     max_length: int | None = None,
@@ -48,6 +51,8 @@ def check_data(
     batch_size: int = 8,
     show: int = 3,
     max_completion_length: int | None = None,
+    eval_split: float | None = None,
+    seed: int = 42,
 ) -> DataReport:
     """Report what a trainer would make of `data`. No weights are loaded, and a bad row is reported, not raised.
 
@@ -56,11 +61,13 @@ def check_data(
     Args:
         task: The command that will get the data: any that trains, `predict` or `score`.
         model: A model's name or folder, for its tokenizer and config.
-        data: Anything that a trainer takes as one dataset. A stream is read to its end.
+        data: Anything that a trainer takes as one dataset, such as a list of sources. A stream is read to its end.
         eval_data: Evaluation data, which is checked too and searched for the prompts of `data`.
         batch_size: The batch size for which to estimate what computing each token once saves.
         show: How many rows to show with their trained tokens marked.
         max_completion_length: For `grpo` and `ppo`, the room that a prompt must leave. By default the trainers'.
+        eval_split: In place of `eval_data`, the share or number of rows to hold out.
+        seed: The trainer's `data_seed`, or else its `seed`.
 
     Raises:
         DataError: If a dataset cannot be opened at all.
@@ -74,10 +81,18 @@ def check_data(
     if max_completion_length is not None and (task not in _SAMPLING or max_completion_length < 1):
         raise ValueError("max_completion_length is for grpo and ppo, and must be 1 or more.")
     options = DataOptions(
-        ColumnMapping.parse(columns), data_encoding, max_length_strategy=max_length_strategy, train_on=train_on
+        ColumnMapping.parse(columns),
+        data_encoding,
+        max_length_strategy=max_length_strategy,
+        train_on=train_on,
+        seed=seed,
     )
     source = open_source(data, "data", options)
     eval_source = None if eval_data is None else open_source(eval_data, "eval_data", options)
+    if eval_split:
+        if eval_data is not None:
+            raise ValueError("eval_split takes the evaluation rows from data, so pass no eval_data.")
+        source, eval_source = hold_out(source, eval_split, options)
 
     skeleton, tokenizer = load_skeleton(model), load_tokenizer(os.fspath(model))
     if tokenizer is None:
@@ -133,6 +148,10 @@ def _report(survey: Survey, batch_size: int, evaluation: Survey | None = None) -
     percentiles = (0, 50, 90, 99, 100) if len(lengths) else ()
     return DataReport(
         name=source.name,
+        sources=[
+            SourceCount(part.name, each.rows, each.usable_rows, part.weight)
+            for part, each in zip(source.parts, survey.part_stats, strict=True)
+        ],
         layouts=dict(survey.formats),
         unread_columns=list(survey.unread_columns),
         rows=stats.rows,
@@ -162,7 +181,9 @@ def _saved_share(rows: list[Row], processor: RowProcessor, batch_size: int) -> f
         return None
     distinct = padded = 0
     for start in range(0, len(rows), batch_size):
-        batch = PairwiseDataCollator()(rows[start : start + batch_size])  # It pads single rows too.
+        batch = PairwiseDataCollator()(
+            [each for row in rows[start : start + batch_size] for each in split_branches(row)]
+        )
         distinct += PackedBatch(batch["input_ids"], batch["attention_mask"]).input_ids.numel()
         padded += batch["input_ids"].numel()
     return 1 - distinct / padded

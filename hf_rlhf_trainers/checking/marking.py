@@ -4,6 +4,7 @@ from itertools import groupby
 
 from transformers import PreTrainedTokenizerBase
 
+from ..data.branches import RESPONSES_BRANCH_LENGTHS, cut, split_branches
 from ..data.collators import SFTDataCollator
 from ..data.errors import printable
 from ..data.fields import Row
@@ -29,6 +30,8 @@ def marked(row: Row, processor: RowProcessor) -> str:
         return _marked_ranking(row, tokenizer)
     if isinstance(processor, PromptProcessor):  # Empty marks stand where the completion will be.
         return _text(row["input_ids"], tokenizer) + OPEN + CLOSE
+    if len(branches := split_branches(row)) > 1:
+        return "\n".join(f"branch {number}: {marked(each, processor)}" for number, each in enumerate(branches, 1))
     token_row = {name: row[name] for name in ("input_ids", "labels", "attention_mask", *LABEL_MASKS) if name in row}
     collated = {name: values[0].tolist() for name, values in SFTDataCollator()([token_row]).items()}
     return _marked_example(collated, tokenizer, processor.encoder_decoder)
@@ -66,10 +69,12 @@ def _marked_ranking(row: Row, tokenizer: PreTrainedTokenizerBase) -> str:
 def _marked_preference(row: Row, tokenizer: PreTrainedTokenizerBase, encoder_decoder: bool) -> str:
     """Each response whole, best first, with the tokens that are scored in marks."""
     ranking = Ranking.from_row(row)
-    responses = sorted(zip(ranking.ranks, _names(ranking), ranking.sequences, row[LABELS_COLUMN], strict=True))
+    lengths = row.get(RESPONSES_BRANCH_LENGTHS) or [None] * len(ranking.ranks)
+    responses = zip(ranking.ranks, _names(ranking), ranking.sequences, row[LABELS_COLUMN], lengths, strict=True)
     lines = []
-    for _, name, ids, labels in responses:
-        text = _marked_example({"input_ids": ids, "labels": labels}, tokenizer, encoder_decoder)
+    for _, name, ids, labels, sizes in sorted(responses, key=lambda response: response[:3]):
+        branches = ({"input_ids": a, "labels": b} for a, b in zip(cut(ids, sizes), cut(labels, sizes), strict=True))
+        text = "\n".join(_marked_example(branch, tokenizer, encoder_decoder) for branch in branches)
         lines.append(f"{name:10}" + text.replace("\n", f"\n{'':10}"))
     return "\n".join(lines)
 

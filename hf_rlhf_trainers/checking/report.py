@@ -1,9 +1,23 @@
 """The result of a data check, as figures and as text."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from ..data.errors import printable, short
 from .marking import CLOSE, OPEN
+
+
+class SourceCount(NamedTuple):
+    """One source of a mix: its rows, how many of them are usable, and how often an epoch has each."""
+
+    name: str
+    rows: int
+    usable_rows: int
+    weight: float
+
+    def __str__(self) -> str:
+        weight = "" if self.weight == 1 else f", with weight {self.weight:g}"
+        return f"{self.name}: {self.rows:,} rows, {self.usable_rows:,} usable{weight}"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -12,6 +26,7 @@ class DataReport:
 
     Attributes:
         name: The dataset's path or name.
+        sources: The sources of a mix. The other figures count each of their rows once, whatever its weight.
         layouts: How many rows have each dataset format.
         unread_columns: The columns that are not read.
         rows: All rows, which are `usable_rows`, `dropped_rows` or `bad_rows`.
@@ -34,6 +49,7 @@ class DataReport:
     """
 
     name: str
+    sources: list[SourceCount] = field(default_factory=list)
     layouts: dict[str, int]
     unread_columns: list[str]
     rows: int
@@ -62,7 +78,8 @@ class DataReport:
         return not self.errors and (self.evaluation is None or self.evaluation.ok)
 
     def __str__(self) -> str:
-        lines = [self.name, *(f"  {label:24}{value}" for label, value in self._figures().items() if value)]
+        figures = [*(("source", str(each)) for each in self.sources), *self._figures().items()]
+        lines = [self.name, *(f"  {label:24}{value}" for label, value in figures if value)]
         if self.examples:
             lines += ["", f"  The first rows, with the tokens that are trained on in {OPEN} {CLOSE}:"]
         for place, text in self.examples.items():

@@ -18,7 +18,7 @@ from ..data.processors.prompt import PromptProcessor
 from ..data.processors.sft import SFTProcessor
 from ..data.ranking import Ranking, common_start
 from ..data.records import Content, Record
-from ..data.sources import RowSource
+from ..data.rows import RowSource
 
 SAMPLE_ROWS = 1024
 
@@ -28,6 +28,7 @@ class Survey:
 
     Attributes:
         stats: What was cut, dropped and bad.
+        part_stats: The same for each source of a mix.
         formats: How many rows have each format.
         unread_columns: The columns that no format reads.
         lengths: Each readable row's longest sequence, in tokens, before any cut.
@@ -40,8 +41,10 @@ class Survey:
     """
 
     def __init__(self, source: RowSource, preprocessor: Preprocessor, shown_rows: int = 0) -> None:
-        preprocessor.options.columns.check(() if source.is_stream else source, source.name)
+        for part in source.parts or [source]:
+            preprocessor.for_source(part).options.columns.check(() if part.is_stream else part, part.name)
         self.source, self.stats, self.preprocessor = source, PreprocessStats(), preprocessor
+        self.part_stats = [PreprocessStats() for _ in source.parts]
         self.formats: Counter[str] = Counter()
         self.unread_columns: dict[str, None] = {}
         self.lengths = array("q")
@@ -52,14 +55,16 @@ class Survey:
         self.identical_pairs, self.empty_answers, self._random = array("q"), array("q"), random.Random(0)
 
         total = None if source.is_stream else len(source.rows)
-        bar = tqdm(source, printable(f"Checking {source.name}"), total, leave=False, disable=None, unit=" rows")
-        for index, row in enumerate(bar):
-            encoded = preprocessor.encode(row)
+        title = printable(f"Checking {source.name}")
+        bar = tqdm(preprocessor.outcomes(source), title, total, leave=False, disable=None, unit=" rows")
+        for index, (row, encoded) in enumerate(bar):
             self.stats.add(encoded)
+            if source.parts:
+                self.part_stats[source.rows.locate(index)[0]].add(encoded)
             if encoded.lengths:
                 self.lengths.append(max(encoded.lengths))
             if encoded.row:
-                self._describe(preprocessor.options.columns(row), encoded, index)
+                self._describe(row, encoded, index)
             if encoded.row and not encoded.drop_reason:
                 if len(self.sample) < SAMPLE_ROWS:
                     self.sample.append(encoded.row)
@@ -85,7 +90,7 @@ class Survey:
         self.unread_columns |= dict.fromkeys(record.other_columns)
 
         wholes = record.wholes()
-        prompt, answers = (record.prompt, record.responses) if record.format == "tokenised" else _split(record)
+        prompt, answers = (record.prompt, record.responses) if record.format == "tokenised" else record.split()
         if "input_ids" not in encoded.row:
             self._compare(encoded, wholes, index)
         if any(map(_is_empty, answers)):
@@ -118,25 +123,6 @@ def _token_record(row: Row, processor: RowProcessor) -> Record:
     shared = min((common_start(first, other) for other in others if other != first), default=0)
     scores = tuple(-float(rank) for rank in ranking.ranks)
     return Record(first[:shared], tuple(ids[shared:] for ids in ranking.sequences), scores, format="tokenised")
-
-
-def _split(record: Record) -> tuple[Content, Sequence[Content]]:
-    """The prompt and what each response adds to it, also where the row does not give them apart."""
-    wholes = record.wholes()
-    if not record.responses:
-        return record.prompt, []
-    if record.is_conversation:
-        turns = [turn for turn, entry in enumerate(wholes[0]) if entry["role"] == "assistant"]
-        end = min(turns[-1] if turns else len(wholes[0]), common_start(*wholes))
-        return wholes[0][:end], record.responses
-    if record.prompt or len(wholes) == 1:
-        return record.prompt, record.responses
-    # Whole texts may go on alike for a few words, so their prompt is taken to end with a line or a speaker's name.
-    shared = wholes[0][: common_start(*wholes)]
-    line_start = shared.rfind("\n") + 1
-    speaker, colon, _ = shared[line_start:].partition(":")
-    end = line_start + len(speaker + colon) if line_start and colon and speaker.isalpha() else line_start
-    return shared[:end], [whole[end:] for whole in wholes]
 
 
 def _is_empty(answer: Content | list[int]) -> bool:

@@ -57,10 +57,12 @@ def write_card(
     }
     results = [f"| {_code(key)} | {value:.4g} |" for key, value in metrics.items() if not key.endswith(_TIMINGS)]
     libraries = ", ".join(f"{each} {version(each)}" for each in ("transformers", "torch", "peft", "accelerate"))
+    sources = given["train_data"] if isinstance(given["train_data"], list) else [given["train_data"]]
+    data = ", ".join(_code(str(each["path"] if isinstance(each, dict) else each)) for each in sources)
     parts = [
         f"---\n{yaml.safe_dump(header, sort_keys=False)}---",
         f"# {_code(path.parent.resolve().name)}",
-        f"{_code(given['model'])}, trained with `hf-rlhf {settings.command}` on {_code(given['train_data'])} for "
+        f"{_code(given['model'])}, trained with `hf-rlhf {settings.command}` on {data} for "
         f"{trainer.state.global_step:,} steps.",
         "## Loading",
         _block("python", _snippet(name, saved, trainer, bool(given.get("trust_remote_code")))),

@@ -3,7 +3,7 @@
 import argparse
 from collections.abc import Sequence
 
-from .usage import Parser, setting_up
+from .usage import SOURCES, Parser, read_sources, setting_up
 
 
 def run(command: str, description: str, flags: Sequence[str]) -> int:
@@ -13,8 +13,10 @@ def run(command: str, description: str, flags: Sequence[str]) -> int:
     add = parser.add_argument
     add("--task", required=True, help="the command that will get the data: any that trains, predict or score")
     add("--model", required=True, help="a model's name or folder, for its tokenizer and config")
-    add("--data", required=True, help="a JSON, JSON Lines, CSV, TSV or Parquet file, or hub_name:split")
-    add("--eval_data", help="evaluation data, which is checked too and searched for the same prompts")
+    add("--data", required=True, help="files, folders, patterns or Hub names, as for --train_data", **SOURCES)
+    add("--eval_data", help="evaluation data, which is checked too and searched for the same prompts", **SOURCES)
+    add("--eval_split", type=float, help="instead, the share or number of rows to hold out")
+    add("--seed", type=int, help="the seed that picks held-out and sampled rows (default: 42)")
     add("--columns", help="other names for columns, as in prompt=question,completion=answer")
     add("--max_length", type=int, help="the most tokens in a row (default: the model's context)")
     add("--max_length_strategy", help="truncate (default), drop or raise")
@@ -32,6 +34,9 @@ def run(command: str, description: str, flags: Sequence[str]) -> int:
 
     with setting_up():
         check_model(SavedFolder(options.model))
-        report = check_data(**vars(options))
+        report = check_data(
+            **vars(options)
+            | {name: read_sources(each) for name, each in vars(options).items() if name.endswith("data")}
+        )
     print(report, flush=True)
     return 0 if report.ok else 1

@@ -14,7 +14,7 @@ from ..models.options import Loading, Tuning
 from ..trainers.arguments import option
 from .preflight import check_model
 
-_DATA = "A JSON, JSON Lines, CSV, TSV or Parquet file, or hub_name:split."
+_DATA = "Files, folders, patterns or Hub names. A source may also be a mapping of path, weight, max_rows and columns."
 _LOADING = ("load_in_4bit", "load_in_8bit", "dtype", "attn_implementation", "revision", "trust_remote_code")
 
 
@@ -47,7 +47,7 @@ class ModelInputs:
 class PredictInputs(ModelInputs):
     """What `predict` takes."""
 
-    data: str = option(MISSING, f"Prompts, with or without reference answers. {_DATA}")
+    data: str | dict | list[str | dict] = option(MISSING, f"Prompts, with or without reference answers. {_DATA}")
     do_sample: bool | None = option(None, "Sample instead of taking the likeliest token. By default as the model says.")
     temperature: float | None = option(None, "What logits are divided by in sampling.")
     top_p: float | None = option(None, "Sample from the likeliest tokens that have this much probability.")
@@ -73,8 +73,10 @@ class PredictInputs(ModelInputs):
 class TrainingInputs(ModelInputs):
     """What every command that trains takes."""
 
-    train_data: str = option(MISSING, _DATA)
-    eval_data: str | None = option(None, "The same, for evaluation.")
+    train_data: str | dict | list[str | dict] = option(MISSING, _DATA)
+    eval_data: str | dict | list[str | dict] | None = option(
+        None, "The same, for evaluation, or a mapping of named sets."
+    )
     lora_rank: int | None = option(None, "Train a LoRA adapter of this rank instead of the whole model.")
     lora_alpha: float | None = option(None, "Its alpha. By default 16.")
     lora_dropout: float | None = option(None, "Its dropout. By default 0.")

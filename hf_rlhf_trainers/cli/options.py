@@ -59,7 +59,7 @@ class Option:
             return given
         if self.takes(list) and (isinstance(given, list) or (isinstance(given, str) and not self.takes(str))):
             (item,) = next(get_args(each) for each in self.types if get_origin(each) is list)
-            entry = Option(self.field, (item,))
+            entry = Option(self.field, get_args(item) or (item,))
             return [entry.read(each, label) for each in (given if isinstance(given, list) else [given])]
         if isinstance(given, str):
             if self.choices and given not in self.choices:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from ..checkpoints.formats import find_ilql_heads
 from ..data.errors import printable
-from ..data.sources import check_source_name
+from ..data.sources import check_source_names
 from ..metrics.output_files import PREDICTIONS_NAME
 from ..models.export import trained_task
 from ..models.options import Loading
@@ -28,7 +28,7 @@ def run(command: str, description: str, flags: Sequence[str]) -> int:
     with setting_up():
         settings = Settings.parse(command, description, flags, PredictInputs, SFTArguments)
         inputs = settings.build(PredictInputs)
-        check_source_name(inputs.data)
+        check_source_names(inputs.data)
         loading = inputs.loading_options(settings.given.get("model_init_kwargs"))
         generation, saved = inputs.generation_options, inputs.saved(loading)
         if trained_task(saved, default="language") == "reward":

@@ -9,7 +9,7 @@ from contextlib import redirect_stdout
 from typing import Any, BinaryIO
 
 from ..metrics.output_files import json_line
-from .usage import Parser, UsageError, setting_up
+from .usage import SOURCES, Parser, UsageError, read_sources, setting_up
 
 
 def run(command: str, description: str, flags: Sequence[str]) -> int:
@@ -17,7 +17,12 @@ def run(command: str, description: str, flags: Sequence[str]) -> int:
     parser = Parser(f"hf-rlhf {command}", description=description, argument_default=argparse.SUPPRESS)
     add = parser.add_argument
     add("--model", required=True, help="a reward model's folder or name, in our format or another library's")
-    add("--data", required=True, help="texts, conversations, pairs, ranked responses or a generated_predictions.jsonl")
+    add(
+        "--data",
+        required=True,
+        help="texts, conversations, pairs, ranked responses or a generated_predictions.jsonl",
+        **SOURCES,
+    )
     add("--columns", help="other names for columns, as in text=review")
     add("--data_encoding", help="the encoding of files that are not Unicode, such as cp1251")
     add("--max_length", type=int, help="longer rows lose their start (default: as in training)")
@@ -38,7 +43,12 @@ def run(command: str, description: str, flags: Sequence[str]) -> int:
 
 
 def _score(
-    out: BinaryIO, model: str, data: str, columns: str | None = None, data_encoding: str | None = None, **options: Any
+    out: BinaryIO,
+    model: str,
+    data: list[str],
+    columns: str | None = None,
+    data_encoding: str | None = None,
+    **options: Any,
 ) -> Counter[str]:
     import torch
     from tqdm.auto import tqdm
@@ -58,8 +68,11 @@ def _score(
         if "base_model" not in options:  # Trainable parameters come without a config.
             check_model(Loading.parse(options).folder(model))
         data_options = DataOptions(ColumnMapping.parse(columns), data_encoding)
-        source = open_source(data, "data", data_options)
-        data_options.columns.check(source, source.name)
+        source = open_source(read_sources(data), "data", data_options)
+        for part in source.parts or [source]:
+            if part.weight != 1:
+                raise ValueError("Scores line up with their rows, so --data takes no weight.")
+            (part.columns or data_options.columns).check(part, part.name)
         scorer = RewardScorer.from_pretrained(model, **options)
     totals: Counter[str] = Counter()
     with tqdm(desc="Scoring", total=len(source.rows), unit=" rows", leave=False, disable=None) as bar:

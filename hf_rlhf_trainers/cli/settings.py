@@ -47,6 +47,8 @@ class Settings:
         options = {name: options[name] for name in (*own, *options)}
         parsed = vars(_parser(command, description, options, own).parse_args(flags))
         files = [parsed.pop(name) for name in ("file", "config") if name in parsed]
+        for values in (parsed[name] for name in parsed if name.endswith("data")):
+            files += [values.pop()] if values[1:] and values[-1].endswith((".yaml", ".yml")) else []
         if len(files) > 1:
             raise UsageError(f"Pass one config file, not {' and '.join(files)}.")
 
@@ -160,7 +162,8 @@ def _add_flags(group: argparse._ArgumentGroup, option: Option) -> None:
     if option.default is not False and option.default not in (MISSING, None, "", []):
         text += f" (default: {option.default})"
     nargs, const = ("?", "true") if option.is_switch else ("+" if option.takes(list) else None, None)
-    group.add_argument(f"--{option.field.name}", help=text.replace("%", "%%"), nargs=nargs, const=const)
+    action = "extend" if nargs == "+" and option.field.name.endswith(("data", "reward_funcs")) else "store"
+    group.add_argument(f"--{option.field.name}", action=action, help=text.replace("%", "%%"), nargs=nargs, const=const)
     if option.default is True:
         name = option.field.name
         group.add_argument(f"--no_{name}", dest=name, action="store_const", const="false", help=argparse.SUPPRESS)

@@ -6,6 +6,7 @@ from contextlib import nullcontext
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
+from urllib.parse import quote
 
 from transformers import ProgressCallback, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
@@ -13,8 +14,9 @@ import hf_rlhf_trainers
 
 from ..checkpoints.folder import SavedFolder
 from ..data.errors import printable
-from ..data.sources import check_source_name
+from ..data.sources import check_source_names, is_named_sets
 from ..errors import naming_failed_write
+from ..metrics.output_files import PREDICTIONS_NAME
 from ..models.options import Loading
 from ..trainers.arguments import BaseArguments
 from ..trainers.base import BaseTrainer
@@ -123,7 +125,7 @@ class _Beginning(TrainerCallback):
 
 def _finish(trainer: BaseTrainer, settings: Settings, metrics: dict[str, float], card: Path, plots: bool) -> None:
     args, eval_data = trainer.args, settings.given.get("eval_data")
-    if eval_data:
+    if trainer.eval_dataset is not None:
         metrics = metrics | report_metrics(trainer, "eval", trainer.evaluate())
     pictures = []
     if plots:
@@ -141,21 +143,27 @@ def _finish(trainer: BaseTrainer, settings: Settings, metrics: dict[str, float],
         trainer.push_to_hub()
 
 
-def _predict(trainer: BaseTrainer, data: str | None) -> None:
-    if trainer.args.do_predict:
-        trainer.save_predictions(trainer.predict(data))
+def _predict(trainer: BaseTrainer, data: object) -> None:
+    if trainer.args.do_predict and is_named_sets(data):
+        for name, each in data.items():
+            path = Path(trainer.args.output_dir, PREDICTIONS_NAME)
+            trainer.save_predictions(trainer.predict(each), path.with_stem(f"{path.stem}_{quote(str(name), safe='')}"))
+    elif trainer.args.do_predict:
+        trainer.save_predictions(trainer.predict(data or trainer.eval_dataset))
 
 
 def _check(inputs: TrainingInputs, args: BaseArguments, trains: bool, loading: dict[str, object]) -> None:
-    for name in filter(None, (inputs.train_data, inputs.eval_data)):
-        check_source_name(name)
-    if not inputs.eval_data and (args.eval_strategy != "no" or args.eval_on_start or not trains):
-        raise ValueError("Evaluation needs --eval_data. It is asked for by eval_strategy, eval_on_start or do_train.")
+    check_source_names([inputs.train_data, inputs.eval_data or None])
+    evaluates = inputs.eval_data or args.eval_split
+    if not evaluates and (args.eval_strategy != "no" or args.eval_on_start or not trains):
+        raise ValueError(
+            "Evaluation needs --eval_data or --eval_split. It is asked for by eval_strategy, eval_on_start or do_train."
+        )
     if not trains and inputs.resume_from_checkpoint:
         raise ValueError("To evaluate a checkpoint without training, pass it as --model.")
-    if args.do_eval and not inputs.eval_data:
+    if args.do_eval and not evaluates:
         logger.warning("--do_eval needs --eval_data, so nothing will be evaluated.")
-    if args.do_predict and (not inputs.eval_data or not getattr(args, "predict_with_generate", True)):
+    if args.do_predict and (not evaluates or not getattr(args, "predict_with_generate", True)):
         needs = "--eval_data" + " and --predict_with_generate" * hasattr(args, "predict_with_generate")
         logger.warning(f"--do_predict needs {needs}, so no predictions will be written.")
         args.do_predict = False

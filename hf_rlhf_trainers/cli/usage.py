@@ -2,6 +2,7 @@
 
 import argparse
 import difflib
+import json
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn
@@ -13,6 +14,7 @@ _OUR_NAMES = {
     "model": ("model_name_or_path", "pretrain", "adapter_name_or_path"),
     "train_data": ("dataset_name", "dataset", "data", "prompt_data", "train_file"),
     "eval_data": ("eval_dataset", "validation_file"),
+    "eval_split": ("val_size", "validation_split_percentage"),
     "revision": ("model_revision",),
     "attn_implementation": ("flash_attn",),
     "dtype": ("torch_dtype",),
@@ -42,10 +44,21 @@ _NOT_NEEDED = {
     "plot_loss": "Curves are drawn whenever matplotlib is installed.",
     "stage": "The command names the method.",
 }
+SOURCES: dict[str, Any] = {"nargs": "+", "action": "extend"}
+"""How a flag that takes several sources of data is added to a parser."""
 
 
 class UsageError(Exception):
     """An option or a model cannot be used."""
+
+
+def read_sources(values: list[str]) -> object:
+    """What such a flag was given: one source or a list, in which a JSON object is a source with its options."""
+    try:
+        sources = [json.loads(value) if value.startswith("{") else value for value in values]
+    except ValueError as error:
+        raise UsageError(f"A source that starts with a brace must be valid JSON: {error}.") from None
+    return sources[0] if len(sources) == 1 else sources
 
 
 @contextmanager

@@ -12,6 +12,7 @@ from torch.nn.functional import pad
 
 from ..kernels.cross_entropy import IGNORE_INDEX
 from ..losses.preference import ABSENT, Comparisons, comparisons
+from .branches import BRANCH_COUNTS, cut, sum_branches
 from .collators import SFTDataCollator
 from .errors import DataError
 from .fields import Row
@@ -29,14 +30,17 @@ class TokenBatch:
     Attributes:
         inputs: The model's keywords, as the collator made them.
         encoder_decoder: Whether `labels` are a decoder's whole output. If not, they are in the places of `input_ids`.
-        columns: The trainer's `loss_columns`, [rows] each.
+        columns: The trainer's `loss_columns`, [examples] each.
         share_prefixes: Whether rows that start alike compute the same there. With noise of their own they do not.
+        branch_counts: [examples] how many adjacent rows each has, if a conversation has branches. Otherwise an
+            example is a row.
     """
 
     inputs: Mapping[str, Tensor]
     encoder_decoder: bool = False
     columns: Mapping[str, Tensor] = field(default_factory=dict)
     share_prefixes: bool = True
+    branch_counts: Tensor | None = None
 
     @property
     def input_ids(self) -> Tensor:
@@ -74,9 +78,14 @@ class TokenBatch:
         return self.targets != IGNORE_INDEX
 
     @cached_property
+    def target_counts(self) -> Tensor:
+        """[examples] the labels that are predicted, in all of a conversation's branches."""
+        return sum_branches(self.has_target.sum(1), self.branch_counts)
+
+    @cached_property
     def loss_mask(self) -> Tensor:
-        """[rows, the most targets in a row], true for as many columns as the row has targets."""
-        counts = self.has_target.sum(1, keepdim=True)
+        """[examples, the most targets in one], true for as many columns as the example has targets."""
+        counts = self.target_counts[:, None]
         return torch.arange(int(counts.max()), device=counts.device) < counts
 
     @cached_property
@@ -128,7 +137,8 @@ class PreferenceBatch:
     @cached_property
     def tokens(self) -> TokenBatch:
         """The rows for a language model, with labels on what is scored."""
-        return TokenBatch(response_batch(self.inputs, self.encoder_decoder), self.encoder_decoder)
+        inputs = response_batch(self.inputs, self.encoder_decoder)
+        return TokenBatch(inputs, self.encoder_decoder, branch_counts=self.inputs.get(BRANCH_COUNTS))
 
     @property
     def columns(self) -> dict[str, Tensor]:
@@ -186,7 +196,7 @@ def batch_ranks(batch: Mapping[str, Tensor]) -> Tensor:
     """[examples, K] the ranks of a batch like `PairwiseDataCollator`'s. Without `ranks`, it holds pairs."""
     if not {"input_ids", "attention_mask"} <= batch.keys():
         raise ValueError(f"A batch needs input_ids and attention_mask, chosen rows first; this one has {list(batch)}.")
-    rows = len(batch["input_ids"])
+    rows = len(batch.get(BRANCH_COUNTS, batch["input_ids"]))
     if "ranks" in batch:
         return batch["ranks"]
     if rows % 2:
@@ -223,10 +233,11 @@ def response_batch(batch: Mapping[str, Tensor], encoder_decoder: bool) -> dict[s
 
 
 def row_digests(batch: TokenBatch) -> list[int]:
-    """For each row, 64 bits that depend on its tokens and labels, and not on its padding."""
+    """For each example, 64 bits that depend on its tokens and labels, and not on its padding."""
     mask = batch.attention_mask
     labels = _rows(batch.labels, batch.has_target if batch.encoder_decoder else mask)
-    contents = (repr(row).encode() for row in zip(_rows(batch.input_ids, mask), labels, strict=True))
+    rows = [repr(row).encode() for row in zip(_rows(batch.input_ids, mask), labels, strict=True)]
+    contents = rows if batch.branch_counts is None else map(b"".join, cut(rows, batch.branch_counts.tolist()))
     return [int.from_bytes(hashlib.blake2b(each, digest_size=8).digest(), signed=True) for each in contents]
 
 

@@ -3,10 +3,12 @@
 import hashlib
 import logging
 from functools import cache
+from importlib.metadata import version
 from pathlib import Path
 
 import datasets
 from datasets.fingerprint import Hasher
+from transformers import PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
 logger = logging.getLogger(__name__)
 
@@ -18,6 +20,13 @@ def code_digest() -> str:
     return hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()
 
 
+def content_key(path: Path, *settings: object) -> str:
+    """A key from a file's content, which can change without its size or time changing."""
+    with path.open("rb") as file:
+        content = hashlib.file_digest(file, "sha256").hexdigest()
+    return hashlib.sha256(ascii((code_digest(), content, *settings)).encode()).hexdigest()[:32]
+
+
 def cache_folder() -> Path:
     """Our own folder in the cache."""
     folder = Path(datasets.config.HF_DATASETS_CACHE, "hf_rlhf_trainers")
@@ -25,11 +34,15 @@ def cache_folder() -> Path:
     return folder
 
 
-def shared_cache_file(*inputs: object) -> str | None:
-    """A file that every process with equal `inputs` arrives at. None if they cannot be hashed."""
+def fingerprint(tokenizer: PreTrainedTokenizerBase | None, *inputs: object) -> str | None:
+    """A key that every process with an equal tokenizer and equal `inputs` arrives at. None if they cannot be hashed."""
+    described: object = tokenizer
+    if type(tokenizer).__module__.startswith("transformers.") and isinstance(tokenizer, PreTrainedTokenizerFast):
+        # Pickling a tokenizer takes as long as tokenising thousands of rows.
+        settings = (tokenizer.chat_template, tokenizer.special_tokens_map, tokenizer.split_special_tokens)
+        described = (version("transformers"), type(tokenizer), tokenizer.backend_tokenizer.to_str(), settings)
     try:
-        key = Hasher.hash(inputs)
+        return Hasher.hash((code_digest(), described, *inputs))
     except Exception as error:  # A user's dataset may hold anything.
-        logger.warning(f"The dataset cannot be hashed, so every process tokenises it for itself: {error!r}")
+        logger.warning(f"The dataset cannot be hashed, so it is tokenised anew in every process and run: {error!r}")
         return None
-    return str(cache_folder() / f"{key}.arrow")

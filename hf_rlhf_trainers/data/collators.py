@@ -10,6 +10,7 @@ from transformers import PreTrainedTokenizerBase, default_data_collator
 
 from ..kernels.cross_entropy import IGNORE_INDEX
 from ..losses.preference import ABSENT
+from .branches import BRANCH_COUNTS, RESPONSES_BRANCH_LENGTHS, cut, split_branches
 from .errors import DataError
 from .fields import Row
 from .processors.sft import LABEL_MASKS, SOURCE_COLUMN
@@ -44,7 +45,8 @@ class PairwiseDataCollator(_PaddingCollator):
     rows are every example's first response, then every second one, and so on. Unless all examples are pairs,
     `ranks` [n, K] says how the responses rank (0 is best) and is -100 where an example has fewer than K.
     `margin` [n] is there if an example has one, and `labels` [rows, width] if the examples have `responses_labels`.
-    `cut_tokens` [rows] is there if a trainer cut an example's responses by different amounts.
+    `cut_tokens` [rows] is there if a trainer cut an example's responses by different amounts. If a response
+    has branches, they are adjacent rows, and `branch_counts` [responses] says how many each has.
 
     Args:
         tokenizer: Gives the pad id: its pad token, or else its EOS.
@@ -56,13 +58,21 @@ class PairwiseDataCollator(_PaddingCollator):
         examples = [Ranking.from_row(feature) for feature in features]
         slots = max(len(example.ranks) for example in examples)
         order = [(number, k) for k in range(slots) for number, each in enumerate(examples) if k < len(each.ranks)]
-        rows = [examples[number].sequences[k] for number, k in order]
+        lengths = [(features[number].get(RESPONSES_BRANCH_LENGTHS) or [None] * slots)[k] for number, k in order]
+
+        def rows_of(responses: list[Sequence[int]]) -> list[Sequence[int]]:
+            return [row for response, sizes in zip(responses, lengths, strict=True) for row in cut(response, sizes)]
+
+        rows = rows_of([examples[number].sequences[k] for number, k in order])
         mask = self._padded([[1] * len(row) for row in rows], 0)
         batch = {"input_ids": self._padded(rows, self._pad_id()), "attention_mask": mask}
         if any(feature.get(LABELS_COLUMN) is not None for feature in features):
             if any(feature.get(LABELS_COLUMN) is None for feature in features):
                 raise DataError(f"Some rows of the batch have `{LABELS_COLUMN}` and some have none.")
-            batch["labels"] = self._padded([features[number][LABELS_COLUMN][k] for number, k in order], IGNORE_INDEX)
+            labels = rows_of([features[number][LABELS_COLUMN][k] for number, k in order])
+            batch["labels"] = self._padded(labels, IGNORE_INDEX)
+        if len(rows) > len(order):
+            batch[BRANCH_COUNTS] = torch.tensor([1 if sizes is None else len(sizes) for sizes in lengths])
         if any(feature.get(CUT_COLUMN) is not None for feature in features):
             cuts = [[0] * slots if feature.get(CUT_COLUMN) is None else feature[CUT_COLUMN] for feature in features]
             batch[CUT_COLUMN] = torch.tensor([int(cuts[number][k]) for number, k in order])
@@ -79,7 +89,7 @@ class SFTDataCollator(_PaddingCollator):
 
     A row without labels is labelled where its `completion_mask` or `assistant_masks` is 1, or else on all its
     tokens. Labels are padded with -100 by position, so an EOS that is also the pad token keeps its label. An
-    encoder-decoder's labels have a width of their own.
+    encoder-decoder's labels have a width of their own. A conversation with `branch_lengths` gets a row for each branch.
 
     Args:
         tokenizer: Gives the pad id: its pad token, or else its EOS.
@@ -94,7 +104,7 @@ class SFTDataCollator(_PaddingCollator):
     def __call__(self, features: Sequence[Row]) -> dict[str, Tensor]:
         if not all("input_ids" in feature for feature in features):
             raise DataError(f"SFTDataCollator needs `input_ids` in every row; found {sorted(features[0])}.")
-        rows = [self._completed(feature) for feature in features]
+        rows = [self._completed(row) for feature in features for row in split_branches(feature)]
         fills = {"input_ids": self._pad_id(), "decoder_input_ids": self._pad_id(), "labels": IGNORE_INDEX}
         fills |= dict.fromkeys(("attention_mask", "decoder_attention_mask", "position_ids", "token_type_ids"), 0)
         if len({"labels" in row for row in rows}) > 1:

@@ -2,20 +2,16 @@
 
 import difflib
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from .errors import DataError, short
-from .fields import Row
+from .fields import Row, check_width, plain_name
 from .formats import OPTIONAL_COLUMNS, PROMPT_COLUMNS, RESPONSE_COLUMNS
+from .layouts import LAYOUT_COLUMNS
 from .ranking import TOKENIZED_COLUMNS
 
 KNOWN_COLUMNS = frozenset({*PROMPT_COLUMNS, *RESPONSE_COLUMNS, *OPTIONAL_COLUMNS, *TOKENIZED_COLUMNS, "labels"})
-
-
-def plain_name(column: object) -> str:
-    """A column's name in lower case, with underscores between its words."""
-    return "_".join(str(column).lower().replace("-", " ").split())
 
 
 @dataclass(frozen=True)
@@ -23,6 +19,7 @@ class ColumnMapping:
     """Renames a row's columns: those in `pairs` of (format's name, dataset's name), and those in another case."""
 
     pairs: tuple[tuple[str, str], ...] = ()
+    loss_columns: tuple[str, ...] = field(default=(), compare=False)
 
     @classmethod
     def parse(cls, columns: str | Mapping[str, str] | None, loss_columns: Collection[str] = ()) -> "ColumnMapping":
@@ -33,19 +30,24 @@ class ColumnMapping:
             raise ValueError(f"columns must look like 'prompt=question,completion=answer'; got {columns!r}.")
         pairs = tuple((plain_name(target), source.strip()) for target, source in entries)
         for target, source in pairs:
-            if target not in {*KNOWN_COLUMNS, *loss_columns}:
+            if target not in {*KNOWN_COLUMNS, *LAYOUT_COLUMNS, *loss_columns}:
                 raise ValueError(f"No dataset format has a column {target!r}. {_advice(target, source)}")
         if len(dict(pairs)) < len(pairs):
             raise ValueError(f"columns names a column twice: {columns!r}.")
-        return cls(pairs)
+        return cls(pairs, tuple(loss_columns))
 
     def __call__(self, row: Any) -> Any:
         """The row under the formats' names. Anything but a mapping stays as it is."""
         if not isinstance(row, Mapping) or (not self.pairs and "input_ids" in row):
             return row
+        check_width(len(row))
+        if not self.pairs and KNOWN_COLUMNS.issuperset(row):
+            return dict(row)
         sources = {target: name for target, source in self.pairs if (name := _find(source, row)) is not None}
         # A mapped response is the one that is meant, whichever others the row has.
-        displaced = set() if {*sources}.isdisjoint(RESPONSE_COLUMNS) else {*RESPONSE_COLUMNS, "input_ids"}
+        displaced = (
+            set() if {*sources}.isdisjoint((*RESPONSE_COLUMNS, "response")) else {*RESPONSE_COLUMNS, "input_ids"}
+        )
         displaced -= {"chosen", "rejected", "conversations"} if {"chosen", "rejected"} & {*sources} else set()
         displaced |= {"prompt"} if "instruction" in sources else set()
 
@@ -64,6 +66,15 @@ class ColumnMapping:
             if target not in renamed and target not in OPTIONAL_COLUMNS:
                 raise DataError(f"`columns` asks for {source!r}, and the row has {short(list(row))}")
         return renamed
+
+    def applies_to(self, row: object) -> bool:
+        """Whether `row` has any of the columns that the mapping names."""
+        return isinstance(row, Mapping) and not {*map(plain_name, row)}.isdisjoint(self.sources)
+
+    @property
+    def sources(self) -> set[str]:
+        """The plain names of the dataset's columns that are mapped."""
+        return {plain_name(source) for _, source in self.pairs}
 
     def absent(self, row: Any) -> str | None:
         """A column that the mapping names and `row` lacks."""

@@ -2,6 +2,8 @@
 
 import re
 import reprlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 # Control characters but for tab and newline, line separators, overrides of the writing direction, lone surrogates.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -14,6 +16,16 @@ class DataError(ValueError):
 
     def __init__(self, message: str) -> None:
         super().__init__(printable(message))
+
+
+@contextmanager
+def naming(source: str) -> Iterator[None]:
+    """Put the name of a file or a dataset before what is wrong with it."""
+    try:
+        yield
+    except DataError as error:
+        separator = "," if str(error).startswith("line ") else ":"
+        raise DataError(f"{source}{separator} {error}.") from None
 
 
 def printable(text: str) -> str:

@@ -4,12 +4,12 @@ import ast
 import json
 import math
 import re
-import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from decimal import Decimal
 from numbers import Real
 from typing import Any
+from warnings import catch_warnings
 
 from .errors import DataError, short, unexpected
 
@@ -18,10 +18,21 @@ Row = Mapping[str, Any]
 MAX_ROW_SIZE = 10_000_000
 """The most characters in a row, or token ids in one of its fields: over twice a context of a million tokens."""
 
+MAX_COLUMNS = 4_096
+MAX_RESPONSES = 1_024
+
 LARGEST_FP32 = 3.4028234e38
 
 _NUMBER = re.compile(r"[+-]?(\d+[.,]?\d*|[.,]\d+)([eE][+-]?\d+)?")
 _MAYBE_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
+_MEDIA_COLUMNS = frozenset({"image", "images", "video", "videos", "audio", "audios"})
+# A quoted text, the two ends of NumPy's array(...), a number or a name, and any other character.
+_LITERAL_TOKEN = re.compile(r"""'(?:[^'\\]++|\\.)*+'|"(?:[^"\\]++|\\.)*+"|,\s*dtype=[^)]*\)|array\(|[\w.+-]+|\S""")
+
+
+def plain_name(column: object) -> str:
+    """A column's name in lower case, with underscores between its words."""
+    return "_".join(str(column).lower().replace("-", " ").split())
 
 
 def is_blank(value: object) -> bool:
@@ -62,20 +73,27 @@ def read_structure(value: object, column: str, expected: str) -> Any:
         return value.tolist() if hasattr(value, "tolist") else value
     with suppress(ValueError, RecursionError):
         return json.loads(value)
-    with suppress(ValueError):
-        # As pandas writes a list. Only exactly so, since Python would read NumPy's ['a' 'b'] as ['ab'].
-        if repr(structure := read_python_literal(value)) == value:
-            return structure
+    tokens = _LITERAL_TOKEN.findall(value) if value.lstrip().startswith(("[", "{")) else []
+    if "..." in tokens:
+        raise DataError(
+            f"`{column}` holds {short(value)}, a list that lost its middle when it was printed, as to_csv() does to "
+            "long ones; save the data as JSON Lines or Parquet"
+        )
+    with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError), catch_warnings(action="ignore"):
+        return json.loads(json.dumps(ast.literal_eval(_as_python(tokens))), object_hook=_without_none)
     raise unexpected(column, value, f"{expected}, or its JSON")
 
 
-def read_python_literal(text: str) -> object:
-    """Lists, dicts, text and numbers as Python prints them. Nothing is executed; anything else is a `ValueError`."""
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            return json.loads(json.dumps(ast.literal_eval(text)))
-    except (SyntaxError, TypeError, RecursionError, MemoryError) as error:
-        raise ValueError(str(error)) from error
+def _without_none(fields: Row) -> Row:
+    """Arrow gives nested dicts each other's keys, as None, and `to_csv` prints those."""
+    return {key: value for key, value in fields.items() if value is not None}
+
+
+def _as_python(tokens: list[str]) -> str:
+    """A list as pandas and `datasets` print it. NumPy writes no commas, and Python would read ['a' 'b'] as ['ab']."""
+    plain = [")" if token.startswith(",") and len(token) > 1 else token.removeprefix("array") for token in tokens]
+    pairs = zip(["[", *plain], plain, strict=False)
+    return "".join("," * (last not in "[{(:," and token not in "]}):,") + token for last, token in pairs)
 
 
 def read_list(value: object, column: str, expected: str = "a list that is not empty") -> list[Any]:
@@ -84,6 +102,13 @@ def read_list(value: object, column: str, expected: str = "a list that is not em
     if not isinstance(items, list | tuple) or not items:
         raise unexpected(column, value, expected)
     return list(items)
+
+
+def read_responses(value: object, column: str) -> list[Any]:
+    """A list of responses, all of which will be compared with each other."""
+    if len(responses := read_list(value, column)) > MAX_RESPONSES:
+        raise DataError(f"`{column}` holds {len(responses):,} responses; the limit is {MAX_RESPONSES:,}")
+    return responses
 
 
 def read_token_ids(value: object, column: str) -> list[int]:
@@ -96,14 +121,34 @@ def read_token_ids(value: object, column: str) -> list[int]:
     return ids
 
 
-def texts_in(value: object) -> Iterator[str]:
+def texts_in(value: object) -> list[str]:
     """Every string in nested lists and dicts."""
-    pending = [value]
-    while pending:
-        if isinstance(value := pending.pop(), str):
-            yield value
-        elif isinstance(value, list | tuple | dict):
-            pending += value.values() if isinstance(value, dict) else value
+    found, pending = [], [value]
+    for each in pending:
+        if isinstance(each, str):
+            found.append(each)
+        elif isinstance(each, dict):
+            pending += each.values()
+        elif isinstance(each, (list, tuple)):
+            pending += each
+    return found
+
+
+def check_width(columns: int) -> None:
+    """Raise if a row or a table has too many columns."""
+    if columns > MAX_COLUMNS:
+        raise DataError(f"it has {columns:,} columns; the limit is {MAX_COLUMNS:,}")
+
+
+def refuse_media(fields: Row) -> None:
+    """Raise if a row or a message has pictures or sounds, without which its text would be learnt out of context."""
+    for column in fields:
+        value = fields[column] if str(column).lower() in _MEDIA_COLUMNS else None
+        if not is_blank(value) and not (isinstance(value, list | str) and value in ([], "[]")):
+            raise DataError(
+                f"`{column}` holds {short(value)}, and only text can be read; remove that column to train on the text "
+                "alone, or pass a data_collator that prepares it"
+            )
 
 
 def check_texts(fields: Row) -> None:

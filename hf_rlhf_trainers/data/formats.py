@@ -1,22 +1,24 @@
 """Recognising a row's dataset format from its columns, and reading it as a `Record`."""
 
 from collections.abc import Mapping
+from math import isfinite
 from typing import Any
 
-from .chat.messages import Message, message, read_messages
+from .chat.messages import Message, message, read_messages, read_tools, spelt_messages
 from .errors import DataError, short, unexpected
-from .fields import Row, check_texts, is_blank, read_list, read_number, read_structure, read_text, texts_in
+from .fields import Row, check_texts, is_blank, read_number, read_responses, read_structure, read_text, refuse_media
+from .layouts import Layout, converted, find_layout
 from .ranking import read_margin, read_scores
 from .records import Content, Record
+from .unused import is_left_out
 
 _RANKING_COLUMNS = ("chosen", "rejected", "responses")
 _SINGLE_COLUMNS = ("completion", "messages", "conversations", "output", "text")
 RESPONSE_COLUMNS = (*_RANKING_COLUMNS, *_SINGLE_COLUMNS)
 PROMPT_COLUMNS = ("prompt", "instruction")
+_FORMAT_COLUMNS = frozenset({*RESPONSE_COLUMNS, *PROMPT_COLUMNS}) - {"output"}
 OPTIONAL_COLUMNS = ("input", "system", "history", "scores", "margin", "reward", "tools", "chat_template_kwargs")
 
-_PROMPT_LIKE = (*PROMPT_COLUMNS, "question", "query", "context", "input", "history", "system", "system_prompt")
-_ANSWER_LIKE = ("answer", "response", "output")
 EXPECTED_FORMATS = (
     "text, messages, prompt + completion, chosen + rejected, prompt + responses, instruction + output, conversations, "
     "or prompt alone. For other names set `columns`, as in prompt=question,completion=answer"
@@ -27,14 +29,22 @@ def is_raw(row: object) -> bool:
     """Whether `row` has columns that `read_record` reads."""
     if not isinstance(row, Mapping):
         return False
-    return _response_column(row, True) is not None or any(column in row for column in PROMPT_COLUMNS)
+    return _has_format(row) or _layout(row, True) is not None
+
+
+def in_a_format(row: Row, ranking: bool) -> tuple[Row, Layout | None]:
+    """The row with the formats' columns, and the published layout that it was converted from, if any."""
+    layout = _layout(row, ranking) if isinstance(row, Mapping) else None
+    return (row if layout is None else converted(row, layout)), layout
 
 
 def read_record(row: Row, ranking: bool = True) -> Record:
     """Read a row of any format. If it fits several, `ranking` prefers those that compare responses."""
-    if not is_raw(row):
+    row, layout = in_a_format(row, ranking)
+    if not (isinstance(row, Mapping) and _has_format(row)):
         found = f"the columns {short(list(row))}" if isinstance(row, Mapping) else short(row)
         raise DataError(f"found {found}; expected {EXPECTED_FORMATS}")
+    refuse_media(row)
     fields, column = _Fields(row), _response_column(row, ranking)
     responses = _responses(fields, column)
     lacks_question = column == "messages" and responses[0][0]["role"] == "assistant" and fields.has("prompt")
@@ -44,7 +54,7 @@ def read_record(row: Row, ranking: bool = True) -> Record:
         responses = [prompt + _as_reply(responses[0])]
         prompt = None
     prompt, responses = _in_one_form(prompt, responses)
-    if prompt_column == "prompt" and not prompt and _is_left_out(row["prompt"], responses):
+    if prompt_column == "prompt" and not prompt and is_left_out(row["prompt"], responses):
         prompt_column = None  # It was taken for a copy of the conversations' start, and is none.
         del fields.read["prompt"]
 
@@ -55,23 +65,17 @@ def read_record(row: Row, ranking: bool = True) -> Record:
     check_texts(fields.read)
     format_name = _format_name(prompt_column, column, len(responses), scores is not None)
     others = {name: row[name] for name in row if name not in fields.read}
-    return Record(prompt, tuple(responses), scores, margin, options, format_name, others)
+    name, warning = (format_name, "") if layout is None else (layout.name, layout.warning)
+    return Record(prompt, tuple(responses), scores, margin, options, name, others, warning)
 
 
-def overlooked_warning(record: Record, suspects: tuple[str, ...] = ()) -> str:
-    """A sign that the row's text did not all reach its record, to follow "3 of 8 rows"."""
-    suspects = suspects or (_PROMPT_LIKE if record.responses else _PROMPT_LIKE + _ANSWER_LIKE)
-    # Beside a prompt or a conversation, `text` is usually the whole example once more.
-    for column in (*suspects, "text") if record.prompt == "" else suspects:
-        if _is_left_out(record.other_columns.get(column), record.wholes()):
-            return f"have text in `{column}` that is left out; to use it, join it to another column or set `columns`"
-    return "have no text in any response" if record.responses and not any(record.responses) else ""
+def _has_format(row: Row) -> bool:
+    return any(column in _FORMAT_COLUMNS for column in row)
 
 
-def _is_left_out(value: object, content: object) -> bool:
-    if isinstance(value, list) and all(isinstance(item, Mapping) for item in value):
-        value = [item.get("content") for item in value]
-    return any(not any(text.strip() in kept for kept in texts_in(content)) for text in texts_in(value))
+def _layout(row: Row, ranking: bool) -> Layout | None:
+    column = _response_column(row, ranking)
+    return find_layout(row, column is not None and row[column] is not None, ranking)
 
 
 class _Fields(dict[str, object]):
@@ -107,8 +111,11 @@ def _responses(fields: _Fields, column: str | None) -> list[Any]:
     if column in ("messages", "conversations"):
         return [read_messages(value, column)]
     if column == "responses" or (column == "output" and isinstance(value, list)):
-        return [_content(item, f"{column}[{index}]") for index, item in enumerate(read_list(value, column))]
-    return [_content(value, column)]
+        return [_content(item, f"{column}[{index}]") for index, item in enumerate(read_responses(value, column))]
+    if column == "text":
+        return [value if isinstance(value, str) else _content(value, column)]
+    is_number = type(value) is int or (type(value) is float and isfinite(value))
+    return [str(value) if is_number else _content(value, column)]
 
 
 def _prompt(fields: _Fields, response_column: str | None) -> tuple[str | None, Any]:
@@ -148,13 +155,22 @@ def _alpaca_prompt(fields: _Fields) -> list[Message]:
 
 def _content(value: object, column: str) -> Content:
     if isinstance(value, str):
-        return value
+        return _spelt(value, column) or value
     value = read_structure(value, column, "")
     if isinstance(value, Mapping) and "0" in value:
         raise unexpected(column, value, "one row's text; from pandas, save with to_json(orient='records')")
     if not value or not isinstance(value, list | tuple | Mapping):
         raise unexpected(column, value, "text or a list of messages")
     return read_messages(value, column)
+
+
+def _spelt(text: str, column: str) -> list[Message] | None:
+    """The messages in a text, unless they are what a prompt asks about, or what an answer was asked to write."""
+    if column.startswith("output") or (spelt := spelt_messages(text)) is None:
+        return None
+    messages = read_messages(spelt, column)
+    is_quoted = {"prompt": messages[-1]["role"] == "assistant", "completion": messages[0]["role"] != "assistant"}
+    return None if is_quoted.get(column) else messages
 
 
 def _as_reply(response: Content) -> list[Message]:
@@ -165,13 +181,24 @@ def _in_one_form(prompt: Content | None, responses: list[Any]) -> tuple[Any, lis
     if all(isinstance(part, str) for part in (prompt or "", *responses)):
         return prompt or "", responses
     responses = [_as_reply(response) for response in responses]
-    # Many preference sets repeat the prompt at the start of both conversations.
-    if isinstance(prompt, str):
-        repeated = not prompt or all(response[0]["role"] != "assistant" for response in responses)
-        return [] if repeated else [message("user", prompt)], responses
-    if prompt and responses and all(response[: len(prompt)] == prompt for response in responses):
-        return prompt, [response[len(prompt) :] for response in responses]
-    return prompt or [], responses
+    # Without a prompt, a conversation that the assistant opens is whole too.
+    wholes = [
+        each
+        for each in responses
+        if each[0]["role"] != "assistant" or (not prompt and any(turn["role"] == "user" for turn in each))
+    ]
+    if not isinstance(prompt, list) and wholes:
+        # Many preference sets repeat the prompt at the start of both conversations, and some at the start of one.
+        context = before_last_answer(wholes[0])
+        return [], [response if response in wholes else context + response for response in responses]
+    if not isinstance(prompt, list):
+        return [message("user", prompt)] if prompt else [], responses
+    return prompt, [each[len(prompt) :] if each[: len(prompt)] == prompt else each for each in responses]
+
+
+def before_last_answer(messages: list[Message]) -> list[Message]:
+    """A conversation without the assistant's turns at its end."""
+    return messages[: max((turn + 1 for turn, entry in enumerate(messages) if entry["role"] != "assistant"), default=0)]
 
 
 def _system_message(fields: _Fields, opening: list[Message]) -> list[Message]:
@@ -181,13 +208,14 @@ def _system_message(fields: _Fields, opening: list[Message]) -> list[Message]:
 
 
 def _template_options(fields: _Fields) -> Row:
-    options: dict[str, object] = {}
+    options: dict[str, Any] = {}
     if not is_blank(keywords := fields.get("chat_template_kwargs")):
         if not isinstance(keywords := read_structure(keywords, "chat_template_kwargs", "a dict"), Mapping):
             raise unexpected("chat_template_kwargs", keywords, "a dict")
         options = {key: value for key, value in keywords.items() if value is not None}
-    if not is_blank(tools := fields.get("tools")) and (tools := read_structure(tools, "tools", "a list of schemas")):
-        options["tools"] = read_list(tools, "tools", "a list of schemas")
+    for column in filter(fields.has, ("tools", "functions")):
+        if not is_blank(tools := fields.get(column)) and (tools := read_structure(tools, column, "a list of schemas")):
+            options["tools"] = [*options.get("tools", ()), *read_tools(tools, column)]
     return options
 
 

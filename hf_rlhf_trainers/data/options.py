@@ -11,13 +11,14 @@ TRAIN_ON = ("answers", "last_answer", "all")
 
 @dataclass(frozen=True)
 class DataOptions:
-    """The training arguments of the same names."""
+    """The training arguments of the same names. `seed` decides which rows are sampled or held out."""
 
     columns: ColumnMapping = field(default_factory=ColumnMapping)
     data_encoding: str | None = None
     skip_bad_rows: bool = False
     max_length_strategy: str = "truncate"
     train_on: str = "answers"
+    seed: int = 42
 
     def __post_init__(self) -> None:
         check_choice("max_length_strategy", self.max_length_strategy, MAX_LENGTH_STRATEGIES)

@@ -2,33 +2,38 @@
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import TypeAlias
+from itertools import chain, islice, pairwise
+from typing import Any, TypeAlias
 
 import datasets
 import numpy as np
 import torch
 
-from .caching import code_digest, shared_cache_file
+from .caching import cache_folder, fingerprint
 from .chat.rendering import ensure_template
 from .errors import DataError, printable
 from .fields import Row, is_blank, read_fp32
 from .io.reading import FileData, FileRows
 from .options import DataOptions
-from .processors.base import Encoded, RowProcessor
-from .sources import RowSource, without_filler
+from .processors.base import Encoded, RowProcessor, joined_warnings
+from .rows import RowSource, without_filler
+from .tokenizing import Draft
 
 logger = logging.getLogger(__name__)
 
 _Prepared: TypeAlias = "EncodedRows | EncodedStream | datasets.Dataset"
-_STATS_COLUMNS = {"_cut_tokens": datasets.Value("int64"), "_is_chat": datasets.Value("bool")}
+_STATS_COLUMNS = dict.fromkeys(("_cut_tokens", "_branch_tokens", "_turn_tokens"), datasets.Value("int64"))
+_STATS_COLUMNS |= {"_is_chat": datasets.Value("bool")}
 _STATS_COLUMNS |= dict.fromkeys(("_drop_reason", "_warning", "_error"), datasets.Value("string"))
-
-
 _LISTED_ERRORS = 10
+_ROWS_AT_A_TIME = 1000
+_ROWS_IN_A_CHUNK = 64
+_CHARACTERS_IN_A_CHUNK = 1 << 19  # The tokenizer's results take about a hundred bytes for each token.
 
 
 @dataclass
@@ -39,6 +44,9 @@ class PreprocessStats:
     cut_rows: int = 0
     cut_tokens: int = 0
     bad_rows: int = 0
+    branched_rows: int = 0
+    branch_tokens: int = 0
+    turn_tokens: int = 0
     drop_reasons: Counter[str] = field(default_factory=Counter)
     warnings: Counter[str] = field(default_factory=Counter)
     errors: dict[int, str] = field(default_factory=dict)
@@ -51,8 +59,13 @@ class PreprocessStats:
         self.bad_rows += bool(encoded.error)
         self.cut_rows += encoded.cut_tokens > 0
         self.cut_tokens += encoded.cut_tokens
-        self.drop_reasons.update(filter(None, [encoded.drop_reason]))
-        self.warnings.update(filter(None, [encoded.warning]))
+        self.branched_rows += encoded.branch_tokens > 0
+        self.branch_tokens += encoded.branch_tokens
+        self.turn_tokens += encoded.turn_tokens
+        if encoded.drop_reason:
+            self.drop_reasons[encoded.drop_reason] += 1
+        if encoded.warning:
+            self.warnings.update(encoded.warning.split("\n"))
 
     @property
     def usable_rows(self) -> int:
@@ -64,6 +77,10 @@ class PreprocessStats:
         verb = "kept although" if dropped_are_kept else "dropped because"
         counts = {f"cut to max_length={max_length}, by {self.cut_tokens} tokens": self.cut_rows}
         counts |= {f"{verb} {drop_reason}": count for drop_reason, count in self.drop_reasons.items()} | self.warnings
+        counts[
+            f"are learnt in branches, because the chat template rewrites earlier turns: {self.branch_tokens} distinct "
+            f"tokens, where one row for each answer would have {self.turn_tokens}"
+        ] = self.branched_rows
         return [f"{count} of {self.rows} rows {phrase}" for phrase, count in counts.items() if count]
 
 
@@ -93,10 +110,12 @@ class Preprocessor:
         """Return the encoded dataset: lazily for a stream, and otherwise after checking every row.
 
         Args:
-            source: The rows.
+            source: The rows, which are no mix.
             num_proc: The number of processes that tokenise.
             shared: Other processes will ask for the same, so the result goes into the cache, whatever the source.
         """
+        if source.columns not in (None, self.options.columns):
+            return self.for_source(source).apply(source, num_proc, shared)
         if source.is_stream:
             return (SizedEncodedStream if isinstance(source.rows, Sized) else EncodedStream)(source, self)
         self.options.columns.check(source, source.name)
@@ -108,9 +127,9 @@ class Preprocessor:
     def encode_rows(self, source: RowSource, warn_early: bool = False) -> Iterator[Row]:
         """Yield the encoded rows and report at the end; with `warn_early`, also at the first finding."""
         stats = PreprocessStats()
-        for index, row in enumerate(source):
+        for index, (_, encoded) in enumerate(self.outcomes(source)):
             with _naming_rows(source):
-                encoded = self._accepted(row, index)
+                self._accepted(encoded, index)
             stats.add(encoded)
             if warn_early and (encoded.cut_tokens or encoded.drop_reason or encoded.warning or encoded.error):
                 warn_early = False
@@ -119,16 +138,52 @@ class Preprocessor:
                 yield encoded.row
         self._report(stats, source)
 
-    def encode(self, row: object) -> Encoded:
-        """What becomes of one row. A bad row gives an `error`, not an exception."""
-        if isinstance(row, DataError):
-            return Encoded({}, error=str(row))
+    def for_source(self, source: RowSource) -> "Preprocessor":
+        """This one, with the source's own names for columns if it has any."""
+        return self if source.columns is None else replace(self, options=replace(self.options, columns=source.columns))
+
+    def outcomes(self, source: RowSource) -> Iterator[tuple[Row, Encoded]]:
+        """Each row under the formats' names, and what becomes of it. A bad row gives an `error`, not an exception."""
+        for part in source.parts or [source]:
+            preprocessor = self.for_source(part)
+            for rows in ([row] for row in part) if part.is_stream else [part]:  # A stream is not read ahead.
+                yield from preprocessor._encode_many(rows)
+
+    def _encode_many(self, rows: Iterable[object]) -> Iterator[tuple[Row, Encoded]]:
+        """The tokenizer releases the GIL, so it works on one chunk of rows while the next is drafted."""
+        remaining = iter(rows)
+        with ThreadPoolExecutor(1) as pool:
+            chunks = iter(lambda: self._draft_some(islice(remaining, _ROWS_IN_A_CHUNK)), [])
+            drafts = ((chunk, [draft for _, _, draft in chunk if isinstance(draft, Draft)]) for chunk in chunks)
+            started = ((chunk, pool.submit(self.processor.prefetch, each)) for chunk, each in drafts)
+            for (chunk, tokenizing), _ in pairwise(chain(started, [([], Future())])):
+                tokenizing.result()
+                for row, renamed, draft in chunk:
+                    yield renamed, self._encode(row, renamed, draft)
+
+    def _draft_some(self, rows: Iterable[object]) -> list[tuple[object, Row, Draft | DataError | None]]:
+        drafted: list[tuple[object, Row, Draft | DataError | None]] = []
+        size = 0
+        for row in rows:
+            try:
+                if isinstance(row, DataError):
+                    raise row
+                drafted.append((row, renamed := self.options.columns(row), draft := self.processor.draft(renamed)))
+                size += sum(len(passage.text) for text in draft.texts for passage in text.passages) if draft else 0
+            except DataError as error:
+                drafted.append((row, {}, error))
+            if size > _CHARACTERS_IN_A_CHUNK:
+                break
+        return drafted
+
+    def _encode(self, row: object, renamed: Row, draft: Draft | DataError | None) -> Encoded:
         try:
-            encoded = self._processed(self.options.columns(row))
+            encoded = Encoded({}, error=str(draft)) if isinstance(draft, DataError) else self._processed(renamed, draft)
         except DataError as error:
             return Encoded({}, error=str(error))
-        if absent := self.options.columns.absent(row):
-            encoded = encoded._replace(warning=encoded.warning or f"have no column {absent!r}, which `columns` names")
+        if not encoded.error and (absent := self.options.columns.absent(row)):
+            lacking = f"have no column {absent!r}, which `columns` names"
+            encoded = encoded._replace(warning=joined_warnings([encoded.warning, lacking]))
         strategy, limit = self.options.max_length_strategy, self.processor.limits.max_length
         if encoded.cut_tokens and strategy == "raise":
             too_long = f"it has {max(encoded.lengths)} tokens; expected at most max_length={limit}"
@@ -138,18 +193,17 @@ class Preprocessor:
             return encoded._replace(cut_tokens=0, drop_reason=f"it is longer than max_length={limit}")
         return encoded
 
-    def _processed(self, row: Row) -> Encoded:
-        encoded, numbers = self.processor(row), {}
+    def _processed(self, row: Row, draft: Draft | None) -> Encoded:
+        encoded, numbers = self.processor.encode(row, draft), {}
         for name in self.number_columns:
             # A tokenised row's other columns may pass through the processor unread.
             if encoded.row.get(name, value := row.get(name)) is value:
                 if is_blank(value) and not self.keep_every_row:
                     raise DataError(f"it has no `{name}`, which the loss reads")
                 numbers[name] = np.nan if is_blank(value) else read_fp32(value, name)
-        return encoded._replace(row={**encoded.row, **numbers})
+        return encoded._replace(row={**encoded.row, **numbers}) if numbers else encoded
 
-    def _accepted(self, row: object, index: int) -> Encoded:
-        encoded = self.encode(row)
+    def _accepted(self, encoded: Encoded, index: int) -> Encoded:
         if encoded.error and (not self.options.skip_bad_rows or encoded.is_final):
             raise _BadRowError(index, encoded.error)
         if encoded.error and self.keep_every_row:
@@ -166,24 +220,30 @@ class Preprocessor:
         passed_through = table.features if "input_ids" in table.column_names else {}
         numbers = dict.fromkeys(self.number_columns, datasets.Value("float64"))
         features = {**passed_through, **numbers, **self.processor.features()}
-        arguments = {"restore": restore, "columns": list(features), "cache_key": code_digest()}
+        arguments = {"restore": restore, "columns": list(features)}
         features |= _STATS_COLUMNS
-        function = replace(self, quiet=False)._encode_stored  # Every process must arrive at the same hash.
-        in_memory = shared and not table.cache_files
+        settings = vars(self.processor) | {"tokenizer": None, "records": None, "class": type(self.processor)}
+        options = (replace(self.options, seed=0), self.keep_every_row, self.number_columns)
+        key = fingerprint(self.processor.tokenizer, table._fingerprint, arguments, settings, options)
+        is_in_memory = shared and key is not None and not table.cache_files
         with _naming_rows(source):
             encoded = table.map(
-                function,
+                self._encode_stored,
                 with_indices=True,
+                batched=True,
+                batch_size=_ROWS_AT_A_TIME,
                 fn_kwargs=arguments,
                 remove_columns=table.column_names,
                 features=datasets.Features(features),
-                cache_file_name=shared_cache_file(table, function, arguments) if in_memory else None,
+                cache_file_name=str(cache_folder() / f"{key}.arrow") if is_in_memory else None,
+                new_fingerprint=key,
                 num_proc=num_proc,
                 desc=printable(f"Tokenising {source.name}"),
             ).with_format(None)
 
         stats, kept, has_chat = PreprocessStats(), np.empty(len(encoded), dtype=bool), False
-        for index, stored in enumerate(encoded.select_columns(list(_STATS_COLUMNS))):
+        batches = encoded.select_columns(list(_STATS_COLUMNS)).iter(_ROWS_AT_A_TIME)
+        for index, stored in enumerate(row for batch in batches for row in _by_row(batch)):
             outcome = Encoded({}, **{column[1:]: value for column, value in stored.items()})
             stats.add(outcome)
             kept[index], has_chat = self._keeps(outcome), has_chat or outcome.is_chat
@@ -199,19 +259,26 @@ class Preprocessor:
         return encoded if kept.all() else encoded.select(kept.nonzero()[0], keep_in_memory=True)
 
     def _encode_stored(
-        self, stored: Row, index: int, restore: Callable[[Row], object], columns: list[str], cache_key: str
-    ) -> Row:
-        """`cache_key` is there for `datasets`, which hashes the arguments."""
-        encoded = self._accepted(restore(stored), index)
-        stats = {column: getattr(encoded, column[1:]) for column in _STATS_COLUMNS}
-        return {column: encoded.row.get(column) for column in columns} | stats
+        self,
+        stored: dict[str, list[object]],
+        indices: list[int],
+        restore: Callable[[Row], object],
+        columns: list[str],
+    ) -> dict[str, list[object]]:
+        outcomes = zip(self._encode_many(map(restore, _by_row(stored))), indices, strict=True)
+        rows = [self._accepted(encoded, index) for (_, encoded), index in outcomes]
+        stats = {column: [getattr(encoded, column[1:]) for encoded in rows] for column in _STATS_COLUMNS}
+        return {column: [encoded.row.get(column) for encoded in rows] for column in columns} | stats
 
     def _encode_again(
         self, source: RowSource, table: datasets.Dataset, restore: Callable[[Row], object], batch: dict[str, list[int]]
     ) -> dict[str, list[object]]:
         """The encoded rows at the indices in `batch`, by column."""
         with _naming_rows(source):
-            rows = [self._accepted(restore(table[index]), index).row for index in batch["input_ids"]]
+            outcomes = self._encode_many(restore(table[index]) for index in batch["input_ids"])
+            rows = [
+                self._accepted(each, index).row for (_, each), index in zip(outcomes, batch["input_ids"], strict=True)
+            ]
         return {column: [row.get(column) for row in rows] for row in rows[:1] for column in row}
 
     def _report(self, stats: PreprocessStats, source: RowSource, is_complete: bool = True) -> None:
@@ -277,6 +344,10 @@ def _as_table(rows: FileData | Sequence[object]) -> tuple[datasets.Dataset, Call
     if isinstance(rows, datasets.Dataset):
         return rows, partial(without_filler, features=rows.features)
     return datasets.Dataset.from_dict({"index": np.arange(len(rows))}), partial(_row_at, rows=rows)
+
+
+def _by_row(columns: dict[str, list[object]]) -> Iterator[dict[str, Any]]:
+    return (dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True))
 
 
 def _row_at(stored: Row, rows: Sequence[object]) -> object:

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from .errors import DataError, short
-from .fields import Row, is_blank, read_fp32, read_list, read_number, read_token_ids
+from .fields import Row, is_blank, read_fp32, read_list, read_number, read_responses, read_token_ids
 
 _PAIR_COLUMNS = (
     ("chosen_ids", "rejected_ids"),
@@ -54,7 +54,8 @@ class Ranking:
             if column in pair:
                 return cls(_after_prompt(row, [unpadded(row, column) for column in pair]), [0, 1], read_margin(row))
         if column == "responses_ids":
-            sequences = _after_prompt(row, [read_token_ids(ids, column) for ids in read_list(row[column], column)])
+            responses = read_responses(row[column], column)
+            sequences = _after_prompt(row, [read_token_ids(ids, column) for ids in responses])
             return cls.from_scores(sequences, read_scores(row, len(sequences)), read_margin(row))
         return cls([unpadded(row, "input_ids")], [0])
 

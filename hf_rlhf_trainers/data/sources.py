@@ -1,143 +1,242 @@
-"""Whatever was given as a dataset, as rows that can say where they came from."""
+"""Whatever was given as a dataset, opened: files, folders, patterns, Hub names, datasets, and lists of those."""
 
+import glob
+import logging
 import os
-import random
 import re
-from collections.abc import Iterator, Mapping, Sequence, Sized
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Callable, Collection, Mapping, Sized
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, TypeGuard
 
 import datasets
 import numpy as np
 import torch
-from datasets.features.features import FeatureType
 
-from .columns import KNOWN_COLUMNS, plain_name
-from .errors import DataError, short
-from .fields import Row
-from .io.reading import SUFFIXES, FileRows, read_file
+from .columns import KNOWN_COLUMNS, ColumnMapping
+from .errors import DataError, naming, printable, short
+from .fields import check_width
+from .formats import is_raw
+from .io.folders import data_files, split_files
+from .io.reading import is_data_name, read_file
+from .io.unpacking import unpacked
+from .layouts import LAYOUT_COLUMNS
 from .options import DataOptions
+from .ranking import is_tokenized
+from .rows import RowSource, mix_of, sample_rows
 
-Rows: TypeAlias = Sequence[Row] | FileRows | torch.utils.data.Dataset[Row] | datasets.Dataset | datasets.IterableDataset
-"""A dataset or a stream of any kind."""
+logger = logging.getLogger(__name__)
 
-UNREAD = object()
-"""Stands for the first row of a stream that reading might use up."""
+MAX_WEIGHT = 1_000
 
-_NAME_AND_SPLIT = re.compile(r"(?P<name>([A-Za-z]:[\\/])?[^:]+)(:(?P<config>[\w.-]+))?:(?P<split>\w[\w.+%:\[\]-]*)")
+_ENTRY_KEYS = ("path", "weight", "max_rows", "columns")
+_NAME_AND_SPLIT = re.compile(r"(?P<name>([A-Za-z]:[\\/])?[^:]+)((:(?P<config>[\w.-]+))?:(?P<split>\w[\w.+%:\[\]-]*))?")
+_HUB_NAME = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
+_DATASETS = datasets.Dataset | datasets.IterableDataset | torch.utils.data.Dataset
+
+
+def open_source(
+    dataset: object, name: str, options: DataOptions, quiet: bool = False, any_rows: bool = False
+) -> RowSource:
+    """Open one source, or a list of them as a mix. A dataset is taken as it is.
+
+    Args:
+        dataset: A source, a dict of its `path`, `weight`, `max_rows` and `columns`, or a list of either.
+        name: What messages call it, unless it has a name.
+        options: Its encoding, its columns and the seed.
+        quiet: Leave it to another process to say what was assumed.
+        any_rows: Whether a row may be anything, so that a list of texts is taken for sources only if it names files.
+    """
+    if not is_mix(dataset, any_rows):
+        parts = _Opener(options, quiet).open(dataset, name)
+    else:
+        entries = enumerate(dataset) if isinstance(dataset, list | tuple) else [(0, dataset)]
+        parts = [part for at, entry in entries for part in _open_entry(entry, f"{name}[{at}]", options, quiet)]
+    if len(parts) > 1:
+        parts = _with_columns_where_they_apply(parts, options.columns)
+    return mix_of(os.fspath(dataset) if isinstance(dataset, str | os.PathLike) else name, parts)
+
+
+def is_mix(dataset: object, any_rows: bool = False) -> bool:
+    """Whether `dataset` lists sources, or gives one with its options."""
+    entries = dataset[:100] if isinstance(dataset, list | tuple) else [dataset] if type(dataset) is dict else []
+    if not entries or any(map(_is_row, entries)):  # Beside a row, anything else is a bad row.
+        return False
+    is_entry = type(entries[0]) is dict and entries[0].keys() <= {*_ENTRY_KEYS}
+    first = entries[0].get("path") if is_entry else entries[0]
+    if isinstance(first, str | os.PathLike):
+        return not any_rows or (is_data_name(name := os.fspath(first)) and not name.endswith(".txt"))
+    return isinstance(first, _DATASETS) or (isinstance(first, list) and not any_rows and any(map(_is_row, first[:1])))
+
+
+def is_named_sets(dataset: object) -> TypeGuard[dict[str, object]]:
+    """Whether an evaluation dataset is a dict of sets, and not one source with its options."""
+    is_entry = isinstance(dataset, dict) and "path" in dataset and {"path"} < dataset.keys() <= {*_ENTRY_KEYS}
+    return isinstance(dataset, dict) and not is_entry
+
+
+def check_source_names(dataset: object) -> None:
+    """Raise if a source is neither a path that exists nor in the form of a Hub dataset's name."""
+    if isinstance(dataset, str):
+        if not _matches(dataset):
+            _name_and_split(dataset)
+    elif isinstance(dataset, list | dict):
+        for each in (
+            dataset if isinstance(dataset, list) else [dataset["path"]] if "path" in dataset else dataset.values()
+        ):
+            check_source_names(each)
+
+
+def _is_row(value: object) -> bool:
+    return is_raw(value) or is_tokenized(value)
+
+
+def _open_entry(entry: Any, name: str, options: DataOptions, quiet: bool) -> list[RowSource]:
+    entry = entry if type(entry) is dict else {"path": entry}
+    if "path" not in entry or not entry.keys() <= {*_ENTRY_KEYS}:
+        raise DataError(f"{name} has the keys {short(list(entry))}; a source has {', '.join(_ENTRY_KEYS)}.")
+    weight, max_rows = entry.get("weight", 1), entry.get("max_rows")
+    if not isinstance(weight, int | float) or not 0 < weight <= MAX_WEIGHT:
+        raise DataError(f"{name} has the weight {short(weight)}; expected a number above 0 and at most {MAX_WEIGHT:,}.")
+    if max_rows is not None and not (isinstance(max_rows, int | float) and max_rows >= 1 and max_rows % 1 == 0):
+        raise DataError(f"{name} has max_rows {short(max_rows)}; expected a whole number of 1 or more.")
+    columns = ColumnMapping.parse(entry["columns"], options.columns.loss_columns) if "columns" in entry else None
+    parts = _Opener(replace(options, columns=columns or options.columns), quiet).open(entry["path"], name)
+    if any(part.is_stream for part in parts):
+        raise DataError(f"{name} is a stream, which cannot be counted; join streams with datasets.interleave_datasets.")
+    if max_rows and (rows := sum(len(part.rows) for part in parts)) > max_rows:
+        parts = _selected(parts, sample_rows(rows, int(max_rows), options.seed))
+    return [replace(part, weight=weight, columns=columns) for part in parts]
+
+
+def _with_columns_where_they_apply(parts: list[RowSource], columns: ColumnMapping) -> list[RowSource]:
+    """Of several sources, one that is in a format already, and has none of the mapped columns, is read as it is."""
+    if not any(part.columns is None and columns.applies_to(part.first_row) for part in parts):
+        return parts
+    spared = (
+        part.columns is None and not columns.applies_to(part.first_row) and is_raw(part.first_row) for part in parts
+    )
+    return [replace(part, columns=ColumnMapping()) if each else part for part, each in zip(parts, spared, strict=True)]
+
+
+def _selected(parts: list[RowSource], indices: np.ndarray) -> list[RowSource]:
+    """The rows at `indices`, counted through all `parts`."""
+    ends = np.cumsum([len(part.rows) for part in parts])
+    groups = zip(parts, np.split(indices, np.searchsorted(indices, ends[:-1])), ends, strict=True)
+    return [part.select(own - end + len(part.rows)) for part, own, end in groups if len(own)]
 
 
 @dataclass(frozen=True)
-class RowSource:
-    """A dataset and what messages call it.
+class _Opener:
+    """Finds the files or the dataset that one source stands for."""
 
-    Attributes:
-        name: A file's path, a Hub name, or the name of the argument that held the dataset.
-        rows: A `datasets.Dataset`, `FileRows`, any other sequence, or a stream.
-        is_file: A file's rows count from 1, as in an editor; others count from 0, as in Python.
-    """
+    options: DataOptions
+    quiet: bool
 
-    name: str
-    rows: Any  # `Rows`, but torch's `Dataset` declares neither a length nor iteration.
-    is_file: bool = False
+    def open(self, dataset: object, name: str) -> list[RowSource]:
+        if isinstance(dataset, str | os.PathLike):
+            name = os.fspath(dataset)
+            if paths := _matches(name):
+                return [part for each in paths for part in self._path(Path(each).expanduser(), each)]
+            place, config, split = _name_and_split(name)
+            if (path := Path(place).expanduser()).exists():
+                return self._path(path, place, config, split)
+            dataset = _load(name, place, config, split)
+        if isinstance(dataset, Mapping) and not isinstance(dataset, torch.utils.data.Dataset):
+            raise DataError(f"{name} has the splits {short(list(dataset))}; pass one of them.")
+        if hasattr(dataset, "iterrows"):
+            raise DataError(f"{name} is a DataFrame; pass its to_dict('records').")
+        source = RowSource(name, dataset)
+        if not source.is_stream and not (isinstance(dataset, Sized) and hasattr(dataset, "__getitem__")):
+            raise DataError(f"{name} is a {type(dataset).__name__}; expected a dataset, a list of dicts or a path.")
+        with naming(name):
+            check_width(dataset.num_columns if isinstance(dataset, datasets.Dataset) else 0)
+        return [source]
 
-    @property
-    def is_stream(self) -> bool:
-        """Whether the rows can only be read in order."""
-        return isinstance(self.rows, torch.utils.data.IterableDataset | datasets.IterableDataset)
+    def _path(self, path: Path, name: str, config: str | None = None, split: str | None = None) -> list[RowSource]:
+        if not (path.is_file() or path.is_dir()):
+            raise DataError(f"{name} is a pipe or a device, and data is read more than once; save it to a file.")
+        wanted = KNOWN_COLUMNS | LAYOUT_COLUMNS | self.options.columns.sources
+        with naming(name):
+            path = unpacked(path, wanted) if path.is_file() else path
+            if path.is_file() and split is not None:
+                raise DataError(f"it is one file, and has no split {split!r}")
+            if path.is_file():
+                rows = read_file(path, self.options.data_encoding, wanted, partial(self._say, name))
+                return [RowSource(name, rows, is_file=True)]
+        if (path / "state.json").is_file() or (path / "dataset_dict.json").is_file():
+            saved = datasets.load_from_disk(str(path))
+            splits = saved if isinstance(saved, Mapping) else {"train": saved}
+            return self._split(
+                name, split, splits, lambda key: self.open(splits[key], f"{name}:{key}" if saved is splits else name)
+            )
+        files, others = data_files(path)
+        if split is not None and all(file.stem == "metadata" for file in files):  # Arrow files, or pictures.
+            return self.open(_load(name, str(path), config, split), name)
+        if not files:
+            raise DataError(
+                f"{name} holds no file or sheet that can be read as data; it has {short([*map(str, others)])}."
+            )
+        if others:
+            self._say(name, f"{short([str(file) for file in others])} are not data that can be read, and are left out")
+        with naming(name):
+            by_split = split_files(path, files, config)
 
-    def __iter__(self) -> Iterator[Any]:
-        if self.is_stream or isinstance(self.rows, FileRows | datasets.Dataset):
-            features = getattr(self.rows, "features", None)
-            return (without_filler(row, features) for row in self.rows)
-        return (self.rows[index] for index in range(len(self.rows)))
+        def read(key: str) -> list[RowSource]:
+            return [part for file in by_split[key] for part in self._path(path / file, str(Path(name, file)))]
 
-    def place(self, index: int) -> str:
-        """Which dataset a row is in, and where."""
-        return f"{self.name}, {self.row_name(index)}"
+        if loose := sorted(map(str, {*files}.difference(*by_split.values()))):
+            self._say(name, f"{short(loose)} belong to none of its splits, and are left out")
+        return self._split(name, split, by_split, read)
 
-    def row_name(self, index: int) -> str:
-        """A row's number, and its line if that differs."""
-        number, line = index + self.is_file, self.rows.line(index) if isinstance(self.rows, FileRows) else 0
-        return f"row {number}" + (f" (line {line})" if line not in (0, number) else "")
+    def _split(
+        self, name: str, split: str | None, splits: Collection[str], read: Callable[[str], list[RowSource]]
+    ) -> list[RowSource]:
+        """The rows that a `split` such as `train+test[:10%]` names, given how to `read` each of the `splits`."""
+        if split is None and len(splits) > 1 and "train" in splits:
+            self._say(name, f"it has the splits {short(list(splits))}, and `train` is read; for another, add :split")
+        parts = []
+        for piece in (split or (next(iter(splits)) if len(splits) == 1 else "train")).split("+"):
+            if (key := piece.partition("[")[0]) not in splits:
+                raise DataError(f"{name}: Unknown split {key!r}; it has {short(list(splits))}.")
+            whole = read(key)
+            rows = sum(len(part.rows) for part in whole)
+            try:
+                (span,) = datasets.ReadInstruction.from_spec(piece).to_absolute({key: rows})
+            except ValueError as error:
+                raise DataError(f"{name}:{piece} cannot be read: {error}") from None
+            parts += _selected(whole, np.arange(rows)[span.from_ : span.to])
+        if not parts:
+            raise DataError(f"{name} has no rows.")
+        return parts
 
-    @cached_property
-    def first_row(self) -> object:
-        """The first row that could be parsed, or `UNREAD`."""
-        if self.is_stream and not isinstance(self.rows, datasets.IterableDataset):
-            return UNREAD
-        # A dataset that draws random numbers must give training the rows that it would have given without this look.
-        python_state, numpy_state = random.getstate(), np.random.get_state()
-        try:
-            with torch.random.fork_rng(devices=[]):
-                rows = self if self.is_stream or self.is_file else (self.rows[0] for _ in range(len(self.rows)))
-                return next((row for row in rows if not isinstance(row, DataError)), UNREAD)
-        finally:
-            random.setstate(python_state)
-            np.random.set_state(numpy_state)
-
-
-def open_source(dataset: object, name: str, options: DataOptions, quiet: bool = False) -> RowSource:
-    """Open a file, a folder from `save_to_disk`, or `hub_name[:config]:split`. A dataset is taken as it is."""
-    if isinstance(dataset, str | os.PathLike):
-        name, path = os.fspath(dataset), Path(dataset).expanduser()
-        if path.is_file():
-            wanted = KNOWN_COLUMNS | {plain_name(source) for _, source in options.columns.pairs}
-            return RowSource(name, read_file(path, options.data_encoding, wanted, quiet), is_file=True)
-        dataset = _saved_dataset(path) if path.exists() else _named_split(name)
-    if isinstance(dataset, Mapping) and not isinstance(dataset, torch.utils.data.Dataset):
-        raise DataError(f"{name} has the splits {short(list(dataset))}; pass one of them.")
-    if hasattr(dataset, "iterrows"):
-        raise DataError(f"{name} is a DataFrame; pass its to_dict('records').")
-    source = RowSource(name, dataset)
-    if not source.is_stream and not (isinstance(dataset, Sized) and hasattr(dataset, "__getitem__")):
-        raise DataError(f"{name} is a {type(dataset).__name__}; expected a dataset, a list of dicts or a file's path.")
-    return source
-
-
-def check_source_name(name: str) -> None:
-    """Raise if `name` is neither a path that exists nor in the form of a Hub dataset's name."""
-    if not Path(name).expanduser().exists():
-        _hub_parts(name)
-
-
-def without_filler(row: object, features: FeatureType) -> object:
-    """Arrow gives nested dicts each other's keys, as None, and a chat template would write those into tool calls."""
-    if not isinstance(features, dict) or not isinstance(row, Mapping):
-        return row
-    return {column: _without_filler(row[column], features.get(column)) for column in row}
-
-
-def _without_filler(value: object, feature: FeatureType) -> object:
-    if isinstance(feature, dict) and isinstance(value, dict):
-        return {key: _without_filler(entry, feature.get(key)) for key, entry in value.items() if entry is not None}
-    item = getattr(feature, "feature", None)
-    if isinstance(value, list) and (isinstance(item, dict) or hasattr(item, "feature")):
-        return [_without_filler(entry, item) for entry in value]
-    return value
-
-
-def _saved_dataset(folder: Path) -> datasets.Dataset | datasets.DatasetDict:
-    if not folder.is_dir():
-        raise DataError(f"{folder} is a pipe or a device, and data is read more than once; save it to a file.")
-    if (folder / "state.json").is_file() or (folder / "dataset_dict.json").is_file():
-        return datasets.load_from_disk(str(folder))
-    files = sorted(file.name for file in folder.iterdir() if file.name.lower().removesuffix(".gz").endswith(SUFFIXES))
-    raise DataError(f"{folder} is a folder; name a file in it" + (f": {short(files)}." if files else "."))
+    def _say(self, name: str, notice: str) -> None:
+        if not self.quiet:
+            logger.warning(printable(f"{name}: {notice}."))
 
 
-def _hub_parts(name: str) -> re.Match[str]:
+def _matches(name: str) -> list[str]:
+    """The path `name` if it exists, or else those that it matches as a pattern."""
+    if Path(name).expanduser().exists():
+        return [name]
+    found = sorted(glob.glob(os.path.expanduser(name), recursive=True))  # noqa: PTH111, PTH207
+    return [each for each in found if Path(each).is_file() or "**" not in name]  # Or a file would be read twice.
+
+
+def _name_and_split(name: str) -> tuple[str, str | None, str | None]:
     parts = _NAME_AND_SPLIT.fullmatch(name)
-    if parts is None or Path(parts["name"]).is_file():
-        raise DataError(f"There is no file {name}. For a dataset on the Hub, write name:split or name:config:split.")
-    return parts
+    is_on_hub = parts and _HUB_NAME.fullmatch(parts["name"]) and (parts["split"] or not is_data_name(name))
+    if parts is None or not (is_on_hub or Path(parts["name"]).expanduser().exists()):
+        raise DataError(
+            f"There is no file {name}. For a dataset on the Hub, write name, name:split or name:config:split."
+        )
+    return parts["name"], parts["config"], parts["split"]
 
 
-def _named_split(name: str) -> datasets.Dataset:
-    parts = _hub_parts(name)
+def _load(name: str, place: str, config: str | None, split: str | None) -> datasets.Dataset:
     try:
-        return datasets.load_dataset(parts["name"], parts["config"], split=parts["split"])
+        return datasets.load_dataset(place, config, split=split or "train")
     except (OSError, ValueError, RuntimeError) as error:
-        raise DataError(f"{name} cannot be loaded: {error}") from error
+        absent = "" if Path(place).exists() else f"There is no file {place}, and from the Hub "
+        raise DataError(f"{absent}{name} cannot be loaded: {error}") from error

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from transformers.trainer_utils import PredictionOutput
 
+from ..data.branches import sum_branches
+
 EvalRecord = dict[str, Any]
 
 
@@ -36,6 +38,15 @@ class EvalRecords:
     def add_loss(self, sums: Mapping[str, Tensor], counts: Mapping[str, Tensor]) -> None:
         """Set the current batch's share in `mean_loss`: for each term, the examples' `sums` and their `counts`."""
         self.add(**{f"loss/{name}": torch.stack([each, counts[name].to(each)], dim=1) for name, each in sums.items()})
+
+    def sum_branches(self, counts: Tensor) -> None:
+        """Of fields with an entry for each branch, sum the tensors by conversation, and keep the last of a list."""
+        for name, each in self.pending.items():
+            if len(each) != len(counts):
+                lasts = (counts.cumsum(0) - 1).tolist()
+                self.pending[name] = (
+                    sum_branches(each, counts) if isinstance(each, Tensor) else [each[i] for i in lasts]
+                )
 
     def end_batch(self, gather_for_metrics: Callable[..., list[EvalRecord]]) -> None:
         """Keep the batch's records, without those that were repeated to fill the last batch. All processes call it."""

@@ -18,7 +18,7 @@ from ..data.preprocess import Preprocessor
 from ..data.processors.reward import RewardProcessor, ScoringProcessor, is_prediction
 from ..data.ranking import Ranking
 from ..data.records import Content
-from ..data.sources import RowSource
+from ..data.rows import RowSource
 from ..errors import ScoreError
 from ..forward.hooks import evaluating, exclusively
 from ..forward.paths import ComputePath

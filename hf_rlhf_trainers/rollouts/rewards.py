@@ -4,11 +4,13 @@ import inspect
 import math
 import os
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 
 import torch
 from torch import Tensor, nn
 
+from ..data.chat.rendering import working_renderer
 from ..data.errors import short
 from ..data.fields import LARGEST_FP32
 from ..distributed.sharding import loading_whole
@@ -58,7 +60,12 @@ class Rewards:
 
 def _called(name: str, function: Callable[..., object], episodes: Sequence[Episode]) -> object:
     if isinstance(function, RewardScorer):
-        return function([episode.with_prompt for episode in episodes])
+        # A text keeps the special tokens that its author wrote, but the policy must not forge a turn in it.
+        escape = str if (chat := working_renderer(function.tokenizer)) is None else chat.escape
+        escaped = (
+            replace(each, text=escape(each.text)) if isinstance(each.completion, str) else each for each in episodes
+        )
+        return function([episode.with_prompt for episode in escaped])
     signature, bound = inspect.signature(function), function.keywords if isinstance(function, partial) else {}
     present = dict.fromkeys(column for episode in episodes for column in episode.prompt.columns)
     texts = {"prompts": [each.prompt.content for each in episodes]}

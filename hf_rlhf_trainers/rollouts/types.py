@@ -36,7 +36,7 @@ class Trajectory:
         token_ids: With the stop token, if there is one.
         loss_mask: True at the tokens that the policy chose. The others, such as a tool's answer, are only read.
         logprobs: The sampler's, at the request's temperature. Outside `loss_mask` they are ignored.
-        stopped: Whether it ends in a stop token, and not at the length limit.
+        stopped: Whether it ends in a terminator, and not at the length limit.
         entropy: That of the sampler's distributions, from an engine that `matches_trainer`.
     """
 
@@ -66,11 +66,12 @@ class Episode:
     """A prompt, its trajectory, and what the trainer has found out about it.
 
     Attributes:
-        text: The completion, without special tokens.
+        text: The completion, without its terminator and its `reasoning`.
         joint: What goes between a prompt and this text to make one text of them. An encoder-decoder writes no space.
         measures: Numbers for each token of the loss mask, under the names that a checkpoint has for them.
         rewards: What each reward function gave.
         reward: Their weighted sum.
+        reasoning: In a conversation, what the policy wrote between the template's special tokens for reasoning.
     """
 
     prompt: Prompt
@@ -80,15 +81,19 @@ class Episode:
     measures: dict[str, list[float]]
     rewards: list[float] = field(default_factory=list)
     reward: float = 0.0
+    reasoning: str = ""
 
     @property
     def completion(self) -> Content:
         """The completion in the prompt's form: text, or one message in a list."""
-        return self.text if isinstance(self.prompt.content, str) else [{"role": "assistant", "content": self.text}]
+        if isinstance(self.prompt.content, str):
+            return self.text
+        reasoning = {"reasoning_content": self.reasoning} if self.reasoning else {}
+        return [{"role": "assistant", "content": self.text, **reasoning}]
 
     @property
     def with_prompt(self) -> Content:
-        """The prompt with its completion."""
+        """The prompt with its completion's `text`."""
         prompt = self.prompt.content
         if not isinstance(prompt, str):
             return [*prompt, {"role": "assistant", "content": self.text}]

@@ -29,6 +29,7 @@ class BaseArguments(TrainingArguments):
     max_length_strategy: str = option("truncate", "What to do with a longer row.", choices=MAX_LENGTH_STRATEGIES)
     fast_path: bool = option(True, "Compute each distinct token once, where that is exact.")
     dataset_num_proc: int | None = option(None, "The number of processes that tokenise a dataset.")
+    eval_split: float | None = option(None, "The share or number of training rows to hold out for evaluation.")
     columns: dict | str | None = option(None, "Other names for columns, as in prompt=question,completion=answer.")
     skip_bad_rows: bool = option(False, "Skip and count the rows that cannot be read, instead of stopping.")
     data_encoding: str | None = option(None, "The encoding of files that are not Unicode, such as cp1251.")

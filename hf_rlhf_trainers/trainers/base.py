@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar, cast
 
 import torch
-from accelerate.utils import send_to_device
+from accelerate.utils import recursively_apply, send_to_device
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, IterableDataset, Sampler
@@ -21,9 +21,10 @@ from transformers.trainer_utils import EvalLoopOutput, TrainOutput
 
 from ..checkpoints.folder import SavedFolder
 from ..checkpoints.tensor_files import under
-from ..data.batches import TokenBatch, split_columns
+from ..data.batches import TokenBatch, split_columns, token_mask
+from ..data.branches import BRANCH_COUNTS, join_branches
 from ..data.preprocess import EncodedStream
-from ..data.sources import Rows
+from ..data.rows import Rows
 from ..distributed.context import ParallelContext
 from ..errors import naming_failed_write
 from ..forward.hooks import overriding, without_dropout
@@ -77,7 +78,7 @@ class BaseTrainer(Trainer, Generic[Batch, Outputs]):
     Args:
         model: May also be a name, a folder or a config.
         args: `TrainingArguments`, or the trainer's `arguments_class`.
-        train_dataset: Rows may be raw text or messages. Any dataset may also be a file's path or `hub_name:split`.
+        train_dataset: Rows may be raw text or messages. A dataset may also be a path, a Hub name or a list of those.
         ref_model: The reference, or its name, if the trainer `needs_reference`. By default the model as it is now.
         peft_config: A `PeftConfig`, or a dict of one, to train an adapter instead of the whole model.
 
@@ -134,7 +135,7 @@ class BaseTrainer(Trainer, Generic[Batch, Outputs]):
         data = self.data_pipeline
 
         # Before the model loads, so that a missing file costs no time and the model can be fitted to the rows.
-        train, evaluation = data.open_training_set(train_dataset), data.open(eval_dataset, "eval_dataset")
+        train, evaluation = data.open_splits(train_dataset, eval_dataset)
         given = list(model.parameters()) if optimizers[0] is not None and isinstance(model, nn.Module) else []
         if optimizers[0] is not None and ((model is not None and not given) or peft_config is not None):
             raise ValueError(
@@ -155,7 +156,11 @@ class BaseTrainer(Trainer, Generic[Batch, Outputs]):
 
         # Now rather than in `train`, so that a bad row stops the script before any long work.
         self.train_dataset, self.eval_dataset = self._encode(train, "train"), self._encode(evaluation, "eval")
-        if isinstance(eval_dataset, dict) and all(self.eval_dataset[key] is eval_dataset[key] for key in eval_dataset):
+        if (
+            isinstance(evaluation, dict)
+            and isinstance(eval_dataset, dict)
+            and all(self.eval_dataset[key] is eval_dataset[key] for key in eval_dataset)
+        ):
             self.eval_dataset = eval_dataset  # It may be a `DatasetDict`, or be changed later.
         if data_collator is None:
             data.collator = self.data_collator = data.default_collator(self.model)
@@ -201,7 +206,7 @@ class BaseTrainer(Trainer, Generic[Batch, Outputs]):
 
         They are needed before any forward pass. The first divides `Loss.values`, and by default counts tokens.
         """
-        return {"tokens": cast(TokenBatch, batch).has_target.sum(1)}
+        return {"tokens": cast(TokenBatch, batch).target_counts}
 
     def configure_method(self) -> None:
         """Check `self.args`, and set up the method's own state. Nothing is loaded yet."""
@@ -209,6 +214,7 @@ class BaseTrainer(Trainer, Generic[Batch, Outputs]):
     def finish_setup(self) -> None:
         """The constructor's last step, when there are a model, an accelerator and tokenised datasets."""
         self._place_auxiliary_models()
+        self.data_pipeline.groups_branches = not self.uses_model_loss  # A batch may go to the model as it is.
         self.model_accepts_loss_kwargs &= self.uses_model_loss  # Or a subclass's plain mean would not be averaged.
         if isinstance(self.runner.readout, LogProbs):
             name = type(self).__name__
@@ -226,7 +232,8 @@ class BaseTrainer(Trainer, Generic[Batch, Outputs]):
 
     def prediction_row(self, record: EvalRecord) -> Mapping[str, object]:
         """A record as the predictions file has it."""
-        texts = {key: record[key] for key in ("prompt", "predict", "label") if key in record}
+        texts: dict[str, object] = {key: record[key] for key in ("prompt", "predict", "label") if key in record}
+        texts |= {"reasoning": record["reasoning"]} if record.get("reasoning") else {}
         return texts | {"perplexity": perplexity(record["nll"], record["tokens"]) if record.get("tokens") else None}
 
     # What a family of methods writes: its model, its batches and their pass.
@@ -276,8 +283,10 @@ class BaseTrainer(Trainer, Generic[Batch, Outputs]):
     def read_batch(self, inputs: Mapping[str, Any]) -> Batch:
         """The collator's batch as the record that `loss` and `denominators` get."""
         inputs, columns = split_columns(inputs, self.loss_columns)
+        if (counts := inputs.pop(BRANCH_COUNTS, None)) is not None:
+            columns = {name: values[counts.cumsum(0) - 1] for name, values in columns.items()}
         is_noisy = bool(self._noise_alpha) and self.model.training  # Rows with their own noise have nothing in common.
-        return cast(Batch, TokenBatch(inputs, is_encoder_decoder(self.model), columns, share_prefixes=not is_noisy))
+        return cast(Batch, TokenBatch(inputs, is_encoder_decoder(self.model), columns, not is_noisy, counts))
 
     def forward_batch(self, batch: Batch) -> tuple[Loss, object]:
         """Run the model and `loss`. Returns that with `values` [examples], and what `return_outputs` gives."""
@@ -531,6 +540,19 @@ class BaseTrainer(Trainer, Generic[Batch, Outputs]):
     ) -> StepResult:
         """Return what `evaluate_batch` gives, and keep a record of each example."""
         result = self.evaluate_batch(model, self.prepare_inputs(inputs), prediction_loss_only, ignore_keys)
+        return self.end_eval_batch(inputs, result)
+
+    def end_eval_batch(self, inputs: Inputs, result: StepResult, is_by_row: bool = True) -> StepResult:
+        """Keep a batch's records. The loop takes a row for an example, so a conversation's branches are joined."""
+        if self.data_pipeline.rows_are_model_inputs and (counts := inputs.get(BRANCH_COUNTS)) is not None:
+            self.eval_records.sum_branches(counts)
+            join = partial(join_branches, mask=token_mask(inputs), counts=counts)
+            result = (
+                (result[0], recursively_apply(join, result[1]), recursively_apply(join, result[2]))
+                if is_by_row
+                else result
+            )
+            inputs["input_ids"] = join(inputs["input_ids"])  # For `include_for_metrics`.
         self.eval_records.end_batch(self.accelerator.gather_for_metrics)
         return result
 

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from ..data.batches import TOKEN_INPUTS, PreferenceBatch, by_example, split_columns
+from ..data.branches import BRANCH_COUNTS
 from ..data.ranking import CUT_COLUMN
 from ..forward.readouts.language import LogProbs
 from ..introspection import is_encoder_decoder
@@ -68,7 +69,8 @@ class PreferenceTrainer(BaseTrainer[PreferenceBatch, Scores]):
 
     def score(self, batch: PreferenceBatch) -> Scores:
         """Run the model. The result has each response's score as `logits` [rows, 1], and is what `loss` gets."""
-        if unknown := sorted(batch.inputs.keys() - {*TOKEN_INPUTS, "completion_mask", "ranks", "margin", CUT_COLUMN}):
+        read = {*TOKEN_INPUTS, "completion_mask", "ranks", "margin", CUT_COLUMN, BRANCH_COUNTS}
+        if unknown := sorted(batch.inputs.keys() - read):
             raise ValueError(f"The batch holds {', '.join(unknown)}, which the trainer would not read.")
         tokens, runner, reference = batch.tokens, self.runner, self.reference
         cached = None if reference is None else reference.cached(tokens, self.model)
@@ -92,7 +94,7 @@ class PreferenceTrainer(BaseTrainer[PreferenceBatch, Scores]):
 
     def response_lengths(self, batch: PreferenceBatch) -> Tensor:
         """[rows] the tokens that are scored."""
-        return batch.tokens.has_target.sum(1)
+        return batch.tokens.target_counts
 
     def response_records(self, batch: PreferenceBatch, outputs: Scores) -> dict[str, Tensor]:
         """What evaluation records for each response, [rows] each."""

@@ -15,6 +15,7 @@ from transformers.data.data_collator import DataCollator
 from transformers.trainer_utils import EvalLoopOutput
 
 from ..data.batches import TokenBatch, join_labels, labels_stand_apart
+from ..data.branches import BRANCH_COUNTS, cut
 from ..data.processors.sft import SOURCE_COLUMN, Source
 from ..forward.hooks import overriding
 from ..forward.readouts.base import Readout
@@ -43,7 +44,7 @@ class SFTTrainer(BaseTrainer[TokenBatch, TokenOutputs], Seq2SeqTrainer):
         model: May also be a name, a folder (full or adapter), a config, or a model with a value head.
         args: `TrainingArguments`, `Seq2SeqTrainingArguments` or `SFTArguments`.
         train_dataset: Rows may also be raw `text`, `prompt` + `completion`, or conversations; so may evaluation
-            rows. Any dataset may also be a file's path or `hub_name:split`.
+            rows. Any dataset may also be a path, a Hub name or a list of sources.
         peft_config: A `PeftConfig`, or a dict of one, to train an adapter instead of the whole model.
         neftune_noise_alpha: The same as the training argument of that name.
     """
@@ -183,9 +184,13 @@ class SFTTrainer(BaseTrainer[TokenBatch, TokenOutputs], Seq2SeqTrainer):
         if not is_language_model(self.model):
             return Seq2SeqTrainer.prediction_step(self, model, inputs, prediction_loss_only, ignore_keys, **gen_kwargs)
         generates = self.args.predict_with_generate and not prediction_loss_only
-        sources = inputs.get(SOURCE_COLUMN)
-        inputs = {key: each for key, each in inputs.items() if each is not None and key != SOURCE_COLUMN}
-        inputs = self.prepare_inputs(inputs)
+        given, sources, counts = inputs, inputs.get(SOURCE_COLUMN), inputs.get(BRANCH_COUNTS)
+        if sources is not None and counts is not None:
+            sources = [branches[-1] for branches in cut(sources, counts)]
+        unread = (SOURCE_COLUMN, BRANCH_COUNTS) if self.uses_model_loss else (SOURCE_COLUMN,)
+        inputs = self.prepare_inputs(
+            {key: each for key, each in given.items() if each is not None and key not in unread}
+        )
         is_labelled_decoder = not is_encoder_decoder(self.model) and {"input_ids", "labels"} <= inputs.keys()
         if is_labelled_decoder and labels_stand_apart(inputs, compare_ids=generates):
             inputs = join_labels(inputs) | {name: inputs[name] for name in self.loss_columns if name in inputs}
@@ -194,8 +199,7 @@ class SFTTrainer(BaseTrainer[TokenBatch, TokenOutputs], Seq2SeqTrainer):
             result = self._generate(model, inputs, sources, gen_kwargs or self._gen_kwargs)
         else:
             result = self.evaluate_batch(model, inputs, prediction_loss_only, ignore_keys)
-        self.eval_records.end_batch(self.accelerator.gather_for_metrics)
-        return result
+        return self.end_eval_batch(given, result, is_by_row=not generates)
 
     def evaluate_batch(
         self, model: nn.Module, inputs: Inputs, loss_only: bool, ignore_keys: list[str] | None = None
@@ -312,7 +316,8 @@ class SFTTrainer(BaseTrainer[TokenBatch, TokenOutputs], Seq2SeqTrainer):
         generator = PredictionGenerator(self.runner_for(model), self.data_pipeline.tokenizer, options, self.args.device)
         with generator.keeping_prompts(has_backend=self.parallel.backend is not None):
             loss, _, _ = self.evaluate_batch(model, inputs, True)
-        prompts = with_valid_ids(self.model, {key: inputs[key] for key in inputs if key not in self.loss_columns})
+        unread = (*self.loss_columns, BRANCH_COUNTS)
+        prompts = with_valid_ids(self.model, {key: inputs[key] for key in inputs if key not in unread})
         tokens, answers, texts = generator.generate(prompts, sources, stock_step, refuse)
         self.eval_records.add(**texts)
         return (loss, None, None) if self._generates_for_own_metrics else (loss, tokens, answers)

@@ -74,7 +74,7 @@ def test_unwritten_tools_and_a_missing_terminator_give_a_warning():
 
     assert warning(tiny.CHATML) == ""
     assert "`tools`" in warning(tiny.CHATML, tools=[{"name": "f"}])
-    assert "cannot teach the model to stop" in warning(tiny.CHATML.replace("<|end|>", ""))
+    assert "cannot teach the model to stop" in warning(tiny.CHATML.replace("<|end|>", "").replace("<|start|>", ""))
 
 
 def test_the_trained_tokens_can_be_the_last_answer_or_all():

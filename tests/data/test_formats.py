@@ -59,6 +59,10 @@ def test_openai_messages_have_text_parts_and_arguments_as_json():
         ({"prompt": "a", "chosen": "b", "rejected": "c", "margin": "2"}, Record("a", ("b", "c"), margin=2.0)),
         ({"prompt": "a", "responses": '["b", "c"]', "scores": "[1, 1]"}, Record("a", ("b", "c"), (1.0, 1.0))),
         ({"responses": "['b', 'c']"}, Record("", ("b", "c"))),
+        (
+            {"responses": "['b' \"it's ...\"\n 'array(']", "scores": "[1.  0.5 -2. ]"},
+            Record("", ("b", "it's ...", "array("), (1, 0.5, -2)),
+        ),
         ({"instruction": "a"}, Record([say("user", "a")], ())),
     ],
 )
@@ -173,7 +177,13 @@ def test_collators_lose_nothing_and_add_only_masked_padding(seed):
 @pytest.mark.parametrize(
     ("row", "message"),
     [
-        ({"prompt": "a", "completion": 42}, "`completion` holds 42; expected text"),
+        (
+            {
+                "prompt": "a",
+                "completion": [],
+            },
+            r"`completion` holds \[\]; expected text",
+        ),
         ({"prompt": None, "completion": "a"}, "`prompt` holds None"),
         ({"prompt": "a", "completion": "b\ud83d"}, r"`completion` holds 'b\\ud83d'; expected valid text"),
         ({"prompt": "a", "completion": "b", "reward": "1,234"}, "could also mark thousands"),
@@ -182,7 +192,8 @@ def test_collators_lose_nothing_and_add_only_masked_padding(seed):
         ({"conversations": [shared("human", "a"), {"from": "gpt"}]}, r"`conversations\[1\]` holds"),
         ({"conversations": [shared("function_call", "{")]}, "expected a tool call"),
         ({"messages": [say("user", [{"type": "image"}])]}, r"`messages\[0\].content` holds"),
-        ({"responses": "['a' 'b']"}, "or its JSON"),
+        ({"responses": "['a', 'b'"}, "or its JSON"),
+        ({"responses": "['a' ... 'b']"}, "lost its middle when it was printed"),
         ({"messages": "hello"}, "expected a list of messages"),
         ({"messages": [say("user", "a")] * 2001}, "2,001 messages; the limit is 2,000"),
         ({"messages": [say("user", "a")], "chat_template_kwargs": [1]}, "expected a dict"),

@@ -1,15 +1,22 @@
+import bz2
 import csv
+import datetime
 import gzip
 import io
 import json
+import lzma
 import os
+import zipfile
 from pathlib import Path
 
 import datasets
+import openpyxl
+import pyarrow
 import pytest
 
 from hf_rlhf_trainers import DataError
 from hf_rlhf_trainers.data.columns import ColumnMapping
+from hf_rlhf_trainers.data.formats import read_record
 from hf_rlhf_trainers.data.io import json_rows
 from hf_rlhf_trainers.data.options import DataOptions
 from hf_rlhf_trainers.data.sources import open_source
@@ -141,17 +148,80 @@ CODE_PAGES = {
 
 
 @pytest.mark.parametrize("encoding", CODE_PAGES)
-def test_a_code_page_is_read_rightly_with_a_notice_or_else_refused(encoding, notices):
+def test_a_code_page_is_read_rightly_with_a_notice(encoding, notices):
     rows = [{"prompt": CODE_PAGES[encoding], "completion": "ok"}]
     content = table(rows).encode(encoding)
     assert read("a.csv", content, data_encoding=encoding) == rows
     assert not notices()
-    if encoding in ("cp1250", "cp1254"):
-        with pytest.raises(DataError, match=r"a\.csv: it is not UTF-8, and its encoding is ambiguous.*data_encoding"):
-            read("a.csv", content)
-    else:
-        assert read("a.csv", content) == rows
-        assert "it is not UTF-8, so it is read as" in notices()[0]
+    assert read("a.csv", content) == rows
+    assert "it is not UTF-8, so it is read as" in notices()[0]
+
+
+@pytest.mark.parametrize(
+    "text", ["Café, naïve", "It’s “fine” – £5", "5 × 3 = 15°", "Não há informação", "Søren på ærø"]
+)
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-8", "utf-8-sig", "utf-16"])
+def test_a_few_letters_late_in_a_file_as_excel_and_notepad_save_it(text, encoding):
+    rows = [*[{"prompt": "a" * 100, "completion": "b"}] * 700, {"prompt": text, "completion": "b"}]
+    assert read("a.csv", table(rows, lineterminator="\r\n").encode(encoding)) == rows
+
+
+def zipped(content):
+    with zipfile.ZipFile(packed := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("a.csv", content)
+        archive.writestr("__MACOSX/._a.csv", b"\0")
+    return packed.getvalue()
+
+
+PACKERS = {"gz": gzip.compress, "bz2": bz2.compress, "xz": lzma.compress, "zip": zipped}
+PACKERS["zst"] = lambda content: pyarrow.compress(content, "zstd", asbytes=True)
+
+
+@pytest.mark.parametrize("suffix", PACKERS)
+def test_a_compressed_file_is_read_whole_or_refused(suffix):
+    packed = PACKERS[suffix](table().encode())
+    assert read(f"a.csv.{suffix}", packed) == ROWS
+    with pytest.raises(DataError, match=rf"a\.csv\.{suffix}: the \w+ file is damaged or incomplete"):
+        read(f"a.csv.{suffix}", packed[:-9])
+
+
+def test_a_workbooks_sheets_with_a_header_are_tables(notices):
+    book = openpyxl.Workbook()
+    book.active.append(["Made for a test"])
+    sheet = book.create_sheet("Rows")
+    typed = [["a date", datetime.date(2024, 1, 1)], [], ["a number", 42], ["a share", 0.5], ["nothing"], ["a", "=A1"]]
+    for row in [["Prompt", "Completion"], *(list(row.values()) for row in ROWS), *typed]:
+        sheet.append(row)
+    book.save(saved := io.BytesIO())
+    found = read("a.xlsx", saved.getvalue())
+    assert (found[:4], [row["completion"] for row in found[4:]]) == (ROWS, ["2024-01-01", "42", "0.5", "", "=A1"])
+    assert "Sheet" in notices()[0]
+
+
+@pytest.mark.parametrize(
+    "text", ["One, two.\n\n[Chapter 2]\nText\n007\n", "[Chapter 1]\nOne;\ttwo.\n", "History\nOne, two.\n"]
+)
+def test_plain_text_has_a_row_for_each_line(text, notices):
+    assert read("a.txt", text) == [{"text": line} for line in text.split("\n") if line]
+    assert "each line is read as a `text`" in notices()[0]
+
+
+@pytest.mark.parametrize("options", [{}, {"indent": 2}])
+def test_json_as_pandas_writes_it_by_default(options):
+    frame = datasets.Dataset.from_list(ROWS * 3).to_pandas()[::-1]
+    assert read("a.json", frame.to_json(**options)) == (ROWS * 3)[::-1]
+
+
+def test_lists_as_to_csv_writes_them_are_the_lists():
+    calls = [{"type": "function", "function": {"name": "f", "arguments": each}} for each in ({"a": "b"}, {"c": "d"})]
+    turns = [say("user", 'it\'s "a"\n', tool_calls=None), say("assistant", "", tool_calls=calls)]
+    row = {"prompt": turns[:1], "responses": ["a b", "c's " * 40, "d"], "scores": [1.0, 0.5, -2.0], "messages": turns}
+    datasets.Dataset.from_list([row]).to_csv("a.csv")
+    (found,) = open_source("a.csv", "", DataOptions())
+    assert [read_record(found, ranking) for ranking in (True, False)] == [
+        read_record(row, True),
+        read_record(row, False),
+    ]
 
 
 @pytest.mark.parametrize(
@@ -188,10 +258,12 @@ def test_a_row_that_cannot_be_parsed_spoils_no_other(name, content, place, error
         ("a.json", '[{"text": "' + "a" * 12_000_000, "limit of 10,000,000"),
         ("a.jsonl.gz", gzip.compress(lines().encode())[:-9], "gzip file is damaged or incomplete"),
         ("a.parquet", "PAR1 and no more", "cannot be read as Parquet"),
-        ("a.csv", b"PK\x03\x04", "workbook"),
+        ("a.csv", b"\xd0\xcf\x11\xe0", "workbook"),
+        ("a.txt", "question\tanswer\na\tb\n", "found the header"),
+        ("a.csv", "text" + ",a" * 100_000, "100,001 columns; the limit is 4,096"),
         ("a.pkl", b"\x80\x04", "expected a name that ends in"),
     ],
-    ids=range(14),
+    ids=range(16),
 )
 def test_a_file_that_cannot_be_read_names_the_cause(name, content, message):
     with pytest.raises(DataError, match=message):

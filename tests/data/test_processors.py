@@ -7,10 +7,11 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
 
 from hf_rlhf_trainers import DataError, PairwiseDataCollator, SFTDataCollator
+from hf_rlhf_trainers.data.branches import split_branches
 from hf_rlhf_trainers.data.preprocess import Preprocessor
 from hf_rlhf_trainers.data.processors.base import Limits
 from hf_rlhf_trainers.data.processors.reward import RewardProcessor, TrainingRewardProcessor
-from hf_rlhf_trainers.data.sources import RowSource
+from hf_rlhf_trainers.data.rows import RowSource
 
 from .. import tiny
 from ..samples import labelled_texts, say, sft_example
@@ -112,7 +113,7 @@ TEMPLATES = {
     ),
     "reasoning in the last turn only": (
         tiny.CHATML.replace("{{ m.c", "{% if loop.last and m.role == 'assistant' %}<think></think>{% endif %}{{ m.c"),
-        ["the cat<|end|>", "<think></think>ran today<|end|>"],
+        ["<think></think>the cat<|end|>", "<think></think>ran today<|end|>"],
     ),
     "prompt opens a reasoning tag": (
         tiny.CHATML.replace("assistant\n{% endif", "assistant\n<think>{% endif"),
@@ -127,17 +128,17 @@ def test_labels_cover_the_assistants_turns_and_terminators_only(name):
     tokenizer = tiny.tokenizer("<s> $A", chat_template=template)
     row = sft_example({"messages": CONVERSATION}, tokenizer)
     assert labelled_texts(row, tokenizer) == expected
-    assert row["input_ids"] == tokenizer.apply_chat_template(CONVERSATION, return_dict=False)
+    assert split_branches(row)[-1]["input_ids"] == tokenizer.apply_chat_template(CONVERSATION, return_dict=False)
     split = sft_example({"prompt": CONVERSATION[:4], "completion": CONVERSATION[4:]}, tokenizer)
     assert labelled_texts(split, tokenizer) == expected[1:]
 
 
-def test_a_template_that_drops_earlier_reasoning():
+def test_reasoning_that_a_template_drops_from_the_history_is_still_learnt():
     content = "{{ m.content if loop.last else m.content.split('</think>')[-1] }}"
     tokenizer = tiny.tokenizer(chat_template=tiny.CHATML.replace("{{ m.content }}", content))
     turns = [say("user", "a"), say("assistant", "<think>cat</think>dog")] * 2
     row = sft_example({"messages": turns}, tokenizer)
-    assert labelled_texts(row, tokenizer) == ["dog<|end|>", "<think>cat</think>dog<|end|>"]
+    assert labelled_texts(row, tokenizer) == ["<think>cat</think>dog<|end|>"] * 2
 
 
 def test_tool_calls_are_learnt_and_tool_results_are_not():

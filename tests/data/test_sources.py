@@ -139,9 +139,8 @@ def test_arrow_does_not_leak_one_tool_calls_arguments_into_anothers():
         ("missing.jsonl", "There is no file missing.jsonl"),
         ("owner/name:train", "owner/name:train cannot be loaded"),
         ("repository:dev", "Unknown split"),
-        ("repository", r"is a folder; name a file in it: \['test.jsonl', 'train.jsonl'\]"),
         (iter([]), "is a list_iterator; expected a dataset"),
-        (["a.jsonl"], "row 0: found 'a.jsonl'"),
+        (["a.jsonl"], "There is no file a.jsonl"),
     ],
 )
 def test_a_source_that_cannot_be_opened_says_why(source, message):
@@ -151,10 +150,12 @@ def test_a_source_that_cannot_be_opened_says_why(source, message):
 
 
 class TestBadRows:
-    ROWS = ("{not json", {"prompt": "a", "completion": "b"}, {"prompt": "a", "completion": 7}, {"text": "c"})
+    ROWS = ("{not json", {"prompt": "a", "completion": "b"}, {"prompt": "a", "completion": True}, {"text": "c"})
 
     def test_the_first_stops_the_trainer_from_being_built(self):
-        with pytest.raises(DataError, match=r"^rows\.jsonl, row 2: `completion` holds 7; expected text or a list of"):
+        with pytest.raises(
+            DataError, match=r"^rows\.jsonl, row 2: `completion` holds True; expected text or a list of"
+        ):
             trainer_for("sft", tiny.completions(), jsonl(self.ROWS[1:]))
 
     def test_bytes_in_another_encoding_spoil_only_their_row(self):

@@ -342,7 +342,7 @@ def test_a_batch_without_labels_does_not_lower_the_evaluation_loss(kind):
 
 def test_an_evaluation_without_any_answer_says_so(notices):
     trainer = SFTTrainer(tiny.language_model(), tiny.arguments(), processing_class=tiny.tokenizer())
-    assert "eval_loss" not in trainer.evaluate([{"prompt": " the cat", "response": " sat"}])
+    assert "eval_loss" not in trainer.evaluate([{"prompt": " the cat", "reply": " sat"}])
     assert "no loss to report" in notices()[-1]
 
 

@@ -12,12 +12,17 @@ from .decoding import CHUNK, TOO_LARGE, ParsedRow, limited_lines
 
 _WRAPPERS = ("data", "rows", "records", "examples", "items")
 _BLANK = " \t\n\ufeff\x1a"  # Joined files have byte-order marks inside, and DOS ends a file with Ctrl-Z.
+JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"')
+_PANDAS_START = re.compile(r'\{\s*"[^"]*"\s*:\s*\{\s*"\d+"\s*:')
 _GAP = re.compile(f"[{_BLANK},]*")
 
 
 def json_rows(file: TextIO) -> Iterator[ParsedRow]:
     """The file's rows. Its content says which form it has, since `.json` is used for all of them."""
     opening = file.read(CHUNK).lstrip(_BLANK)
+    file.seek(0)
+    if _PANDAS_START.match(opening) and (rows_of_columns := _column_rows(file)) is not None:
+        return rows_of_columns
     file.seek(0)
     spans_lines = re.match(r'\[|\{\s*\n|\{\s*"\w+"\s*:\s*\[\s*\n', opening)
     rows = _Scanner(file).rows() if spans_lines else _line_rows(file)
@@ -27,6 +32,18 @@ def json_rows(file: TextIO) -> Iterator[ParsedRow]:
         if len(wrapped) == 1 and all(isinstance(row, dict) for row in wrapped[0]):
             first = [ParsedRow(0, row) for row in wrapped[0]]
     return chain(first, rows)
+
+
+def _column_rows(file: TextIO) -> Iterator[ParsedRow] | None:
+    """As pandas writes a table by default: one object, in which each column maps the rows' indices to their cells."""
+    try:
+        columns, end = _DECODER.raw_decode(text := file.read().strip(_BLANK))
+    except (ValueError, RecursionError):
+        return None
+    if end < len(text) or not all(isinstance(cells, dict) for cells in columns.values()):
+        return None
+    indices = dict.fromkeys(index for cells in columns.values() for index in cells)
+    return (ParsedRow(0, {name: cells.get(index) for name, cells in columns.items()}) for index in indices)
 
 
 def _without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:

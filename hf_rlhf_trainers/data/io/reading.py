@@ -1,30 +1,25 @@
 """A file of any supported format as rows in the `datasets` cache."""
 
 import glob
-import gzip
-import hashlib
 import json
-import logging
-import tempfile
-import zlib
 from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import TextIO, TypeAlias
 
 import datasets
+import numpy as np
+import pyarrow.parquet as pq
 
-from ..caching import cache_folder, code_digest
+from ..caching import content_key
 from ..errors import DataError, printable
-from ..fields import Row
-from .decoding import ParsedRow, chunks, find_encoding, is_gzipped, open_text
-from .json_rows import json_rows
-from .table_rows import Table
-
-logger = logging.getLogger(__name__)
+from ..fields import Row, check_width
+from .decoding import ParsedRow, find_encoding, open_text
+from .json_rows import JSON_START, json_rows
+from .table_rows import Table, text_rows
+from .unpacking import PACKED_SUFFIXES
 
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
-_TABLE_SUFFIXES = (".csv", ".tsv", ".txt")
-SUFFIXES = (*_JSON_SUFFIXES, *_TABLE_SUFFIXES, ".parquet")
+SUFFIXES = (*_JSON_SUFFIXES, ".csv", ".tsv", ".txt", ".parquet", ".xlsx")
 
 
 class FileRows:
@@ -46,6 +41,10 @@ class FileRows:
     def __iter__(self) -> Iterator[Row | DataError]:
         return map(self.restore, self.table)
 
+    def select(self, indices: np.ndarray) -> "FileRows":
+        """The rows at `indices`."""
+        return FileRows(self.table.select(indices))
+
     def line(self, index: int) -> int:
         """The line on which a row starts, or 0."""
         return self.table[index]["line"]
@@ -59,49 +58,48 @@ class FileRows:
 FileData: TypeAlias = FileRows | datasets.Dataset
 
 
-def read_file(path: Path, encoding: str | None, wanted_columns: Collection[str], quiet: bool = False) -> FileData:
+def is_data_name(name: str) -> bool:
+    """Whether a file's name says that it is data, compressed or not."""
+    path = Path(name.lower())
+    return path.suffix == ".zip" or (Path(path.stem) if path.suffix in PACKED_SUFFIXES else path).suffix in SUFFIXES
+
+
+def read_file(
+    path: Path, encoding: str | None, wanted_columns: Collection[str], say: Callable[[str], None]
+) -> FileData:
     """Return `FileRows`, or for Parquet a `datasets.Dataset`.
 
     Args:
-        path: The file, which may be gzipped.
+        path: The file, which is not compressed.
         encoding: The encoding of a file that is neither UTF-8 nor marked. By default it is guessed.
         wanted_columns: The names by which a table's header is recognised.
-        quiet: Leave it to another process to say what was assumed about the file.
+        say: Is told what was assumed about the file.
     """
-    say = (lambda _: None) if quiet else (lambda notice: logger.warning(printable(f"{path}: {notice}.")))
-    try:
-        return _read(path, encoding, wanted_columns, say)
-    except DataError as error:
-        separator = "," if str(error).startswith("line ") else ":"
-        raise DataError(f"{path}{separator} {error}.") from None
-    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-        raise DataError(f"{path}: the gzip file is damaged or incomplete ({error}).") from None
-    except UnicodeError as error:
-        raise DataError(f"{path}: it is damaged, or in another encoding ({error}).") from None
-
-
-def _read(path: Path, encoding: str | None, wanted_columns: Collection[str], say: Callable[[str], None]) -> FileData:
-    suffix, start = Path(path.name.lower().removesuffix(".gz")).suffix, next(chunks(path), b"")
-    if start.startswith(b"PAR1") or suffix == ".parquet":
-        return _read_parquet(path)
-    if start.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
-        raise DataError("it is a workbook or a zip archive; save the sheet as CSV, or unpack the archive")
+    with path.open("rb") as binary:
+        suffix, start = path.suffix.lower(), binary.read(64)
     if start.startswith(b"version https://git-lfs"):
         raise DataError("it is only a Git LFS pointer; fetch the data with `git lfs pull`")
+    if start.startswith(b"PAR1") or suffix == ".parquet":
+        return _read_parquet(path)
+    if start.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")) or suffix == ".xlsx":
+        raise DataError("it is an old, locked, damaged or compressed workbook; save it as a plain .xlsx or as CSV")
     if suffix not in SUFFIXES:
-        raise DataError(f"expected a name that ends in {', '.join(SUFFIXES)}, or in one of those and .gz")
+        raise DataError(f"expected a name that ends in {', '.join(SUFFIXES)}, or also in {', '.join(PACKED_SUFFIXES)}")
 
-    encoding, table = find_encoding(path, encoding, say), None
-    with open_text(path, encoding) as file:
-        if suffix in _TABLE_SUFFIXES and not (suffix == ".txt" and file.read(1) in ("{", "[")):
+    try:
+        with open_text(path, encoding := find_encoding(path, encoding, say)) as file:
+            if suffix in _JSON_SUFFIXES or (suffix == ".txt" and JSON_START.match(file.read(256))):
+                return FileRows(_stored(path, encoding, json_rows, "JSON"))
             file.seek(0)
-            table = Table.find(file, wanted_columns, say)
-    return FileRows(_stored(path, encoding, table))
+            table = Table.find(file, wanted_columns, say, may_be_prose=suffix == ".txt")
+        return FileRows(_stored(path, encoding, text_rows if table is None else table.rows, table))
+    except UnicodeError as error:
+        raise DataError(f"it is damaged, or in another encoding ({error})") from None
 
 
-def _stored(path: Path, encoding: str, table: Table | None) -> datasets.Dataset:
-    parse: Callable[[TextIO], Iterator[ParsedRow]] = json_rows if table is None else table.rows
-
+def _stored(
+    path: Path, encoding: str, parse: Callable[[TextIO], Iterator[ParsedRow]], form: object
+) -> datasets.Dataset:
     def generate() -> Iterator[Row]:
         stored = None
         with open_text(path, encoding) as file:
@@ -113,27 +111,14 @@ def _stored(path: Path, encoding: str, table: Table | None) -> datasets.Dataset:
     text = datasets.Value("large_string")
     features = datasets.Features(line=datasets.Value("int64"), fields=text, error=text)
     try:
-        return datasets.Dataset.from_generator(generate, features, fingerprint=_content_key(path, encoding, table))
+        return datasets.Dataset.from_generator(generate, features, fingerprint=content_key(path, encoding, form))
     except datasets.exceptions.DatasetGenerationError as error:
         raise error.__cause__ or error from None
 
 
 def _read_parquet(path: Path) -> datasets.Dataset:
-    if is_gzipped(path):  # Parquet is read from its end, so it has to be unpacked first.
-        packed, path = path, cache_folder() / f"{_content_key(path)}.parquet"
-        if not path.is_file():
-            with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as unpacked:
-                unpacked.writelines(chunks(packed))
-            Path(unpacked.name).replace(path)
     try:
+        check_width(len(pq.read_schema(path)))
         return datasets.Dataset.from_parquet(glob.escape(str(path.absolute())))
     except (ValueError, OSError, datasets.exceptions.DatasetGenerationError) as error:
         raise DataError(f"it cannot be read as Parquet: {str(error.__cause__ or error).rstrip('.')}") from None
-
-
-def _content_key(path: Path, *settings: object) -> str:
-    """A cache key from the file's content, which can change without its size or time changing."""
-    digest = hashlib.sha256(ascii((code_digest(), *settings)).encode())
-    for chunk in chunks(path):
-        digest.update(chunk)
-    return digest.hexdigest()[:32]

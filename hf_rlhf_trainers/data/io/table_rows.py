@@ -1,7 +1,6 @@
 """CSV and TSV files, whose cells stay as they were typed."""
 
 import csv
-import json
 import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator
@@ -10,19 +9,19 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Final, TextIO
 
-from ..chat.messages import ROLES
-from ..columns import plain_name
+from ..chat.messages import spelt_messages
 from ..errors import DataError, short, unexpected
-from ..fields import MAX_ROW_SIZE, read_python_literal
-from ..formats import EXPECTED_FORMATS
+from ..fields import MAX_ROW_SIZE, check_width, plain_name
+from ..formats import EXPECTED_FORMATS, OPTIONAL_COLUMNS, PROMPT_COLUMNS
+from ..layouts import LAYOUT_COLUMNS
 from .decoding import TOO_LARGE, ParsedRow, limited_lines
 
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"  # With one column, a comma is text whether or not its cell is quoted.
-_HEADER_SEARCH_LINES = 50
-_MESSAGES_START = re.compile(r"""\s*\[?\s*\{\s*["'](role|content|from|value)["']""")
+HEADER_SEARCH_LINES = 50
+_HEADINGS = {*OPTIONAL_COLUMNS, *LAYOUT_COLUMNS} - {*PROMPT_COLUMNS, "messages"}  # No table has only such a column.
+_BROKEN_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["'].*["'](user|human|assistant|gpt)["']""")
 _QUOTED_CELL = re.compile(r'"[^"]*(""[^"]*)*"')
-_NUMPY_SEPARATOR = re.compile(r"\}\n \{")
 
 
 @dataclass(frozen=True)
@@ -44,9 +43,14 @@ class Table:
     quoted: bool = True
 
     @classmethod
-    def find(cls, file: TextIO, wanted: Collection[str], say: Callable[[str], None]) -> "Table":
-        """Take as the header the line that has most of the `wanted` names, under whichever delimiter."""
-        lines = [line or "" for line in islice(limited_lines(file), _HEADER_SEARCH_LINES)]
+    def find(
+        cls, file: TextIO, wanted: Collection[str], say: Callable[[str], None], may_be_prose: bool
+    ) -> "Table | None":
+        """Take as the header the line that has most of the `wanted` names, under whichever delimiter.
+
+        A file that `may_be_prose` gives None unless it has a header or columns.
+        """
+        lines = [line or "" for line in islice(limited_lines(file), HEADER_SEARCH_LINES)]
         candidates = [table for number, line in enumerate(lines, 1) for table in _as_headers(line, number)]
         if not candidates:
             raise DataError("it has no rows")
@@ -55,6 +59,13 @@ class Table:
             return len({plain_name(name) for name in table.header} & {*wanted})
 
         table = max(candidates, key=lambda table: (matches(table), -table.header_line, len(table.header)))
+        has_columns = all("\t" in line.strip() for line in lines if line.strip())
+        is_heading = plain_name(table.header[0]) in _HEADINGS
+        starts_with_header = matches(table) == 1 and table.header_line == candidates[0].header_line and not is_heading
+        if may_be_prose and matches(table) < 2 and not (has_columns or starts_with_header):
+            say("it has no header, so each line is read as a `text`")
+            return None
+        check_width(len(table.header))
         names = [name for name in table.header if name]
         above = [other for other in candidates if other.header_line < table.header_line]
         # One known name in a line that is as full as those above it is more likely a cell than a header.
@@ -170,15 +181,15 @@ def _cells_of_any_size() -> Iterator[None]:
 
 
 def _text_or_messages(cell: str, column: str) -> object:
-    """A cell that spells out messages, in JSON or as pandas and `datasets` write them, is those messages."""
-    if not _MESSAGES_START.match(cell):
-        return cell
-    for parse, text in ((json.loads, cell), (read_python_literal, _NUMPY_SEPARATOR.sub("}, {", cell.strip()))):
-        with suppress(ValueError, RecursionError):
-            value = parse(text)
-            items = value if isinstance(value, list) else [value]
-            roles = (str(item.get("role", item.get("from"))).lower() for item in items if isinstance(item, dict))
-            return value if any(role in ROLES for role in roles) else cell
-    if cell.lstrip().startswith("[") and re.search(r"""["'](user|human|assistant|gpt)["']""", cell):
+    if (messages := spelt_messages(cell)) is None and _BROKEN_MESSAGES.match(cell):
         raise unexpected(column, cell, "these messages to be complete JSON")
-    return cell
+    return messages or cell
+
+
+def text_rows(file: TextIO) -> Iterator[ParsedRow]:
+    """A row for each line that is not blank."""
+    for number, line in enumerate(limited_lines(file), 1):
+        if line is None:
+            yield ParsedRow(number, error=TOO_LARGE)
+        elif line.strip(" \t\n\x1a"):
+            yield ParsedRow(number, {"text": line.removesuffix("\n")})

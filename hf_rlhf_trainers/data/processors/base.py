@@ -1,7 +1,7 @@
 """One dataset row in, one row of token ids out, with a count of what was cut."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
@@ -10,11 +10,12 @@ from datasets.features.features import FeatureType, List, Value
 from transformers import PreTrainedTokenizerBase
 
 from ...kernels.cross_entropy import IGNORE_INDEX
+from ..branches import branch_cost
 from ..errors import DataError, short
 from ..fields import Row
 from ..formats import read_record
 from ..records import Record
-from ..tokenizing import RecordTokenizer
+from ..tokenizing import Branch, Draft, RecordTokenizer, Written
 
 TOKEN_IDS = List(Value("int32"))
 
@@ -27,11 +28,13 @@ class Limits:
         max_length: Longer rows are cut.
         positions: Rows that are still longer than this are an error.
         embeddings: Token ids from this one up are an error.
+        takes_branches: Whether the collator can give a conversation several rows.
     """
 
     max_length: int | None = None
     positions: int | None = None
     embeddings: int | None = None
+    takes_branches: bool = True
 
     def leaving(self, room: int) -> "Limits":
         """The limits of a decoder's prompt, after which a completion needs `room` tokens."""
@@ -64,10 +67,12 @@ class Encoded(NamedTuple):
         lengths: Its sequences' lengths before any cut.
         cut_tokens: How many tokens were cut.
         drop_reason: Why nothing can be learnt from it, if that is so.
-        warning: What the user should know about how it was read, to follow "3 of 8 rows".
+        warning: What the user should know about how it was read, in lines that each follow "3 of 8 rows".
         error: Why it is a bad row.
         is_final: Whether that error stops a run even under `skip_bad_rows`.
         is_chat: Whether it went through the chat template.
+        branch_tokens: If it has branches, their distinct tokens.
+        turn_tokens: If it has branches, the tokens that one row for each answer would have.
     """
 
     row: Row
@@ -78,6 +83,8 @@ class Encoded(NamedTuple):
     error: str = ""
     is_final: bool = False
     is_chat: bool = False
+    branch_tokens: int = 0
+    turn_tokens: int = 0
 
 
 class RowProcessor(ABC):
@@ -109,9 +116,26 @@ class RowProcessor(ABC):
         """Whether `row` already holds token ids."""
         return isinstance(row, Mapping) and "input_ids" in row
 
-    @abstractmethod
     def __call__(self, row: Row) -> Encoded:
         """Encode one row, or raise a `DataError`."""
+        return self.encode(row, self.draft(row))
+
+    def draft(self, row: Row) -> Draft | None:
+        """The first half of encoding a raw row: all but its tokens. A tokenised row has none."""
+        return None if self.is_tokenized(row) else Draft(record := self.read(row), self.write(record))
+
+    def prefetch(self, drafts: Sequence[Draft]) -> None:
+        """Tokenise these drafts at once, so that `encode` finds their tokens ready."""
+        if drafts:
+            self.records.prefetch(drafts)
+
+    @abstractmethod
+    def write(self, record: Record) -> list[Written]:
+        """The texts that `encode` needs of a record."""
+
+    @abstractmethod
+    def encode(self, row: Row, draft: Draft | None) -> Encoded:
+        """The second half of encoding a row."""
 
     def read(self, row: Row) -> Record:
         """A raw row's record, in the format that suits this processor if it fits several."""
@@ -120,6 +144,21 @@ class RowProcessor(ABC):
     def features(self) -> dict[str, FeatureType]:
         """The type of every column that an encoded row may have."""
         return {"input_ids": TOKEN_IDS}
+
+    def _with_cost(self, encoded: Encoded, branches: Sequence[Branch]) -> Encoded:
+        """`encoded`, of a row that has several `branches`, with what they cost."""
+        if not self.limits.takes_branches:
+            raise DataError(
+                "the chat template rewrites earlier turns, so each answer needs a row of its own in the batch, which "
+                "this data_collator or loader would not give it; leave out data_collator"
+            )
+        distinct, separate = branch_cost(branches)
+        return encoded._replace(branch_tokens=distinct, turn_tokens=separate)
+
+
+def joined_warnings(*groups: Iterable[str]) -> str:
+    """Warnings as `Encoded` holds them."""
+    return "\n".join(dict.fromkeys(warning for group in groups for warning in group if warning))
 
 
 def other_columns_hint(record: Record) -> str:

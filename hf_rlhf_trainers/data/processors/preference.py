@@ -1,19 +1,24 @@
 """Ranked responses for a language model, which is scored on the responses' own tokens."""
 
+from collections.abc import Iterable
 from dataclasses import replace
+from itertools import chain
 
 from datasets.features.features import FeatureType, List
 
 from ...kernels.cross_entropy import IGNORE_INDEX
+from ..branches import RESPONSES_BRANCH_LENGTHS, cut
 from ..errors import DataError
 from ..fields import Row, read_list, read_token_ids
 from ..ranking import LABELS_COLUMN, Ranking, common_start, prompt_ids, shared_start
 from ..records import Record
+from ..tokenizing import Branch, Draft, Written
 from ..truncation import keep_answers, keep_start
 from .base import TOKEN_IDS, Encoded
 from .reward import RewardProcessor, TrainingRewardProcessor
 
 Labels = list[list[int]]
+Responses = list[list[Branch]]
 
 
 class PreferenceProcessor(RewardProcessor):
@@ -23,29 +28,53 @@ class PreferenceProcessor(RewardProcessor):
     so that they are compared on equal terms, and it is computed once.
     """
 
-    def __call__(self, row: Row) -> Encoded:
-        record = None if self.is_tokenized(row) else self.read(row)
-        whole, labels, warning = (*self._from_token_ids(row), "") if record is None else self._from_record(record, row)
-        if self.encoder_decoder:
-            kept = [keep_start(ids, self.limits.max_length, self._closing_ids) for ids in whole.sequences]
-            kept_labels = [self.limits.check(keep_start(each, self.limits.max_length)) for each in labels]
+    def encode(self, row: Row, draft: Draft | None) -> Encoded:
+        if draft is None:
+            whole, labels = self._from_token_ids(row)
+            layouts = row.get(RESPONSES_BRANCH_LENGTHS) or [None] * len(labels)
+            sides = zip(whole.sequences, labels, layouts, strict=True)
+            before = [list(map(Branch, cut(ids, sizes), cut(targets, sizes))) for ids, targets, sizes in sides]
         else:
-            kept, kept_labels = keep_answers(whole.sequences, labels, self.limits.max_length, self._opening_ids)
+            before = self._from_draft(draft)
+            whole = draft.ranking([_joined(each.input_ids for each in response) for response in before])
+        after = cut(self._fit(list(chain(*before))), [len(response) for response in before])
 
-        before, after = (list(zip(*each, strict=True)) for each in ((whole.sequences, labels), (kept, kept_labels)))
-        lengths = [len(ids) + self.encoder_decoder * len(targets) for ids, targets in before]
-        kept_lengths = [len(ids) + self.encoder_decoder * len(targets) for ids, targets in after]
+        lengths, kept_lengths = ([self._length(response) for response in each] for each in (before, after))
         drop_reason = self._drop_reason_of_cut(whole, before, after)
+        kept = [_joined(each.input_ids for each in response) for response in after]
+        kept_labels = [_joined(each.labels for each in response) for response in after]
         if any(set(each[0 if self.encoder_decoder else 1 :]) <= {IGNORE_INDEX} for each in kept_labels):
             drop_reason = "a response has no token to score"
         cuts = [length - kept_length for length, kept_length in zip(lengths, kept_lengths, strict=True)]
-        encoded = self._row(row, whole, kept, cuts) | {LABELS_COLUMN: kept_labels}
-        is_chat = record is not None and record.is_conversation
-        return Encoded(encoded, tuple(lengths), sum(cuts), drop_reason, warning, is_chat=is_chat)
+        columns = self._row(row, whole, kept, cuts) | {LABELS_COLUMN: kept_labels}
+        encoded = self._described(Encoded(columns, tuple(lengths), sum(cuts), drop_reason), draft)
+        if all(len(response) == 1 for response in after):
+            return encoded
+        columns[RESPONSES_BRANCH_LENGTHS] = [[len(each.input_ids) for each in response] for response in after]
+        longest = tuple(max(len(each.input_ids) for each in response) for response in before)
+        return self._with_cost(encoded._replace(lengths=longest), list(chain(*after)))
 
     def features(self) -> dict[str, FeatureType]:
-        """A ranking's columns, and the labels."""
-        return {**super().features(), LABELS_COLUMN: List(TOKEN_IDS)}
+        """A ranking's columns, the labels, and the lengths of any branches."""
+        return super().features() | dict.fromkeys((LABELS_COLUMN, RESPONSES_BRANCH_LENGTHS), List(TOKEN_IDS))
+
+    def _write_responses(self, record: Record) -> list[Written]:
+        if not (record.is_conversation or self.encoder_decoder):
+            return super()._write_responses(record)
+        record = record if record.prompt else _with_shared_prompt(record)
+        return [self.records.write_answers(replace(record, responses=(each,))) for each in record.responses]
+
+    def _fit(self, branches: list[Branch]) -> list[Branch]:
+        limit, (sequences, labels) = self.limits.max_length, map(list, zip(*branches, strict=True))
+        if self.encoder_decoder:
+            sequences = [keep_start(ids, limit, self._closing_ids) for ids in sequences]
+            labels = [self.limits.check(keep_start(each, limit)) for each in labels]
+        else:
+            sequences, labels = keep_answers(sequences, labels, limit, self._opening_ids)
+        return list(map(Branch, map(self.limits.check, sequences), labels))
+
+    def _length(self, response: list[Branch]) -> int:
+        return sum(len(ids) + self.encoder_decoder * len(labels) for ids, labels in response)
 
     def _from_token_ids(self, row: Row) -> tuple[Ranking, Labels]:
         whole, prompt = Ranking.from_row(row), prompt_ids(row)
@@ -61,23 +90,26 @@ class PreferenceProcessor(RewardProcessor):
             raise DataError("an encoder-decoder needs `prompt_ids` to encode")
         return replace(whole, sequences=[prompt] * len(whole.ranks)), [ids[len(prompt) :] for ids in whole.sequences]
 
-    def _from_record(self, record: Record, row: Row) -> tuple[Ranking, Labels, str]:
-        whole, warning = self._tokenize(record, row)
+    def _from_draft(self, draft: Draft) -> Responses:
+        record, records = draft.record, self.records
         if record.is_conversation or self.encoder_decoder:
-            record = record if record.prompt else _with_shared_prompt(record)
-            examples = [self.records.example(replace(record, responses=(response,))) for response in record.responses]
-            if self.encoder_decoder and any(each.labels == [IGNORE_INDEX] for each in examples):
+            responses = [records.branches(text) for text in draft.texts]
+            if self.encoder_decoder and any(each.labels == [IGNORE_INDEX] for (each,) in responses):
                 raise DataError("one of its responses has no assistant turn")
-            whole = replace(whole, sequences=[each.input_ids for each in examples])
-            return whole, [each.labels for each in examples], warning
+            return responses
         # As for a reward model, a text's tokens do not depend on where its prompt ends.
-        prompt = [self.records.example(replace(record, responses=())).input_ids] if record.prompt else []
-        start = common_start(*prompt, *whole.sequences) if prompt else shared_start(whole.sequences)
-        return whole, _labelled_from(start, whole.sequences), warning
+        sequences = [records.sequence(text) for text in draft.texts]
+        prompts = records.branches(records.write_answers(replace(record, responses=()))) if record.prompt else []
+        start = common_start(prompts[0].input_ids, *sequences) if prompts else shared_start(sequences)
+        return [[Branch(*each)] for each in zip(sequences, _labelled_from(start, sequences), strict=True)]
 
 
 class TrainingPreferenceProcessor(TrainingRewardProcessor, PreferenceProcessor):
     """A `PreferenceProcessor` for rows that must hold a preference."""
+
+
+def _joined(parts: Iterable[list[int]]) -> list[int]:
+    return list(chain.from_iterable(parts))
 
 
 def _labelled_from(start: int, sequences: list[list[int]]) -> Labels:

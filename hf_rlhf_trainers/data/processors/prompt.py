@@ -2,18 +2,20 @@
 
 import copy
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from ..errors import DataError
 from ..fields import Row
-from ..formats import PROMPT_COLUMNS, RESPONSE_COLUMNS, overlooked_warning, read_record
+from ..formats import PROMPT_COLUMNS, RESPONSE_COLUMNS, before_last_answer, in_a_format, read_record
 from ..ranking import unpadded
 from ..records import Content, Record
+from ..tokenizing import Draft, Written
 from ..truncation import keep_end, keep_start
-from .base import Encoded, Limits, RowProcessor
+from ..unused import CONTEXT_COLUMNS, is_left_out, unused_warnings
+from .base import Encoded, Limits, RowProcessor, joined_warnings
 
 _RESERVED = ("prompts", "completions", "completion_ids")
-_CONTEXT = ("system", "system_prompt", "history")  # Any other column may be meant for the reward functions alone.
 
 
 @dataclass(frozen=True)  # No tuple, so that loaders, which convert what lies in one, leave the columns alone.
@@ -39,15 +41,18 @@ class PromptProcessor(RowProcessor):
 
     fits_table = False
 
-    def __call__(self, row: Row) -> Encoded:
-        if self.is_tokenized(row):
+    def write(self, record: Record) -> list[Written]:
+        return [self.records.write_answers(record)]
+
+    def encode(self, row: Row, draft: Draft | None) -> Encoded:
+        if draft is None:
             ids, warning = unpadded(row, "input_ids"), ""
             Limits(embeddings=self.limits.embeddings).check(ids)
             content = row.get("prompt") or self.records.tokenizer.decode(ids, skip_special_tokens=True)
         else:
-            record = self.read(row)
-            example, content = self.records.example(record), record.prompt
-            ids, warning = example.input_ids, overlooked_warning(record, _CONTEXT) or example.warning
+            ids, content = self.records.branches(draft.texts[0])[-1].input_ids, draft.record.prompt
+            # Any other column may be meant for the reward functions alone.
+            warning = joined_warnings(unused_warnings(draft.record, CONTEXT_COLUMNS), draft.texts[0].warnings)
         columns = {name: value for name, value in row.items() if name not in ("prompt", "input_ids", "attention_mask")}
         if taken := [name for name in _RESERVED if name in columns]:
             raise DataError(f"it has a column `{taken[0]}`, which is an argument of the reward functions; rename it")
@@ -62,15 +67,25 @@ class PromptProcessor(RowProcessor):
 
     def read(self, row: Row) -> Record:
         """A raw row's record without its responses. A conversation's prompt is all before its last answer."""
+        with suppress(DataError):  # The columns of a layout may also be meant for the reward functions.
+            row, _ = in_a_format(row, ranking=False)
         if isinstance(row, Mapping) and any(row.get(column) is not None for column in PROMPT_COLUMNS):
-            return read_record({name: value for name, value in row.items() if name not in RESPONSE_COLUMNS})
-        record = read_record(row, ranking=False)
-        turns = record.prompt or record.responses[0] if record.is_conversation and record.responses else []
-        while turns and turns[-1]["role"] == "assistant":
-            turns = turns[:-1]
-        if not turns:
-            raise DataError("it has no prompt. If another column holds it, set `columns`, as in prompt=text")
-        return replace(record, prompt=turns, responses=())
+            bare = read_record({name: value for name, value in row.items() if name not in RESPONSE_COLUMNS})
+            # A text is the user's turn if the responses beside it are messages.
+            with suppress(DataError):
+                if not bare.is_conversation:
+                    return _without_responses(read_record(row, ranking=False), bare.prompt)
+            return bare
+        return _without_responses(read_record(row, ranking=False))
+
+
+def _without_responses(record: Record, question: str = "") -> Record:
+    turns = (
+        before_last_answer(record.prompt or record.responses[0]) if record.is_conversation and record.responses else []
+    )
+    if not turns or is_left_out(question, turns):
+        raise DataError("it has no prompt. If another column holds it, set `columns`, as in prompt=text")
+    return replace(record, prompt=turns, responses=())
 
 
 def collate_prompts(rows: Sequence[Row]) -> dict[str, list[Prompt]]:

@@ -6,11 +6,13 @@ from datasets.features.features import FeatureType, List, Value
 
 from ..errors import DataError
 from ..fields import Row, read_text
-from ..formats import overlooked_warning, read_record
+from ..formats import read_record
 from ..ranking import CUT_COLUMN, Ranking, is_tokenized
 from ..records import Record
+from ..tokenizing import Draft, Written
 from ..truncation import keep_end
-from .base import TOKEN_IDS, Encoded, RowProcessor, other_columns_hint
+from ..unused import unused_warnings
+from .base import TOKEN_IDS, Encoded, RowProcessor, joined_warnings, other_columns_hint
 
 
 class RewardProcessor(RowProcessor):
@@ -22,14 +24,23 @@ class RewardProcessor(RowProcessor):
 
     is_tokenized = staticmethod(is_tokenized)
 
-    def __call__(self, row: Row) -> Encoded:
-        record = None if is_tokenized(row) else self.read(row)
-        whole, warning = (Ranking.from_row(row), "") if record is None else self._tokenize(record, row)
-        kept = [keep_end(ids, self.limits.max_length, self._opening_ids) for ids in whole.sequences]
+    def draft(self, row: Row) -> Draft | None:
+        draft = super().draft(row)
+        if draft is not None and len(draft.record.responses) == 1 and "chosen" in row:
+            raise DataError("`chosen` holds None; keep pairs and single texts in separate datasets")
+        return draft
+
+    def write(self, record: Record) -> list[Written]:
+        if not record.responses:
+            raise DataError(f"it has a prompt but no response to score{other_columns_hint(record)}")
+        return self._write_responses(record)
+
+    def encode(self, row: Row, draft: Draft | None) -> Encoded:
+        whole = Ranking.from_row(row) if draft is None else draft.ranking([*map(self.records.sequence, draft.texts)])
+        kept = [self.limits.check(keep_end(ids, self.limits.max_length, self._opening_ids)) for ids in whole.sequences]
         lengths, drop_reason = tuple(map(len, whole.sequences)), self._drop_reason_of_cut(whole, whole.sequences, kept)
         cuts = [length - len(ids) for length, ids in zip(lengths, kept, strict=True)]
-        is_chat = record is not None and record.is_conversation
-        return Encoded(self._row(row, whole, kept, cuts), lengths, sum(cuts), drop_reason, warning, is_chat=is_chat)
+        return self._described(Encoded(self._row(row, whole, kept, cuts), lengths, sum(cuts), drop_reason), draft)
 
     def read(self, row: Row) -> Record:
         """A raw row's record, as a ranking if it holds one."""
@@ -42,9 +53,8 @@ class RewardProcessor(RowProcessor):
 
     def _row(self, row: Row, whole: Ranking, kept: list[list[int]], cuts: list[int]) -> dict[str, object]:
         """The row that `Ranking.from_row` reads back. A pair has TRL's column names, unless it came as a list."""
-        kept = [self.limits.check(ids) for ids in kept]
         encoded: dict[str, object] = {"responses_ids": kept, "scores": [-rank for rank in whole.ranks]}
-        if len(kept) <= 2 and all(row.get(column) is None for column in ("responses", "responses_ids")):
+        if whole.ranks in ([0], [0, 1]) and all(row.get(column) is None for column in ("responses", "responses_ids")):
             encoded = {"chosen_ids": kept[0], "rejected_ids": kept[1]} if len(kept) == 2 else {"input_ids": kept[0]}
         encoded |= {CUT_COLUMN: cuts} if len(set(cuts)) > 1 else {}  # Or the longer response would no longer show.
         return encoded | ({"margin": whole.margin} if "margin" in row else {})
@@ -55,20 +65,22 @@ class RewardProcessor(RowProcessor):
             return "max_length cuts off all that its responses differ in"
         return ""
 
-    def _tokenize(self, record: Record, row: Row) -> tuple[Ranking, str]:
-        if not record.responses:
-            raise DataError(f"it has a prompt but no response to score{other_columns_hint(record)}")
-        if len(record.responses) == 1 and "chosen" in row:
-            raise DataError("`chosen` holds None; keep pairs and single texts in separate datasets")
-        sequences, warning = self.records.sequences(record)
-        return Ranking.from_scores(sequences, record.scores, record.margin), overlooked_warning(record) or warning
+    def _write_responses(self, record: Record) -> list[Written]:
+        return self.records.write_wholes(record)
+
+    @staticmethod
+    def _described(encoded: Encoded, draft: Draft | None) -> Encoded:
+        if draft is None:
+            return encoded
+        warning = joined_warnings(unused_warnings(draft.record), *(text.warnings for text in draft.texts))
+        return encoded._replace(warning=warning, is_chat=draft.record.is_conversation)
 
 
 class TrainingRewardProcessor(RewardProcessor):
     """A `RewardProcessor` for rows that must hold a preference."""
 
-    def __call__(self, row: Row) -> Encoded:
-        encoded = super().__call__(row)
+    def encode(self, row: Row, draft: Draft | None) -> Encoded:
+        encoded = super().encode(row, draft)
         if "input_ids" in encoded.row:
             raise DataError("it has one response; training needs `chosen` + `rejected`, or `responses`")
         if len(set(encoded.row.get("scores", [0, 1]))) < 2:
@@ -79,12 +91,15 @@ class TrainingRewardProcessor(RewardProcessor):
 class ScoringProcessor(RewardProcessor):
     """A `RewardProcessor` that also takes the rows of a predictions file, each as its `prompt` and `predict`."""
 
-    def __call__(self, row: Row) -> Encoded:
+    def draft(self, row: Row) -> Draft | None:
+        return None if is_prediction(row) else super().draft(row)
+
+    def encode(self, row: Row, draft: Draft | None) -> Encoded:
         if not is_prediction(row):
-            return super().__call__(row)
+            return super().encode(row, draft)
         prompt, reply = row.get("prompt"), read_text(row["predict"], "predict")
         ids = self.records.replied(prompt, reply) if isinstance(prompt, str) else None
-        return super().__call__(row if ids is None else {"input_ids": ids})
+        return super().encode(row, super().draft(row)) if ids is None else super().encode({"input_ids": ids}, None)
 
     def read(self, row: Row) -> Record:
         """A raw row's record. That of a prediction leaves out its label."""

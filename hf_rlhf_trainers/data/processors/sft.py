@@ -1,19 +1,22 @@
 """Rows to fine-tune on or to generate from."""
 
 from collections.abc import Sized
-from itertools import compress
+from itertools import chain, compress
 from typing import TypedDict
 
 from datasets.features.features import FeatureType, Value
 from transformers import PreTrainedTokenizerBase
 
 from ...kernels.cross_entropy import IGNORE_INDEX
+from ..branches import BRANCH_LENGTHS, split_branches
+from ..chat.escaping import unescaped
 from ..errors import DataError
 from ..fields import Row, is_blank, read_fp32, read_token_ids
-from ..formats import overlooked_warning
 from ..records import Record
+from ..tokenizing import Branch, Draft, Written
 from ..truncation import keep_answer, keep_end, keep_start, last_answer_only, split_at_answer
-from .base import TOKEN_IDS, Encoded, Limits, RowProcessor, other_columns_hint
+from ..unused import unused_warnings
+from .base import TOKEN_IDS, Encoded, Limits, RowProcessor, joined_warnings, other_columns_hint
 
 LABEL_MASKS = ("completion_mask", "assistant_masks")
 SOURCE_COLUMN = "_hf_rlhf_source"
@@ -47,6 +50,8 @@ class SFTProcessor(RowProcessor):
         train_on: Which tokens get a label: the `answers`, the `last_answer` or `all`.
     """
 
+    imitates_answers = True
+
     def __init__(
         self,
         tokenizer: PreTrainedTokenizerBase | None,
@@ -64,44 +69,68 @@ class SFTProcessor(RowProcessor):
         super().__init__(tokenizer, limits, encoder_decoder)
         self.training, self.cut_tokenized, self.train_on = training, cut_tokenized, train_on
 
-    def __call__(self, row: Row) -> Encoded:
-        if self.is_tokenized(row):
-            return self._from_token_ids(row) if self.cut_tokenized else Encoded(dict(row))
-        record = self.read(row)
-        if self.training:
-            example = self.records.example(record)
-            if set(example.labels) <= {IGNORE_INDEX}:
-                raise DataError(f"it has no completion or assistant turn to learn from{other_columns_hint(record)}")
-            return self._described(self._fit(example.input_ids, example.labels), record, example.warning)
-
-        question = record.awaiting_reply()
-        asked = self.records.example(question)
+    def write(self, record: Record) -> list[Written]:
+        """The text to score. Unless that will do, it is followed by the one to generate from."""
+        question = record if self.training else record.awaiting_reply()
         # A decoder is still scored on the earlier answers of a conversation that awaits a reply.
-        example = asked if question is record or self.encoder_decoder else self.records.example(record)
-        encoded, source = self._fit(example.input_ids, example.labels), self._source(asked.input_ids, asked.labels)
-        stop = self.records.chat.terminator.rstrip() if record.is_conversation and not self.encoder_decoder else None
-        source |= {"prompt": asked.prompt_text, "label": asked.label_text, "stop": stop}
-        return self._described(encoded._replace(row={**encoded.row, SOURCE_COLUMN: source}), record, example.warning)
+        records = [question] if question is record or self.encoder_decoder else [record, question]
+        return [self.records.write_answers(each, only_last=self.train_on == "last_answer") for each in records]
+
+    def encode(self, row: Row, draft: Draft | None) -> Encoded:
+        if draft is None:
+            if not self.cut_tokenized:
+                return Encoded(dict(row))
+            return self._joined([self._from_token_ids(each) for each in split_branches(row)])
+        record, scored, asked = draft.record, draft.texts[0], draft.texts[-1]
+        branches, warnings = self.records.branches(scored), [*unused_warnings(draft.record), *scored.warnings]
+        if self.training and not _has_label(branches[-1].labels) and not _is_switched_off(record):
+            raise DataError(f"it has no completion or assistant turn to learn from{other_columns_hint(record)}")
+        if self.train_on == "all" and len(branches) > 1:
+            branches = branches[-1:]
+            warnings.append("have earlier answers learnt as the chat template rewrites them, since train_on is 'all'")
+        encoded = self._joined([self._fit(*branch) for branch in branches])
+        if not self.training:
+            last = branches[-1] if asked is scored else self.records.branches(asked)[-1]
+            stop = (
+                self.records.chat.terminator.rstrip() if record.is_conversation and not self.encoder_decoder else None
+            )
+            source = self._source(*last)
+            source |= {"prompt": self.records.prompt_text(asked), "label": unescaped(asked.label_text), "stop": stop}
+            encoded = encoded._replace(row={**encoded.row, SOURCE_COLUMN: source})
+        return self._described(encoded, record, warnings)
 
     def read_tokenized(self, row: Row) -> tuple[list[int], list[int]]:
         """A tokenised row's prompt and last answer, uncut and without padding."""
-        ids, labels, _ = self._unpadded(_token_lists(row))
+        ids, labels, _ = self._unpadded(_token_lists(split_branches(row)[-1]))
         return self._prompt_and_answer(ids, labels)
 
     def features(self) -> dict[str, FeatureType]:
         """Lists of ids, and the `Source`."""
         text = Value("large_string")
         source = {"prompt_ids": TOKEN_IDS, "answer_ids": TOKEN_IDS, "prompt": text, "label": text, "stop": text}
-        columns = dict.fromkeys((*_CUT_COLUMNS, *_OTHER_MODEL_INPUTS), TOKEN_IDS)
+        columns = dict.fromkeys((*_CUT_COLUMNS, *_OTHER_MODEL_INPUTS, BRANCH_LENGTHS), TOKEN_IDS)
         return columns if self.training else {**columns, SOURCE_COLUMN: source}
 
-    def _described(self, encoded: Encoded, record: Record, warning: str) -> Encoded:
+    def _joined(self, parts: list[Encoded]) -> Encoded:
+        """The branches of one conversation as one row."""
+        if len(parts) == 1:
+            return parts[0]
+        branches = [Branch(part.row["input_ids"], part.row["labels"]) for part in parts]
+        ids, labels = (list(chain.from_iterable(column)) for column in zip(*branches, strict=True))
+        row = {**parts[-1].row, "input_ids": ids, "labels": labels}
+        row[BRANCH_LENGTHS] = [len(branch.input_ids) for branch in branches]
+        lengths, cut = max(part.lengths for part in parts), sum(part.cut_tokens for part in parts)
+        return self._with_cost(Encoded(row, lengths, cut, parts[-1].drop_reason), branches)
+
+    def _described(self, encoded: Encoded, record: Record, warnings: list[str]) -> Encoded:
         teaches_chat = record.is_conversation and self.training and not self.encoder_decoder
         if teaches_chat and not self.records.chat.terminator.strip():
-            warning = "cannot teach the model to stop after their last answer, where the chat template writes nothing"
-        if record.other_columns.get("label") is False:
-            warning = "have `label` false, as undesirable answers do in KTO data, and are used like the others"
-        return encoded._replace(warning=overlooked_warning(record) or warning, is_chat=record.is_conversation)
+            warnings.append("cannot teach the model to stop, since the chat template writes nothing after an answer")
+        if _is_false(record.other_columns.get("label")):
+            warnings.append("have `label` false, as undesirable answers do in KTO data, and are used like the others")
+        if (_is_false(tag := record.other_columns.get("kto_tag")) or str(tag) == "0") and self.imitates_answers:
+            encoded = encoded._replace(drop_reason="its `kto_tag` marks the answer as undesirable")
+        return encoded._replace(warning=joined_warnings(warnings), is_chat=record.is_conversation)
 
     def _prompt_and_answer(self, ids: list[int], labels: list[int]) -> tuple[list[int], list[int]]:
         if self.encoder_decoder or len(ids) != len(labels):
@@ -168,11 +197,24 @@ class SFTProcessor(RowProcessor):
             labels = last_answer_only(labels) if self.train_on == "last_answer" else labels
             kept, kept_labels = keep_answer(ids, labels, max_length, self._opening_ids)
             # After the cut, which spares the answer in this case too.
-            kept_labels = kept if self.train_on == "all" and not set(labels) <= {IGNORE_INDEX} else kept_labels
+            kept_labels = kept if self.train_on == "all" and _has_label(labels) else kept_labels
             predicted, cut = kept_labels[1:], len(ids) - len(kept)
-        drop_reason = "it has no token to predict" if self.training and set(predicted) <= {IGNORE_INDEX} else ""
+        drop_reason = "it has no token to predict" if self.training and not _has_label(predicted) else ""
         row = {"input_ids": self.limits.check(kept), "labels": kept_labels}
         return Encoded(row, (len(ids), len(labels)), cut, drop_reason)
+
+
+def _has_label(labels: list[int]) -> bool:
+    return any(label != IGNORE_INDEX for label in reversed(labels))
+
+
+def _is_switched_off(record: Record) -> bool:
+    turns = record.responses[0] if record.is_conversation and record.responses else []
+    return {turn.get("weight") for turn in turns if turn["role"] == "assistant"} == {0}
+
+
+def _is_false(flag: object) -> bool:
+    return flag is False or (isinstance(flag, str) and flag.strip().lower() == "false")
 
 
 def _token_lists(row: Row) -> dict[str, list[int]]:
@@ -183,8 +225,10 @@ def _token_lists(row: Row) -> dict[str, list[int]]:
 class ILQLProcessor(SFTProcessor):
     """Encodes rows as for fine-tuning, and keeps their `reward`. Every labelled token is an action."""
 
-    def __call__(self, row: Row) -> Encoded:
-        encoded = super().__call__(row)
+    imitates_answers = False
+
+    def encode(self, row: Row, draft: Draft | None) -> Encoded:
+        encoded = super().encode(row, draft)
         if (is_missing := is_blank(row.get("reward"))) and self.training:
             raise DataError("it has no `reward`. If another column holds it, set `columns`, as in reward=score")
         reward = float("nan") if is_missing else read_fp32(row["reward"], "reward")

@@ -31,7 +31,8 @@ _NOT_FOR_TILES = ("shift_labels", "logits_to_keep", "decoder_inputs_embeds")
 class TokenOutputs:
     """What a language model makes of the n tokens of a batch that carry a loss.
 
-    Each row has its own from column 0 on. Prompts and gaps have no column, and padding holds 0.
+    Each row has its own from column 0 on. Prompts and gaps have no column, and padding holds 0. The branches of a
+    conversation count as one row.
 
     Attributes:
         loss_mask: [rows, the most such tokens in a row] true where a row has one.

@@ -8,6 +8,7 @@ from accelerate import Accelerator
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList, PreTrainedTokenizerBase
 
+from ...data.chat.replies import ReplyReader
 from ...data.tokenizing import stop_token_ids
 from ...forward.hooks import overriding
 from ...forward.runner import ModelRunner
@@ -28,6 +29,7 @@ class LocalEngine(RolloutEngine):
 
     def __init__(self, runner: ModelRunner, tokenizer: PreTrainedTokenizerBase, accelerator: Accelerator) -> None:
         self._runner, self._tokenizer, self._accelerator = runner, tokenizer, accelerator
+        self._reader = ReplyReader(tokenizer)
 
     def generate(self, requests: Sequence[RolloutRequest]) -> list[Trajectory]:
         model, device, (_, _, length, temperature) = self._runner.model, self._accelerator.device, requests[0]
@@ -37,7 +39,8 @@ class LocalEngine(RolloutEngine):
 
         def drawing(rows: list[int]) -> Options:
             draws.append((rows, _Draw(uniforms[rows].float().to(device), temperature)))
-            return {"logits_processor": LogitsProcessorList([draws[-1][1]])}
+            stop = {"stop_strings": [self._reader.stop_text], "tokenizer": self._tokenizer}
+            return {"logits_processor": LogitsProcessorList([draws[-1][1]])} | (stop if self._reader.stop_text else {})
 
         start = {"decoder_start_token_id": decoder_start(model)} if is_encoder_decoder(model) else {}
         # accelerate puts its autocast around the model's `forward` only.
@@ -45,10 +48,14 @@ class LocalEngine(RolloutEngine):
             prompts, cache = [each.prompt.ids for each in requests], prefill_for(self._runner, {})
             completions = complete(model, prompts, device, stops, drawing, cache, max_new_tokens=length)
         traces = {row: trace for rows, draw in draws for row, trace in zip(rows, draw.traces(), strict=True)}
-        return [
-            Trajectory(ids, [True] * len(ids), traces[row][0][: len(ids)], ids[-1] in stops, traces[row][1][: len(ids)])
-            for row, ids in enumerate(completions)
-        ]
+        trajectories = []
+        for row, ids in enumerate(completions):
+            length_to_stop = self._reader.length_to_stop(ids)  # `generate` pads a row once it has stopped.
+            end, stopped = length_to_stop or len(ids), length_to_stop is not None or ids[-1] in stops
+            trajectories.append(
+                Trajectory(ids[:end], [True] * end, traces[row][0][:end], stopped, traces[row][1][:end])
+            )
+        return trajectories
 
 
 class _Draw(LogitsProcessor):

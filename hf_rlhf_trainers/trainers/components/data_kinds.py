@@ -7,6 +7,7 @@ from transformers import DataCollatorForLanguageModeling
 from transformers.data.data_collator import DataCollator
 
 from ...data.batches import SourceCarrier
+from ...data.branches import BRANCH_LENGTHS, BranchCarrier
 from ...data.collators import PairwiseDataCollator, SFTDataCollator
 from ...data.formats import is_raw
 from ...data.processors.base import RowProcessor
@@ -64,15 +65,15 @@ class SFTPipeline(DataPipeline):
 
     def collator_for(self, split: Split) -> DataCollator:
         if split == "train":
-            return super().collator_for(split)
+            return BranchCarrier(super().collator_for(split), carry=self.groups_branches)
         collator = self.collator
         if (self._generates or split == "test") and type(collator) is SFTDataCollator:
             collator = replace(collator, label_inputs=False)  # A row without labels is then a prompt.
         with overriding(self, collator=SourceCarrier(collator, carry=self._generates)):
-            return super().collator_for(split)
+            return BranchCarrier(super().collator_for(split), carry=True)
 
     def kept_columns(self) -> tuple[str, ...]:
-        return (SOURCE_COLUMN, *(LABEL_MASKS if self.uses_our_collator else ()), *self.loss_columns)
+        return (SOURCE_COLUMN, BRANCH_LENGTHS, *(LABEL_MASKS if self.uses_our_collator else ()), *self.loss_columns)
 
     @property
     def _generates(self) -> bool:

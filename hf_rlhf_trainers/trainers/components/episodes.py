@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import torch
 from accelerate.utils import send_to_device
@@ -9,6 +10,7 @@ from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 from ...data.batches import TokenBatch
+from ...data.chat.replies import Reply, ReplyReader
 from ...data.processors.prompt import Prompt
 from ...forward.hooks import in_eval_mode
 from ...forward.probe import is_half_precision
@@ -70,17 +72,21 @@ class EpisodeSampler:
             found["reference_log_probs"] = self.reference.logprobs(runner, batch, self.args.temperature)
         return found if self.critic is None else found | {"values": self.critic.values(runner.model, batch, policy)}
 
-    def _episode(self, prompt: Prompt, trajectory: Trajectory) -> Episode:
-        def decode(ids: list[int]) -> str:
-            known = [token for token in ids if token < len(self.tokenizer)]  # A model may have spare embeddings.
-            return str(self.tokenizer.decode(known, skip_special_tokens=True, clean_up_tokenization_spaces=False))
+    @cached_property
+    def _reader(self) -> ReplyReader:
+        return ReplyReader(self.tokenizer)
 
-        ids = trajectory.token_ids[:-1] if trajectory.stopped else trajectory.token_ids
-        text, is_seq2seq = decode(ids), is_encoder_decoder(self.runner.model)
+    def _episode(self, prompt: Prompt, trajectory: Trajectory) -> Episode:
+        reader, ids, is_seq2seq = self._reader, trajectory.token_ids, is_encoder_decoder(self.runner.model)
+        has_stop_text = reader.length_to_stop(ids) is not None
+        ids = ids[:-1] if trajectory.stopped and not has_stop_text else ids
+        text = reader.text(ids)
         if isinstance(prompt.content, str) and not is_seq2seq:
             # On its own, SentencePiece would drop the space that joins a completion to its prompt.
-            before, joined = decode(prompt.ids[-4:]), decode(prompt.ids[-4:] + ids)
+            before, joined = reader.text(prompt.ids[-4:]), reader.text(prompt.ids[-4:] + ids)
             text = joined.removeprefix(before) if joined.startswith(before) else text
+        text = text.partition(reader.stop_text)[0] if has_stop_text else text
+        answer, reasoning = Reply(text) if isinstance(prompt.content, str) else reader.reply(text, prompt.ids)
         measures = dict.fromkeys(("sampler_log_probs", "log_probs"), trajectory.masked(trajectory.logprobs))
         measures["entropy"] = trajectory.masked(trajectory.entropy or [])
-        return Episode(prompt, trajectory, text, " " if is_seq2seq else "", measures)
+        return Episode(prompt, trajectory, answer, " " if is_seq2seq else "", measures, reasoning=reasoning)

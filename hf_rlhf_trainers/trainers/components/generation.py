@@ -10,6 +10,7 @@ from torch.nn.functional import pad
 from transformers import PreTrainedTokenizerBase
 
 from ...data.batches import batch_sources
+from ...data.chat.replies import Reply, ReplyReader
 from ...data.processors.sft import Source
 from ...data.tokenizing import stop_token_ids
 from ...forward.prompt_cache import PromptCache
@@ -81,15 +82,21 @@ class PredictionGenerator:
         if (tokenizer := self._tokenizer) is None or not sources:
             return {}
 
-        def text(ids: list[int], written: str | None = None, stop: str | None = None) -> str:
-            if written is None:
-                written = str(tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False))
-            return written.partition(stop)[0] if stop else written
+        reader = ReplyReader(tokenizer)
 
-        first_of_each_row = zip(sources, tokens[:: len(tokens) // len(sources)].tolist(), strict=True)
+        def reply(source: Source, ids: list[int]) -> Reply:
+            if (stop := source["stop"]) is None:
+                return Reply(reader.text(ids))
+            return reader.reply(reader.text(ids).partition(stop)[0] if stop else reader.text(ids), source["prompt_ids"])
+
+        def text(ids: list[int], written: str | None) -> str:
+            return reader.text(ids) if written is None else written
+
+        replies = list(map(reply, sources, tokens[:: len(tokens) // len(sources)].tolist()))
         return {
             "prompt": [text(source["prompt_ids"], source["prompt"]) for source in sources],
-            "predict": [text(ids, stop=source["stop"]) for source, ids in first_of_each_row],
+            "predict": [each.answer for each in replies],
+            "reasoning": [each.reasoning for each in replies],
             "label": [text(source["answer_ids"], source["label"]) for source in sources],
         }
 

@@ -1,10 +1,11 @@
 """Raw datasets in, loaders of batches out."""
 
+import logging
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sized
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any, ClassVar, Literal
 from weakref import WeakValueDictionary
 
@@ -15,20 +16,24 @@ from transformers.data.data_collator import DataCollator
 
 from ...data.batches import ColumnCarrier
 from ...data.columns import ColumnMapping
-from ...data.errors import DataError
+from ...data.errors import DataError, printable
 from ...data.formats import is_raw
+from ...data.holding_out import hold_out
 from ...data.io.reading import FileRows
 from ...data.options import DataOptions
 from ...data.preprocess import EncodedRows, EncodedStream, Preprocessor
 from ...data.processors.base import Limits, RowProcessor
 from ...data.processors.sft import LABEL_MASKS
 from ...data.ranking import TOKENIZED_COLUMNS, is_tokenized
-from ...data.sources import UNREAD, Rows, RowSource, open_source
+from ...data.rows import UNREAD, MixedRows, Rows, RowSource
+from ...data.sources import is_mix, is_named_sets, open_source
 from ...forward.hooks import overriding
 from ...introspection import Model, forward_parameters, row_limits
 from ...models.loading import own_tokenizer
 from ...models.towers import TEXT_INPUTS, tower_names
 from ..arguments import BaseArguments, own_value
+
+logger = logging.getLogger(__name__)
 
 Split = Literal["train", "eval", "test"]
 Sources = RowSource | dict[str, "Sources"] | None
@@ -48,6 +53,7 @@ class DataPipeline(ABC):
             columns that the model does not know, and a batch cannot be divided by row.
         learns_labels: Whether a batch's `labels` are tokens from the data that the model is to learn.
         loaded_tokenizer: The one that was saved with the model, if none was given and one was needed.
+        groups_branches: Whether a training batch says which of its rows are branches of one conversation.
         default_max_length: The length to cut to without `max_length`, if that is not the model's context.
     """
 
@@ -69,12 +75,14 @@ class DataPipeline(ABC):
         self.processing_class: Any = None
         self.loaded_tokenizer: PreTrainedTokenizerBase | None = None
         self.default_max_length: int | None = None
+        self.groups_branches = True
         self.may_tokenize_training_rows = self.has_training_set = False
         self._first_training_row: object = UNREAD
         self._encoded: WeakValueDictionary[int, Rows] = WeakValueDictionary()
 
         read = {each.name for each in fields(DataOptions)} & {each.name for each in fields(arguments_class)}
         given = {name: own_value(args, name) for name in read}
+        given["seed"] = args.seed if args.data_seed is None else args.data_seed
         given["columns"] = ColumnMapping.parse(given["columns"], loss_columns)
         self.options = DataOptions(**{name: value for name, value in given.items() if value is not None})
 
@@ -123,16 +131,30 @@ class DataPipeline(ABC):
         """What a row must fit."""
         asked = self.default_max_length if self.args.max_length is None else self.args.max_length
         # In a script's own arguments, 0 or -1 may mean no limit.
-        return row_limits(model, self.tokenizer, asked if asked is not None and asked > 1 else None)
+        limits = row_limits(model, self.tokenizer, asked if asked is not None and asked > 1 else None)
+        is_wrapped = self.rows_are_model_inputs and not self._has_own_loader  # By `collator_for`.
+        return replace(limits, takes_branches=is_wrapped or self.uses_our_collator)
 
     def open(self, dataset: object, name: str) -> Sources:
-        """A file, a name or a dataset; or a dict of those for `eval_dataset`."""
-        if isinstance(dataset, dict) and name.startswith("eval_dataset"):
+        """A source or a list of them; or a dict of those for `eval_dataset`."""
+        if is_named_sets(dataset) and name.startswith("eval_dataset"):
             return {key: self.open(part, f"{name}[{key!r}]") for key, part in dataset.items()}
         if dataset is None:
             return None
-        with self._main_process_first(isinstance(dataset, str | os.PathLike)):
-            return open_source(dataset, name, self.options, quiet=self.args.process_index != 0)
+        any_rows = not self._collator_only_pads
+        with self._main_process_first(isinstance(dataset, str | os.PathLike) or is_mix(dataset, any_rows)):
+            return open_source(dataset, name, self.options, self.args.process_index != 0, any_rows)
+
+    def open_splits(self, train_dataset: object, eval_dataset: object) -> tuple[Sources, Sources]:
+        """The trainer's two datasets. With `eval_split`, the second is taken from the first."""
+        train, size = self.open_training_set(train_dataset), own_value(self.args, "eval_split")
+        if not size:
+            return train, self.open(eval_dataset, "eval_dataset")
+        if eval_dataset is not None or not isinstance(train, RowSource):
+            raise ValueError("eval_split takes the evaluation rows from train_dataset, so pass no eval_dataset.")
+        train, held = hold_out(train, size, self.options)
+        self._say(f"{train.name}: {len(held.rows)} rows are held out for evaluation, and {len(train.rows)} are left.")
+        return train, held
 
     def open_training_set(self, dataset: object) -> Sources:
         """`open`, and see from the first row whether it will be tokenised here, which the model must be fitted to."""
@@ -153,6 +175,8 @@ class DataPipeline(ABC):
             if split == "train":
                 raise DataError(f"{source.name} has no rows.")
             return source.rows
+        if source.parts:
+            return self._encode_mix(source, split, model)
         row = self._first_row(source)
         is_unseen = row is UNREAD and source.is_stream
         if not self.uses_our_collator if is_unseen else self.passes_unchanged(model, row, source.is_file):
@@ -204,8 +228,11 @@ class DataPipeline(ABC):
     @property
     def _collator_reads_text(self) -> bool:
         """A collator sees raw columns only with `remove_unused_columns=False`, or through a script's own loader."""
-        only_pads = self.uses_our_collator or type(self.collator).__module__.startswith(("transformers.", "trl."))
-        return not only_pads and (self._has_own_loader or not self.args.remove_unused_columns)
+        return not self._collator_only_pads and (self._has_own_loader or not self.args.remove_unused_columns)
+
+    @property
+    def _collator_only_pads(self) -> bool:
+        return self.uses_our_collator or type(self.collator).__module__.startswith(("transformers.", "trl."))
 
     def _rows_are_text(self, model: Model) -> bool:
         """Whether the model has no towers, or the training rows show that no batch will reach them."""
@@ -223,12 +250,32 @@ class DataPipeline(ABC):
 
     def _first_row(self, source: RowSource) -> object:
         """The first row under the formats' names, or `UNREAD` if it cannot be had."""
-        with suppress(DataError):  # Encoding will say what is wrong with it.
-            return self.options.columns(source.first_row)
-        return UNREAD
+        rows = []
+        for part in source.parts or [source]:
+            with suppress(DataError):  # Encoding will say what is wrong with it.
+                rows.append((part.columns or self.options.columns)(part.first_row))
+        return next(filter(is_raw, rows), rows[0] if rows else UNREAD)
+
+    def _encode_mix(self, source: RowSource, split: Split, model: Model) -> MixedRows:
+        weights = [part.weight for part in source.parts]
+        if split == "test" and set(weights) != {1}:
+            raise DataError(f"{source.name} has weights, and predictions line up with their rows; leave them out.")
+        parts: list[Any] = [self.encode(part, split, model) for part in source.parts]
+        mixed = MixedRows(parts, weights, self.options.seed)
+        self._encoded[id(mixed)] = mixed
+        counts = (
+            f"{len(rows)} from {part.name}" + f" with weight {part.weight:g}" * (part.weight != 1)
+            for part, rows in zip(source.parts, parts, strict=True)
+        )
+        self._say(f"{source.name} has {len(mixed)} rows: {', '.join(counts)}.")
+        return mixed
+
+    def _say(self, notice: str) -> None:
+        if self.args.process_index == 0:
+            logger.warning(printable(notice))
 
     def _unchanged(self, source: RowSource) -> Rows:
-        if unused := self._row_options_in_use():
+        if unused := self._row_options_in_use() or ["columns"] * bool(source.columns and source.columns.pairs):
             raise ValueError(f"{unused[0]} cannot be applied: {source.name} goes to the data_collator as it is.")
         for index, row in enumerate(source.rows if isinstance(source.rows, FileRows) else ()):
             if isinstance(row, DataError):

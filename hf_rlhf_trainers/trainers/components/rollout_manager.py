@@ -18,7 +18,7 @@ from ...checkpoints.folder import SavedFolder
 from ...checkpoints.names import ROLLOUT_NAME, ROLLOUT_STATE_NAME
 from ...checkpoints.tensor_files import read_tensors, write_tensors
 from ...data.processors.prompt import Prompt, collate_prompts
-from ...data.sources import Rows
+from ...data.rows import Rows
 from ...errors import naming_failed_write
 from ...introspection import Model
 from ...metrics.output_files import append_lines, drop_steps_from
@@ -150,7 +150,8 @@ class RolloutManager(CheckpointPart):
         names = self._rewards.names
         parts = {"rewards": dict(zip(names, episode.rewards, strict=True))} if len(names) > 1 else {}
         kl = {"kl": episode.kl} if "reference_log_probs" in episode.measures else {}
-        return {"prompt": episode.prompt.content, "predict": episode.text, "reward": episode.reward, **parts, **kl}
+        texts = {"predict": episode.text} | ({"reasoning": episode.reasoning} if episode.reasoning else {})
+        return {"prompt": episode.prompt.content, **texts, "reward": episode.reward, **parts, **kl}
 
     def required_files(self, model: Model) -> list[tuple[str, ...]]:
         return [(ROLLOUT_NAME,), (ROLLOUT_STATE_NAME,)]
