@@ -63,6 +63,7 @@ def test_the_demo_prints_figures_before_and_after(model):
 
 
 @pytest.mark.launch
+@pytest.mark.exhaustive
 def test_the_pipeline_goes_from_fine_tuning_to_an_export_that_is_judged(model):
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     command = [EXAMPLES / "pipeline/run.sh", Path(model).absolute(), Path("out").absolute(), "--max_steps", "2"]

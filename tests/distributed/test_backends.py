@@ -137,7 +137,13 @@ def test_the_runs_in_ci_cover_every_pair_of_choices():
     assert pairs(chosen) == pairs(itertools.product(backends.BACKENDS, GRID))
 
 
-@pytest.mark.parametrize("backend", backends.BACKENDS)
+@pytest.mark.parametrize(
+    "backend",
+    [
+        each if each in ("ddp", "zero2") else pytest.param(each, marks=pytest.mark.exhaustive)
+        for each in backends.BACKENDS
+    ],
+)
 def test_two_ranks_equal_one_process(backend):
     sharding_jobs.prepare()
     fault_jobs.prepare()
@@ -150,7 +156,7 @@ def test_two_ranks_equal_one_process(backend):
 @pytest.mark.parametrize(
     ("backend", "runs"),
     [
-        pytest.param("ddp", REINFORCEMENT + WITHOUT_CRITIC, id="ddp"),
+        pytest.param("ddp", REINFORCEMENT + WITHOUT_CRITIC, id="ddp", marks=pytest.mark.exhaustive),
         pytest.param("zero3", EACH_METHOD, id="zero3"),
         pytest.param("zero3", REMAINING_FORMS, id="zero3-remaining", marks=pytest.mark.exhaustive),
     ],
@@ -199,7 +205,8 @@ def test_rings_of_sharded_weights_equal_one_process(count):
     check_runs("zero3", RINGS, count=count)
 
 
-@pytest.mark.parametrize("count", [pytest.param(2, marks=pytest.mark.exhaustive), 4])
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("count", [2, 4])
 def test_rings_of_two_and_of_all_ranks_equal_one_process(count):
     sharding_jobs.prepare()
     streams = partial(sharding_jobs.streams_and_uneven_batches_give_every_row_once, ring_attention_size=2)
