@@ -128,7 +128,7 @@ RINGS = [
 ]
 
 
-def test_the_runs_in_ci_cover_every_pair_of_choices():
+def test_the_chosen_runs_cover_every_pair_of_choices():
     def pairs(cells):
         choices = ((backend, run.task, run.model, run.adapter is None) for backend, run in cells)
         return {pair for each in choices for pair in itertools.combinations(each, 2)}
