@@ -41,7 +41,7 @@ class Survey:
     """
 
     def __init__(self, source: RowSource, preprocessor: Preprocessor, shown_rows: int = 0) -> None:
-        for part in source.parts or [source]:
+        for part in source.members:
             preprocessor.for_source(part).options.columns.check(() if part.is_stream else part, part.name)
         self.source, self.stats, self.preprocessor = source, PreprocessStats(), preprocessor
         self.part_stats = [PreprocessStats() for _ in source.parts]

@@ -69,7 +69,7 @@ def _score(
             check_model(Loading.parse(options).folder(model))
         data_options = DataOptions(ColumnMapping.parse(columns), data_encoding)
         source = open_source(read_sources(data), "data", data_options)
-        for part in source.parts or [source]:
+        for part in source.members:
             if part.weight != 1:
                 raise ValueError("Scores line up with their rows, so --data takes no weight.")
             (part.columns or data_options.columns).check(part, part.name)

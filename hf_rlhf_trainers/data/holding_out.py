@@ -26,7 +26,7 @@ def hold_out(source: RowSource, size: float, options: DataOptions) -> tuple[RowS
         raise ValueError(f"eval_split must be a share between 0 and 1, or a number of rows; got {size}.")
     if source.is_stream:
         raise ValueError(f"eval_split cannot divide a stream. Pass {source.name}.take(n) as eval_dataset, and skip(n).")
-    parts, rows = source.parts or (source,), len(source.rows)
+    parts, rows = source.members, len(source.rows)
     if (wanted := max(round(size * rows), 1) if size < 1 else int(size)) >= rows:
         raise ValueError(f"eval_split={size:g} leaves none of the {rows} rows of {source.name} to train on.")
     for questions in (1, None):  # If all conversations open alike, their later questions tell them apart.

@@ -144,7 +144,7 @@ class Preprocessor:
 
     def outcomes(self, source: RowSource) -> Iterator[tuple[Row, Encoded]]:
         """Each row under the formats' names, and what becomes of it. A bad row gives an `error`, not an exception."""
-        for part in source.parts or [source]:
+        for part in source.members:
             preprocessor = self.for_source(part)
             for rows in ([row] for row in part) if part.is_stream else [part]:  # A stream is not read ahead.
                 yield from preprocessor._encode_many(rows)
@@ -177,11 +177,13 @@ class Preprocessor:
         return drafted
 
     def _encode(self, row: object, renamed: Row, draft: Draft | DataError | None) -> Encoded:
+        if isinstance(draft, DataError):
+            return Encoded({}, error=str(draft))
         try:
-            encoded = Encoded({}, error=str(draft)) if isinstance(draft, DataError) else self._processed(renamed, draft)
+            encoded = self._processed(renamed, draft)
         except DataError as error:
             return Encoded({}, error=str(error))
-        if not encoded.error and (absent := self.options.columns.absent(row)):
+        if absent := self.options.columns.absent(row):
             lacking = f"have no column {absent!r}, which `columns` names"
             encoded = encoded._replace(warning=joined_warnings([encoded.warning, lacking]))
         strategy, limit = self.options.max_length_strategy, self.processor.limits.max_length

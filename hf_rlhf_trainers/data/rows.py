@@ -50,6 +50,11 @@ class RowSource:
         """Whether the rows can only be read in order."""
         return isinstance(self.rows, torch.utils.data.IterableDataset | datasets.IterableDataset)
 
+    @property
+    def members(self) -> tuple["RowSource", ...]:
+        """The `parts` of a mix, or else this source alone."""
+        return self.parts or (self,)
+
     def __iter__(self) -> Iterator[Any]:
         if self.parts:
             return (row for part in self.parts for row in part)

@@ -53,7 +53,7 @@ def open_source(
     else:
         entries = enumerate(dataset) if isinstance(dataset, list | tuple) else [(0, dataset)]
         parts = [part for at, entry in entries for part in _open_entry(entry, f"{name}[{at}]", options, quiet)]
-    if len(parts) > 1:
+    if len(parts) > 1 and options.columns.pairs:
         parts = _with_columns_where_they_apply(parts, options.columns)
     return mix_of(os.fspath(dataset) if isinstance(dataset, str | os.PathLike) else name, parts)
 

@@ -50,6 +50,11 @@ def split_at_answer(ids: list[int], labels: Sequence[int]) -> tuple[list[int], l
     return ids[:start], ids[start:end]
 
 
+def has_label(labels: Sequence[int]) -> bool:
+    """Whether anything is to be learnt. An answer lies at the end, so the search starts there."""
+    return any(label != IGNORE_INDEX for label in reversed(labels))
+
+
 def last_answer_only(labels: list[int]) -> list[int]:
     """`labels` without any before their last run."""
     start, _ = _last_answer(labels)

@@ -13,7 +13,7 @@ from ..fields import Row, read_list, read_token_ids
 from ..ranking import LABELS_COLUMN, Ranking, common_start, prompt_ids, shared_start
 from ..records import Record
 from ..tokenizing import Branch, Draft, Written
-from ..truncation import keep_answers, keep_start
+from ..truncation import has_label, keep_answers, keep_start
 from .base import TOKEN_IDS, Encoded
 from .reward import RewardProcessor, TrainingRewardProcessor
 
@@ -43,7 +43,7 @@ class PreferenceProcessor(RewardProcessor):
         drop_reason = self._drop_reason_of_cut(whole, before, after)
         kept = [_joined(each.input_ids for each in response) for response in after]
         kept_labels = [_joined(each.labels for each in response) for response in after]
-        if any(set(each[0 if self.encoder_decoder else 1 :]) <= {IGNORE_INDEX} for each in kept_labels):
+        if not all(has_label(each[0 if self.encoder_decoder else 1 :]) for each in kept_labels):
             drop_reason = "a response has no token to score"
         cuts = [length - kept_length for length, kept_length in zip(lengths, kept_lengths, strict=True)]
         columns = self._row(row, whole, kept, cuts) | {LABELS_COLUMN: kept_labels}

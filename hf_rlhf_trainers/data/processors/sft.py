@@ -14,7 +14,7 @@ from ..errors import DataError
 from ..fields import Row, is_blank, read_fp32, read_token_ids
 from ..records import Record
 from ..tokenizing import Branch, Draft, Written
-from ..truncation import keep_answer, keep_end, keep_start, last_answer_only, split_at_answer
+from ..truncation import has_label, keep_answer, keep_end, keep_start, last_answer_only, split_at_answer
 from ..unused import unused_warnings
 from .base import TOKEN_IDS, Encoded, Limits, RowProcessor, joined_warnings, other_columns_hint
 
@@ -83,7 +83,7 @@ class SFTProcessor(RowProcessor):
             return self._joined([self._from_token_ids(each) for each in split_branches(row)])
         record, scored, asked = draft.record, draft.texts[0], draft.texts[-1]
         branches, warnings = self.records.branches(scored), [*unused_warnings(draft.record), *scored.warnings]
-        if self.training and not _has_label(branches[-1].labels) and not _is_switched_off(record):
+        if self.training and not has_label(branches[-1].labels) and not _is_switched_off(record):
             raise DataError(f"it has no completion or assistant turn to learn from{other_columns_hint(record)}")
         if self.train_on == "all" and len(branches) > 1:
             branches = branches[-1:]
@@ -197,15 +197,11 @@ class SFTProcessor(RowProcessor):
             labels = last_answer_only(labels) if self.train_on == "last_answer" else labels
             kept, kept_labels = keep_answer(ids, labels, max_length, self._opening_ids)
             # After the cut, which spares the answer in this case too.
-            kept_labels = kept if self.train_on == "all" and _has_label(labels) else kept_labels
+            kept_labels = kept if self.train_on == "all" and has_label(labels) else kept_labels
             predicted, cut = kept_labels[1:], len(ids) - len(kept)
-        drop_reason = "it has no token to predict" if self.training and not _has_label(predicted) else ""
+        drop_reason = "it has no token to predict" if self.training and not has_label(predicted) else ""
         row = {"input_ids": self.limits.check(kept), "labels": kept_labels}
         return Encoded(row, (len(ids), len(labels)), cut, drop_reason)
-
-
-def _has_label(labels: list[int]) -> bool:
-    return any(label != IGNORE_INDEX for label in reversed(labels))
 
 
 def _is_switched_off(record: Record) -> bool:

@@ -251,7 +251,7 @@ class DataPipeline(ABC):
     def _first_row(self, source: RowSource) -> object:
         """The first row under the formats' names, or `UNREAD` if it cannot be had."""
         rows = []
-        for part in source.parts or [source]:
+        for part in source.members:
             with suppress(DataError):  # Encoding will say what is wrong with it.
                 rows.append((part.columns or self.options.columns)(part.first_row))
         return next(filter(is_raw, rows), rows[0] if rows else UNREAD)
