@@ -15,13 +15,14 @@ from ..distributed.sharding import has_shards
 from ..introspection import embedding_rows, is_encoder, is_encoder_decoder, is_peft_model, sample_batch, unwrap_peft
 from ..kernels.attention.sdpa import selected_backend
 from ..kernels.cross_entropy import IGNORE_INDEX
+from ..kernels.vocabulary import LogitRule
 from ..packing.packed_batch import PackedBatch
 from .attention import CausalMask, NotPackableError
 from .hooks import evaluating, last_hidden_state, restoring_layers
 from .isolation import finding_mixers
 from .patching import LayerPatches
 from .paths import SWITCHED_OFF, ComputePath, Strategy
-from .readouts.base import LogitRule, ModelCall, PackedPass, Readout
+from .readouts.base import ModelCall, PackedPass, Readout
 from .router_loss import has_experts
 from .strategies.mixer_trial import MixerTrials, cache_keyword
 from .strategies.mixers import Mixer

@@ -13,7 +13,7 @@ from ..distributed.collectives import all_reduce_max
 from ..distributed.sharding import has_shards
 from ..forward.readouts.language import TokenOutputs
 from ..kernels.cross_entropy import IGNORE_INDEX
-from ..kernels.log_probs import chunked_log_probs
+from ..kernels.vocabulary import token_scores
 from ..losses.advantages import at_last_action
 from ..losses.ilql import advantage_weighted_loss, conservative_loss, expectile_loss, q_learning_loss
 from ..losses.terms import Loss
@@ -52,7 +52,7 @@ class ILQLTrainer(SFTTrainer):
         sized_for = all_reduce_max(len(tokens), device) if has_shards(heads) else 0
         values, target_q = heads.value(states).to(device), heads.target_q(states, tokens).to(device)
         qs = torch.stack([head(states, tokens) for head in heads.q_heads]).to(device)
-        q_log_probs = [chunked_log_probs(states, head, tokens, sized_for=sized_for)[0] for head in heads.q_heads]
+        q_log_probs = [token_scores(states, head, tokens, sized_for=sized_for)[0] for head in heads.q_heads]
         rewards = at_last_action(batch.columns["reward"], mask)
         losses = {
             "q_loss": q_learning_loss(policy.by_row(qs), policy.by_row(values), rewards, mask, args.gamma)[mask],

@@ -13,9 +13,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from hf_rlhf_trainers import DPOTrainer, PairwiseDataCollator, RewardTrainer, SFTDataCollator, SFTTrainer
 from hf_rlhf_trainers.forward.paths import ComputePath, Strategy
 from hf_rlhf_trainers.forward.probe import Findings, Probe
-from hf_rlhf_trainers.forward.readouts.base import LogitRule
 from hf_rlhf_trainers.kernels.attention import sdpa, varlen
 from hf_rlhf_trainers.kernels.attention.sdpa import AttentionSettings
+from hf_rlhf_trainers.kernels.vocabulary import LogitRule
 from hf_rlhf_trainers.packing.packed_batch import PackedBatch
 
 from .. import tiny

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +14,7 @@ from ...data.batches import TokenBatch, decoder_mask, token_mask
 from ...distributed.collectives import all_reduce_max
 from ...distributed.sharding import has_shards
 from ...introspection import Model, decoder_start, first_position, forward_parameters, virtual_tokens
+from ...kernels.vocabulary import LogitRule
 from ...packing.packed_batch import PackedBatch
 from ...packing.padding import padding_last
 from ...packing.token_index import TokenIndex
@@ -24,17 +25,6 @@ if TYPE_CHECKING:
     from ..probe import Probe
 
 Result = TypeVar("Result")
-
-
-class LogitRule(NamedTuple):
-    """What a language model does to its head's output: it multiplies by `scale`, and may then apply a soft `cap`."""
-
-    scale: float = 1.0
-    cap: float | None = None
-
-    def __call__(self, logits: Tensor) -> Tensor:
-        logits = logits if self.scale == 1.0 else logits * self.scale
-        return logits if self.cap is None else torch.tanh(logits / self.cap) * self.cap
 
 
 @dataclass(frozen=True)

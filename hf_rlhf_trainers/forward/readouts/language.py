@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -12,8 +13,8 @@ from transformers.utils import ModelOutput
 
 from ...data.batches import TokenBatch, decoder_mask
 from ...introspection import Model, is_language_model, text_config, unwrap_peft, virtual_tokens
-from ...kernels.cross_entropy import IGNORE_INDEX, chunked_cross_entropy, linear_cross_entropy, row_nll
-from ...kernels.log_probs import chunked_log_probs
+from ...kernels.cross_entropy import IGNORE_INDEX, row_nll
+from ...kernels.vocabulary import Head, LinearHead, LogitRule, summed_cross_entropy, token_scores
 from ...packing.packed_batch import PackedBatch
 from ...packing.padding import padding_last
 from ...packing.ring_slice import RingSlice
@@ -21,7 +22,7 @@ from ..hooks import last_hidden_state
 from ..patching import HeadPatch
 from ..probe import Probe
 from ..router_loss import packed_router_loss
-from .base import LogitRule, ModelCall, PackedPass, PaddedPass, Readout, Result, decoder_inputs
+from .base import ModelCall, PackedPass, PaddedPass, Readout, Result, decoder_inputs
 
 _TINY, _HUGE = 2.0**-20, 2.0**40  # Logits that show a scale and a soft cap.
 _NOT_FOR_TILES = ("shift_labels", "logits_to_keep", "decoder_inputs_embeds")
@@ -149,15 +150,13 @@ class LogProbs(_LanguageReadout[TokenOutputs]):
     def from_tokens(self, packed: PackedPass | PaddedPass, batch: TokenBatch) -> TokenOutputs:
         model, places = packed.call.model, packed.tokens.token_index[batch.has_target]
         head, token_ids = _projection(model), batch.targets[batch.has_target]
-        project, finish = head.forward, packed.call.logits or LogitRule()
-        sized_for = packed.call.sized_for(head, len(places), batch.device)
+        tiling, rule = _Tiling(packed.call, len(places), batch.device), packed.call.logits or LogitRule()
 
         def labelled(states: Tensor) -> Tensor:
             return states.squeeze(0).index_select(0, places.to(states.device))
 
         def score(states: Tensor) -> Tensor:
-            settings = (token_ids, self.temperature, self.entropy_gradient, sized_for)
-            return chunked_log_probs(labelled(states), lambda chunk: finish(project(chunk)), *settings)
+            return self._scores(labelled(states), tiling.head, token_ids, rule=rule, sized_for=tiling.sized_for)
 
         def read(scores: Tensor, _output: ModelOutput) -> dict[str, Tensor]:
             return {"scores": scores, "states": labelled(packed.distinct(read_states()))}
@@ -178,8 +177,11 @@ class LogProbs(_LanguageReadout[TokenOutputs]):
             logits = call.forward(**inputs, return_dict=True).logits
         # Prompt tuning puts its own tokens in front.
         logits, states = (each[:, -places.shape[1] :][places.to(each.device)] for each in (logits, read_states()))
-        scores = chunked_log_probs(logits, torch.clone, token_ids, self.temperature, self.entropy_gradient)
-        return _token_outputs(batch, scores, token_ids, states)
+        return _token_outputs(batch, self._scores(logits, torch.clone, token_ids), token_ids, states)
+
+    @property
+    def _scores(self) -> Callable[..., Tensor]:
+        return partial(token_scores, temperature=self.temperature, entropy_gradient=self.entropy_gradient)
 
 
 @dataclass(frozen=True)
@@ -204,7 +206,7 @@ class CrossEntropy(_LanguageReadout[SummedLoss]):
         return reason
 
     def from_tokens(self, packed: PackedPass | PaddedPass, batch: TokenBatch) -> SummedLoss:
-        model, tokens, finish = packed.call.model, packed.tokens, packed.call.logits or LogitRule()
+        model, tokens, rule = packed.call.model, packed.tokens, packed.call.logits or LogitRule()
         rows, columns = batch.has_target.nonzero(as_tuple=True)
         # Rows that share a token and its label share that projection too.
         keys = tokens.token_index[rows, columns] << 32 | batch.targets[rows, columns]
@@ -213,22 +215,12 @@ class CrossEntropy(_LanguageReadout[SummedLoss]):
         targets, counts = (keys & 0xFFFFFFFF)[is_held], counts[is_held]
         token_nll, head = torch.zeros(len(keys), device=batch.device), _projection(model)
         smoothing = 0.0 if self.label_smoother is None else self.label_smoother.epsilon
-
-        # FSDP gives a module a subclass of its own.
-        is_linear = type(head).forward is nn.Linear.forward and "forward" not in vars(head)
-        is_bare, project = is_linear and finish == LogitRule(), head.forward
-        sized_for = 0 if is_bare else packed.call.sized_for(head, len(targets), batch.device)
-
-        def logits(chunk: Tensor) -> Tensor:
-            return finish(project(chunk))
+        tiling = _Tiling(packed.call, len(targets), batch.device)
 
         def summed_loss(states: Tensor) -> Tensor:
             states = states.squeeze(0).index_select(0, places.to(states.device))
-            settings = (targets.to(states.device), counts.to(states.device), smoothing)
-            if is_bare:
-                total, nll = linear_cross_entropy(states, head.weight, head.bias, *settings)
-            else:
-                total, nll = chunked_cross_entropy(states, logits, *settings, sized_for=sized_for)
+            given = (states, tiling.head, targets.to(states.device), counts.to(states.device))
+            total, nll = summed_cross_entropy(*given, rule=rule, label_smoothing=smoothing, sized_for=tiling.sized_for)
             token_nll[is_held] = nll.to(batch.device)
             return total
 
@@ -276,6 +268,22 @@ class CrossEntropy(_LanguageReadout[SummedLoss]):
             expected = self.from_padded(probe.call, probe.batch).total
             is_same = torch.isclose(run().total, expected, rtol=probe.tolerance / 100)
             probe.require(is_same, "its loss depends on padding")
+
+
+class _Tiling:
+    """The model's vocabulary projection as the loss takes it, for that many `tokens`."""
+
+    def __init__(self, call: ModelCall, tokens: int, device: torch.device) -> None:
+        module = _projection(call.model)
+        # FSDP gives a module a subclass of its own.
+        self._is_linear = type(module).forward is nn.Linear.forward and "forward" not in vars(module)
+        self._module, self._forward = module, module.forward
+        self.sized_for = 0 if self._is_linear else call.sized_for(module, tokens, device)
+
+    @property
+    def head(self) -> Head:
+        """Read it inside the module's call, where a sharded weight is whole."""
+        return LinearHead(self._module.weight, self._module.bias) if self._is_linear else self._forward
 
 
 def _token_outputs(batch: TokenBatch, scores: Tensor, token_ids: Tensor, states: Tensor) -> TokenOutputs:
