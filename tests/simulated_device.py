@@ -35,7 +35,8 @@ def simulated_device():
     with (
         mock.patch.dict(os.environ, ACCELERATE_TORCH_DEVICE=_DEVICE),
         # The `kernels` package refuses a device that it has not heard of.
-        mock.patch("transformers.integrations.hub_kernels.get_device_type", lambda _: "cpu", create=True),
+        mock.patch("transformers.integrations.hub_kernels.get_device_type", return_value="cpu", create=True),
+        mock.patch("transformers.training_args.is_torch_bf16_gpu_available", return_value=True),
         torch.autograd.set_multithreading_enabled(False),  # So a wait in backward has its caller on the stack.
     ):
         try:
@@ -97,7 +98,8 @@ def _run(operation, *arguments, **options):
     tensors = [each for each in tree_leaves(given) if _is_on_device(each)]
     twins = {id(each): _host_twin(each) for each in tensors}
     to_host = partial(tree_map, lambda each: twins.get(id(each), each))
-    result = operation(*to_host(arguments), **to_host(options) | ({"device": "cpu"} if "device" in options else {}))
+    on_host = to_host(options) | ({"device": "cpu"} if "device" in options else {})
+    result = _cpu_kernel(operation, given)(*to_host(arguments), **on_host)
     if options.get("device") == torch.device("cpu"):
         return result
     originals = {id(twins[id(each)]): each for each in tensors}
@@ -107,6 +109,14 @@ def _run(operation, *arguments, **options):
         return _placed(host, originals.get(id(host))) if torch.is_tensor(host) and not is_argument else host
 
     return tree_map(to_device, result)
+
+
+def _cpu_kernel(operation, given):
+    if operation is _aten.histc.default:  # Experts count their tokens with it, and only CUDA's takes integers.
+        return lambda values, *bins: operation(values.float(), *bins).to(values.dtype)
+    # A number that torch had wrapped in a tensor arrives bare, and then belongs to another overload.
+    tensors = (given.get(each.name) for each in operation._schema.arguments if isinstance(each.type, torch.TensorType))
+    return operation if all(map(torch.is_tensor, tensors)) else operation.overloadpacket
 
 
 def _check_devices(name, given):

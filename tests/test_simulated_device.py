@@ -60,20 +60,19 @@ def test_waits_are_counted(count, compute, device):
 
 
 @pytest.mark.parametrize(
-    ("method", "has_adapter"),
-    [*((name, False) for name in ("sft", "reward", "dpo", "grpo", "ppo", "ilql")), ("dpo", True)],
+    ("method", "variant"),
+    [*((name, "llama") for name in online.METHODS), ("dpo", "lora"), ("sft", "mixtral"), ("sft", "bf16")],
 )
-def test_a_trainer_has_the_losses_that_it_has_on_the_cpu(method, has_adapter):
-    def run(**settings):
-        options = {"peft_config": tiny.lora()} if has_adapter else {}
-        trainer = online.METHODS[method](online.base(), options, max_steps=2, **settings)
+def test_a_trainer_has_the_losses_that_it_has_on_the_cpu(method, variant):
+    def run(use_cpu):
+        model = online.base(variant if variant in tiny.CONFIGS else "llama")
+        options = {"peft_config": tiny.lora()} if variant == "lora" else {}
+        trainer = online.METHODS[method](model, options, max_steps=2, use_cpu=use_cpu, bf16=variant == "bf16")
         trainer.train()
         trainer.evaluate()
-        assert trainer.compute_path.fast
-        return {each.device for each in trainer.model.parameters()}, tiny.logged(trainer) + tiny.logged(
-            trainer, "eval_loss"
-        )
+        assert {each.device.type == "cpu" for each in trainer.model.parameters()} == {use_cpu}
+        return trainer.compute_path, tiny.logged(trainer) + tiny.logged(trainer, "eval_loss")
 
-    _, expected = run()
-    with simulated_device() as device:
-        assert run(use_cpu=False) == ({device}, pytest.approx(expected, rel=1e-4, abs=1e-5))
+    path, losses = run(use_cpu=True)
+    with simulated_device():
+        assert run(use_cpu=False) == (path, pytest.approx(losses, rel=5e-3 if variant == "bf16" else 1e-4, abs=1e-5))
