@@ -5,6 +5,7 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, TypeGuard
 
+import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
@@ -50,9 +51,13 @@ def finding_mixers(
             result.masked_fill_(leak, 0)
         return output
 
-    def unwatched(*arguments: Any) -> Tensor:
+    def unwatched(query: Tensor, key: Tensor, value: Tensor, *layout: object) -> Tensor:
+        # FlashAttention 3 and 4 read past a row's end and weigh that by 0, which is harmless for all but a NaN.
         with tracer.owned_by(None):
-            return attention(*arguments)
+            inputs = (query, key, value)
+            has_nan = torch.cat([each.isnan().flatten(1) for each in inputs], dim=1).any(1)
+            output = attention(*(each.nan_to_num() for each in inputs), *layout)
+            return output.masked_fill(has_nan[:, None, None], torch.nan)
 
     def poison(_embedding: nn.Module, _inputs: object, states: Tensor) -> Tensor:
         return states.masked_fill(poisoned[..., None].to(states.device), float("nan"))
