@@ -1,9 +1,12 @@
 """FlashAttention's documented rule in plain torch, for the machines on which the kernel itself cannot run."""
 
 import functools
+import sys
 from itertools import pairwise
+from types import ModuleType
 
 import torch
+from transformers import modeling_flash_attention_utils
 
 from hf_rlhf_trainers.kernels.attention import varlen
 
@@ -39,5 +42,47 @@ def pretend_flash(monkeypatch, kernel=naive_varlen):
 
     monkeypatch.setattr(varlen.varlen, "varlen_attn", counted)
     monkeypatch.setattr(varlen, "_has_kernel", lambda device: True)
-    monkeypatch.setattr(varlen, "_passes_test", functools.cache(varlen._passes_test.__wrapped__))
+    _forget(monkeypatch, "_passes_test")
     return calls
+
+
+def reading_past_rows(query, key, value, *bounds, **options):
+    """As versions 3 and 4 do: values beyond a row's end get a weight of 0, which does not hide a NaN."""
+    return naive_varlen(query, key, value, *bounds, **options) + 0 * value.sum()
+
+
+def pretend_flash_package(monkeypatch, version, kernel=reading_past_rows):
+    """Let transformers find the package of that version of FlashAttention. Returns the sizes of its calls."""
+    calls, no_limit = [], {3: -1, 4: None}[version]
+
+    def flash_attn_varlen_func(
+        q,
+        k,
+        v,
+        cu_seqlens_q,
+        cu_seqlens_k,
+        max_seqlen_q,
+        max_seqlen_k,
+        softmax_scale,
+        causal,
+        window_size=(no_limit,) * 2,
+    ):
+        calls.append((len(q), len(k)))
+        window = (-1 if window_size[0] == no_limit else window_size[0], 0 if causal else len(k))
+        bounds = (cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k)
+        output = kernel(q, k, v, *bounds, scale=softmax_scale, window_size=window, enable_gqa=True)
+        return output if version == 3 else (output, None)
+
+    package = ModuleType({3: "flash_attn_interface", 4: "flash_attn.cute"}[version])
+    vars(package).update(
+        flash_attn_varlen_func=flash_attn_varlen_func, flash_attn_func=None, flash_attn_with_kvcache=None
+    )
+    monkeypatch.setitem(sys.modules, package.__name__, package)
+    monkeypatch.setattr(modeling_flash_attention_utils, "_loaded_implementation", None)
+    _forget(monkeypatch, "_load", "_passes_test")
+    return calls
+
+
+def _forget(monkeypatch, *names):
+    for name in names:
+        monkeypatch.setattr(varlen, name, functools.cache(getattr(varlen, name).__wrapped__))

@@ -2,15 +2,18 @@
 
 import os
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.backends.cuda import SDPAParams, can_use_flash_attention
+from torch.nn.attention import current_flash_attention_impl
 from torch.nn.functional import dropout, pad, scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 
 from ...packing.packed_batch import PackedBatch
-from .varlen import flash_attention, flash_takes
+from .varlen import computing_dtype, flash_attention, flash_takes
 
 BACKEND_VARIABLE = "HF_RLHF_ATTENTION"
 _CAPPED_TILE = 1024
@@ -26,6 +29,7 @@ class AttentionSettings(NamedTuple):
         chunk: A token sees only those in its own chunk of this many positions.
         softcap: Logits are kept within this size by a tanh.
         sinks: [heads] one more logit in each softmax, which has no value.
+        implementation: One of transformers' FlashAttention implementations, whose kernel is to come before torch's.
     """
 
     window: int | None = None
@@ -34,6 +38,7 @@ class AttentionSettings(NamedTuple):
     chunk: int | None = None
     softcap: float | None = None
     sinks: Tensor | None = None
+    implementation: str | None = None
 
     def is_plain(self, packed: PackedBatch) -> bool:
         """Whether a causal mask and a window are all that these rows need."""
@@ -48,7 +53,7 @@ def attend(query: Tensor, key: Tensor, value: Tensor, packed: PackedBatch, setti
     """
     # A CPU pays for padded work, and an accelerator for kernel launches.
     if (backend := selected_backend()) is None:
-        is_ragged = query.device.type == "cpu" or _flash_serves(query, key, value, packed, settings)
+        is_ragged = query.device.type == "cpu" or _flash_kernel(query, key, value, packed, settings)
         backend = variable_length if is_ragged else padded
     return backend(query, key, value, packed, settings)
 
@@ -68,8 +73,8 @@ def variable_length(
     if packed.ragged_rows is not None:
         rows = packed.ragged_rows.to(key.device)
         key, value = key.index_select(0, rows), value.index_select(0, rows)
-    if _flash_serves(query, key, value, packed, settings):
-        return flash_attention(query, key, value, packed, settings.window, settings.scale)
+    if flash := _flash_kernel(query, key, value, packed, settings):
+        return flash(query, key, value, packed, settings.window, settings.scale)
     lengths = [segment.length for segment in packed.segments]
     added = [segment.length - segment.shared for segment in packed.segments]
     if set(lengths) == set(added) == {lengths[0]}:  # Equal rows lie as in a padded batch already.
@@ -87,8 +92,14 @@ def padded(query: Tensor, key: Tensor, value: Tensor, packed: PackedBatch, setti
     return index.gather(_causal_attention(query, key, value, settings))[0]
 
 
-def _flash_serves(query: Tensor, key: Tensor, value: Tensor, packed: PackedBatch, settings: AttentionSettings) -> bool:
-    return settings.is_plain(packed) and flash_takes(query, key, value, settings.dropout)
+def _flash_kernel(
+    query: Tensor, key: Tensor, value: Tensor, packed: PackedBatch, settings: AttentionSettings
+) -> Callable[..., Tensor] | None:
+    """`flash_attention` with the model's own kernel or else with torch's, if either serves."""
+    for implementation in (settings.implementation, None) if settings.is_plain(packed) else ():
+        if flash_takes(query, key, value, settings.dropout, implementation):
+            return partial(flash_attention, implementation=implementation)
+    return None
 
 
 def _causal_attention(query: Tensor, key: Tensor, value: Tensor, settings: AttentionSettings) -> Tensor:
@@ -104,27 +115,30 @@ def _causal_attention(query: Tensor, key: Tensor, value: Tensor, settings: Atten
     if settings.sinks is not None:
         query, key, value = _with_sink(query, key, value, settings.sinks / scale)
         mask = None if mask is None else pad(mask, (1, 0), value=True)
+    if mask is None and current_flash_attention_impl() and not flash_takes(query, key, value, settings.dropout):
+        # torch would choose the active version, which raises where it cannot serve. A mask rules it out.
+        mask = _visible(queries, key.shape[1], AttentionSettings(), query.device)
     if mask is None and queries < key.shape[1]:
         # The causal kernel skips half of its square, so a few idle queries cost less than a mask.
         query = pad(query, (0, 0, 0, 0, key.shape[1] - queries, 0))
-
-    groups = query.shape[2] // key.shape[2]
-    is_flash = mask is None and query.dtype != torch.float32 and query.shape[-1] == value.shape[-1] <= 256
-    if groups > 1 and query.device.type != "cpu" and not is_flash:
-        # The fused kernel that takes masks, fp32 and wide heads does not take grouped heads.
-        key, value = key.repeat_interleave(groups, dim=2), value.repeat_interleave(groups, dim=2)
-
-    output = scaled_dot_product_attention(
-        query.transpose(1, 2),
-        key.transpose(1, 2),
-        value.transpose(1, 2),
-        attn_mask=mask,
-        dropout_p=settings.dropout,
-        is_causal=mask is None,
-        scale=scale,
-        enable_gqa=query.shape[2] != key.shape[2],
-    ).transpose(1, 2)
+    output = _fused_attention(query, key, value, mask, settings.dropout, scale)
     return output[:, output.shape[1] - queries :, :, :value_width]
+
+
+def _fused_attention(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, dropout: float, scale: float
+) -> Tensor:
+    """On [rows, tokens, heads, width], and causal if there is no `mask`."""
+    query, key, value = (each.transpose(1, 2) for each in (query, key, value))
+    if (groups := query.shape[1] // key.shape[1]) > 1 and query.device.type != "cpu":
+        # Of CUDA's fused kernels only FlashAttention takes grouped heads. The unfused one would hold every weight.
+        query, key, value = (each.to(computing_dtype(query)) for each in (query, key, value))
+        if not can_use_flash_attention(SDPAParams(query, key, value, mask, dropout, mask is None, True)):
+            key, value = key.repeat_interleave(groups, dim=1), value.repeat_interleave(groups, dim=1)
+    is_grouped = query.shape[1] != key.shape[1]
+    return scaled_dot_product_attention(
+        query, key, value, mask, dropout, is_causal=mask is None, scale=scale, enable_gqa=is_grouped
+    ).transpose(1, 2)
 
 
 def _visible(queries: int, length: int, settings: AttentionSettings, device: torch.device) -> Tensor:

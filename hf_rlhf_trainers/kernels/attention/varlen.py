@@ -1,13 +1,18 @@
-"""torch's variable-length FlashAttention kernel: one launch for rows that lie end to end."""
+"""Variable-length FlashAttention: one launch for rows that lie end to end.
+
+The kernel is torch's, in whichever version is active there, or that of an `implementation` of transformers' attention.
+"""
 
 import inspect
 import logging
-from functools import cache
-from typing import Any
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.attention import varlen
+from torch.nn.attention import current_flash_attention_impl, varlen
+from transformers.modeling_flash_attention_utils import lazy_import_flash_attention
 
 from ...packing.packed_batch import PackedBatch
 
@@ -17,31 +22,40 @@ _NAMES_GROUPED_HEADS = "enable_gqa" in inspect.signature(varlen.varlen_attn).par
 _TOLERANCE = 0.05  # Half precision rounds to about a tenth of this, and a wrong mask errs by ten times as much.
 
 
-def flash_takes(query: Tensor, key: Tensor, value: Tensor, dropout: float) -> bool:
-    """Whether `flash_attention` can run these [tokens, heads, width] tensors, and has shown that it is right."""
+class _Bounds(NamedTuple):
+    queries: Tensor
+    keys: Tensor
+    most_queries: int
+    most_keys: int
+
+
+def flash_takes(query: Tensor, key: Tensor, value: Tensor, dropout: float, implementation: str | None = None) -> bool:
+    """Whether `flash_attention` can run these [..., heads, width] tensors, and has shown that it is right."""
     dtype, width = computing_dtype(query), query.shape[-1]
     fits = dtype in (torch.float16, torch.bfloat16) and width == value.shape[-1] <= 256 and width % 8 == 0
-    if dropout or not fits or not _has_kernel(query.device):
+    if dropout or not fits or not (implementation or _has_kernel(query.device)):
         return False
-    return _passes_test(query.device, dtype, query.shape[1], key.shape[1], width)
+    heads = (query.shape[-2], key.shape[-2])
+    return _passes_test(implementation, current_flash_attention_impl(), query.device, dtype, heads, width)
 
 
 def flash_attention(
-    query: Tensor, key: Tensor, value: Tensor, packed: PackedBatch, window: int | None, scale: float | None
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    packed: PackedBatch,
+    window: int | None,
+    scale: float | None,
+    implementation: str | None = None,
 ) -> Tensor:
     """[N, heads, width] for the N packed queries, given the keys and values of `packed.ragged_rows`."""
     dtype = computing_dtype(query)  # Autocast does not know this kernel, and rotary embeddings return fp32.
     query, key, value = (each.to(dtype).contiguous() for each in (query, key, value))
-    options: dict[str, Any] = {"enable_gqa": True} if _NAMES_GROUPED_HEADS else {}
-    if not options and (groups := query.shape[1] // key.shape[1]) > 1:
-        key, value = key.repeat_interleave(groups, dim=1), value.repeat_interleave(groups, dim=1)
     cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k = packed.cu_seqlens
-    sizes = (cu_seqlens_q.to(query.device), cu_seqlens_k.to(query.device), max_seqlen_q, max_seqlen_k)
-    # The kernel aligns a row's last query with its last key, so a branch sees its prefix without any mask.
-    window_size = (-1 if window is None or window >= max_seqlen_k else window - 1, 0)
-    output = varlen.varlen_attn(query, key, value, *sizes, scale=scale, window_size=window_size, **options)
-    assert isinstance(output, Tensor)
-    return output
+    bounds = _Bounds(cu_seqlens_q.to(query.device), cu_seqlens_k.to(query.device), max_seqlen_q, max_seqlen_k)
+    # The kernels align a row's last query with its last key, so a branch sees its prefix without any mask.
+    kernel = _torch_kernel if implementation is None else partial(_transformers_kernel, implementation)
+    return kernel(query, key, value, bounds, window, scale)
 
 
 def computing_dtype(query: Tensor) -> torch.dtype:
@@ -51,6 +65,41 @@ def computing_dtype(query: Tensor) -> torch.dtype:
     return torch.get_autocast_dtype(device) if is_cast else query.dtype
 
 
+def _torch_kernel(
+    query: Tensor, key: Tensor, value: Tensor, bounds: _Bounds, window: int | None, scale: float | None
+) -> Tensor:
+    options: dict[str, Any] = {"enable_gqa": True} if _NAMES_GROUPED_HEADS else {}
+    if not options and (groups := query.shape[1] // key.shape[1]) > 1:
+        key, value = key.repeat_interleave(groups, dim=1), value.repeat_interleave(groups, dim=1)
+    window_size = (-1 if window is None or window >= bounds.most_keys else window - 1, 0)
+    output = varlen.varlen_attn(query, key, value, *bounds, scale=scale, window_size=window_size, **options)
+    assert isinstance(output, Tensor)
+    return output
+
+
+def _transformers_kernel(
+    implementation: str,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    bounds: _Bounds,
+    window: int | None,
+    scale: float | None,
+) -> Tensor:
+    kernel, keywords_for = _load(implementation)
+    sizes = {"max_seqlen_q": bounds.most_queries, "max_seqlen_k": bounds.most_keys}
+    keywords = keywords_for(*sizes.values(), is_causal=True, softmax_scale=scale, sliding_window=window, **sizes)
+    output = kernel(query, key, value, cu_seqlens_q=bounds.queries, cu_seqlens_k=bounds.keys, **keywords)
+    return output[0] if isinstance(output, tuple) else output
+
+
+@cache
+def _load(implementation: str) -> tuple[Callable[..., Tensor | tuple[Tensor, ...]], Callable[..., dict[str, object]]]:
+    """The kernel, and transformers' function that words settings as this version of the kernel does."""
+    (_, kernel, *_), wording = lazy_import_flash_attention(implementation)
+    return kernel, wording[0] if isinstance(wording, tuple) else wording
+
+
 def _has_kernel(device: torch.device) -> bool:
     if device.type != "cuda" or not torch.backends.cuda.is_flash_attention_available():
         return False
@@ -58,8 +107,18 @@ def _has_kernel(device: torch.device) -> bool:
 
 
 @cache
-def _passes_test(device: torch.device, dtype: torch.dtype, heads: int, key_heads: int, width: int) -> bool:
-    """Builds differ in the kernel behind this call and in how it aligns its mask, so it is tried before it is used."""
+def _passes_test(
+    implementation: str | None,
+    active: str | None,
+    device: torch.device,
+    dtype: torch.dtype,
+    heads: tuple[int, int],
+    width: int,
+) -> bool:
+    """Builds differ in the kernel behind this call and in how it aligns its mask, so it is tried before it is used.
+
+    `active` names the version that torch's call runs. What was found of one version says nothing of another.
+    """
     try:
         with (
             torch.inference_mode(False),
@@ -68,19 +127,27 @@ def _passes_test(device: torch.device, dtype: torch.dtype, heads: int, key_heads
             # A checkpointed layer around this would count these tensors as its own.
             torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach),
         ):
-            error = torch.stack([_error(device, dtype, heads, key_heads, width, window) for window in (None, 3)]).max()
+            errors = [_error(implementation, device, dtype, *heads, width, window) for window in (None, 3)]
+            error = float(torch.stack(errors).max())
         fault = None if error <= _TOLERANCE else f"it differs from plain attention by {error:.0%}"
     except torch.OutOfMemoryError:
         raise
-    except (RuntimeError, TypeError, ValueError) as failure:
+    except Exception as failure:  # Version 4 refuses with assertions, and with its compiler's own errors.
         fault = f"it fails ({failure!r:.200})"
     if fault is not None:
-        logger.warning(f"Attention does without the variable-length kernel, because {fault}.")
+        name = implementation or active or "torch"
+        logger.warning(f"Attention does without the variable-length kernel of {name}, because {fault}.")
     return fault is None
 
 
 def _error(
-    device: torch.device, dtype: torch.dtype, heads: int, key_heads: int, width: int, window: int | None
+    implementation: str | None,
+    device: torch.device,
+    dtype: torch.dtype,
+    heads: int,
+    key_heads: int,
+    width: int,
+    window: int | None,
 ) -> Tensor:
     """The largest relative error of the output and the gradients, for a row of 7 tokens and a branch of 2."""
     rows = torch.tensor([[1, 1, 1, 1, 1, 2, 2], [1, 1, 1, 1, 1, 3, 3]])
@@ -89,7 +156,7 @@ def _error(
     *inputs, gradient = (torch.randn(9, count, width, generator=generator).to(device, dtype) for count in counts)
     query, key, value = (each.requires_grad_() for each in inputs)
     ragged = packed.token_index.flatten().to(device)
-    found = flash_attention(query, key[ragged], value[ragged], packed, window, scale=0.1)
+    found = flash_attention(query, key[ragged], value[ragged], packed, window, 0.1, implementation)
 
     distance = packed.position_ids.T - packed.position_ids
     visible = (distance >= 0) & (distance < (window or 7))
