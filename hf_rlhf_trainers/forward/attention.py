@@ -1,8 +1,9 @@
 """Attention over a packed batch, as one of transformers' attention implementations."""
 
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -23,6 +24,8 @@ AttentionBackend = Callable[..., Tensor]
 _INERT_KEYWORDS = {"cache_position", "logits_to_keep", "output_hidden_states", "output_router_logits", "position_ids"}
 _INERT_KEYWORDS |= {"return_dict", "use_cache", "sliding_window"}  # The mask carries the window, for every model.
 
+_NEWER_FLASH = re.compile("flash.(attention_|attn)[34]")  # As a package, or from the Hub. torch's own is version 2.
+
 
 class NotPackableError(RuntimeError):
     """The model asks for something that packed attention does not do."""
@@ -30,8 +33,11 @@ class NotPackableError(RuntimeError):
 
 def packed_inputs(model: nn.Module, packed: PackedBatch, attention: AttentionBackend) -> dict[str, object]:
     """The keywords that run `model` on `packed`, once it is patched."""
-    if getattr(text_config(model), "_attn_implementation", None) == "sdpa":
-        attention = partial(_without_softcap, attention)  # Older releases leave it out there, and so must we.
+    implementation = getattr(text_config(model), "_attn_implementation", None) or ""
+    if implementation == "sdpa":
+        attention = partial(_with_settings, attention, softcap=None)  # Older releases leave it out, and so must we.
+    elif _NEWER_FLASH.search(implementation):
+        attention = partial(_with_settings, attention, implementation=implementation)
     return {
         "input_ids": packed.input_ids,
         "position_ids": packed.position_ids,
@@ -45,9 +51,11 @@ def packed_inputs(model: nn.Module, packed: PackedBatch, attention: AttentionBac
     }
 
 
+@cache  # Another function under the same name would make compiled layers compile again.
 def register_attention() -> None:
     """Make `IMPLEMENTATION` known to transformers."""
-    AttentionInterface.register(IMPLEMENTATION, _attention)
+    # It follows the batch's layout in Python, so a compiled graph that held it would serve that one batch.
+    AttentionInterface.register(IMPLEMENTATION, torch.compiler.disable(_attention))
     AttentionMaskInterface.register(IMPLEMENTATION, _describe_mask)
 
 
@@ -72,9 +80,12 @@ def _describe_mask(
     if local_size is not None and not use_vmap:
         # A window is usually far longer than any test input, so ask the rule itself about its edges.
         edges = [0, 1, local_size - 1, local_size, local_size + 1, 2 * local_size - 1, 2 * local_size]
-        positions = torch.tensor(edges, device=keywords.get("device"))
-        queries, keys, first = positions[:, None], positions[None, :], positions[0]
-        visible = mask_function(first, first, queries, keys)
+        positions = torch.tensor(edges, device="cpu")
+        try:
+            visible = _visible(mask_function, positions)
+        except RuntimeError:  # The rule holds a tensor on the device, as that of chunks does.
+            visible = _visible(mask_function, positions.to(keywords["device"], non_blocking=True)).cpu()
+        queries, keys = positions[:, None], positions
         if torch.equal(visible, (keys <= queries) & (queries - keys < local_size)):
             return CausalMask(window=local_size)
         if torch.equal(visible, (keys <= queries) & (queries // local_size == keys // local_size)):
@@ -82,8 +93,12 @@ def _describe_mask(
     raise NotPackableError("its attention mask is neither causal, nor causal within a window or a chunk")
 
 
-def _without_softcap(attention: AttentionBackend, *arguments: Any) -> Tensor:
-    return attention(*arguments[:-1], arguments[-1]._replace(softcap=None))
+def _visible(mask_function: Callable[..., Tensor], positions: Tensor) -> Tensor:
+    return mask_function(0, 0, positions[:, None], positions[None, :])  # In the first row and head.
+
+
+def _with_settings(attention: AttentionBackend, *arguments: Any, **settings: object) -> Tensor:
+    return attention(*arguments[:-1], arguments[-1]._replace(**settings))
 
 
 def _attention(
