@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from .cross_entropy import chunked_cross_entropy, linear_cross_entropy
-from .log_probs import chunked_log_probs
+from .any_head import chunked_scores
+from .linear_head import linear_scores
+from .softmax import Scores, Softmax
 
 
 class LogitRule(NamedTuple):
@@ -46,8 +47,23 @@ def token_scores(
     entropy_gradient: bool = False,
     sized_for: int = 0,
 ) -> Tensor:
-    """[2, n] in fp32: the log-probability of each of `targets` [n], and the entropy there."""
-    return chunked_log_probs(hidden, lambda each: rule(head(each)), targets, temperature, entropy_gradient, sized_for)
+    """The log-probability of each target, and the entropy there.
+
+    Args:
+        hidden: [n, width].
+        head: A `LinearHead` is tiled over the vocabulary. Any other is called on chunks of tokens.
+        targets: [n] ids.
+        rule: What the model does to the head's output.
+        temperature: What the logits are then divided by.
+        entropy_gradient: If False, the entropy counts as a constant, which is cheaper.
+        sized_for: A head that is called is called as often as it would be for this many tokens, if those are more.
+
+    Returns:
+        [2, n] in fp32, on the head's device.
+    """
+    softmax = Softmax(*rule, temperature, entropy=True, entropy_gradient=entropy_gradient)
+    scores = _scores(hidden, head, targets, None, softmax, sized_for)
+    return torch.stack([scores.likelihood, scores.entropy])
 
 
 def summed_cross_entropy(
@@ -60,7 +76,18 @@ def summed_cross_entropy(
     label_smoothing: float = 0.0,
     sized_for: int = 0,
 ) -> tuple[Tensor, Tensor]:
-    """The loss summed with `counts` [n], and each token's unsmoothed negative log-likelihood [n] without gradient."""
-    if isinstance(head, LinearHead) and rule == LogitRule():
-        return linear_cross_entropy(hidden, *head, targets, counts, label_smoothing)
-    return chunked_cross_entropy(hidden, lambda each: rule(head(each)), targets, counts, label_smoothing, sized_for)
+    """The cross-entropy, in which each token counts `counts` [n] times. The other arguments are `token_scores`'s.
+
+    Returns:
+        The summed loss, and each token's unsmoothed negative log-likelihood [n], which has no gradient.
+    """
+    scores = _scores(hidden, head, targets, counts, Softmax(*rule, smoothing=label_smoothing), sized_for)
+    return -scores.likelihood, -scores.log_prob
+
+
+def _scores(
+    hidden: Tensor, head: Head, targets: Tensor, counts: Tensor | None, softmax: Softmax, sized_for: int
+) -> Scores:
+    if isinstance(head, LinearHead):
+        return linear_scores(hidden, *head, targets, counts, softmax)
+    return chunked_scores(hidden, head, targets, counts, softmax, sized_for)

@@ -28,7 +28,7 @@ from hf_rlhf_trainers import (
     SFTArguments,
     SFTTrainer,
 )
-from hf_rlhf_trainers.kernels import cross_entropy
+from hf_rlhf_trainers.kernels import devices
 from hf_rlhf_trainers.models.loading import load_language_model, load_reward_model
 
 from .. import online, tiny
@@ -143,7 +143,8 @@ class Run:
 
     def __call__(self, backend):
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(cross_entropy, "CHUNK_TOKENS", 6)  # So that the ranks have different numbers of chunks.
+            # So that the ranks have different numbers of blocks and chunks.
+            patch.setattr(devices, "CPU_SIZES", devices.CPU_SIZES._replace(block_tokens=6, chunk_tokens=6))
             return self._run(backend, "one" if backend is None else "many")
 
     def _run(self, backend, name):

@@ -12,6 +12,7 @@ from hf_rlhf_trainers import AutoModelForCausalLMWithValueHead, RewardScorer, To
 from hf_rlhf_trainers.forward.paths import ComputePath, Strategy
 from hf_rlhf_trainers.forward.probe import Findings
 from hf_rlhf_trainers.forward.readouts.language import LogProbs
+from hf_rlhf_trainers.kernels.devices import Sizes
 
 from .. import online, published, tiny
 from .exactness import LABELS, ROWS, batched, build, errors, make
@@ -158,7 +159,7 @@ def test_a_shared_prefix_goes_through_the_recurrence_once(kind):
 @pytest.mark.parametrize("kind", ["llama", "bloom", "t5"])
 @pytest.mark.parametrize("fast_path", [True, False])
 def test_logits_are_formed_at_labels_alone_and_in_tiles(kind, fast_path, monkeypatch):
-    monkeypatch.setattr("hf_rlhf_trainers.kernels.cross_entropy.CHUNK_TOKENS", 8)
+    monkeypatch.setattr("hf_rlhf_trainers.kernels.devices.CPU_SIZES", Sizes(1, 13, block_tokens=8, chunk_tokens=8))
     model, batch = tiny.language_model(kind), tiny.padded(ROWS)
     batch["labels"] = tiny.padded([[-100] * (len(row) - 3) + row[-3:] for row in ROWS], value=-100)["input_ids"]
     batch["labels"] = batch["input_ids"][:, :3].clone() if kind == "t5" else batch["labels"]
@@ -166,8 +167,9 @@ def test_logits_are_formed_at_labels_alone_and_in_tiles(kind, fast_path, monkeyp
     assert trainer.compute_path
     with torch.profiler.profile(record_shapes=True) as profile:
         found = trainer.compute_loss(model, batch)
-    softmaxes = [each.input_shapes[0] for each in profile.events() if each.name.startswith(("aten::exp", "aten::log"))]
-    assert max(torch.Size(shape[:-1]).numel() for shape in softmaxes if shape[-1:] == [tiny.VOCABULARY]) == 8
+    tiles = [each.input_shapes[0] for each in profile.events() if each.name == "aten::amax"]
+    assert max(rows for rows, _ in tiles) <= 8 and max(columns for _, columns in tiles) == 13
+    assert sum(rows * columns for rows, columns in tiles) <= 3 * len(ROWS) * tiny.VOCABULARY
     torch.testing.assert_close(found, expected)
 
 

@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from hf_rlhf_trainers import DPOTrainer, PairwiseDataCollator, RewardTrainer, SFTDataCollator, SFTTrainer
 from hf_rlhf_trainers.forward.paths import ComputePath, Strategy
 from hf_rlhf_trainers.forward.probe import Findings, Probe
+from hf_rlhf_trainers.kernels import devices
 from hf_rlhf_trainers.kernels.attention import sdpa, varlen
 from hf_rlhf_trainers.kernels.attention.sdpa import AttentionSettings
 from hf_rlhf_trainers.kernels.vocabulary import LogitRule
@@ -148,7 +149,7 @@ def operations_of_a_step(task, examples, length=6):
 @pytest.mark.parametrize("task", ["sft", "reward", "dpo"])
 @pytest.mark.parametrize("backend", ["padded", "flash", "loop"])
 def test_a_steps_operations_do_not_grow_with_the_batch(task, backend, monkeypatch):
-    monkeypatch.setattr("hf_rlhf_trainers.kernels.log_probs._CPU_ROWS", 10_000)
+    monkeypatch.setattr(devices, "CPU_SIZES", devices.ACCELERATOR_SIZES)
     if backend == "padded":
         monkeypatch.setenv("HF_RLHF_ATTENTION", backend)
     elif backend == "flash":  # Counted as one operation, and not compared.

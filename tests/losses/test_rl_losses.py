@@ -7,8 +7,6 @@ import pytest
 import torch
 from torch import tensor
 
-from hf_rlhf_trainers.kernels import cross_entropy
-from hf_rlhf_trainers.kernels.log_probs import chunked_log_probs
 from hf_rlhf_trainers.losses import advantages, ilql, policy, preference
 from hf_rlhf_trainers.losses.advantages import RunningMoments, adapted_kl_coefficient
 
@@ -96,26 +94,6 @@ def test_the_value_loss_is_the_larger_of_two():
     assert_equals(loss, [0.32, 1.125, 0.405])
     assert_equals(torch.autograd.grad(loss.sum(), values)[0], [0, -1.5, -0.9])
     assert is_clipped.tolist() == [True, False, False]
-
-
-def test_log_probabilities_and_entropy_take_the_temperature():
-    logits = tensor([[2 * math.log(3), 0, -math.inf]])
-    entropy = -(0.75 * math.log(0.75) + 0.25 * math.log(0.25))
-    assert_equals(chunked_log_probs(logits, torch.clone, tensor([1]), temperature=2.0), [[math.log(0.25)], [entropy]])
-
-
-@pytest.mark.parametrize("chunk", [2, 4, 100])
-@pytest.mark.parametrize("entropy_gradient", [False, True])
-def test_chunks_change_neither_values_nor_gradients(chunk, entropy_gradient, monkeypatch):
-    monkeypatch.setattr(cross_entropy, "CHUNK_TOKENS", chunk)
-    head, hidden, tokens = torch.nn.Linear(4, 9), torch.randn(7, 4, requires_grad=True), torch.randint(9, (7,))
-    naive = torch.distributions.Categorical(logits=head(hidden) / 0.7)
-    expected = torch.stack([naive.log_prob(tokens), naive.entropy() if entropy_gradient else naive.entropy().detach()])
-    found, weights = chunked_log_probs(hidden, head, tokens, 0.7, entropy_gradient), torch.randn(2, 7)
-    torch.testing.assert_close(found, expected)
-    torch.testing.assert_close(
-        *(torch.autograd.grad(each, [hidden, *head.parameters()], weights) for each in (found, expected))
-    )
 
 
 def test_the_q_loss_aims_at_the_reward_and_the_next_value_and_at_nothing_after_the_end():

@@ -1,0 +1,80 @@
+"""Scores under a head that can only be called, such as a quantised one or one with an adapter."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+
+import torch
+from torch import Tensor
+from torch.autograd.function import FunctionCtx, once_differentiable
+from torch.utils.checkpoint import checkpoint
+
+from .devices import backend_for, sizes_for
+from .softmax import Scores, Softmax, checked_targets, initial_statistics
+
+
+def chunked_scores(
+    hidden: Tensor,
+    head: Callable[[Tensor], Tensor],
+    targets: Tensor,
+    counts: Tensor | None,
+    softmax: Softmax,
+    sized_for: int,
+) -> Scores:
+    """The scores of `targets` [n] under `head(hidden)`. Given `counts` [n], the likelihood is summed.
+
+    A sharded head communicates in every call, so the number of calls depends only on the larger of n and `sized_for`.
+    """
+
+    def score(hidden: Tensor, targets: Tensor) -> tuple[Tensor, ...]:
+        logits = head(hidden).contiguous()
+        return _LogitScores.apply(logits, checked_targets(targets, logits.shape[1], logits.device), softmax)
+
+    calls = -(-max(len(targets), sized_for, 1) // sizes_for(hidden).chunk_tokens)
+    # Backward forms each chunk's logits again, unless that would save no memory.
+    run = partial(checkpoint, score, use_reentrant=False) if calls > 1 and torch.is_grad_enabled() else score
+    with _without_autocast_cache():
+        chunks = [run(*chunk) for chunk in zip(hidden.tensor_split(calls), targets.tensor_split(calls), strict=True)]
+    likelihood, entropy, log_prob = (torch.cat(parts) for parts in zip(*chunks, strict=True))
+    if counts is not None:
+        likelihood = (likelihood * counts.to(likelihood.device, non_blocking=counts.is_cpu)).sum()
+    return Scores(likelihood, entropy, log_prob)
+
+
+@contextmanager
+def _without_autocast_cache() -> Iterator[None]:
+    """If chunks shared one half-precision copy of an fp32 weight, their gradients would add up in half precision."""
+    was_enabled = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)
+    try:
+        yield
+    finally:
+        torch.set_autocast_cache_enabled(was_enabled)
+
+
+class _Context(FunctionCtx):
+    saved_tensors: tuple[Tensor, ...]
+    softmax: Softmax
+
+
+class _LogitScores(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: _Context, logits: Tensor, targets: Tensor, softmax: Softmax) -> tuple[Tensor, ...]:
+        (tokens, vocabulary), backend, statistics = logits.shape, backend_for(logits), initial_statistics(targets)
+        for tile in backend.sizes.tiles(vocabulary, tokens):
+            backend.update_statistics_(softmax, statistics, logits[:, tile], targets - tile.start)
+        scores, ctx.softmax = softmax.scores(statistics, vocabulary), softmax
+        ctx.save_for_backward(logits, targets, statistics)
+        ctx.mark_non_differentiable(scores.log_prob)
+        return tuple(scores)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: _Context, to_likelihood: Tensor, to_entropy: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+        logits, targets, statistics = ctx.saved_tensors
+        (tokens, vocabulary), backend = logits.shape, backend_for(logits)
+        coefficients = ctx.softmax.coefficients(statistics, vocabulary, to_likelihood, to_entropy)
+        gradient = torch.empty_like(logits)  # The head's own backward may still need the logits.
+        for tile in backend.sizes.tiles(vocabulary, tokens):
+            backend.write_gradient_(ctx.softmax, coefficients, logits[:, tile], targets - tile.start, gradient[:, tile])
+        return gradient, None, None

@@ -1,0 +1,161 @@
+"""A softmax whose logits arrive one tile of the vocabulary at a time, and its gradient.
+
+With z a token's logits after the scale, the soft cap and the temperature, five running statistics describe it:
+
+    peak     max(z)
+    mass     sum(exp(z - peak))
+    moment   sum(exp(z - peak) * (z - peak)), for the entropy
+    picked   z[target]
+    total    sum(z), for label smoothing
+
+The peak is never added to log(mass), which would lose three digits at logits near 1,000.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+_LOGITS_PER_CORE = 1 << 17
+
+
+class Scores(NamedTuple):
+    """What is read from the softmax of n tokens, each [n] in fp32.
+
+    Attributes:
+        likelihood: The log-likelihood of the smoothed target.
+        entropy: Meaningful only if it was asked for.
+        log_prob: Of the target itself. It has no gradient.
+    """
+
+    likelihood: Tensor
+    entropy: Tensor
+    log_prob: Tensor
+
+
+@dataclass(frozen=True)
+class Softmax:
+    """The softmax of `cap * tanh(logits * scale / cap) / temperature`, and what is wanted of it."""
+
+    scale: float = 1.0
+    cap: float | None = None
+    temperature: float = 1.0
+    smoothing: float = 0.0
+    entropy: bool = False
+    entropy_gradient: bool = False
+
+    @property
+    def factors(self) -> tuple[float, float]:
+        """(inner, outer), such that z is `outer * tanh(inner * logits)`, or `outer * logits` without a cap."""
+        if self.cap is None:
+            return 1.0, self.scale / self.temperature
+        return self.scale / self.cap, self.cap / self.temperature
+
+    def scores(self, statistics: Tensor, vocabulary: int) -> Scores:
+        """The result, once `statistics` [n, 5] has seen every tile."""
+        peak, mass, moment, picked, total = statistics.unbind(1)
+        likelihood, log_mass = picked - peak, mass.log()
+        if self.smoothing:
+            likelihood = (1 - self.smoothing) * likelihood + self.smoothing * (total / vocabulary - peak)
+        return Scores(likelihood - log_mass, log_mass - moment / mass, picked - peak - log_mass)
+
+    def coefficients(
+        self, statistics: Tensor, vocabulary: int, to_likelihood: Tensor, to_entropy: Tensor | None = None
+    ) -> Tensor:
+        """Reduce the scores' gradients [n] to (peak, base, slope, at_target, everywhere), as [n, 5].
+
+        But for the derivative of the cap's tanh, the gradient of a logit is then
+        `exp(z - peak) * (base + slope * (z - peak)) + at_target * is_target + everywhere`.
+        """
+        (peak, mass, moment, _, _), (inner, outer) = statistics.unbind(1), self.factors
+        weight, slope = to_likelihood.float() * (inner * outer), torch.zeros_like(mass)
+        if self.entropy_gradient and to_entropy is not None:
+            slope = to_entropy * (-inner * outer) / mass
+        base = -(weight + slope * moment) / mass
+        return torch.stack([peak, base, slope, weight * (1 - self.smoothing), weight * self.smoothing / vocabulary], 1)
+
+
+def initial_statistics(targets: Tensor) -> Tensor:
+    """[n, 5] for `targets` [n], before the first tile."""
+    statistics = targets.new_zeros(len(targets), 5, dtype=torch.float32)
+    statistics[:, 0].fill_(torch.finfo(torch.float32).min)  # Finite, so that a tile of -inf gives no NaN.
+    return statistics
+
+
+def checked_targets(targets: Tensor, vocabulary: int, device: torch.device) -> Tensor:
+    """`targets` [n] on `device`. An id outside the vocabulary, which every tile would pass over, raises an error."""
+    return torch.arange(vocabulary, device=device).gather(0, targets.to(device, non_blocking=targets.is_cpu))
+
+
+def update_statistics_(softmax: Softmax, statistics: Tensor, logits: Tensor, targets: Tensor) -> None:
+    """Add a tile of `logits` [n, columns] to `statistics` [n, 5]. `targets` [n] count from the tile's first column."""
+    peak, mass, moment, picked, total = statistics.split(1, dim=1)
+    old_peak, old_mass, old_moment = peak.clone(), mass.clone(), moment.clone()
+    for block in _row_blocks(logits, peak, mass, moment, total):
+        _reduce_rows_(softmax, *block)
+    shift = old_peak - peak
+    decay = shift.exp()
+    mass.addcmul_(decay, old_mass)
+    if softmax.entropy:
+        moment.addcmul_(decay, old_moment).addcmul_(decay * shift, old_mass)
+    places, is_here = _places(targets, logits)
+    picked += _transformed(softmax, logits.gather(1, places)).where(is_here, 0)
+
+
+def write_gradient_(softmax: Softmax, coefficients: Tensor, logits: Tensor, targets: Tensor, out: Tensor) -> None:
+    """Write the gradient of a tile of `logits` [n, columns] to `out`, which may be `logits` itself."""
+    peak, base, slope, at_target, everywhere = coefficients.split(1, dim=1)
+    places, is_here = _places(targets, logits)
+    for block in _row_blocks(logits, out, peak, base, slope, places, at_target.where(is_here, 0), everywhere):
+        _differentiate_rows_(softmax, *block)
+
+
+def _row_blocks(logits: Tensor, *others: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    """The tensors in blocks of rows. On a CPU, each of several passes over a block then finds it in the cache."""
+    rows = _LOGITS_PER_CORE * torch.get_num_threads() // logits.shape[1] if logits.is_cpu else len(logits)
+    return zip(*(each.split(max(rows, 1)) for each in (logits, *others)), strict=True)
+
+
+def _reduce_rows_(softmax: Softmax, logits: Tensor, peak: Tensor, mass: Tensor, moment: Tensor, total: Tensor) -> None:
+    """Update `peak` and `total`, and set `mass` and `moment` to those of `logits` alone."""
+    z = _transformed(softmax, logits)
+    if softmax.smoothing:
+        total += z.sum(1, keepdim=True)
+    peak.clamp_(min=z.amax(1, keepdim=True))
+    shifted = z - peak if z is logits else z.sub_(peak)
+    weights = shifted.exp() if softmax.entropy else shifted.exp_()
+    torch.sum(weights, 1, keepdim=True, out=mass)
+    if softmax.entropy:  # A word that the model rules out gives 0 x -inf, and adds nothing.
+        torch.nansum(shifted.mul_(weights), 1, keepdim=True, out=moment)
+
+
+def _differentiate_rows_(softmax: Softmax, logits: Tensor, out: Tensor, *by_row: Tensor) -> None:
+    peak, base, slope, places, at_target, everywhere = by_row
+    z = _transformed(softmax, logits)
+    tanh_slope = None if softmax.cap is None else (z / softmax.factors[1]).square_().neg_().add_(1)
+    shifted = torch.sub(z, peak, out=out if out.dtype == torch.float32 else z)
+    if softmax.entropy_gradient:
+        base = shifted.clamp(min=-1e3).mul_(slope).add_(base)  # Further down the probability is 0 anyway.
+    gradient = shifted.exp_().mul_(base).scatter_add_(1, places, at_target)
+    if softmax.smoothing:
+        gradient += everywhere
+    if tanh_slope is not None:
+        gradient *= tanh_slope
+    if gradient is not out:
+        out.copy_(gradient)
+
+
+def _transformed(softmax: Softmax, logits: Tensor) -> Tensor:
+    """z in fp32: a new tensor, or `logits` itself if there is nothing to do."""
+    inner, outer = softmax.factors
+    if softmax.cap is not None:
+        return (logits.float() * inner).tanh_().mul_(outer)
+    return logits.float() if outer == 1.0 else logits.float() * outer
+
+
+def _places(targets: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
+    """Each target's column in this tile, and whether it has one, both [n, 1]."""
+    places = targets.clamp(0, logits.shape[1] - 1)
+    return places[:, None], (places == targets)[:, None]
