@@ -56,6 +56,18 @@ def test_the_synthetic_sides_train_alike(script, task, monkeypatch):
     assert losses[0] == pytest.approx(losses[1], rel=1e-4)
 
 
+@pytest.mark.parametrize("task", ["SFT", "Log-probabilities"])
+@pytest.mark.parametrize("trains_head", [True, False])
+def test_the_vocabulary_loss_is_estimated_near_its_products_in_a_quarter_of_the_memory(script, task, trains_head):
+    cost = script("vocabulary_cost")
+    case = cost.Case(task, trains_head)
+    ours, stock = (cost.estimate(case, loss) for loss in (case.ours, case.stock))
+    assert 1 < ours.seconds / case.product_seconds < 1.25
+    assert trains_head * 2 * case.width * case.vocabulary < ours.peak_bytes < stock.peak_bytes / 4
+    # The stock loss holds the log-probabilities, their gradient and that of the logits, all in fp32.
+    assert stock.peak_bytes == pytest.approx(3 * 4 * case.tokens * case.vocabulary, rel=0.01)
+
+
 SAMPLE = "qwen3_next qwen4_moe_text olmo_hybrid lfm3 granitemoehybrid falcon_h1 mamba2 gemma4_text deepseek_v4"
 
 
