@@ -9,6 +9,7 @@ The gradient is formed on one of two schedules:
 """
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -16,7 +17,7 @@ from torch import Tensor
 from torch.autograd.function import FunctionCtx, once_differentiable
 
 from .devices import backend_for
-from .softmax import Scores, Softmax, checked_targets, initial_statistics
+from .softmax import Scores, Softmax, checked_targets, exponentials_to_gradient_, initial_statistics, update_statistics_
 
 _LEAST_KEPT = 0.6  # The share of a sum's logits that must be kept for the deferred schedule to be worth its time.
 
@@ -39,6 +40,14 @@ class _Gradients(NamedTuple):
     bias: Tensor | None
 
 
+@dataclass
+class _Buffer:
+    """Room for a tile that is kept. It holds logits, or exp(z - `peak`) if there is a `peak` [n, 1]."""
+
+    values: Tensor
+    peak: Tensor | None = None
+
+
 class _Projection:
     """The passes over the vocabulary, for up to `tokens` tokens at once. They compute in the dtype of `hidden`."""
 
@@ -47,11 +56,11 @@ class _Projection:
         # Autocast's copy of a slice of the weight is to be no larger than a tile either.
         self.tiles = self.backend.sizes.tiles(len(weight), max(tokens, weight.shape[1]))
 
-    def new_buffers(self, hidden: Tensor) -> list[Tensor]:
+    def new_buffers(self, hidden: Tensor) -> list[_Buffer]:
         """Room for as many of the tiles of `hidden` as may be kept."""
         column_bytes, budget = len(hidden) * hidden.itemsize, self.backend.sizes.kept_bytes
         fitting = (tile for tile in self.tiles if tile.stop * column_bytes <= budget)
-        return [hidden.new_empty(len(hidden), tile.stop - tile.start) for tile in fitting]
+        return [_Buffer(hidden.new_empty(len(hidden), tile.stop - tile.start)) for tile in fitting]
 
     def new_gradients(self, hidden: Tensor, needs: tuple[bool, ...], in_blocks: bool) -> _Gradients:
         """Room for the gradients that are needed. Whatever is added to is in fp32."""
@@ -63,22 +72,32 @@ class _Projection:
             self.weight.new_zeros(len(self.weight), dtype=wide) if needs[2] else None,
         )
 
-    def forward(self, hidden: Tensor, targets: Tensor, buffers: list[Tensor]) -> Tensor:
+    def forward(self, hidden: Tensor, targets: Tensor, buffers: list[_Buffer]) -> Tensor:
         """The softmax's statistics [n, 5]. The first tiles are left in `buffers`."""
-        statistics = initial_statistics(targets)
+        softmax, statistics = self.softmax, initial_statistics(targets)
+        # A CPU would notice taking them twice, and only fp32 holds them well enough.
+        keeps_exponentials = hidden.is_cpu and hidden.dtype == torch.float32
+        keeps_exponentials &= softmax.cap is None and not softmax.entropy_gradient
         for tile, weight, buffer in self._walk(hidden, buffers):
             logits = self._logits(hidden, tile, weight, buffer)
-            self.backend.update_statistics_(self.softmax, statistics, logits, targets - tile.start)
+            if buffer is not None and keeps_exponentials:
+                update_statistics_(softmax, statistics, logits, targets - tile.start, exponentiate=True)
+                buffer.peak = statistics[:, :1].clone()
+            else:
+                self.backend.update_statistics_(softmax, statistics, logits, targets - tile.start)
             del logits  # Or two tiles would exist at once.
         return statistics
 
     def backward(
-        self, hidden: Tensor, targets: Tensor, buffers: list[Tensor], coefficients: Tensor, out: _Gradients, adds: bool
+        self, hidden: Tensor, targets: Tensor, buffers: list[_Buffer], coefficients: Tensor, out: _Gradients, adds: bool
     ) -> None:
         """Write the gradients to `out`, or add to the head's if `adds`. This overwrites the tiles in `buffers`."""
         for tile, weight, buffer in self._walk(hidden, buffers):
-            logits = self._logits(hidden, tile, weight, None) if buffer is None else buffer
-            self.backend.write_gradient_(self.softmax, coefficients, logits, targets - tile.start, logits)
+            logits = self._logits(hidden, tile, weight, None) if buffer is None else buffer.values[: len(hidden)]
+            if buffer is not None and buffer.peak is not None:
+                exponentials_to_gradient_(self.softmax, coefficients, logits, targets - tile.start, buffer.peak)
+            else:
+                self.backend.write_gradient_(self.softmax, coefficients, logits, targets - tile.start, logits)
             if out.hidden is not None:
                 self.backend.add_product_(out.hidden, logits, weight, int(tile.start > 0))
             if out.weight is not None:
@@ -87,14 +106,13 @@ class _Projection:
                 out.bias[tile].add_(logits.sum(0, dtype=out.bias.dtype))
             del logits
 
-    def _walk(self, hidden: Tensor, buffers: list[Tensor]) -> Iterator[tuple[slice, Tensor, Tensor | None]]:
+    def _walk(self, hidden: Tensor, buffers: list[_Buffer]) -> Iterator[tuple[slice, Tensor, _Buffer | None]]:
         for number, tile in enumerate(self.tiles):
-            buffer = buffers[number][: len(hidden)] if number < len(buffers) else None
-            yield tile, self.weight[tile].to(hidden.dtype), buffer
+            yield tile, self.weight[tile].to(hidden.dtype), buffers[number] if number < len(buffers) else None
 
-    def _logits(self, hidden: Tensor, tile: slice, weight: Tensor, buffer: Tensor | None) -> Tensor:
+    def _logits(self, hidden: Tensor, tile: slice, weight: Tensor, buffer: _Buffer | None) -> Tensor:
         # With `out`, autocast leaves the product alone, so that backward forms the logits that forward did.
-        out = hidden.new_empty(len(hidden), len(weight)) if buffer is None else buffer
+        out = hidden.new_empty(len(hidden), len(weight)) if buffer is None else buffer.values[: len(hidden)]
         if self.bias is None:
             return torch.mm(hidden, weight.T, out=out)
         return torch.addmm(self.bias[tile].to(hidden.dtype), hidden, weight.T, out=out)
@@ -106,7 +124,7 @@ class _Context(FunctionCtx):
     needs_input_grad: tuple[bool, ...]
     saved_tensors: tuple[Tensor, ...]
     softmax: Softmax
-    buffers: list[Tensor]
+    buffers: list[_Buffer]
     gradients: _Gradients | None
 
 

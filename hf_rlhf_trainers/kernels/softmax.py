@@ -89,19 +89,24 @@ def checked_targets(targets: Tensor, vocabulary: int, device: torch.device) -> T
     return torch.arange(vocabulary, device=device).gather(0, targets.to(device, non_blocking=targets.is_cpu))
 
 
-def update_statistics_(softmax: Softmax, statistics: Tensor, logits: Tensor, targets: Tensor) -> None:
-    """Add a tile of `logits` [n, columns] to `statistics` [n, 5]. `targets` [n] count from the tile's first column."""
+def update_statistics_(
+    softmax: Softmax, statistics: Tensor, logits: Tensor, targets: Tensor, exponentiate: bool = False
+) -> None:
+    """Add a tile of `logits` [n, columns] to `statistics` [n, 5]. `targets` [n] count from the tile's first column.
+
+    With `exponentiate`, fp32 `logits` are overwritten with exp(z - peak), for the peak so far.
+    """
     peak, mass, moment, picked, total = statistics.split(1, dim=1)
+    places, is_here = _places(targets, logits)
+    picked += _transformed(softmax, logits.gather(1, places)).where(is_here, 0)
     old_peak, old_mass, old_moment = peak.clone(), mass.clone(), moment.clone()
     for block in _row_blocks(logits, peak, mass, moment, total):
-        _reduce_rows_(softmax, *block)
+        _reduce_rows_(softmax, exponentiate, *block)
     shift = old_peak - peak
     decay = shift.exp()
     mass.addcmul_(decay, old_mass)
     if softmax.entropy:
         moment.addcmul_(decay, old_moment).addcmul_(decay * shift, old_mass)
-    places, is_here = _places(targets, logits)
-    picked += _transformed(softmax, logits.gather(1, places)).where(is_here, 0)
 
 
 def write_gradient_(softmax: Softmax, coefficients: Tensor, logits: Tensor, targets: Tensor, out: Tensor) -> None:
@@ -112,20 +117,33 @@ def write_gradient_(softmax: Softmax, coefficients: Tensor, logits: Tensor, targ
         _differentiate_rows_(softmax, *block)
 
 
+def exponentials_to_gradient_(
+    softmax: Softmax, coefficients: Tensor, tile: Tensor, targets: Tensor, peak_then: Tensor
+) -> None:
+    """`write_gradient_` in place, for a `tile` of exp(z - `peak_then`), with no cap and no gradient of the entropy."""
+    peak, base, _, at_target, everywhere = coefficients.split(1, dim=1)
+    places, is_here = _places(targets, tile)
+    tile.mul_(base * (peak_then - peak).exp()).scatter_add_(1, places, at_target.where(is_here, 0))
+    if softmax.smoothing:
+        tile += everywhere
+
+
 def _row_blocks(logits: Tensor, *others: Tensor) -> Iterator[tuple[Tensor, ...]]:
     """The tensors in blocks of rows. On a CPU, each of several passes over a block then finds it in the cache."""
     rows = _LOGITS_PER_CORE * torch.get_num_threads() // logits.shape[1] if logits.is_cpu else len(logits)
     return zip(*(each.split(max(rows, 1)) for each in (logits, *others)), strict=True)
 
 
-def _reduce_rows_(softmax: Softmax, logits: Tensor, peak: Tensor, mass: Tensor, moment: Tensor, total: Tensor) -> None:
-    """Update `peak` and `total`, and set `mass` and `moment` to those of `logits` alone."""
+def _reduce_rows_(softmax: Softmax, exponentiate: bool, logits: Tensor, *by_row: Tensor) -> None:
+    """Update the peak and the total, and set the mass and the moment to those of `logits` alone."""
+    peak, mass, moment, total = by_row
     z = _transformed(softmax, logits)
     if softmax.smoothing:
         total += z.sum(1, keepdim=True)
     peak.clamp_(min=z.amax(1, keepdim=True))
-    shifted = z - peak if z is logits else z.sub_(peak)
-    weights = shifted.exp() if softmax.entropy else shifted.exp_()
+    weights = logits if exponentiate else torch.empty_like(z)
+    shifted = torch.sub(z, peak, out=None if softmax.entropy else weights)
+    torch.exp(shifted, out=weights)
     torch.sum(weights, 1, keepdim=True, out=mass)
     if softmax.entropy:  # A word that the model rules out gives 0 x -inf, and adds nothing.
         torch.nansum(shifted.mul_(weights), 1, keepdim=True, out=moment)
