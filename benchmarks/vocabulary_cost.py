@@ -104,7 +104,9 @@ class Tracer(TorchDispatchMode):
         args: Sequence[object] = (),
         kwargs: Mapping[str, object] | None = None,
     ) -> object:
-        result, kind = operation(*args, **kwargs or {}), operation.overloadpacket
+        kind, kwargs = operation.overloadpacket, kwargs or {}
+        # torch 2.11 cannot run this one product without data.
+        result = kwargs["out"] if operation is aten.addmm.dtype_out else operation(*args, **kwargs)
         inputs, outputs = ([x for x in tree_leaves(each) if isinstance(x, Tensor)] for each in (args, result))
         if all(each.alias_info is None for each in operation._schema.returns):
             for output in outputs:

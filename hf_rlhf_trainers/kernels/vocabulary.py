@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 from torch.nn.functional import linear
+from torch.utils._python_dispatch import is_traceable_wrapper_subclass
 
 from .any_head import chunked_scores
 from .linear_head import linear_scores
@@ -88,6 +89,7 @@ def summed_cross_entropy(
 def _scores(
     hidden: Tensor, head: Head, targets: Tensor, counts: Tensor | None, softmax: Softmax, sized_for: int
 ) -> Scores:
-    if isinstance(head, LinearHead):
+    # A weight that wraps other tensors, as a quantised one does, may support `linear` and little else.
+    if isinstance(head, LinearHead) and not is_traceable_wrapper_subclass(head.weight):
         return linear_scores(hidden, *head, targets, counts, softmax)
     return chunked_scores(hidden, head, targets, counts, softmax, sized_for)

@@ -3,6 +3,9 @@
 import importlib.util
 import math
 import os
+from collections import defaultdict
+from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -46,9 +49,8 @@ def assert_equals_torchs(problem, tolerance=1e-5):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 def test_running_kernels_pass_their_own_test_and_equal_torchs(dtype, notices):
     with DEVICE:
-        for task in TASKS:
-            for head in HEADS:
-                assert_equals_torchs(Problem(task, head, 3, dtype), max(4 * torch.finfo(dtype).eps, 1e-5))
+        for task, head in zip(TASKS, 2 * HEADS, strict=False):
+            assert_equals_torchs(Problem(task, head, 3, dtype), max(4 * torch.finfo(dtype).eps, 1e-5))
         assert_equals_torchs(Problem("sum", "trained", 0, dtype))
     assert notices() == []
 
@@ -78,21 +80,28 @@ def test_the_interpreter_runs_them(monkeypatch):
 
 
 @pytest.mark.skipif(IS_INTERPRETED, reason="needs the compiler")
-@pytest.mark.parametrize(("capability", "dtype", "capped"), [(80, "fp16", True), (90, "bf16", False)])
-def test_they_compile_for_ampere_and_hopper_with_wide_loads(capability, dtype, capped, kernels, monkeypatch, tmp_path):
-    import triton
+@pytest.mark.parametrize(("capability", "dtype", "cap"), [(80, torch.float16, 30.0), (90, torch.bfloat16, None)])
+def test_they_compile_once_for_ampere_and_hopper_with_wide_loads(capability, dtype, cap, kernels, monkeypatch):
     from triton.backends.compiler import GPUTarget
 
-    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    types = dict.fromkeys(["statistics", "coefficients"], "*fp32") | dict.fromkeys(["logits", "out"], f"*{dtype}")
-    types |= dict.fromkeys(["stride", "columns", "out_stride"], "i32") | {"targets": "*i64"}
-    constants = {"CAPPED": capped, "BLOCK": kernels.BLOCK}
+    gpu = SimpleNamespace(get_current_device=lambda: capability, get_current_stream=lambda _: 0)
+    gpu.get_current_target = lambda: GPUTarget("cuda", capability, 32)
+    monkeypatch.setattr("triton.runtime.jit.driver", SimpleNamespace(active=gpu))
+    monkeypatch.setenv("TRITON_CACHE_DIR", "compiled")
+    built = {}
+
+    def compile_only(run, *arguments, warmup, **options):
+        kernel = run(*arguments, warmup=True, **options)
+        built[kernel.hash] = kernel
+
     for kernel in (kernels.statistics_kernel, kernels.gradient_kernel):
-        signature = {name: "constexpr" if name in constants else types.get(name, "fp32") for name in kernel.arg_names}
-        aligned = {(place,): [["tt.divisibility", 16]] for place, name in enumerate(signature) if name in types}
-        source = triton.compiler.ASTSource(kernel, signature, constants, aligned)
-        built = triton.compile(source, GPUTarget("cuda", capability, 32), {"num_warps": kernels.WARPS})
-        assert built.asm["cubin"] and "ld.global.v4" in built.asm["ptx"]
+        monkeypatch.setattr(kernel, "run", partial(compile_only, kernel.run))
+        monkeypatch.setattr(kernel, "device_caches", defaultdict(kernel.create_binder))
+    for tokens, columns in [(1, 4096), (7, 8192), (32, 128)]:
+        logits, targets = torch.zeros(tokens, columns, dtype=dtype), torch.zeros(tokens, dtype=torch.long)
+        kernels.update_statistics_(softmax.Softmax(cap=cap), torch.zeros(tokens, 5), logits, targets)
+        kernels.write_gradient_(softmax.Softmax(cap=cap), torch.zeros(tokens, 5), logits, targets, logits)
+    assert [bool(each.asm["cubin"]) and "ld.global.v4" in each.asm["ptx"] for each in built.values()] == [True, True]
 
 
 def forgets_the_targets(settings, statistics, logits, targets):

@@ -222,3 +222,13 @@ def test_a_head_may_need_its_own_output_in_backward():
     hidden, targets = torch.randn(11, VOCABULARY, requires_grad=True), torch.randint(VOCABULARY, (11,))
     losses = (-token_scores(hidden, torch.tanh, targets)[0].mean(), cross_entropy(hidden.tanh(), targets))
     torch.testing.assert_close(*(torch.autograd.grad(loss, hidden) for loss in losses))
+
+
+def test_a_weight_that_wraps_other_tensors_is_not_sliced():
+    class Quantised(torch.Tensor):
+        __tensor_flatten__ = __tensor_unflatten__ = __getitem__ = None
+        __torch_function__ = torch._C._disabled_torch_function_impl
+
+    problem = Problem("scores", "frozen")
+    problem.weight = problem.weight.as_subclass(Quantised)
+    torch.testing.assert_close(problem.results(problem.ours()), problem.results(problem.naive()))
