@@ -12,6 +12,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_MASKED_LM_MAPPING_N
 
 from .data.batches import token_mask
 from .data.processors.base import Limits
+from .host import on_host, via_host
 from .kernels.cross_entropy import IGNORE_INDEX
 from .wrapper import InnerModel, ModelWrapper
 
@@ -145,12 +146,13 @@ def with_valid_ids(model: Model, inputs: Mapping[str, Tensor]) -> dict[str, Tens
         return inputs
     # An encoder-decoder's halves may have different vocabularies.
     if (labels := inputs.get("labels")) is not None and not is_encoder_decoder(model):
+        labels = on_host(labels)
         check_token_ids(model, labels[labels != IGNORE_INDEX])
     if (input_ids := inputs.get("input_ids")) is not None:
         mask = token_mask(inputs)
-        check_token_ids(model, input_ids[mask])
+        check_token_ids(model, on_host(input_ids)[on_host(mask)])
         # A pad token that was added without resizing the embeddings is never attended to.
-        inputs["input_ids"] = input_ids.masked_fill(~mask & (input_ids >= rows), 0)
+        inputs["input_ids"] = via_host(lambda ids, mask: ids.masked_fill(~mask & (ids >= rows), 0), input_ids, mask)
     return inputs
 
 

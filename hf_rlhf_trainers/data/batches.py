@@ -3,15 +3,17 @@
 import hashlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import compress
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from ..host import on_host, spread, to_device, via_host
 from ..kernels.cross_entropy import IGNORE_INDEX
 from ..losses.preference import ABSENT, Comparisons, comparisons
+from ..packing.packed_batch import PackedBatch
 from .branches import BRANCH_COUNTS, cut, sum_branches
 from .collators import SFTDataCollator
 from .errors import DataError
@@ -34,6 +36,7 @@ class TokenBatch:
         share_prefixes: Whether rows that start alike compute the same there. With noise of their own they do not.
         branch_counts: [examples] how many adjacent rows each has, if a conversation has branches. Otherwise an
             example is a row.
+        groups: [examples] on the host, the same number for those that belong in one pass, such as a comparison's.
     """
 
     inputs: Mapping[str, Tensor]
@@ -41,6 +44,7 @@ class TokenBatch:
     columns: Mapping[str, Tensor] = field(default_factory=dict)
     share_prefixes: bool = True
     branch_counts: Tensor | None = None
+    groups: Tensor | None = None
 
     @property
     def input_ids(self) -> Tensor:
@@ -70,23 +74,35 @@ class TokenBatch:
     @cached_property
     def targets(self) -> Tensor:
         """Like `labels`, what the logits at each position should predict."""
-        return self.labels if self.encoder_decoder else pad(self.labels[:, 1:], (0, 1), value=IGNORE_INDEX)
+        if self.encoder_decoder:
+            return self.labels
+        return via_host(lambda labels: pad(labels[:, 1:], (0, 1), value=IGNORE_INDEX), self.labels)
 
     @cached_property
     def has_target(self) -> Tensor:
         """Like `labels`, true where the logits predict a label."""
-        return self.targets != IGNORE_INDEX
+        return via_host(lambda targets: targets != IGNORE_INDEX, self.targets)
 
     @cached_property
     def target_counts(self) -> Tensor:
         """[examples] the labels that are predicted, in all of a conversation's branches."""
-        return sum_branches(self.has_target.sum(1), self.branch_counts)
+        counts = None if self.branch_counts is None else on_host(self.branch_counts)
+        return via_host(lambda has_target: sum_branches(has_target.sum(1), counts), self.has_target)
 
     @cached_property
     def loss_mask(self) -> Tensor:
         """[examples, the most targets in one], true for as many columns as the example has targets."""
-        counts = self.target_counts[:, None]
-        return torch.arange(int(counts.max()), device=counts.device) < counts
+        return via_host(lambda counts: torch.arange(int(counts.max())) < counts[:, None], self.target_counts)
+
+    def packed(self, pack: Callable[[Tensor, Tensor, bool], PackedBatch] = PackedBatch) -> PackedBatch:
+        """Its distinct tokens, which a policy and its reference thus work out only once."""
+        if pack not in self._packings:
+            self._packings[pack] = pack(self.input_ids, self.attention_mask, self.share_prefixes)
+        return self._packings[pack]
+
+    @cached_property
+    def _packings(self) -> dict[object, PackedBatch]:
+        return {}
 
     @cached_property
     def irregularity(self) -> str | None:
@@ -94,20 +110,18 @@ class TokenBatch:
         if "input_ids" not in self.inputs:
             return "the batch has no input_ids"
         if self.encoder_decoder:
-            is_hidden = (self.has_target & ~decoder_mask(self.inputs)).any()
+            is_hidden = (on_host(self.has_target) & ~on_host(decoder_mask(self.inputs))).any()
             return "the batch has labels that are predicted from padding" if is_hidden else None
         shape, given = self.input_ids.shape, self.inputs.get("attention_mask")
         if len(shape) != 2 or self.labels.shape != shape or (given is not None and given.shape != shape):
             return "the batch's input_ids, attention_mask and labels differ in shape"
         if given is None:
             return None
-        mask = self.attention_mask
+        mask, given, has_target = map(on_host, (self.attention_mask, given, self.has_target))
         starts = mask[:, 0] + (mask[:, 1:] & ~mask[:, :-1]).sum(1)
-        has_gaps = (starts > 1).any() | (mask & (given != 1)).any()
-        is_broken, learns_from_padding = torch.stack([has_gaps, (self.has_target & ~mask).any()]).tolist()
-        if is_broken:
+        if (starts > 1).any() or (mask & (given != 1)).any():
             return "the batch's attention_mask is not one run of ones in each row"
-        return "the batch has labels that are predicted from padding" if learns_from_padding else None
+        return "the batch has labels that are predicted from padding" if (has_target & ~mask).any() else None
 
 
 @dataclass(frozen=True)
@@ -135,10 +149,22 @@ class PreferenceBatch:
         return comparisons(self.ranks)
 
     @cached_property
+    def comparison_counts(self) -> Tensor:
+        """[examples] how many of those each has."""
+        return via_host(partial(torch.bincount, minlength=len(self.ranks)), self.comparisons.example)
+
+    @cached_property
     def tokens(self) -> TokenBatch:
         """The rows for a language model, with labels on what is scored."""
         inputs = response_batch(self.inputs, self.encoder_decoder)
-        return TokenBatch(inputs, self.encoder_decoder, branch_counts=self.inputs.get(BRANCH_COUNTS))
+        return TokenBatch(
+            inputs, self.encoder_decoder, branch_counts=self.inputs.get(BRANCH_COUNTS), groups=self.owners
+        )
+
+    @property
+    def owners(self) -> Tensor:
+        """[responses] on the host, the example that each belongs to."""
+        return (on_host(self.ranks).T != ABSENT).nonzero()[:, 1]
 
     @property
     def columns(self) -> dict[str, Tensor]:
@@ -201,27 +227,27 @@ def batch_ranks(batch: Mapping[str, Tensor]) -> Tensor:
         return batch["ranks"]
     if rows % 2:
         raise ValueError(f"A batch of pairs has n chosen rows and then n rejected rows; this one has {rows} rows.")
-    return torch.arange(2, device=batch["input_ids"].device).repeat(rows // 2, 1)
+    return to_device(torch.arange(2).repeat(rows // 2, 1), batch["input_ids"].device)
 
 
 def by_example(values: Tensor, ranks: Tensor) -> Tensor:
     """Rearrange one value for each batch row, [rows], like `ranks` [examples, K], with -100 for absent responses."""
-    return values.new_full(ranks.T.shape, ABSENT).masked_scatter(ranks.T != ABSENT, values).T.contiguous()
+    return spread(values, on_host(ranks).T != ABSENT, ABSENT).T.contiguous()
 
 
 def response_batch(batch: Mapping[str, Tensor], encoder_decoder: bool) -> dict[str, Tensor]:
     """A batch like `PairwiseDataCollator`'s as `input_ids`, `attention_mask`, and `labels` on what is scored."""
-    ranks, input_ids, mask = batch_ranks(batch), batch["input_ids"], token_mask(batch)
-    inputs = {"input_ids": input_ids, "attention_mask": batch["attention_mask"]}
+    ranks, input_ids, mask = map(on_host, (batch_ranks(batch), batch["input_ids"], token_mask(batch)))
+    inputs = {"input_ids": batch["input_ids"], "attention_mask": batch["attention_mask"]}
     if encoder_decoder:
         if "labels" not in batch:
             raise ValueError("An encoder-decoder needs each row's prompt as input_ids, and its response as labels.")
         return inputs | {"labels": batch["labels"]}
 
-    labels, position = batch.get("labels", input_ids), mask.cumsum(1)
+    labels, position = on_host(batch.get("labels", input_ids)), mask.cumsum(1)
     scored = mask & (position > 1)  # Nothing predicts a row's first token.
     if "completion_mask" in batch:
-        scored &= batch["completion_mask"] != 0
+        scored &= on_host(batch["completion_mask"]) != 0
     elif "labels" not in batch:
         rows, example = _rows(input_ids, mask), (ranks.T != ABSENT).nonzero()[:, 1]
         groups: list[list[list[int]]] = [[] for _ in range(len(ranks))]
@@ -229,7 +255,7 @@ def response_batch(batch: Mapping[str, Tensor], encoder_decoder: bool) -> dict[s
             groups[number].append(row)
         starts = list(map(shared_start, groups))
         scored &= position > position.new_tensor(starts)[example, None]
-    return inputs | {"labels": labels.masked_fill(~scored, IGNORE_INDEX)}
+    return inputs | {"labels": to_device(labels.masked_fill(~scored, IGNORE_INDEX), batch["input_ids"].device)}
 
 
 def row_digests(batch: TokenBatch) -> list[int]:
@@ -237,7 +263,7 @@ def row_digests(batch: TokenBatch) -> list[int]:
     mask = batch.attention_mask
     labels = _rows(batch.labels, batch.has_target if batch.encoder_decoder else mask)
     rows = [repr(row).encode() for row in zip(_rows(batch.input_ids, mask), labels, strict=True)]
-    contents = rows if batch.branch_counts is None else map(b"".join, cut(rows, batch.branch_counts.tolist()))
+    contents = rows if batch.branch_counts is None else map(b"".join, cut(rows, on_host(batch.branch_counts).tolist()))
     return [int.from_bytes(hashlib.blake2b(each, digest_size=8).digest(), signed=True) for each in contents]
 
 
@@ -245,19 +271,19 @@ def token_mask(batch: Mapping[str, Tensor]) -> Tensor:
     """[rows, width], true where `input_ids` is not padding."""
     mask = batch.get("attention_mask")
     if mask is None or mask.shape != batch["input_ids"].shape:
-        return torch.ones_like(batch["input_ids"], dtype=torch.bool)
-    return mask != 0
+        return _all_true(batch["input_ids"])
+    return via_host(Tensor.bool, mask)
 
 
 def decoder_mask(batch: Mapping[str, Tensor]) -> Tensor:
     """[rows, length], true where an encoder-decoder's decoder has a token that anything reads."""
     if (given := batch.get("decoder_attention_mask")) is not None:
-        return given != 0
+        return via_host(Tensor.bool, given)
     if (labels := batch.get("labels")) is not None:
-        up_to_last_label = (labels != IGNORE_INDEX).flip(1).cumsum(1).flip(1) > 0
-        return pad(up_to_last_label[:, 1:], (1, 0), value=True)
+        up_to_last_label = (on_host(labels) != IGNORE_INDEX).flip(1).cumsum(1).flip(1) > 0
+        return to_device(pad(up_to_last_label[:, 1:], (1, 0), value=True), labels.device)
     ids = batch.get("decoder_input_ids")
-    return token_mask(batch) if ids is None else torch.ones_like(ids, dtype=torch.bool)
+    return token_mask(batch) if ids is None else _all_true(ids)
 
 
 def labels_stand_apart(batch: Mapping[str, Tensor], compare_ids: bool) -> bool:
@@ -290,4 +316,10 @@ def batch_sources(batch: Mapping[str, Tensor], encoder_decoder: bool) -> list[So
 
 
 def _rows(values: Tensor, keep: Tensor) -> list[list[int]]:
-    return [list(compress(row, kept)) for row, kept in zip(values.tolist(), keep.tolist(), strict=True)]
+    return [
+        list(compress(row, kept)) for row, kept in zip(on_host(values).tolist(), on_host(keep).tolist(), strict=True)
+    ]
+
+
+def _all_true(like: Tensor) -> Tensor:
+    return to_device(torch.ones(like.shape, dtype=torch.bool), like.device)

@@ -10,6 +10,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor, nn
 
+from ..host import to_device
 from .sharding import has_shards
 
 _Value = TypeVar("_Value")
@@ -17,7 +18,7 @@ _Value = TypeVar("_Value")
 
 def all_reduce_max(count: int, device: torch.device) -> int:
     """The largest `count` of any process."""
-    largest = torch.tensor(count, device=device)
+    largest = to_device(torch.tensor(int(count)), device)
     torch.distributed.all_reduce(largest, torch.distributed.ReduceOp.MAX)
     return int(largest)
 

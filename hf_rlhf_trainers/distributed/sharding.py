@@ -16,6 +16,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from transformers.integrations import deepspeed as integration
 
 from ..errors import require
+from ..module_tree import all_modules
 
 _FRUGAL_FSDP = "FSDP_CPU_RAM_EFFICIENT_LOADING"  # Leaves all but the first process without weights.
 _Module = TypeVar("_Module", bound=nn.Module)
@@ -28,7 +29,10 @@ def is_sharded(tensor: Tensor) -> bool:
 
 def has_shards(model: nn.Module) -> bool:
     """Whether running the model takes weights from other processes."""
-    return any(map(is_sharded, model.parameters())) or isinstance(model, FSDPModule)
+    if not torch.distributed.is_initialized():
+        return False
+    weights = (each for module in all_modules(model) for each in module._parameters.values() if each is not None)
+    return isinstance(model, FSDPModule) or any(map(is_sharded, weights))
 
 
 def meta_state_dict(model: nn.Module, prefix: str = "") -> dict[str, Tensor]:

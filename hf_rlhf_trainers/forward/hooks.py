@@ -6,11 +6,11 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 from weakref import WeakKeyDictionary
 
-import torch
 from torch import Tensor, nn
-from transformers import GradientCheckpointingLayer, PreTrainedModel
+from transformers import PreTrainedModel
 
 from ..introspection import text_config, unwrap_peft
+from ..module_tree import submodules_where
 
 _LOCKS: WeakKeyDictionary[nn.Module, AbstractContextManager[bool]] = WeakKeyDictionary()
 
@@ -30,17 +30,22 @@ def overriding(target: object, **values: object) -> Iterator[None]:
         yield
 
 
-@contextmanager
-def patch_forward(module: nn.Module, forward: Callable[..., object]) -> Iterator[None]:
+def patch_forward(module: nn.Module, forward: Callable[..., object]) -> AbstractContextManager[None]:
     """Call `forward` in place of the module's own. Its hooks still run."""
-    replaced = vars(module).get("forward")  # accelerate puts one there for a device map.
-    vars(module)["forward"] = forward
+    return patch_method(module, "forward", forward)
+
+
+@contextmanager
+def patch_method(module: nn.Module, name: str, method: Callable[..., object]) -> Iterator[None]:
+    """Give this one module another method of that `name` for a while."""
+    replaced = vars(module).get(name)  # accelerate puts a `forward` there for a device map.
+    vars(module)[name] = method
     try:
         yield
     finally:
-        del vars(module)["forward"]
+        del vars(module)[name]
         if replaced is not None:
-            vars(module)["forward"] = replaced
+            vars(module)[name] = replaced
 
 
 @contextmanager
@@ -93,48 +98,10 @@ def last_hidden_state(model: nn.Module) -> Iterator[Callable[[], Tensor]]:
         return latest[threading.get_ident()]
 
     with ExitStack() as stack:
-        for module in model.modules():
-            # Llama 4 holds a whole language model, whose output is logits.
-            if isinstance(module, PreTrainedModel) and module is not model and not module.can_generate():
-                stack.enter_context(module.register_forward_hook(record))
+        for module in submodules_where(model, _is_backbone):
+            stack.enter_context(module.register_forward_hook(record))
         yield read
 
 
-@contextmanager
-def in_eval_mode(model: nn.Module) -> Iterator[None]:
-    """Switch dropout off, and afterwards leave every module's mode as it was."""
-    modes = [(module, module.training) for module in model.modules()]
-    try:
-        model.eval()
-        yield
-    finally:
-        for module, training in modes:
-            module.training = training
-
-
-@contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
-    """Run without dropout or gradients, and leave every module's mode and the random state as they were."""
-    with in_eval_mode(model), torch.no_grad(), torch.random.fork_rng(devices=[]):
-        yield
-
-
-@contextmanager
-def without_dropout(model: nn.Module) -> Iterator[None]:
-    """Have `model` compute as it does in evaluation, even if its `train` is called, and still checkpoint its layers.
-
-    Setting every `nn.Dropout` to 0 would miss functional dropout, router jitter and int8's other kernel.
-    """
-    model.train()
-    layers = [each for each in model.modules() if isinstance(each, GradientCheckpointingLayer) and each.training]
-    with in_eval_mode(model), ExitStack() as stack:
-        model.training = True
-        for layer in layers:
-            layer.training = True  # Its children's mode stays, but OPT's and BART's layers drop by themselves.
-            for name, rate in vars(layer).items():
-                if "drop" in name and isinstance(rate, float):
-                    stack.callback(setattr, layer, name, rate)
-                    setattr(layer, name, 0.0)
-        vars(model)["train"] = lambda _mode=True: model
-        stack.callback(vars(model).pop, "train")
-        yield
+def _is_backbone(module: nn.Module) -> bool:
+    return isinstance(module, PreTrainedModel) and not module.can_generate()  # Llama 4 holds a whole language model.

@@ -5,6 +5,7 @@
 | The configs' attention implementation | Ours | Packed tokens |
 | GPT-2's GELU | One fused kernel | Packed tokens |
 | The `forward` of some modules | A strategy's wrapper around it | Mixers, token-wise modules, an encoder |
+| The `forward` of each layer's blocks | The same, compiled | `torch_compile` |
 | A mixer's projections | Stand-ins, while it runs | Shared states |
 | The head's `forward`, and the model's output | A readout's | Logits only at labels |
 """
@@ -23,6 +24,7 @@ from transformers import PreTrainedConfig
 from transformers.activations import NewGELUActivation
 from transformers.utils import ModelOutput
 
+from ..module_tree import submodules_where
 from .attention import IMPLEMENTATION, register_attention
 from .hooks import patch_forward
 
@@ -34,11 +36,15 @@ _IN_BACKWARD: WeakKeyDictionary[nn.Module, ref[ExitStack]] = WeakKeyDictionary()
 
 @dataclass(frozen=True)
 class LayerPatches:
-    """What a pass changes below the head of a `model`. It `packs` if attention is to be ours."""
+    """What a pass changes below the head of a `model`. It `packs` if attention is to be ours.
+
+    The wrappers of `compiled` lie inside those of the strategy.
+    """
 
     model: nn.Module
     wrappers: Mapping[nn.Module, Wrapper] = field(default_factory=dict)
     packs: bool = False
+    compiled: Mapping[nn.Module, Wrapper] = field(default_factory=dict)
 
     def call(self, forward: Callable[..., Any], /, **inputs: object) -> Any:
         """Make a pass under these patches, and have them again in its backward pass, which may replay layers."""
@@ -51,9 +57,9 @@ class LayerPatches:
     def applied(self) -> Iterator[None]:
         """Patch the layers."""
         with ExitStack() as stack:
-            for module in self.model.modules() if self.packs else ():
+            for module in (self.model, *submodules_where(self.model, _changes_for_packing)) if self.packs else ():
                 _patch_for_packing(module, stack)
-            for module, wrapper in self.wrappers.items():
+            for module, wrapper in (*self.compiled.items(), *self.wrappers.items()):
                 stack.enter_context(patch_forward(module, partial(wrapper, module.forward)))
             yield
 
@@ -69,6 +75,10 @@ class LayerPatches:
 
         if differentiable := [output for output in outputs if isinstance(output, Tensor) and output.requires_grad]:
             torch.autograd.graph.register_multi_grad_hook(differentiable, apply, mode="any")
+
+
+def _changes_for_packing(module: nn.Module) -> bool:
+    return "config" in vars(module) or type(module) is NewGELUActivation
 
 
 def _patch_for_packing(module: nn.Module, stack: ExitStack) -> None:

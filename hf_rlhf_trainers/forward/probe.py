@@ -18,8 +18,9 @@ from ..kernels.cross_entropy import IGNORE_INDEX
 from ..kernels.vocabulary import LogitRule
 from ..packing.packed_batch import PackedBatch
 from .attention import CausalMask, NotPackableError
-from .hooks import evaluating, last_hidden_state, restoring_layers
+from .hooks import last_hidden_state, restoring_layers
 from .isolation import finding_mixers
+from .modes import evaluating
 from .patching import LayerPatches
 from .paths import SWITCHED_OFF, ComputePath, Strategy
 from .readouts.base import ModelCall, PackedPass, Readout
@@ -111,7 +112,7 @@ class Probe:
         return Findings(ComputePath(Strategy.PADDED, reason))
 
     def _first_exact(self, fallback_reason: str | None, is_enabled: bool) -> Findings:
-        if reason := fallback_reason or self._foreign_code():
+        if reason := fallback_reason or foreign_code(self.call.model):
             return self._padded(reason if is_enabled else SWITCHED_OFF)
         with evaluating(self.call.model):
             with CapacityTracer() as capacity:
@@ -132,15 +133,6 @@ class Probe:
         if isinstance(shared, Findings):
             return shared
         return replace(findings, path=ComputePath(Strategy.PADDED, f"{packed}; {shared}"))
-
-    def _foreign_code(self) -> str | None:
-        if embedding_rows(self.call.model) is None:
-            return "the model is not a transformers text model"
-        inner = unwrap_peft(self.call.model)
-        # We replace the end of `forward`, and no sample shows all that foreign code does there.
-        if not type(inner).forward.__module__.startswith("transformers.") or "_loss_function" in vars(inner):
-            return "the model has a forward method or a loss function of its own"
-        return None
 
     def _unknown_rows(self) -> str | None:
         adapter = getattr(self.call.model, "active_peft_config", None) if is_peft_model(self.call.model) else None
@@ -284,6 +276,17 @@ class Probe:
             return
         with head.register_forward_pre_hook(lambda _head, inputs: states.append(inputs[0])):
             yield lambda: states[-1]
+
+
+def foreign_code(model: nn.Module) -> str | None:
+    """Why nothing may be changed in the model's passes, whatever a test would show; or None."""
+    if embedding_rows(model) is None:
+        return "the model is not a transformers text model"
+    inner = unwrap_peft(model)
+    # We replace the end of `forward`, and no sample shows all that foreign code does there.
+    if not type(inner).forward.__module__.startswith("transformers.") or "_loss_function" in vars(inner):
+        return "the model has a forward method or a loss function of its own"
+    return None
 
 
 def is_half_precision(model: nn.Module) -> bool:

@@ -14,6 +14,7 @@ from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
 from ..data.batches import TokenBatch
+from ..host import on_host
 from ..introspection import Model, forward_parameters, unwrap_peft
 from ..packing.packed_batch import PackedBatch
 from .hooks import overriding
@@ -116,7 +117,7 @@ class _GrowingLayer(DynamicLayer):
 
 def _places(packed: PackedBatch, starts: list[list[int]]) -> Tensor | None:
     """[starts, the longest] packed indices, padded on the left; or None unless each is the start of some row."""
-    ids, width = packed.input_ids[0].cpu().numpy(), max(map(len, starts))
+    ids, width = on_host(packed.input_ids)[0].numpy(), max(map(len, starts))
     rows = sorted((ids[path].tolist(), number) for number, path in enumerate(packed.paths))
     places = np.zeros((len(starts), width), dtype=np.int64)
     for place, start in zip(places, starts, strict=True):

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -11,15 +11,19 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from ..data.batches import TokenBatch
-from ..distributed.collectives import all_gather_objects
-from ..introspection import Model
+from ..distributed.collectives import all_gather_objects, all_reduce_max
+from ..distributed.sharding import has_shards
+from ..host import on_host
+from ..introspection import Model, unwrap_peft
 from ..kernels.attention.ring import ring_attention
 from ..packing.ring_slice import RingSlice
 from ..wrapper import ModelWrapper
+from .compiling import BlockCompiler
 from .hooks import overriding
 from .paths import ComputePath, Strategy
 from .probe import Findings, Probe
 from .readouts.base import ModelCall, Readout, Result
+from .splitting import BatchSplitter
 from .strategies.packed import Packed
 from .strategies.padded import padded, row_by_row
 from .strategies.projections import SharedProjections, drops_apart
@@ -36,17 +40,23 @@ class ModelRunner:
         packing: How tokens are packed, where they can be.
         findings: What `test_model` found.
         settings: What it was given besides the device.
+        max_tokens: The most tokens in a pass without gradient, or None. Training divides its batches before the loss.
+        compiler: Compiles the model's layers, if that is wanted.
+        saved_tokens: How many places of padded batches the passes with a gradient have not computed.
         prefill_reason: Why `generate` cannot share equal prompts; empty if it can, and None until that is known.
         latest_path: The path that the latest batch took.
         in_lockstep: Whether other processes run the model too, and so must make as many passes as this one.
     """
 
-    def __init__(self, model: Model, readout: Readout[Any], warn: Callable[[str], None] = lambda _notice: None) -> None:
+    def __init__(self, model: Model, readout: Readout[Any], warn: Callable[..., None] = lambda *_: None) -> None:
         self.model, self.readout, self.warn = model, readout, warn
         self.wrapped: Callable[..., Any] = model
         self.packing = Packed()
         self.findings: Findings | None = None
         self.settings: tuple[str | None, bool] = (None, True)
+        self.max_tokens: int | None = None
+        self.compiler: BlockCompiler | None = None
+        self.saved_tokens = 0
         self.prefill_reason: str | None = None
         self.latest_path: ComputePath | None = None
         self.in_lockstep = self.in_ring = self._is_redirected = self._is_running = False
@@ -68,6 +78,15 @@ class ModelRunner:
     def _tested(self) -> Findings:
         assert self.findings is not None, "test_model comes first"
         return self.findings
+
+    @property
+    def _call(self) -> ModelCall:
+        is_sharded = self.in_lockstep and self._has_shards
+        return ModelCall(self.model, self.wrapped, self.in_lockstep, is_sharded, self._tested.logits)
+
+    @cached_property
+    def _has_shards(self) -> bool:
+        return has_shards(self.model)
 
     def enter_lockstep(self) -> None:
         """Take the most careful path that any process has found, since devices round differently. All must call it."""
@@ -91,7 +110,7 @@ class ModelRunner:
         if path.strategy.caution < Strategy.PADDED.caution:
             reason = readout.fallback_reason(batch)
             # The paths may call a sharded model's modules a different number of times.
-            if ModelCall(self.model, self.wrapped, self.in_lockstep).for_any_process(bool(reason), batch.device):
+            if self._call.for_any_process(bool(reason), batch.device):
                 path = ComputePath(Strategy.PADDED, reason or "another process's batch needs them")
             elif path.strategy == Strategy.SHARED_PROJECTIONS and drops_apart(self.model, self._tested.tokenwise):
                 path = ComputePath(Strategy.UNPADDED_PROJECTIONS, f"{path.reason}; its dropout differs between rows")
@@ -112,11 +131,54 @@ class ModelRunner:
         """Run a padded batch on the path that `plan` gives it, and return what `readout` reads."""
         path = self.plan(batch, readout)
         readout.accept(self.model, batch)
-        call = ModelCall(self.model, self.wrapped, self.in_lockstep, self._tested.logits)
+        if self.may_split:
+            return self._within_budget(path, batch, readout)
+        result = self._run(path, batch, readout)
+        self.saved_tokens += self._saving(path, batch) if torch.is_grad_enabled() else 0
+        return result
+
+    @property
+    def may_split(self) -> bool:
+        """Whether `forward` would now divide a batch that has more than `max_tokens`."""
+        return self.max_tokens is not None and not torch.is_grad_enabled()
+
+    def _within_budget(self, path: ComputePath, batch: TokenBatch, readout: Readout[Result]) -> Result:
+        assert self.max_tokens is not None
+        splitter = BatchSplitter(batch, path) if "input_ids" in batch.inputs else None
+        held = "the model's whole output is asked for" if readout.needs_model_output else None
+        if name := "its input" if splitter is None else splitter.indivisible_input:
+            held = f"{name} cannot be divided by row"
+        passes = [] if splitter is None else splitter.planner.fewest(self.max_tokens)
+        if held and len(passes) != 1:
+            self.warn(f"A batch runs in one pass in spite of max_tokens_per_forward, because {held}.", True)
+        count = 1 if held else len(passes)
+        most = all_reduce_max(count, batch.device) if self._call.is_sharded else count
+        if splitter is None or count == 1:
+            result = self._run(path, batch, readout)
+        else:
+            result = readout.in_parts(batch, list(map(splitter.part, passes)), partial(self._run, path))
+        for _ in range(most - count):  # Other processes have more passes, in which this one must take part.
+            self._run(path, batch if splitter is None or held else splitter.part(passes[-1][:1]).batch, readout)
+        return result
+
+    def _run(self, path: ComputePath, batch: TokenBatch, readout: Readout[Result]) -> Result:
+        call, found = self._call, self._tested
+        if self.compiler is not None:
+            call = replace(
+                call, compiled=self.compiler.wrappers(unwrap_peft(self.model), found.mixers, found.tokenwise)
+            )
         if self._is_redirected and isinstance(self.model, ModelWrapper):
             call = replace(call, model=self.model.pretrained_model, forward=self.model.pretrained_model)
         with overriding(self, _is_running=True):
             return self._strategy(path)(call, batch, readout)
+
+    def _saving(self, path: ComputePath, batch: TokenBatch) -> int:
+        if path.strategy.caution >= Strategy.PADDED.caution:
+            return 0
+        mask = on_host(batch.attention_mask)
+        if not path.fast:
+            return mask.numel() - int(mask.sum())
+        return mask.numel() - sum(length - shared for shared, length in batch.packed(self.packing.pack).segments)
 
     def _strategy(self, path: ComputePath) -> Callable[..., Any]:
         if path.strategy in (Strategy.PADDED, Strategy.ROW_BY_ROW):

@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
+from ..host import on_host, to_device
+
 ABSENT = -100
 """The rank of a response that an example does not have. `Trainer` pads with the same value."""
 
@@ -25,9 +27,10 @@ class Comparisons(NamedTuple):
 
 def comparisons(ranks: Tensor) -> Comparisons:
     """List the comparisons in `ranks` [examples, K], where 0 is best. Tied and absent responses give none."""
+    device, ranks = ranks.device, on_host(ranks)
     present = ranks != ABSENT
     beats = (ranks[:, :, None] < ranks[:, None, :]) & present[:, :, None] & present[:, None, :]
-    return Comparisons(*beats.nonzero(as_tuple=True))
+    return Comparisons(*(to_device(each, device) for each in beats.nonzero(as_tuple=True)))
 
 
 def bradley_terry_loss(

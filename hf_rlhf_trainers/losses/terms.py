@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
+from ..host import select
+
 
 @dataclass(frozen=True)
 class Loss:
@@ -35,7 +37,7 @@ class Loss:
             raise ValueError("A metric cannot be called 'loss', which the trainer logs itself.")
         values = loss.values.where(mask, 0).sum(1) if loss.values.dim() > 1 else loss.values.where(mask.any(1), 0)
         metrics = {name: torch.as_tensor(each).detach() for name, each in loss.metrics.items()}
-        metrics = {name: each[mask] if each.shape == mask.shape else each for name, each in metrics.items()}
+        metrics = {name: select(each, mask) if each.shape == mask.shape else each for name, each in metrics.items()}
         return Loss(values, metrics, loss.terms)
 
     def by_denominator(self, counts: Mapping[str, Tensor]) -> dict[str, Tensor]:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from ..host import on_host, select
 from ..losses.preference import ABSENT, comparisons
 
 
@@ -19,7 +20,7 @@ class RankingTally:
         """Count a batch, given each response's score, rank and number of tokens, all [examples, K]."""
         scores, pairs = scores.detach().float(), comparisons(ranks)
         (chosen, rejected), (chosen_length, rejected_length) = pairs.sides(scores), pairs.sides(lengths)
-        rewards = scores[ranks != ABSENT]
+        rewards = select(scores, on_host(ranks) != ABSENT)
         summed = (chosen > rejected, chosen_length > rejected_length, chosen, rejected, torch.ones_like(chosen))
         spread = (torch.ones_like(rewards).sum(), rewards.mean(), rewards.var(correction=0))
         totals = torch.stack([*(values.float().sum() for values in summed), *spread, rewards.min(), rewards.max()])

@@ -16,7 +16,7 @@ from ..checkpoints.folder import SavedFolder
 from ..checkpoints.formats import VALUE_HEAD, find_head, find_ilql_heads
 from ..checkpoints.names import HEAD_NAME
 from ..distributed.sharding import without_weights
-from ..forward.hooks import evaluating
+from ..forward.modes import evaluating
 from ..forward.pad_token import separate_pad_token
 from ..introspection import Model, is_encoder_decoder, is_peft_model, sample_batch, unwrap_head, unwrap_peft
 from .heads.base import ModelWithHead

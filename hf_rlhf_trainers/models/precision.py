@@ -20,8 +20,12 @@ _SAMPLES = 1024
 
 def loading_dtype(frozen_base: bool, device: torch.device) -> torch.dtype:
     """fp32 for weights that train; bf16 for a frozen base on a GPU that has it."""
-    use_bf16 = frozen_base and device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-    return torch.bfloat16 if use_bf16 else torch.float32
+    return torch.bfloat16 if frozen_base and has_bf16(device) else torch.float32
+
+
+def has_bf16(device: torch.device) -> bool:
+    """Whether it is a GPU whose hardware computes in bf16."""
+    return device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
 
 
 def leave_fp16(model: nn.Module) -> None:

@@ -20,10 +20,13 @@ from ..data.ranking import Ranking
 from ..data.records import Content
 from ..data.rows import RowSource
 from ..errors import ScoreError
-from ..forward.hooks import evaluating, exclusively
+from ..forward.hooks import exclusively
+from ..forward.memory import advising_on_memory
+from ..forward.modes import evaluating
 from ..forward.paths import ComputePath
 from ..forward.readouts.scalar import row_scores, score_readout
 from ..forward.runner import ModelRunner
+from ..host import to_device
 from ..introspection import Model, context_length, row_limits
 from ..metrics.output_files import scores_row
 from .heads.base import ModelWithHead
@@ -35,6 +38,11 @@ from .quantization import is_quantized, keep_4bit_layout
 logger = logging.getLogger(__name__)
 
 _BATCHES_AT_A_TIME = 4  # Enough for rows to find neighbours, and few enough for results to come soon.
+_MEMORY_REMEDIES = (
+    "Set or lower max_tokens_per_forward, or lower batch_size. The scores stay the same.",
+    "Load the model in bfloat16, or in 4 bits.",
+    "Lower max_length, which cuts rows.",
+)
 
 
 class RewardScorer:
@@ -47,6 +55,7 @@ class RewardScorer:
         tokenizer: Its tokenizer.
         max_length: Longer inputs lose their start. By default the model's context.
         batch_size: The number of inputs in one forward pass.
+        max_tokens_per_forward: A batch that has more tokens runs in several passes.
         fast_path: Compute each distinct token once, where that is exact.
         normalize_reward: Whether to apply the mean and deviation in the model's config. By default as that says.
     """
@@ -60,6 +69,7 @@ class RewardScorer:
         batch_size: int = 16,
         fast_path: bool = True,
         normalize_reward: bool | None = None,
+        max_tokens_per_forward: int | None = None,
     ) -> None:
         if isinstance(model, ModelWithHead):
             model.check_gives_values()
@@ -67,12 +77,15 @@ class RewardScorer:
             raise ValueError(f"A reward model has one output, and this one has {model.config.num_labels}.")
         if batch_size < 1 or (max_length is not None and max_length < 2):
             raise ValueError(f"batch_size must be 1 or more and max_length 2 or more; got {batch_size}, {max_length}.")
+        if max_tokens_per_forward is not None and max_tokens_per_forward < 1:
+            raise ValueError(f"max_tokens_per_forward must be above 0; got {max_tokens_per_forward}.")
         self.model, self.tokenizer, self.batch_size = model, tokenizer, batch_size
         self.max_length = max_length or context_length(model, tokenizer)
         self.normalize_reward = normalize_reward
         self._normalization()
         keep_4bit_layout(model)  # So that it scores as it did in training.
         self._runner = ModelRunner(model, score_readout(model, tokenizer))
+        self._runner.max_tokens = max_tokens_per_forward
         with exclusively(model):
             self.compute_path: ComputePath = self._runner.test_model(model.device, enabled=fast_path)
         if self.compute_path.notice:
@@ -89,6 +102,7 @@ class RewardScorer:
         batch_size: int = 16,
         fast_path: bool = True,
         normalize_reward: bool | None = None,
+        max_tokens_per_forward: int | None = None,
         **model_options: Any,
     ) -> "RewardScorer":
         """Load a full model or an adapter, in our format or another library's. One without a trained head is an error.
@@ -97,7 +111,7 @@ class RewardScorer:
             name: A saved folder or a Hub name.
             base_model: For an adapter, where its base is, if not where it was during training.
             device: By default the GPU, if there is one.
-            max_length: By default what the model was trained with. This and the next three are the constructor's.
+            max_length: By default what the model was trained with. This and the next four are the constructor's.
             **model_options: Passed to `from_pretrained` of the model. `dtype` and quantisation default to those that
                 it was trained with.
         """
@@ -113,6 +127,7 @@ class RewardScorer:
             raise ValueError(f"{name} holds no tokenizer. Save one there, or call RewardScorer(model, tokenizer).")
         max_length = metadata.max_length if max_length is None else max_length
         settings: dict[str, Any] = {"batch_size": batch_size, "fast_path": fast_path}
+        settings["max_tokens_per_forward"] = max_tokens_per_forward
         return cls(model, tokenizer, max_length=max_length, normalize_reward=normalize_reward, **settings)
 
     def __call__(self, inputs: Iterable[Content]) -> list[float]:
@@ -133,11 +148,11 @@ class RewardScorer:
         # Neighbours share a prefix on the fast path, and a length on the padded one.
         order = sorted(range(len(ids)), key=lambda row: ids[row] if self.compute_path.fast else [len(ids[row])])
         collate, scores = PairwiseDataCollator(self.tokenizer), torch.empty(len(ids))
-        with exclusively(self.model), evaluating(self.model):
+        with exclusively(self.model), evaluating(self.model), advising_on_memory(lambda: _MEMORY_REMEDIES):
             for start in range(0, len(order), self.batch_size):
                 chosen = order[start : start + self.batch_size]
                 batch = collate([{"input_ids": ids[row]} for row in chosen])
-                inputs = {name: batch[name].to(self.model.device) for name in ("input_ids", "attention_mask")}
+                inputs = {name: to_device(batch[name], self.model.device) for name in ("input_ids", "attention_mask")}
                 scores[chosen] = row_scores(self._runner, TokenBatch(inputs)).cpu()
         return self._normalization()(scores).tolist()
 

@@ -17,6 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..host import to_device
 from .packed_batch import PackedBatch
 
 _SHORTEST_CALL = 2  # A layer takes a single token for decoding, whose kernels have no backward pass.
@@ -76,9 +77,9 @@ def plan_branches(packed: PackedBatch, least_saving: int | None = None) -> Branc
             places[run.tokens] = start + row * width + np.arange(len(run.tokens))
         tokens = np.stack([np.pad(run.tokens, (0, width - len(run.tokens)), mode="edge") for run in members])
         parents = [locations[run.parent] for run in members if run.parent is not None]
-        calls.append(Call(torch.from_numpy(tokens).to(device), parents))
+        calls.append(Call(to_device(torch.from_numpy(tokens), device), parents))
         start += tokens.size
-    return Branches(calls, torch.from_numpy(places).to(device))
+    return Branches(calls, to_device(torch.from_numpy(places), device))
 
 
 def _runs(packed: PackedBatch, least_saving: int) -> list[_Run]:

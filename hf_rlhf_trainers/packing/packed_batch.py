@@ -17,6 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..host import on_host, to_device
 from .token_index import TokenIndex
 
 
@@ -46,9 +47,7 @@ class PackedBatch:
 
     def __init__(self, input_ids: Tensor, attention_mask: Tensor, share_prefixes: bool = True) -> None:
         self._device = input_ids.device
-        # One copy to the host, however many rows there are.
-        ids, mask = torch.stack([input_ids.long(), attention_mask.long()]).cpu().numpy()
-        mask = mask != 0
+        ids, mask = on_host(input_ids).long().numpy(), on_host(attention_mask).bool().numpy()
         if not mask.any():
             raise ValueError("The batch has no tokens: its attention_mask is zero everywhere.")
         rows = [row[real] for row, real in zip(ids, mask, strict=True)]
@@ -60,7 +59,7 @@ class PackedBatch:
         size, previous, path = 0, rows[0][:0], np.arange(0)
         for row in order:
             tokens = rows[row]
-            shared = _common_prefix(previous, tokens) if share_prefixes else 0
+            shared = common_prefix(previous, tokens) if share_prefixes else 0
             added = len(tokens) - shared
             path = np.concatenate([path[:shared], np.arange(size, size + added)])
             token_index[row, mask[row]] = path
@@ -74,7 +73,7 @@ class PackedBatch:
         self.input_ids = self._tensor(packed_ids[None])
         self.position_ids = self._tensor(np.concatenate([np.arange(*segment) for segment in self.segments])[None])
         self.multiplicity = self._tensor(np.bincount(token_index[mask])[None])
-        self.token_index = self._tensor(token_index)
+        self.token_index, self._real_tokens = self._tensor(token_index), torch.from_numpy(token_index[mask])
 
     # A `RingSlice` holds only some of the N tokens. These say the same of a batch that holds them all.
 
@@ -83,7 +82,7 @@ class PackedBatch:
         return values
 
     def held(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
-        """Which of the indices `tokens` are held here, and where."""
+        """Which of the indices `tokens`, which are on the host, are held here, and where."""
         return torch.ones_like(tokens, dtype=torch.bool), tokens
 
     def joined(self, values: Tensor) -> Tensor:
@@ -125,11 +124,16 @@ class PackedBatch:
         places = [number * longest + np.arange(*segment) for number, segment in enumerate(self.segments)]
         return TokenIndex(self._tensor(rows), self._tensor(np.concatenate(places)))
 
+    def index_in(self, places: Tensor) -> TokenIndex:
+        """For padded rows that hold the batch's real tokens, in order, where `places` [rows, width] is true."""
+        return TokenIndex.of(self._real_tokens, places, self.input_ids.shape[1])
+
     def _tensor(self, array: np.ndarray) -> Tensor:
-        return torch.from_numpy(array).to(self._device)
+        return to_device(torch.from_numpy(array), self._device)
 
 
-def _common_prefix(first: np.ndarray, second: np.ndarray) -> int:
+def common_prefix(first: np.ndarray, second: np.ndarray) -> int:
+    """How many tokens two rows have in common at their start."""
     length = min(len(first), len(second))
     differences = np.flatnonzero(first[:length] != second[:length])
     return int(differences[0]) if len(differences) else length

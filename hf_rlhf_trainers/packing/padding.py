@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..host import on_host, to_device
+
 
 def at_last_token(values: Tensor, mask: Tensor) -> Tensor:
     """Pick from `values` [rows, width] at the last position where `mask` [rows, width] is true."""
@@ -15,7 +17,9 @@ def at_last_token(values: Tensor, mask: Tensor) -> Tensor:
 
 def padding_last(values: Tensor, mask: Tensor) -> Tensor:
     """Move each row's real entries of `values` [rows, width] to its start; [rows, the longest row's length]."""
-    return values.gather(1, (~mask).byte().argsort(dim=1, stable=True)[:, : int(mask.sum(1).max())])
+    mask = on_host(mask)
+    order = (~mask).byte().argsort(dim=1, stable=True)[:, : int(mask.sum(1).max())]
+    return values.gather(1, to_device(order, values.device))
 
 
 def in_place_of(mask: Tensor, values: Tensor) -> Tensor:

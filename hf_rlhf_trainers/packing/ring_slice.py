@@ -15,6 +15,7 @@ from torch import Tensor, distributed
 from torch.autograd.function import once_differentiable
 from torch.nn.functional import pad
 
+from ..host import on_host, to_device
 from .packed_batch import PackedBatch
 
 _WINDOW_TILE = 1024  # Queries under one explicit mask.
@@ -44,8 +45,8 @@ class RingSlice(PackedBatch):
         self.group, self.rank, self.ranks = group, distributed.get_rank(group), distributed.get_world_size(group)
         self.size = self.input_ids.shape[1]
         self._check_same_batch()
-        self.input_ids = self.part(self.input_ids, filler=int(self.input_ids[0, 0]))
-        self.position_ids = self.part(self.position_ids, filler=int(self.position_ids.max()))
+        self.input_ids = self.part(self.input_ids, filler=int(on_host(self.input_ids)[0, 0]))
+        self.position_ids = self.part(self.position_ids, filler=int(on_host(self.position_ids).max()))
         self.multiplicity = self.part(self.multiplicity)
         self._blocks: dict[tuple[int, int | None], list[Block]] = {}
 
@@ -108,8 +109,10 @@ class RingSlice(PackedBatch):
             yield block(queries, keys[:diagonal], None)
 
     def _check_same_batch(self) -> None:
-        content = (tensor.cpu().numpy().tobytes() for tensor in (self.input_ids, self.position_ids, self.token_index))
-        checksums = _Gather.apply(torch.tensor(zlib.crc32(b"".join(content)), device=self._device), self.group)
+        content = (
+            on_host(tensor).numpy().tobytes() for tensor in (self.input_ids, self.position_ids, self.token_index)
+        )
+        checksums = _Gather.apply(to_device(torch.tensor(zlib.crc32(b"".join(content))), self._device), self.group)
         if (checksums != checksums[0]).any():
             raise ValueError("The ranks of a ring must be given the same batch, and these were given different ones.")
 

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from ..host import on_host, to_device
+
 
 @dataclass(frozen=True)
 class TokenIndex:
@@ -23,9 +25,12 @@ class TokenIndex:
     @classmethod
     def of(cls, tokens: Tensor, attention_mask: Tensor, count: int) -> "TokenIndex":
         """From which of `count` tokens each true place of `attention_mask` [rows, width] holds, row after row."""
-        real = attention_mask.flatten().nonzero()[:, 0]
+        device, tokens, mask = attention_mask.device, on_host(tokens), on_host(attention_mask)
+        real = mask.flatten().nonzero()[:, 0]
         places = tokens.new_zeros(count).scatter_reduce(0, tokens, real, "amin", include_self=False)
-        return cls(tokens.new_zeros(attention_mask.shape).masked_scatter(attention_mask, tokens), places)
+        return cls(
+            to_device(tokens.new_zeros(mask.shape).masked_scatter(mask, tokens), device), to_device(places, device)
+        )
 
     @property
     def saves(self) -> bool:

@@ -28,6 +28,8 @@ class BaseArguments(TrainingArguments):
     max_length: int | None = option(None, "The most tokens in a row. By default the model's context.")
     max_length_strategy: str = option("truncate", "What to do with a longer row.", choices=MAX_LENGTH_STRATEGIES)
     fast_path: bool = option(True, "Compute each distinct token once, where that is exact.")
+    max_tokens_per_forward: int | None = option(None, "Run batches in passes of at most this many tokens.")
+    activation_offloading: bool = option(False, "Keep activations in the host's memory until the backward pass.")
     dataset_num_proc: int | None = option(None, "The number of processes that tokenise a dataset.")
     eval_split: float | None = option(None, "The share or number of training rows to hold out for evaluation.")
     columns: dict | str | None = option(None, "Other names for columns, as in prompt=question,completion=answer.")

@@ -3,7 +3,7 @@
 import inspect
 import logging
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
 from functools import partial
 from os import PathLike
@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar, cast
 
 import torch
-from accelerate.utils import recursively_apply, send_to_device
+from accelerate.utils import recursively_apply
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, IterableDataset, Sampler
@@ -27,12 +27,15 @@ from ..data.preprocess import EncodedStream
 from ..data.rows import Rows
 from ..distributed.context import ParallelContext
 from ..errors import naming_failed_write
-from ..forward.hooks import overriding, without_dropout
+from ..forward.hooks import overriding
+from ..forward.memory import advising_on_memory, offloading_activations
+from ..forward.modes import sparing_train, without_dropout
 from ..forward.paths import ComputePath, Strategy
 from ..forward.readouts.base import Readout
 from ..forward.readouts.language import LogProbs
 from ..forward.router_loss import router_loss_coefficient
 from ..forward.runner import DIRECT_CALL, ModelRunner
+from ..host import fetch, to_device
 from ..introspection import Model, check_reentrant_checkpointing, forward_parameters, is_encoder_decoder, with_valid_ids
 from ..losses.terms import Loss
 from ..metrics.output_files import PREDICTIONS_NAME, write_predictions
@@ -45,8 +48,10 @@ from ..models.options import AdapterConfig
 from ..models.precision import check_finite
 from ..models.processor_files import share_template
 from ..models.towers import tower_names
+from ..module_tree import forget_tree
 from ..wrapper import ModelWrapper
 from .arguments import BaseArguments, own_value
+from .components.batch_transfer import on_device, take_batches
 from .components.checkpointer import Checkpointer, CheckpointPart, stream_position
 from .components.critic import Critic, GivenModel
 from .components.data_kinds import SFTPipeline
@@ -56,7 +61,10 @@ from .components.model_saver import ModelSaver
 from .components.model_setup import ModelKind, ModelSource, Policy, PolicyKind, prepare_model, tokenizer_of
 from .components.pipeline import DataPipeline, Sources, Split, rows_of
 from .components.reference import Reference
-from .validation import complete_arguments, refuse_options
+from .components.speed_options import Compilation, apply_liger, check_precision, memory_remedies
+from .components.throughput import Throughput, flops_per_token
+from .components.token_budget import EXAMPLES, PASSES, ExampleCarrier, TokenBudget, with_passes
+from .validation import check_ranges, complete_arguments, refuse_options
 
 logger = logging.getLogger(__name__)
 
@@ -181,6 +189,10 @@ class BaseTrainer(Trainer, Generic[Batch, Outputs]):
         ring_size = own_value(args, "ring_attention_size")
         self.parallel = ParallelContext(args, 1 if ring_size is None else ring_size)
         self.critic: Critic | None = None
+        self.throughput, self._until_prepared = Throughput(self.parallel), ExitStack()
+        budget = args.max_tokens_per_forward
+        check_ranges(args, positive=["max_tokens_per_forward"])
+        self.token_budget = None if budget is None else TokenBudget(budget, self.parallel)
 
         self.configure_method()
         refuse_options(args, name, self.compute_loss_func, self.supported_options)
@@ -215,6 +227,9 @@ class BaseTrainer(Trainer, Generic[Batch, Outputs]):
         """The constructor's last step, when there are a model, an accelerator and tokenised datasets."""
         self._place_auxiliary_models()
         self.data_pipeline.groups_branches = not self.uses_model_loss  # A batch may go to the model as it is.
+        if self.token_budget is not None:
+            methods = ("compute_loss", "training_step", "get_batch_samples", "get_train_dataloader")
+            self.token_budget.check(list(filter(self._overrides, methods)))
         self.model_accepts_loss_kwargs &= self.uses_model_loss  # Or a subclass's plain mean would not be averaged.
         if isinstance(self.runner.readout, LogProbs):
             name = type(self).__name__
@@ -271,14 +286,17 @@ class BaseTrainer(Trainer, Generic[Batch, Outputs]):
 
     def fallback_reason(self) -> str | None:
         """Why this run's settings rule out any change to the model's passes, or None."""
-        compiles = self.accelerator.state.dynamo_plugin.backend != "NO"
         reasons = {
             "DataParallel divides batches by row (use `accelerate launch` instead)": self.args.n_gpu > 1,
-            "torch_compile would recompile for every packed batch": compiles,
-            "use_liger_kernel replaces the model's forward pass": self.args.use_liger_kernel,
+            "compute_loss reads Liger's own loss": self.args.use_liger_kernel and self.bypasses_loss,
             "parallelism_config divides the model or its rows": self.parallel.splits_model_or_rows,
         }
-        return next((reason for reason, applies in reasons.items() if applies), None)
+        compiling = self._compilation.fallback_reason(self.model, self.args.fast_path and not self.bypasses_loss)
+        return next((reason for reason, applies in reasons.items() if applies), compiling)
+
+    def collate_examples(self, examples: list[Any]) -> Inputs:
+        """A training batch of these examples, for `max_tokens_per_forward`."""
+        return self.data_pipeline.collator_for("train")(examples)
 
     def read_batch(self, inputs: Mapping[str, Any]) -> Batch:
         """The collator's batch as the record that `loss` and `denominators` get."""
@@ -330,7 +348,9 @@ class BaseTrainer(Trainer, Generic[Batch, Outputs]):
             # Only a sharded model needs its wrapper; without it the test involves no other process.
             runner.wrapped, device = model if backend else self.model, next(self.model.parameters()).device
             device = self.args.device if backend or device.type == "meta" else device
-            runner.test_model(device, self.fallback_reason(), self.args.fast_path)
+            runner.test_model(device, reason := self.fallback_reason(), self.args.fast_path)
+            runner.compiler = self._compilation.compiler(is_whole=reason is not None)
+            runner.max_tokens = None if self.token_budget is None else self.token_budget.max_tokens
             if ring is not None:
                 runner.enter_ring(ring)
         # Outside the loops a script may compute a loss in one process.
@@ -379,7 +399,7 @@ class BaseTrainer(Trainer, Generic[Batch, Outputs]):
 
     def normalize_loss(self, total: Tensor, count: Tensor, step_count: Tensor | int | None) -> Tensor:
         """What `compute_loss` returns for `count` terms that sum to `total`, in a step with `step_count` of them."""
-        divisor = torch.as_tensor(count if step_count is None else step_count, device=total.device)
+        divisor = to_device(torch.as_tensor(count if step_count is None else step_count), total.device)
         divisor = torch.where(divisor != 0, divisor, 1)
         if step_count is None:
             return total / divisor
@@ -422,9 +442,11 @@ class BaseTrainer(Trainer, Generic[Batch, Outputs]):
         self._resumed = None if checkpoint is None else SavedFolder(checkpoint)
         if self.model_init is None:
             self._match_checkpoint(self.model)
+        # `Trainer.train` would install its own noise, and Liger's loss, if it saw them asked for.
+        noise = overriding(self, _noise_alpha=self.neftune_noise_alpha, neftune_noise_alpha=None)
+        self._until_prepared.enter_context(overriding(self.args, use_liger_kernel=False))
         try:
-            # `Trainer.train` would install its own noise if it saw its attribute set.
-            with overriding(self, _noise_alpha=self.neftune_noise_alpha, neftune_noise_alpha=None):
+            with self._until_prepared, noise, self._advising_on_memory(is_training=True):
                 output = super().train(checkpoint, *args, **kwargs)
         finally:
             self._frozen_weights.release(self.model)
@@ -441,6 +463,7 @@ class BaseTrainer(Trainer, Generic[Batch, Outputs]):
         """Create the accelerator, and have it treat a ring as it would one process."""
         super().create_accelerator_and_postprocess()
         self.parallel.attach(self.accelerator)
+        self._compilation = Compilation(self.accelerator)
         gather = self.accelerator.gather_for_metrics
         self.gather_function = partial(gather, use_gather_object=self.args.eval_use_gather_object)
 
@@ -457,7 +480,15 @@ class BaseTrainer(Trainer, Generic[Batch, Outputs]):
 
     def floating_point_ops(self, inputs: Inputs) -> int:
         """This process's share of a batch's operations."""
-        return super().floating_point_ops(inputs) // self.parallel.ring_size
+        tokens = inputs.get(getattr(self.model, "main_input_name", "input_ids"))
+        return 0 if tokens is None else tokens.numel() * flops_per_token(self.model) // self.parallel.ring_size
+
+    def compute_loss_context_manager(self) -> ExitStack:
+        """As in `Trainer`, with `activation_offloading`."""
+        stack = super().compute_loss_context_manager()
+        if self.args.activation_offloading:
+            stack.enter_context(offloading_activations())
+        return stack
 
     def set_initial_training_values(self, args: TrainingArguments, dataloader: DataLoader) -> Any:
         """As in `Trainer`."""
@@ -469,33 +500,38 @@ class BaseTrainer(Trainer, Generic[Batch, Outputs]):
         self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device
     ) -> tuple[list[Inputs], Tensor | int | None]:
         """The batches of one optimizer step, and the first of its `denominators`. Any others go into each batch."""
-        batches, count = super().get_batch_samples(epoch_iterator, num_batches, device)
-        if batches and len(names := list(self.denominators(self.read_batch(batches[0])))) > 1:
-            counts = [self.denominators(self.read_batch(batch)) for batch in batches]
-            totals = {name: self.parallel.step_total([each[name] for each in counts], device) for name in names[1:]}
-            batches = [{**batch, **{_STEP_TOTAL + name: totals[name] for name in totals}} for batch in batches]
-        return batches, count
+        if not self._is_evaluating:
+            self.throughput.start()
+        taken = take_batches(epoch_iterator, num_batches, self.accelerator, device)
+        carried = [batch.pop(EXAMPLES) for batch in taken if self.token_budget is not None and EXAMPLES in batch]
+        batches, count = super().get_batch_samples(iter(taken), num_batches, device)
+        names = list(self.denominators(self.read_batch(batches[0]))) if batches else []
+        counts = [self.denominators(self.read_batch(batch)) for batch in batches if names[1:]]
+        totals = {
+            _STEP_TOTAL + name: self.parallel.step_total([each[name] for each in counts], device) for name in names[1:]
+        }
+        if self.token_budget is None or not carried:
+            return [{**batch, **totals} for batch in batches] if totals else batches, count
+        if count is None or not (names or self.compute_loss_func):
+            raise ValueError("max_tokens_per_forward needs a loss that is a mean over a step, and this model's is not.")
+        runner = self.runner_for(self.model_wrapped)
+        passes = self.token_budget.passes(carried, self.collate_examples, runner, share_prefixes=not self._noise_alpha)
+        return with_passes(batches, [each | totals for each in passes]), count
 
     def training_step(self, model: nn.Module, inputs: Inputs, num_items_in_batch: Tensor | int | None = None) -> Tensor:
         """Take a stock step. Noise is added and dropout removed only within it, so none is left after a failure."""
-        self._frozen_weights.check_batch(self.model, inputs)
-        with ExitStack() as stack:
-            if self._overrides("compute_loss"):
-                stack.enter_context(self.runner_for(model).watching())
-            if self._noise_alpha:
-                stack.enter_context(neftune(self.model, self._noise_alpha))
-            if isinstance(self.model_kind, PolicyKind):  # Dropout would make the policy differ from itself.
-                stack.enter_context(without_dropout(self.model))
-            stack.enter_context(self.divergence_guard.guarding_backward())
-            loss = super().training_step(model, inputs, num_items_in_batch)
-        self.divergence_guard.add_batch(loss)
-        return loss
+        if self.token_budget is None or PASSES not in inputs:
+            return self._train_on(model, inputs, num_items_in_batch)
+        step = partial(self._train_on, model, num_items_in_batch=num_items_in_batch)
+        with overriding(self.runner, max_tokens=None):  # These passes are divided already, for the reference too.
+            return self.token_budget.accumulate(model, inputs[PASSES].items, step)
 
     def compute_loss(
         self, model: nn.Module, inputs: Inputs, return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Any:
         """The batch's share of the step's `loss`. With `return_outputs`, also what `forward_batch` gives."""
         self.runner_for(model)
+        fetch(inputs.values())
         batch = self.read_batch({name: value for name, value in inputs.items() if not name.startswith(_STEP_TOTAL)})
         (loss, outputs), counts = self.forward_batch(batch), self.denominators(batch)
         sums = loss.by_denominator(counts)
@@ -510,7 +546,7 @@ class BaseTrainer(Trainer, Generic[Batch, Outputs]):
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         """Log as `Trainer` does, adding the metrics since the last log, and leaving skipped steps out of the loss."""
         if "loss" in logs:
-            logs.update(self.metric_tracker.read(self.accelerator.gather, self.args.device))
+            logs.update(self.metric_tracker.read(self.accelerator.gather, self.args.device) | self.throughput.read())
         self.divergence_guard.correct(logs)
         super().log(logs, start_time)
 
@@ -524,7 +560,9 @@ class BaseTrainer(Trainer, Generic[Batch, Outputs]):
     ) -> EvalLoopOutput:
         """Run the stock loop and add what `summarize` gives. The metrics of `compute_metrics` keep their names."""
         self.eval_records = EvalRecords()
-        with overriding(self, _is_evaluating=True):
+        self.throughput.stop()
+        compiling = self._compilation.preparing(is_whole=self.fallback_reason() is not None)
+        with overriding(self, _is_evaluating=True), compiling, self._advising_on_memory(is_training=False):
             settings = (prediction_loss_only, ignore_keys, metric_key_prefix)
             output = super().evaluation_loop(dataloader, description, *settings)
         records, metrics = self.eval_records.records, cast(dict[str, float], output.metrics)
@@ -614,7 +652,8 @@ class BaseTrainer(Trainer, Generic[Batch, Outputs]):
         split: Split = "train" if is_training else "test" if description == "test" else "eval"
         data, dataset = self.data_pipeline, self.prepare_dataset(dataset, split)
         sampler_fn = None if data.needs_every_row(split) else sampler_fn
-        collating = overriding(self, data_collator=data.collator_for(split))
+        collator, is_regrouped = data.collator_for(split), is_training and self.is_in_train and self.token_budget
+        collating = overriding(self, data_collator=ExampleCarrier(collator) if is_regrouped else collator)
         with data.loader_settings(dataset, split, self.accelerator) as dataset, collating:
             return super()._get_dataloader(dataset, description, batch_size, sampler_fn, is_training, dataloader_key)
 
@@ -637,11 +676,11 @@ class BaseTrainer(Trainer, Generic[Batch, Outputs]):
         return super()._get_train_sampler(self.data_pipeline.as_samplers_see(dataset))
 
     def _prepare_inputs(self, inputs: Inputs) -> Inputs:
-        prepared = super()._prepare_inputs(inputs)
+        prepared = super()._prepare_inputs(inputs := on_device(inputs, self.args.device))
         # `Trainer` casts every float to DeepSpeed's dtype, also those that only the loss reads, such as advantages.
         if self.is_deepspeed_enabled and not self.uses_model_loss:
             for name in inputs.keys() - forward_parameters(self.model):
-                prepared[name] = send_to_device(inputs[name], self.args.device)
+                prepared[name] = inputs[name]
         return prepared
 
     def _get_num_items_in_batch(self, batch_samples: list[Inputs], device: torch.device) -> Tensor | int | None:
@@ -668,7 +707,13 @@ class BaseTrainer(Trainer, Generic[Batch, Outputs]):
     ) -> tuple[nn.Module, DataLoader]:
         model, data, frozen = self.model, self.data_pipeline, self._frozen_weights
         self.metric_tracker, self._unloaded_random_state = MetricTracker(), resume_from_checkpoint
+        self.throughput = Throughput(self.parallel)
+        self._until_prepared.close()
         self._place_auxiliary_models()  # `model_init` makes new ones.
+        is_left_alone = self.fallback_reason() is not None
+        if self.args.use_liger_kernel:
+            apply_liger(model, self.args, keeps_our_loss=not is_left_alone)
+            self._runner = None  # It may have tested the model without those layers.
         if isinstance(self.model_kind, PolicyKind):
             frozen.check_policy(model)
         for part in self._checkpointer.parts:
@@ -677,9 +722,11 @@ class BaseTrainer(Trainer, Generic[Batch, Outputs]):
         if resume_from_checkpoint is not None and self.is_deepspeed_enabled:
             self._restore(resume_from_checkpoint)  # `Trainer` asks only DeepSpeed, which has no frozen reference.
 
-        with self._saver.allowing_absent_base(model):
+        with self._saver.allowing_absent_base(model), self._compilation.preparing(is_left_alone):
             prepared = super()._prepare_for_training(max_steps, train_dataloader, resume_from_checkpoint)
 
+        forget_tree(self.model)  # A backend may have sharded it, and `train` may now have more to do.
+        check_precision(self.model, self.accelerator, self.warning_once)
         check_reentrant_checkpointing(self.model)
         if not self.is_deepspeed_enabled:
             frozen.check_updates(cast(Optimizer, self.optimizer))
@@ -697,6 +744,7 @@ class BaseTrainer(Trainer, Generic[Batch, Outputs]):
         return str(self._checkpointer.staging or super()._get_output_dir(trial))
 
     def _save_checkpoint(self, model: nn.Module, trial: Any) -> None:
+        self.throughput.stop()
         if reason := next(filter(None, (part.reason_not_to_save() for part in self._checkpointer.parts)), None):
             self.warning_once(f"Step {self.state.global_step} gets no checkpoint, because {reason}.")
             return
@@ -751,9 +799,28 @@ class BaseTrainer(Trainer, Generic[Batch, Outputs]):
     # This class's own.
 
     def _overrides(self, method: str) -> bool:
-        """Whether a class from outside this package has written the method."""
+        """Whether a class from outside this package and transformers has written the method."""
         owner = next(each for each in type(self).__mro__ if method in vars(each))
-        return not owner.__module__.startswith(f"{__package__}.")
+        return not owner.__module__.startswith((f"{__package__}.", "transformers."))
+
+    def _train_on(self, model: nn.Module, inputs: Inputs, num_items_in_batch: Tensor | int | None) -> Tensor:
+        self._frozen_weights.check_batch(self.model, inputs)
+        counted, saved = dict(inputs), self.runner.saved_tokens  # An override may take inputs out.
+        with ExitStack() as stack:
+            if self._overrides("compute_loss"):
+                stack.enter_context(self.runner_for(model).watching())
+            if self._noise_alpha:
+                stack.enter_context(neftune(self.model, self._noise_alpha))
+            is_policy = isinstance(self.model_kind, PolicyKind)  # Dropout would make it differ from itself.
+            stack.enter_context((without_dropout if is_policy else sparing_train)(self.model))
+            stack.enter_context(self.divergence_guard.guarding_backward())
+            loss = super().training_step(model, inputs, num_items_in_batch)
+        self.divergence_guard.add_batch(loss)
+        self.throughput.add(counted, self.runner.saved_tokens - saved)
+        return loss
+
+    def _advising_on_memory(self, is_training: bool) -> AbstractContextManager[None]:
+        return advising_on_memory(lambda: memory_remedies(self.model, self.args, is_training))
 
     def _update_components(self) -> None:
         """A script may have replaced these since."""

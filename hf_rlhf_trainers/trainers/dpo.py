@@ -7,6 +7,7 @@ from accelerate.utils import tqdm
 from torch import Tensor
 
 from ..data.batches import PreferenceBatch, TokenBatch, by_example
+from ..host import on_host, select, to_device
 from ..losses.preference import PAIRWISE_LOSSES, PairwiseOptions, Responses, comparisons
 from ..losses.terms import Loss
 from ..metrics.records import EvalRecord
@@ -53,7 +54,7 @@ class DPOTrainer(PreferenceTrainer[PreferenceOutputs]):
         options = PairwiseOptions(args.beta, batch.margin, smoothing, args.simpo_gamma)
         values = torch.stack([weight * loss.function(chosen, rejected, options) for loss, weight in self._losses])
 
-        log_probs, lengths = by_example(outputs.log_probs, ranks), by_example(outputs.lengths, ranks)
+        log_probs, lengths = by_example(outputs.log_probs, ranks), by_example(on_host(outputs.lengths), ranks)
         nll = -torch.where(ranks == 0, log_probs, 0).sum(1)
         terms = {"chosen_tokens": self._sft_weight * nll} if self._sft_weight else {}
         return Loss(values.sum(0), _likelihoods(log_probs, lengths, ranks), terms)
@@ -117,10 +118,14 @@ class DPOTrainer(PreferenceTrainer[PreferenceOutputs]):
 
 
 def _likelihoods(log_probs: Tensor, lengths: Tensor, ranks: Tensor) -> dict[str, Tensor]:
-    """What the logs show means of, from [examples, K] each. `sft_loss` has an entry for each token."""
-    log_probs, tokens = log_probs.detach(), lengths[ranks == 0]
+    """What the logs show means of, from [examples, K] each, with `lengths` on the host.
+
+    `sft_loss` has an entry for each token.
+    """
+    log_probs, is_best = log_probs.detach(), on_host(ranks) == 0
+    tokens = to_device(lengths[is_best], log_probs.device)
     chosen, rejected = comparisons(ranks).sides(log_probs)
-    sft_loss = (-log_probs[ranks == 0] / tokens).repeat_interleave(tokens)
+    sft_loss = (-select(log_probs, is_best) / tokens).repeat_interleave(tokens, output_size=int(lengths[is_best].sum()))
     return {"chosen_log_prob": chosen, "rejected_log_prob": rejected, "sft_loss": sft_loss}
 
 

@@ -4,6 +4,7 @@ from torch import Tensor
 
 from ..data.options import check_choice
 from ..forward.readouts.language import TokenOutputs
+from ..host import on_host, select
 from ..losses.advantages import group_advantages
 from ..losses.policy import clipped_policy_loss, kl_estimate, update_metrics
 from ..losses.terms import Loss
@@ -59,7 +60,8 @@ class GRPOTrainer(OnlineTrainer):
             weights = weights / policy.loss_mask.sum(1, keepdim=True)
         elif args.loss_type == "dr_grpo":
             weights = weights / args.max_completion_length
-        return Loss(weights * loss, {name: values[weights > 0] for name, values in metrics.items()})
+        counts = on_host(batch.loss_mask if batch.weights is None else batch.weights) > 0
+        return Loss(weights * loss, {name: select(values, counts) for name, values in metrics.items()})
 
     def denominators(self, batch: RolloutBatch, /) -> dict[str, Tensor]:
         is_per_token = self.args.loss_type == "dapo"

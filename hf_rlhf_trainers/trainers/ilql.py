@@ -12,6 +12,7 @@ from ..data.batches import TOKEN_INPUTS, TokenBatch
 from ..distributed.collectives import all_reduce_max
 from ..distributed.sharding import has_shards
 from ..forward.readouts.language import TokenOutputs
+from ..host import select
 from ..kernels.cross_entropy import IGNORE_INDEX
 from ..kernels.vocabulary import token_scores
 from ..losses.advantages import at_last_action
@@ -54,11 +55,12 @@ class ILQLTrainer(SFTTrainer):
         qs = torch.stack([head(states, tokens) for head in heads.q_heads]).to(device)
         q_log_probs = [token_scores(states, head, tokens, sized_for=sized_for)[0] for head in heads.q_heads]
         rewards = at_last_action(batch.columns["reward"], mask)
+        q_loss = q_learning_loss(policy.by_row(qs), policy.by_row(values), rewards, mask, args.gamma)
         losses = {
-            "q_loss": q_learning_loss(policy.by_row(qs), policy.by_row(values), rewards, mask, args.gamma)[mask],
+            "q_loss": select(q_loss, mask),
             "v_loss": expectile_loss(values, target_q, args.tau),
             "cql_loss": conservative_loss(torch.stack(q_log_probs).to(device)),
-            "awac_loss": advantage_weighted_loss(policy.logprobs[mask], target_q, values, args.awac_beta),
+            "awac_loss": advantage_weighted_loss(select(policy.logprobs, mask), target_q, values, args.awac_beta),
         }
         weights = (1.0, 1.0, args.cql_coef, args.awac_coef)
         total = torch.stack([weight * loss for weight, loss in zip(weights, losses.values(), strict=True)]).sum(0)

@@ -17,7 +17,7 @@ from ..kernels.cross_entropy import IGNORE_INDEX
 from ..metrics.records import EvalRecord
 from ..models.loading import VALUE_HEAD_CLASSES
 from ..models.options import AdapterConfig
-from ..rollouts.buffer import read_episodes
+from ..rollouts.buffer import read_episodes, select_episodes
 from ..rollouts.engines.base import RolloutEngine
 from ..rollouts.engines.local import LocalEngine
 from ..rollouts.rewards import Rewards
@@ -31,6 +31,7 @@ from .components.data_kinds import PromptPipeline
 from .components.episodes import EpisodeSampler
 from .components.model_setup import ModelKind, ModelSource, PolicyKind
 from .components.rollout_manager import RolloutManager
+from .components.token_budget import EXAMPLES, Carried
 from .validation import check_ranges
 
 
@@ -161,6 +162,9 @@ class OnlineTrainer(BaseTrainer[RolloutBatch, TokenOutputs]):
     def read_batch(self, inputs: Mapping[str, Any]) -> RolloutBatch:
         return read_episodes(inputs, is_encoder_decoder(self.model), self.loss_columns)
 
+    def collate_examples(self, examples: list[int]) -> Inputs:
+        return select_episodes(self.rollout_manager.tensors, examples, is_encoder_decoder(self.model))
+
     def get_train_dataloader(self) -> DataLoader:
         """A loader of plans, each of which `get_batch_samples` turns into a batch of episodes."""
         if self.train_dataset is None:
@@ -183,6 +187,7 @@ class OnlineTrainer(BaseTrainer[RolloutBatch, TokenOutputs]):
         """The batches of one optimizer step, and their first denominator. The rollout is made first if it is due."""
         manager, encoder_decoder, batches = self.rollout_manager, is_encoder_decoder(self.model), []
         plans, group_size = list(islice(epoch_iterator, num_batches)), self.rollout_shape.group_size
+        self.throughput.start()
         self.restore_random_state()  # Reward functions may draw from it.
         for plan in plans:
             if plan.starts_rollout:
@@ -191,7 +196,8 @@ class OnlineTrainer(BaseTrainer[RolloutBatch, TokenOutputs]):
                 with self.compute_loss_context_manager():
                     episodes = manager.sample(plan.prompts, group_size, self.state.global_step, sampler)
                 manager.store(episodes, encoder_decoder, self.loss_columns, self.advantages)
-            batches.append(manager.batch(plan, encoder_decoder))
+            examples = {} if self.token_budget is None else {EXAMPLES: Carried(plan.episodes)}
+            batches.append(manager.batch(plan, encoder_decoder) | examples)
         self.metric_tracker.add({name: torch.tensor(value) for name, value in manager.metrics.items()})
         return super().get_batch_samples(iter(batches), len(batches), device)
 

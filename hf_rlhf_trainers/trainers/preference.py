@@ -11,6 +11,7 @@ from ..data.batches import TOKEN_INPUTS, PreferenceBatch, by_example, split_colu
 from ..data.branches import BRANCH_COUNTS
 from ..data.ranking import CUT_COLUMN
 from ..forward.readouts.language import LogProbs
+from ..host import via_host
 from ..introspection import is_encoder_decoder
 from ..losses.preference import ABSENT
 from ..losses.terms import Loss
@@ -65,7 +66,7 @@ class PreferenceTrainer(BaseTrainer[PreferenceBatch, Scores]):
             raise ValueError("include_for_metrics cannot hold 'inputs': a batch has several rows for each example.")
 
     def denominators(self, batch: PreferenceBatch, /) -> dict[str, Tensor]:
-        return {"comparisons": batch.comparisons.example.bincount(minlength=len(batch.ranks))}
+        return {"comparisons": batch.comparison_counts}
 
     def score(self, batch: PreferenceBatch) -> Scores:
         """Run the model. The result has each response's score as `logits` [rows, 1], and is what `loss` gets."""
@@ -109,7 +110,8 @@ class PreferenceTrainer(BaseTrainer[PreferenceBatch, Scores]):
         if self.model.training:
             lengths = by_example(self._uncut_lengths(batch), ranks)
             self.metric_tracker.ranking.add(by_example(outputs["logits"][:, 0], ranks), ranks, lengths)
-        loss = Loss.checked(self.loss(batch, outputs), torch.ones_like(batch.comparisons.example[:, None]).bool())
+        each_comparison = via_host(lambda example: example[:, None] >= 0, batch.comparisons.example)
+        loss = Loss.checked(self.loss(batch, outputs), each_comparison)
         values = loss.values if self.compute_loss_func is None else torch.zeros_like(loss.values)
         sums = values.new_zeros(len(ranks)).index_add(0, batch.comparisons.example, values)
         return Loss(sums, loss.metrics, loss.terms), outputs

@@ -63,7 +63,9 @@ class RewardTrainer(PreferenceTrainer[SequenceClassifierOutput]):
     def score(self, batch: PreferenceBatch) -> SequenceClassifierOutput:
         """The raw scores as `logits` [rows, 1], from one forward pass."""
         accepted = {"input_ids", "attention_mask", *forward_parameters(self.model)}
-        tokens = TokenBatch({name: value for name, value in batch.inputs.items() if name in accepted})
+        tokens = TokenBatch(
+            {name: value for name, value in batch.inputs.items() if name in accepted}, groups=batch.owners
+        )
         return SequenceClassifierOutput(logits=row_scores(self.runner, tokens)[:, None])
 
     def forward_batch(self, batch: PreferenceBatch) -> tuple[Loss, SequenceClassifierOutput]:

@@ -20,6 +20,7 @@ from ..data.processors.sft import SOURCE_COLUMN, Source
 from ..forward.hooks import overriding
 from ..forward.readouts.base import Readout
 from ..forward.readouts.language import CrossEntropy, TokenOutputs
+from ..host import fetch
 from ..introspection import is_encoder_decoder, is_language_model, with_valid_ids
 from ..kernels.cross_entropy import IGNORE_INDEX, row_nll
 from ..losses.terms import Loss
@@ -114,6 +115,7 @@ class SFTTrainer(BaseTrainer[TokenBatch, TokenOutputs], Seq2SeqTrainer):
         """The loss of a padded batch. With `return_outputs`, also the model's output, with all its logits."""
         if not self.uses_model_loss:
             return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
+        fetch(inputs.values())
         runner, batch = self.runner_for(model), self.read_batch(with_valid_ids(self.model, inputs))
         if counts := self.denominators(batch):
             # Outside a step it is the model's own mean, as `Trainer` would return.
@@ -213,7 +215,8 @@ class SFTTrainer(BaseTrainer[TokenBatch, TokenOutputs], Seq2SeqTrainer):
             stock_keys = getattr(self.model.config, "keys_to_ignore_at_inference", ["past_key_values", "cache"])
             ignore_keys = [*stock_keys, "value"]
         result: StepResult
-        if loss_only and not self.args.use_liger_kernel and self.denominators(self.read_batch(inputs)):
+        has_ligers_loss = self.args.use_liger_kernel and self.bypasses_loss
+        if loss_only and not has_ligers_loss and self.denominators(self.read_batch(inputs)):
             with torch.no_grad(), self.compute_loss_context_manager():  # The stock step would ask for all the logits.
                 _, items = self.get_batch_samples(iter([inputs]), 1, self.args.device)
                 result = self.compute_loss(model, dict(inputs), num_items_in_batch=items).detach(), None, None

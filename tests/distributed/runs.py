@@ -61,6 +61,7 @@ class Run:
     settings: dict = field(default_factory=dict)
     backend_options: dict = field(default_factory=dict)
     ring: int = 1
+    budget: int | None = None
     fast: bool = True
     whole_batches: bool = False
     gives_reference: bool = False
@@ -102,6 +103,7 @@ class Run:
         args = backends.arguments(
             backend, arguments_class, self.backend_options, **settings | own_settings | self.settings
         )
+        args.max_tokens_per_forward = None if backend is None else self.budget
         model, options = f"{self.folder}/{source}", {"train_dataset": rows, "eval_dataset": self.held_out}
         if self.task in ("ppo", "grpo"):
             options["reward_funcs"] = [online.letters, f"{self.folder}/judge"]
@@ -213,6 +215,8 @@ def comparable_logs(trainer):
         "_time",
         "flos",
         "epoch",
+        "tokens_saved",
+        "memory_gb",
         *(["eval_loss"] if isinstance(trainer, SFTTrainer) else []),
     )
     logs = [

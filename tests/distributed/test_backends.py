@@ -59,8 +59,14 @@ NOT_FOR_FSDP = [
     Run("sft", "value_head", kind="t5", fast=False),
     Run("reward", "reward_model", kind="bert", fast=False),
 ]
+BUDGETS = [Run("grpo", budget=30), Run("reward", budget=40), Run("sft", budget=40), Run("dpo", budget=40)]
 OWN = {
-    "ddp": [Run("reward", "value_head", settings={"ddp_find_unused_parameters": False}), HARD_FOR_SHARDS[-1]],
+    "ddp": [
+        Run("reward", "value_head", settings={"ddp_find_unused_parameters": False}),
+        HARD_FOR_SHARDS[-1],
+        BUDGETS[0],
+    ],
+    "zero2": [BUDGETS[1]],
     "zero3": [
         *HARD_FOR_SHARDS,
         Run("reward", "reward_model", backend_options={"stage3_gather_16bit_weights_on_model_save": False}),
@@ -112,7 +118,7 @@ MORE_WITHOUT_CRITIC = [
 EACH_METHOD = [Run("ppo", "value_head"), Run("ilql", "ilql_heads"), Run("dpo", adapter={}), Run("grpo")]
 REMAINING_FORMS = [run for run in REINFORCEMENT + WITHOUT_CRITIC if run not in EACH_METHOD]
 # Each rank's rows branch in their own way, so its recurrent layers are called more or less often than another's.
-BEYOND_PACKING = [Run("dpo", kind="qwen3_5_text", settings=CHECKPOINTING), Run("reward", kind="bloom")]
+BEYOND_PACKING = [Run("dpo", kind="qwen3_5_text", settings=CHECKPOINTING), Run("reward", kind="bloom", budget=50)]
 MORE_BEYOND_PACKING = [
     Run("reward", "reward_model", {}, kind="qwen3_5_text"),
     Run("grpo", kind="qwen3_5_text"),
@@ -191,6 +197,13 @@ def test_ppo_and_ilql_in_every_form_equal_one_process(backend):
     seq2seq = [Run("ppo", "critic", kind="t5", fast=False), Run("ilql", "ilql_heads", kind="t5", fast=False)]
     runs = [*(REINFORCEMENT if backend == "fsdp2" else []), *(seq2seq if backend != "fsdp2" else [])]
     check_runs(backend, [*runs, *MORE_REINFORCEMENT])
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("backend", ["ddp", "zero2", "zero3", "fsdp2"])
+def test_a_token_budget_on_two_ranks_equals_whole_batches_in_one_process(backend):
+    others = [Run("ppo", "critic", budget=30), Run("ilql", "ilql_heads", budget=40), Run("sft", ring=2, budget=40)]
+    check_runs(backend, [*BUDGETS, *others, Run("dpo", settings=PRECOMPUTED, budget=40)])
 
 
 @pytest.mark.exhaustive

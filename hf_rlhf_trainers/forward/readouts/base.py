@@ -1,10 +1,10 @@
 """What every readout can do, and the passes that it is given to do it with."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -13,13 +13,14 @@ from torch.nn.functional import pad
 from ...data.batches import TokenBatch, decoder_mask, token_mask
 from ...distributed.collectives import all_reduce_max
 from ...distributed.sharding import has_shards
+from ...host import on_host, to_device, via_host
 from ...introspection import Model, decoder_start, first_position, forward_parameters, virtual_tokens
 from ...kernels.vocabulary import LogitRule
 from ...packing.packed_batch import PackedBatch
 from ...packing.padding import padding_last
-from ...packing.token_index import TokenIndex
 from ..attention import AttentionBackend, packed_inputs
 from ..patching import HeadPatch, LayerPatches, Wrapper
+from ..splitting import Part
 
 if TYPE_CHECKING:
     from ..probe import Probe
@@ -34,7 +35,9 @@ class ModelCall:
     Attributes:
         forward: Calls it through whatever DDP, DeepSpeed or FSDP put around it.
         in_lockstep: Whether other processes run the model too, and so must call its modules as often as this one.
+        is_sharded: Whether it is `in_lockstep` and takes weights from those processes.
         logits: The model's rule, if its logits can be formed at labels alone.
+        compiled: The wrappers that `torch_compile` asks for.
         pads_right: Whether `forward` saves work only on rows that are padded on the right.
         shares_prefixes: Whether `forward` computes the same for rows that start alike.
     """
@@ -42,27 +45,32 @@ class ModelCall:
     model: Model
     forward: Callable[..., Any]
     in_lockstep: bool = False
+    is_sharded: bool = False
     logits: LogitRule | None = None
+    compiled: Mapping[nn.Module, Wrapper] = field(default_factory=dict)
     pads_right: bool = False
     shares_prefixes: bool = False
 
     def for_any_process(self, holds: bool, device: torch.device) -> bool:
         """Whether that `holds` here or elsewhere, if all processes must call the model's modules alike."""
-        return bool(all_reduce_max(holds, device)) if self.in_lockstep and has_shards(self.model) else holds
+        return bool(all_reduce_max(holds, device)) if self.is_sharded else holds
 
     def sized_for(self, module: nn.Module, tokens: int, device: torch.device) -> int:
         """The number of tokens to chunk for, such that every process calls a sharded `module` equally often."""
-        return all_reduce_max(tokens, device) if self.in_lockstep and has_shards(module) else tokens
+        return all_reduce_max(tokens, device) if self.is_sharded and has_shards(module) else tokens
 
     def right_padded(self, batch: TokenBatch, pad_id: int = 0) -> dict[str, object]:
         """The model's inputs with all padding on the right, where positions start at 0 for every architecture."""
-        mask, given = batch.attention_mask, batch.inputs.get("attention_mask")
-        inputs: dict[str, object] = {"input_ids": batch.input_ids.masked_fill(~mask, pad_id), **batch.extra_inputs}
-        inputs["attention_mask"] = mask.long() if given is not None and given.shape == mask.shape else given
+        mask, given = on_host(batch.attention_mask), batch.inputs.get("attention_mask")
+        own = {"input_ids": on_host(batch.input_ids).masked_fill(~mask, pad_id)}
+        own |= {"attention_mask": mask.long()} if given is not None and given.shape == mask.shape else {}
+        inputs: dict[str, object] = {"attention_mask": given, **batch.extra_inputs}
         for name, value in inputs.items():
-            if isinstance(value, Tensor) and value.shape == mask.shape and not name.startswith("decoder_"):
+            is_other = name in own or name.startswith("decoder_")
+            if isinstance(value, Tensor) and value.shape == mask.shape and not is_other:
                 inputs[name] = padding_last(value, mask)
-        return inputs | self.without_cache
+        moved = {name: to_device(padding_last(value, mask), batch.device) for name, value in own.items()}
+        return inputs | moved | self.without_cache
 
     @property
     def without_cache(self) -> dict[str, object]:
@@ -73,7 +81,7 @@ class ModelCall:
     def left_padded_positions(self, batch: TokenBatch) -> dict[str, Tensor]:
         """Count positions from each row's first token, as `generate` and the fast path do."""
         counts_from_zero = "position_ids" in forward_parameters(self.model) and first_position(self.model) == 0
-        if batch.encoder_decoder or not counts_from_zero or batch.attention_mask[:, 0].all():
+        if batch.encoder_decoder or not counts_from_zero or on_host(batch.attention_mask)[:, 0].all():
             return {}
         return {"position_ids": (batch.attention_mask.cumsum(1) - 1).clamp(min=0)}
 
@@ -97,7 +105,8 @@ class PackedPass:
         model, length = self.call.model, self.tokens.input_ids.shape[1]
         inputs = {**packed_inputs(model, self.tokens, self.attention), **self.more_inputs, **keywords}
         with self.tokens.drawing(), nullcontext() if head is None else head.applied(model, length):
-            return LayerPatches(model, self.wrappers, packs=True).call(self.call.forward, **inputs)
+            patches = LayerPatches(model, self.wrappers, packs=True, compiled=self.call.compiled)
+            return patches.call(self.call.forward, **inputs)
 
 
 class PaddedPass:
@@ -109,7 +118,7 @@ class PaddedPass:
         if batch.encoder_decoder:
             ids, mask, places = batch.labels, decoder_mask(batch.inputs), decoder_mask(batch.inputs)
         self.tokens = PackedBatch(ids, mask, call.shares_prefixes)
-        self._index = TokenIndex.of(self.tokens.token_index[mask], places, self.tokens.input_ids.shape[1])
+        self._index = self.tokens.index_in(places)
 
     def distinct(self, states: Tensor) -> Tensor:
         """[1, N, ...] from `states` as the model has them. Prompt tuning puts its own tokens in front."""
@@ -142,6 +151,10 @@ class Readout(ABC, Generic[Result]):
         """Run the batch as the model itself would."""
         raise NotImplementedError(f"{type(self).__name__} needs a packed pass.")
 
+    def in_parts(self, batch: TokenBatch, parts: Sequence[Part], run: Callable[[TokenBatch, Self], Result]) -> Result:
+        """`run` the `parts` of a batch without gradient, and give the result of the whole."""
+        raise NotImplementedError(f"{type(self).__name__} needs the whole batch.")
+
     def sample(self, model: Model, batch: TokenBatch) -> TokenBatch:
         """The batch to test the model with, given the usual one."""
         return batch
@@ -167,7 +180,13 @@ class Readout(ABC, Generic[Result]):
         return f"the batch holds {', '.join(extras)}" if extras else None
 
 
+def in_order(pieces: Sequence[Tensor], places: Sequence[Sequence[int]]) -> Tensor:
+    """One tensor from `pieces` of it, given the `places` of each piece's entries."""
+    order = torch.tensor([place for each in places for place in each]).argsort()
+    return torch.cat(list(pieces)).index_select(0, to_device(order, pieces[0].device))
+
+
 def decoder_inputs(model: Model, labels: Tensor) -> Tensor:
     """[rows, 1 + length] an encoder-decoder's start token, and then its `labels`, with its pad token for -100."""
     pad_id = getattr(model.config, "pad_token_id", None) or 0
-    return pad(labels.masked_fill(labels < 0, pad_id), (1, 0), value=decoder_start(model))
+    return via_host(lambda ids: pad(ids.masked_fill(ids < 0, pad_id), (1, 0), value=decoder_start(model)), labels)

@@ -1,10 +1,10 @@
 """What is read from a language model's vocabulary projection, which runs only where a label is."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +12,8 @@ from transformers.trainer_pt_utils import LabelSmoother
 from transformers.utils import ModelOutput
 
 from ...data.batches import TokenBatch, decoder_mask
+from ...data.branches import cut
+from ...host import on_host, select, spread, to_device, via_host
 from ...introspection import Model, is_language_model, text_config, unwrap_peft, virtual_tokens
 from ...kernels.cross_entropy import IGNORE_INDEX, row_nll
 from ...kernels.vocabulary import Head, LinearHead, LogitRule, summed_cross_entropy, token_scores
@@ -22,7 +24,8 @@ from ..hooks import last_hidden_state
 from ..patching import HeadPatch
 from ..probe import Probe
 from ..router_loss import packed_router_loss
-from .base import ModelCall, PackedPass, PaddedPass, Readout, Result, decoder_inputs
+from ..splitting import Part
+from .base import ModelCall, PackedPass, PaddedPass, Readout, Result, decoder_inputs, in_order
 
 _TINY, _HUGE = 2.0**-20, 2.0**40  # Logits that show a scale and a soft cap.
 _NOT_FOR_TILES = ("shift_labels", "logits_to_keep", "decoder_inputs_embeds")
@@ -51,7 +54,7 @@ class TokenOutputs:
 
     def by_row(self, values: Tensor) -> Tensor:
         """`values` [..., n] as [..., rows, the most tokens], like `logprobs`."""
-        return _by_row(values, self.loss_mask)
+        return spread(values, self.loss_mask)
 
 
 class SummedLoss(NamedTuple):
@@ -110,7 +113,9 @@ class _LanguageReadout(Readout[Result]):
             return None
         is_regular = batch.inputs.get("labels") is not None and not batch.irregularity
         # A learnt prompt's last token predicts a row's first label.
-        is_regular = is_regular and not (virtual_tokens(call.model) and (batch.labels[:, 0] != IGNORE_INDEX).any())
+        is_regular = is_regular and not (
+            virtual_tokens(call.model) and (on_host(batch.labels)[:, 0] != IGNORE_INDEX).any()
+        )
         is_regular = is_regular and batch.extra_inputs.keys().isdisjoint(_NOT_FOR_TILES)
         if call.for_any_process(not is_regular, batch.device):
             return None
@@ -123,7 +128,7 @@ class _LanguageReadout(Readout[Result]):
         if batch.encoder_decoder:
             inputs.setdefault("decoder_input_ids", decoder_inputs(call.model, batch.labels)[:, :-1])
         if batch.encoder_decoder and call.pads_right:  # Without labels, nothing else says where its padding is.
-            inputs.setdefault("decoder_attention_mask", decoder_mask(batch.inputs).long())
+            inputs.setdefault("decoder_attention_mask", via_host(Tensor.long, decoder_mask(batch.inputs)))
         return PaddedPass(call, batch, inputs)
 
 
@@ -148,8 +153,8 @@ class LogProbs(_LanguageReadout[TokenOutputs]):
             raise ValueError("A loss on log-probabilities reads `labels`, so leave `shift_labels` out of the batch.")
 
     def from_tokens(self, packed: PackedPass | PaddedPass, batch: TokenBatch) -> TokenOutputs:
-        model, places = packed.call.model, packed.tokens.token_index[batch.has_target]
-        head, token_ids = _projection(model), batch.targets[batch.has_target]
+        model, places = packed.call.model, select(packed.tokens.token_index, batch.has_target)
+        head, token_ids = _projection(model), select(batch.targets, batch.has_target)
         tiling, rule = _Tiling(packed.call, len(places), batch.device), packed.call.logits or LogitRule()
 
         def labelled(states: Tensor) -> Tensor:
@@ -168,7 +173,11 @@ class LogProbs(_LanguageReadout[TokenOutputs]):
     def from_padded(self, call: ModelCall, batch: TokenBatch) -> TokenOutputs:
         if (tiled := self._tiled_pass(call, batch, moves_padding=True)) is not None:
             return self.from_tokens(tiled, batch)
-        inputs, places, token_ids = call.right_padded(batch), batch.has_target, batch.targets[batch.has_target]
+        inputs, places, token_ids = (
+            call.right_padded(batch),
+            on_host(batch.has_target),
+            select(batch.targets, batch.has_target),
+        )
         if batch.encoder_decoder:
             inputs.setdefault("decoder_input_ids", decoder_inputs(call.model, batch.labels)[:, :-1])
         else:
@@ -176,8 +185,18 @@ class LogProbs(_LanguageReadout[TokenOutputs]):
         with last_hidden_state(unwrap_peft(call.model)) as read_states:
             logits = call.forward(**inputs, return_dict=True).logits
         # Prompt tuning puts its own tokens in front.
-        logits, states = (each[:, -places.shape[1] :][places.to(each.device)] for each in (logits, read_states()))
+        logits, states = (select(each[:, -places.shape[1] :], places) for each in (logits, read_states()))
         return _token_outputs(batch, self._scores(logits, torch.clone, token_ids), token_ids, states)
+
+    def in_parts(
+        self, batch: TokenBatch, parts: Sequence[Part], run: Callable[[TokenBatch, Self], TokenOutputs]
+    ) -> TokenOutputs:
+        outputs, counts = [run(part.batch, self) for part in parts], on_host(batch.target_counts).tolist()
+        tokens = cut(range(sum(counts)), counts)
+        places = [[token for example in part.examples for token in tokens[example]] for part in parts]
+        scores = [select(torch.stack([each.logprobs, each.entropy], -1), each.loss_mask) for each in outputs]
+        states = in_order([each.hidden_states for each in outputs], places)
+        return _token_outputs(batch, in_order(scores, places).T, select(batch.targets, batch.has_target), states)
 
     @property
     def _scores(self) -> Callable[..., Tensor]:
@@ -201,34 +220,35 @@ class CrossEntropy(_LanguageReadout[SummedLoss]):
 
     def fallback_reason(self, batch: TokenBatch) -> str | None:
         reason = super().fallback_reason(batch)
-        if reason is None and batch.encoder_decoder and not batch.attention_mask[:, 0].all():
+        if reason is None and batch.encoder_decoder and not on_host(batch.attention_mask)[:, 0].all():
             return "the encoder's input is padded on the left"  # Its positions count that padding, in `generate` too.
         return reason
 
     def from_tokens(self, packed: PackedPass | PaddedPass, batch: TokenBatch) -> SummedLoss:
         model, tokens, rule = packed.call.model, packed.tokens, packed.call.logits or LogitRule()
-        rows, columns = batch.has_target.nonzero(as_tuple=True)
+        rows, columns = on_host(batch.has_target).nonzero(as_tuple=True)
         # Rows that share a token and its label share that projection too.
-        keys = tokens.token_index[rows, columns] << 32 | batch.targets[rows, columns]
+        keys = on_host(tokens.token_index)[rows, columns] << 32 | on_host(batch.targets)[rows, columns]
         keys, label_to_key, counts = keys.unique(return_inverse=True, return_counts=True)
         is_held, places = tokens.held(keys >> 32)
         targets, counts = (keys & 0xFFFFFFFF)[is_held], counts[is_held]
-        token_nll, head = torch.zeros(len(keys), device=batch.device), _projection(model)
+        head, held_nll = _projection(model), []
         smoothing = 0.0 if self.label_smoother is None else self.label_smoother.epsilon
         tiling = _Tiling(packed.call, len(targets), batch.device)
 
         def summed_loss(states: Tensor) -> Tensor:
-            states = states.squeeze(0).index_select(0, places.to(states.device))
-            given = (states, tiling.head, targets.to(states.device), counts.to(states.device))
+            states = states.squeeze(0).index_select(0, to_device(places, states.device))
+            given = (states, tiling.head, to_device(targets, states.device), to_device(counts, states.device))
             total, nll = summed_cross_entropy(*given, rule=rule, label_smoothing=smoothing, sized_for=tiling.sized_for)
-            token_nll[is_held] = nll.to(batch.device)
+            held_nll.append(nll.to(batch.device))
             return total
 
         def read(total: Tensor, output: ModelOutput) -> dict[str, Tensor]:
             return {"total": total.to(batch.device), "router_loss": _router_loss(model, output, batch.device, tokens)}
 
         output = packed.run(HeadPatch(head, summed_loss, read))
-        by_row = token_nll.new_zeros(len(batch.labels)).index_add_(0, rows, tokens.summed(token_nll)[label_to_key])
+        label_nll = tokens.summed(spread(held_nll[0], is_held))[to_device(label_to_key, batch.device)]
+        by_row = label_nll.new_zeros(len(batch.labels)).index_add_(0, to_device(rows, batch.device), label_nll)
         router_loss = torch.zeros_like(output["router_loss"]) if smoothing else output["router_loss"]
         return SummedLoss(tokens.summed(output["total"]), router_loss, by_row)
 
@@ -249,6 +269,20 @@ class CrossEntropy(_LanguageReadout[SummedLoss]):
             mean = output["loss"] if isinstance(output, Mapping) else output[0]
         count = count.to(mean.device)
         return SummedLoss(torch.where(count > 0, mean, 0) * count, torch.zeros_like(mean), output=output)
+
+    def in_parts(
+        self, batch: TokenBatch, parts: Sequence[Part], run: Callable[[TokenBatch, Self], SummedLoss]
+    ) -> SummedLoss:
+        def summed(part: TokenBatch) -> tuple[Tensor, Tensor, Tensor]:
+            total, router_loss, nll, output = run(part, replace(self, count=None))
+            if nll is None:
+                assert output is not None
+                nll = row_nll(output["logits"][:, -part.labels.shape[1] :], part.targets)
+            return total, router_loss, nll
+
+        totals, router_losses, nll = zip(*(summed(part.batch) for part in parts), strict=True)
+        by_row = in_order(nll, [part.rows for part in parts])
+        return SummedLoss(torch.stack(totals).sum(), torch.stack(router_losses).mean(), by_row)
 
     def check_head(self, probe: Probe) -> None:
         (rule, output), batch = self._measure_head(probe), probe.batch
@@ -287,12 +321,8 @@ class _Tiling:
 
 
 def _token_outputs(batch: TokenBatch, scores: Tensor, token_ids: Tensor, states: Tensor) -> TokenOutputs:
-    logprobs, entropy = _by_row(scores.to(batch.device), batch.loss_mask)
+    logprobs, entropy = spread(scores.to(batch.device), batch.loss_mask)
     return TokenOutputs(batch.loss_mask, logprobs, entropy, token_ids, states)
-
-
-def _by_row(values: Tensor, mask: Tensor) -> Tensor:
-    return values.new_zeros(*values.shape[:-1], *mask.shape).masked_scatter(mask.to(values.device), values)
 
 
 def _projection(model: Model) -> Any:

@@ -1,23 +1,27 @@
 """What is read from a head with one output: a score for each row, or a value for each token."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Self
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import pad
 from transformers import PreTrainedTokenizerBase
 
 from ...data.batches import TokenBatch, decoder_mask
+from ...host import on_host
 from ...introspection import Model, check_token_ids, is_encoder_decoder, is_language_model, unwrap_peft, virtual_tokens
 from ...packing.padding import at_last_token, in_place_of, padding_last
 from ...wrapper import ModelWrapper
-from ..hooks import evaluating
+from ..modes import evaluating
 from ..pad_token import PadKeeper
 from ..patching import HeadPatch
 from ..probe import Probe
 from ..runner import ModelRunner
+from ..splitting import Part
 from ..strategies.padded import padded, row_by_row
-from .base import ModelCall, PackedPass, Readout, decoder_inputs
+from .base import ModelCall, PackedPass, Readout, decoder_inputs, in_order
 
 
 @dataclass(frozen=True)
@@ -28,11 +32,17 @@ class _ScoreReadout(Readout[Tensor]):
     needs_model_output: bool = False
 
     def accept(self, model: Model, batch: TokenBatch) -> None:
-        if not batch.attention_mask.any(1).all():
+        input_ids, mask = on_host(batch.input_ids), on_host(batch.attention_mask)
+        if not mask.any(1).all():
             raise ValueError("A row of the batch has no tokens, so it has no score.")
-        check_token_ids(model, batch.input_ids[batch.attention_mask])
+        check_token_ids(model, input_ids[mask])
         if self.pad_keeper is not None:
-            self.pad_keeper.see(at_last_token(batch.input_ids, batch.attention_mask).tolist())
+            self.pad_keeper.see(at_last_token(input_ids, mask).tolist())
+
+    def in_parts(self, batch: TokenBatch, parts: Sequence[Part], run: Callable[[TokenBatch, Self], Tensor]) -> Tensor:
+        results, width = [run(part.batch, self) for part in parts], valued_tokens(batch).shape[1]
+        results = [pad(each, (0, width - each.shape[1])) if each.dim() == 2 else each for each in results]
+        return in_order(results, [part.rows for part in parts])
 
     def sample(self, model: Model, batch: TokenBatch) -> TokenBatch:
         input_ids, mask = batch.input_ids, batch.inputs["attention_mask"]

@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_map_only
 from transformers.cache_utils import Cache, LinearAttentionLayer
 
 from ...distributed.collectives import all_reduce_max
-from ...distributed.sharding import has_shards
+from ...module_tree import all_modules
 from ...packing.branches import Branches, Call, plan_branches
 from ...packing.packed_batch import PackedBatch
 from ..patching import LayerPatches, Wrapper, patch_children
@@ -53,12 +53,12 @@ def mixer_wrappers(
     if not mixers:
         return {}
     branches = plan_branches(packed, least_saving)
-    if call.in_lockstep and has_shards(call.model):
+    if call.is_sharded:
         branches = branches.with_calls(all_reduce_max(len(branches.calls), packed.input_ids.device))
     wrappers: dict[nn.Module, Wrapper] = {}
-    for module in call.model.modules():
+    for module in all_modules(call.model):
         stand_in = vars(module).get("forward")  # A reference's frozen layer may be running in its place.
-        for layer in stand_in.modules() if isinstance(stand_in, nn.Module) else [module]:
+        for layer in all_modules(stand_in) if isinstance(stand_in, nn.Module) else [module]:
             if (mixer := mixers.get(type(layer).__name__)) is not None and mixer.branching is not None:
                 wrappers[layer] = partial(_in_branches, layer, mixer.branching, branches)
             elif mixer is not None:

@@ -32,6 +32,6 @@ class Packed:
     least_saving: int | None = None
 
     def __call__(self, call: ModelCall, batch: TokenBatch, readout: Readout[Result]) -> Result:
-        tokens = self.pack(batch.input_ids, batch.attention_mask, batch.share_prefixes)
+        tokens = batch.packed(self.pack)
         wrappers = mixer_wrappers(call, tokens, self.mixers, self.least_saving)
         return readout.from_tokens(PackedPass(call, tokens, self.attention, wrappers, self.more_inputs(tokens)), batch)

@@ -14,7 +14,9 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from ...data.batches import TokenBatch, decoder_mask, token_mask
+from ...host import on_host, to_device
 from ...introspection import is_encoder_decoder, unwrap_peft
+from ...module_tree import once_per_tree
 from ...packing.packed_batch import PackedBatch
 from ...packing.token_index import TokenIndex
 from ..patching import LayerPatches, Wrapper
@@ -50,13 +52,15 @@ class SharedProjections:
     def _forward(self, call: ModelCall, shares: bool, /, **inputs: Any) -> Any:
         model, masks = unwrap_peft(call.model), (token_mask(inputs), decoder_mask(inputs))
         # Padding in front of a token might reach it.
-        has_gaps = any((mask[:, 1:] & ~mask[:, :-1]).any() for mask in masks[: 1 + is_encoder_decoder(model)])
+        has_gaps = any(
+            (mask[:, 1:] & ~mask[:, :-1]).any() for mask in map(on_host, masks[: 1 + is_encoder_decoder(model)])
+        )
         if call.for_any_process(has_gaps, masks[0].device):
             return call.forward(**inputs)
         wrappers: dict[nn.Module, Wrapper]
         if shares and self.is_causal:
             packed = PackedBatch(inputs["input_ids"], masks[0])
-            indexes = [TokenIndex.of(packed.token_index[masks[0]], masks[0], packed.input_ids.shape[1])]
+            indexes = [packed.index_in(masks[0])]
             mixers = mixer_wrappers(call, packed, self.mixers, self.least_saving)
             wrappers = {layer: partial(_on_packed_states, indexes[0], each) for layer, each in mixers.items()}
         else:
@@ -64,7 +68,7 @@ class SharedProjections:
         wrappers |= tokenwise_wrappers(model, self.modules, indexes)
         if has_experts(model) and not is_encoder_decoder(model) and indexes[0].saves:
             wrappers[model.base_model] = partial(_with_padded_routing, indexes[0])
-        return LayerPatches(call.model, wrappers).call(call.forward, **inputs)
+        return LayerPatches(call.model, wrappers, compiled=call.compiled).call(call.forward, **inputs)
 
 
 class Streams(NamedTuple):
@@ -77,10 +81,11 @@ class Streams(NamedTuple):
 def unpadded_streams(model: nn.Module, inputs: Mapping[str, Any], shares_rows: bool) -> Streams:
     """A model's real tokens. An encoder-decoder has its encoder's distinct rows, all its rows, and its decoder's."""
     mask = token_mask(inputs)
-    rows = inputs["input_ids"].masked_fill(~mask, -1).tolist() if shares_rows else [[row] for row in range(len(mask))]
+    ids, real = on_host(inputs["input_ids"]), on_host(mask)
+    rows = ids.masked_fill(~real, -1).tolist() if shares_rows else [[row] for row in range(len(mask))]
     firsts, copies = distinct_rows(rows)
-    distinct = _unpadded(mask[firsts])
-    every_row = TokenIndex.of(distinct.tokens[copies][mask], mask, len(distinct.places))
+    distinct = _unpadded(to_device(real[firsts], mask.device))
+    every_row = TokenIndex.of(on_host(distinct.tokens)[copies][real], mask, len(distinct.places))
     if not is_encoder_decoder(model):
         return Streams([every_row], {})
     indexes, encoder = [distinct, every_row, _unpadded(decoder_mask(inputs))], unwrap_peft(model).get_encoder()
@@ -96,21 +101,31 @@ def distinct_rows(rows: Sequence[Sequence[int]]) -> tuple[Tensor, Tensor]:
 
 def pick_rows(rows: Tensor, among: int, value: Tensor, dim: int = 0) -> Tensor:
     """Those `rows` of `value`, if its dimension `dim` has that many to pick `among`."""
-    return value.index_select(dim, rows.to(value.device)) if value.shape[dim : dim + 1] == (among,) else value
+    return value.index_select(dim, to_device(rows, value.device)) if value.shape[dim : dim + 1] == (among,) else value
 
 
 def drops_apart(model: nn.Module, tokenwise: Mapping[str, Signature]) -> bool:
     """Whether dropout outside the token-wise modules makes the copies of a token differ."""
-    pending: list[tuple[str, nn.Module]] = [("", unwrap_peft(model))]
+    inner = unwrap_peft(model)
+    rates = (
+        (inner if module is None else module, name) for module, name in _dropout_rates(inner, frozenset(tokenwise))
+    )
+    return any(module.training and getattr(module, name) for module, name in rates)
+
+
+@once_per_tree
+def _dropout_rates(model: nn.Module, outside: frozenset[str]) -> list[tuple[nn.Module | None, str]]:
+    """The attributes that hold a rate, in all modules but those named and below them. None stands for the model."""
+    rates: list[tuple[nn.Module | None, str]] = []
+    pending = [("", model)]
     while pending:
         prefix, module = pending.pop()
-        rates = [getattr(module, "p", 0.0)] if "Dropout" in type(module).__name__ else []
-        rates += [rate for name, rate in vars(module).items() if "drop" in name and isinstance(rate, float)]
-        if module.training and any(rates):
-            return True
+        names = ["p"] if "Dropout" in type(module).__name__ and hasattr(module, "p") else []
+        names += [name for name, rate in vars(module).items() if "drop" in name and isinstance(rate, float)]
+        rates += [(module if prefix else None, name) for name in names]
         children = ((prefix + name, child) for name, child in module.named_children())
-        pending += [(f"{name}.", child) for name, child in children if name not in tokenwise]
-    return False
+        pending += [(f"{name}.", child) for name, child in children if name not in outside]
+    return rates
 
 
 def _on_distinct_rows(firsts: Tensor, copies: Tensor, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -133,5 +148,5 @@ def _with_padded_routing(index: TokenIndex, forward: Callable[..., Any], /, *arg
 
 
 def _unpadded(mask: Tensor) -> TokenIndex:
-    count = int(mask.sum())
-    return TokenIndex.of(torch.arange(count, device=mask.device), mask, count)
+    count = int(on_host(mask).sum())
+    return TokenIndex.of(torch.arange(count), mask, count)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from ...introspection import has_matrices
+from ...module_tree import named_submodules
 from ...packing.token_index import TokenIndex
 from ..hooks import patch_forward
 from ..patching import Wrapper
@@ -39,7 +40,8 @@ def tokenwise_wrappers(
     root: nn.Module, signatures: Mapping[str, Signature], indexes: Sequence[TokenIndex]
 ) -> dict[nn.Module, Wrapper]:
     """Wrappers that run the modules of these names under `root` on distinct tokens."""
-    found = ((module, signatures[name]) for name, module in root.named_modules() if name in signatures)
+    modules = named_submodules(root)
+    found = ((modules[name], signature) for name, signature in signatures.items() if name in modules)
     saving = ((module, signature) for module, signature in found if indexes[signature.stream].saves)
     return {module: partial(_on_distinct_tokens, indexes[each.stream], each) for module, each in saving}
 

@@ -13,7 +13,7 @@ from transformers.generation import BaseStreamer
 from transformers.utils import ModelOutput
 
 from ...checkpoints.folder import SavedFolder, is_name
-from ...forward.hooks import in_eval_mode
+from ...forward.modes import in_eval_mode
 from ...introspection import check_has_decoder, is_encoder_decoder, is_language_model, virtual_tokens
 from ...wrapper import InnerModel
 from ..options import Loading

@@ -16,7 +16,8 @@ from ...checkpoints.folder import SavedFolder
 from ...checkpoints.formats import VALUE_HEAD, find_head
 from ...checkpoints.names import REFERENCE_NAME
 from ...checkpoints.tensor_files import read_tensors, tensor_shapes, under, write_tensors
-from ...forward.hooks import in_eval_mode, last_hidden_state
+from ...forward.hooks import last_hidden_state
+from ...forward.modes import in_eval_mode
 from ...introspection import final_width, is_encoder_decoder, is_peft_model, virtual_tokens
 from ...wrapper import InnerModel
 from ..options import AdapterConfig, Tuning

@@ -13,7 +13,7 @@ from transformers import PreTrainedConfig
 
 from ...checkpoints.folder import is_name
 from ...checkpoints.formats import STOCK_HEAD, VALUE_HEAD, find_head, no_head_error
-from ...data.batches import TokenBatch
+from ...data.batches import TokenBatch, token_mask
 from ...distributed.sharding import full_state_dict, has_shards
 from ...forward.hooks import exclusively, recording
 from ...forward.paths import ComputePath
@@ -21,6 +21,7 @@ from ...forward.probe import Findings
 from ...forward.readouts.scalar import Values, valued_tokens
 from ...forward.router_loss import has_experts, router_losses
 from ...forward.runner import ModelRunner
+from ...host import on_host, to_device
 from ...introspection import final_width, head_names, is_encoder_decoder
 from ...packing.padding import at_last_token, in_place_of, padding_last, unpack_rows
 from ..normalization import Normalization
@@ -41,7 +42,10 @@ class ScoringModel(ModelWithHead):
 
     Attributes:
         fast_path: Compute each distinct token once, where that is exact.
+        max_tokens_per_forward: Without gradient, a batch that has more tokens runs in several passes.
     """
+
+    max_tokens_per_forward: int | None = None
 
     def __init__(
         self, backbone: Any, head: nn.Module, value_head_prefix: str = STOCK_HEAD, fast_path: bool = True
@@ -131,7 +135,7 @@ class ScoringModel(ModelWithHead):
     def _runner(self) -> ModelRunner:
         runner = ModelRunner(self, Values())
         runner.wrapped, runner.in_lockstep = self.forward, has_shards(self)  # This model's hooks have already run.
-        runner.findings = self._findings.get(self.fast_path)
+        runner.findings, runner.max_tokens = self._findings.get(self.fast_path), self.max_tokens_per_forward
         if runner.findings is None:
             device = torch.device("cpu") if self.device.type == "meta" else self.device
             if notice := runner.test_model(device, enabled=self.fast_path).notice:
@@ -154,7 +158,7 @@ class ScoringModel(ModelWithHead):
             raise TypeError(f"{type(self).__name__} computes no loss, so it takes no labels.")
         if input_ids.dim() != 2 or (attention_mask is not None and attention_mask.shape != input_ids.shape):
             raise ValueError("input_ids must be [rows, width], and attention_mask must have the same shape.")
-        mask = given = torch.ones_like(input_ids, dtype=torch.bool) if attention_mask is None else attention_mask != 0
+        mask = given = token_mask({"input_ids": input_ids, "attention_mask": attention_mask})
         if packed_seq_lens is not None:
             input_ids, mask, inputs = unpack_rows(input_ids, given, packed_seq_lens, inputs)
         inputs |= {"return_dict": True} if return_output else {}
@@ -274,8 +278,8 @@ class CriticModel(ScoringModel):
 
 def _before_actions(values: Tensor, mask: Tensor, num_actions: int | Sequence[int] | Tensor | None) -> Tensor:
     """From `values` [rows, width], those at the tokens before each row's last `num_actions` real ones."""
-    lengths = mask.sum(1)
-    counts = lengths - 1 if num_actions is None else torch.as_tensor(num_actions, device=mask.device)
+    lengths = on_host(mask).sum(1)
+    counts = lengths - 1 if num_actions is None else on_host(torch.as_tensor(num_actions))
     if counts.is_floating_point() or counts.dim() > 1 or (counts.dim() == 1 and len(counts) != len(mask)):
         raise ValueError(f"num_actions must be one whole number, or one for each of the {len(mask)} rows.")
     counts = counts.expand_as(lengths)
@@ -284,9 +288,10 @@ def _before_actions(values: Tensor, mask: Tensor, num_actions: int | Sequence[in
             f"num_actions is {counts.tolist()} for rows of {lengths.tolist()} real tokens. It cannot be negative, and "
             "an action needs a token before it."
         )
-    steps = torch.arange(int(counts.max()), device=mask.device)
+    steps = torch.arange(int(counts.max()))
     is_action = steps < counts[:, None]
     places = ((lengths - counts - 1)[:, None] + steps) * is_action
+    places, is_action = to_device(places, values.device), to_device(is_action, values.device)
     return padding_last(values, mask).gather(1, places).masked_fill(~is_action, 0)
 
 

@@ -8,11 +8,14 @@ from typing import Any
 
 import torch
 from peft import PeftConfig, PeftModel
+from peft.tuners.tuners_utils import BaseTunerLayer
+from peft.utils.other import AuxiliaryTrainingWrapper
 from torch import Tensor, nn
 
 from ...checkpoints.tensor_files import under
 from ...forward.hooks import patch_forward
 from ...introspection import is_peft_model
+from ...module_tree import named_submodules, once_per_tree, submodules_where
 from ..base import BACKBONE_PREFIX
 from ..peft.files import adapter_weights, set_adapter_weights
 from ..peft.setup import changes_its_base, keeping_trainable
@@ -66,12 +69,16 @@ class AdapterOff(Reference):
     @contextmanager
     def activated(self, policy: PeftModel) -> Iterator[None]:
         """Switch the adapter off."""
-        with _only_adapter_trains(policy), ExitStack() as stack:
+        check_frozen(policy, policy.active_adapter)
+        with ExitStack() as stack:
             if policy.active_peft_config.is_prompt_learning:
                 stack.enter_context(patch_forward(policy, policy.get_base_model()))
+            elif _is_plain_lora(policy):
+                stack.enter_context(_switching_layers(policy, "_disable_adapters", True))
             else:
+                stack.enter_context(keeping_trainable(policy))
                 stack.enter_context(policy.disable_adapter())
-            for module in policy.modules():  # peft switches these back under LoRA only.
+            for module in submodules_where(policy, _is_adapted):  # peft switches these back under LoRA only.
                 if "modules_to_save" in module._modules:
                     stack.enter_context(patch_forward(module, module.get_submodule("original_module")))
             yield
@@ -109,8 +116,12 @@ class AdapterCopy(Reference):
             raise ValueError(
                 "The reference is gone: its adapter was deleted, as happens when a new trainer takes over."
             )
-        active = policy.active_adapter
-        with _only_adapter_trains(policy):
+        check_frozen(policy, active := policy.active_adapter)
+        if _is_plain_lora(policy):
+            with _switching_layers(policy, "_active_adapter", [self.adapter_name]):
+                yield
+            return
+        with keeping_trainable(policy):
             try:
                 policy.set_adapter(self.adapter_name)
                 yield
@@ -140,9 +151,9 @@ def copy_of_adapter(policy: PeftModel) -> Reference:
         return Reference(f"peft cannot hold a frozen copy of its adapter ({error})")
 
 
-def check_frozen(policy: nn.Module, may_train: set[int]) -> None:
-    """Raise if a parameter trains that the reference uses too. `may_train` has the ids of those that it does not."""
-    if shared := [name for name, each in policy.named_parameters() if each.requires_grad and id(each) not in may_train]:
+def check_frozen(policy: nn.Module, *may_train: str) -> None:
+    """Raise if a parameter trains that the reference uses too. The names of the others hold one of `may_train`."""
+    if shared := [name for name, (held, key) in _weights_outside(policy, may_train).items() if held[key].requires_grad]:
         raise ValueError(
             f"This model has no reference: it would move with {shared[:3]}, which are trainable. Freeze them, or give "
             "the trainer a ref_model."
@@ -153,9 +164,33 @@ def _trains_biases(config: PeftConfig) -> bool:
     return getattr(config, "bias", "none") != "none"
 
 
+@once_per_tree
+def _weights_outside(policy: nn.Module, parts: tuple[str, ...]) -> dict[str, tuple[Mapping[str, Any], str]]:
+    """By their names, where those parameters are held that are no part of these."""
+    modules, names = {"": policy, **named_submodules(policy)}, dict(policy.named_parameters())
+    outside = (name for name in names if not any(f".{part}." in f".{name}." for part in parts))
+    return {name: (modules[name.rpartition(".")[0]]._parameters, name.rpartition(".")[2]) for name in outside}
+
+
+def _is_adapted(module: nn.Module) -> bool:
+    return isinstance(module, BaseTunerLayer | AuxiliaryTrainingWrapper)
+
+
+def _is_plain_lora(policy: PeftModel) -> bool:
+    """Whether each layer's own switches decide all that it computes."""
+    config, layers = policy.active_peft_config, submodules_where(policy, _is_adapted)
+    is_merged = any(vars(layer).get("merged_adapters") for layer in layers)
+    return config.peft_type == "LORA" and not getattr(config, "alora_invocation_tokens", None) and not is_merged
+
+
 @contextmanager
-def _only_adapter_trains(policy: PeftModel) -> Iterator[None]:
-    own = {id(each) for name, each in policy.named_parameters() if policy.active_adapter in name.split(".")}
-    check_frozen(policy, own)
-    with keeping_trainable(policy):
+def _switching_layers(policy: PeftModel, switch: str, value: object) -> Iterator[None]:
+    """peft's own methods walk the model a dozen times, mostly to set which weights train."""
+    earlier = [(vars(layer), getattr(layer, switch)) for layer in submodules_where(policy, _is_adapted)]
+    try:
+        for attributes, _ in earlier:
+            attributes[switch] = value
         yield
+    finally:
+        for attributes, setting in earlier:
+            attributes[switch] = setting

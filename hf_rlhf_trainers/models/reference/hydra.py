@@ -18,7 +18,8 @@ from transformers.integrations import is_fsdp_enabled
 from ...checkpoints.tensor_files import check_complete, under
 from ...distributed.collectives import everywhere
 from ...distributed.sharding import copy_of, full_state_dict, load_state, meta_state_dict
-from ...forward.hooks import evaluating, patch_forward, recording
+from ...forward.hooks import patch_forward, recording
+from ...forward.modes import evaluating
 from ...introspection import is_encoder_decoder, sample_batch, text_config
 from ..towers import in_towers
 from .adapters import Reference, check_frozen
@@ -83,7 +84,7 @@ class Hydra(Reference):
     @contextmanager
     def activated(self, policy: PreTrainedModel) -> Iterator[None]:
         """Put the copies in the place of the top layers."""
-        check_frozen(policy, {id(each) for name in self.names for each in policy.get_submodule(name).parameters()})
+        check_frozen(policy, *self.names)
         with ExitStack() as stack:
             for name, frozen in zip(self.names, self.copies, strict=True):
                 stack.enter_context(patch_forward(policy.get_submodule(name), frozen))

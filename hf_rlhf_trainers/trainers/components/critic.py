@@ -14,6 +14,7 @@ from ...data.batches import TokenBatch
 from ...distributed.context import ParallelContext
 from ...forward.readouts.base import decoder_inputs
 from ...forward.readouts.language import TokenOutputs
+from ...host import on_host
 from ...introspection import Model, is_checkpointing, is_peft_model
 from ...models.heads.policy import PolicyWithValueHead
 from ...models.heads.reward_critic import CriticModel
@@ -52,6 +53,7 @@ class Critic(CheckpointPart):
             critic = load_critic(source)
             check_critic(critic, model.pretrained_model, tokens)
             critic.fast_path &= self.args.fast_path
+            critic.max_tokens_per_forward = self.args.max_tokens_per_forward
             if self.args.deepspeed_plugin is None:
                 leave_fp16(critic)
             model.companions["critic"] = critic
@@ -68,7 +70,7 @@ class Critic(CheckpointPart):
             inputs["decoder_input_ids"] = decoder_inputs(model, batch.labels)
             inputs["decoder_attention_mask"] = pad(batch.has_target, (1, 0), value=True)
         values = critic(**inputs)  # At every token but a row's last.
-        return padding_last(values, batch.has_target[:, : values.shape[1]]) * batch.loss_mask
+        return padding_last(values, on_host(batch.has_target)[:, : values.shape[1]]) * batch.loss_mask
 
     def required_files(self, model: Model) -> list[tuple[str, ...]]:
         is_needed = critic_of(model) is not None and not stays_sharded(model, self.args, self._parallel)

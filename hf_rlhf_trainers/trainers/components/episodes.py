@@ -5,17 +5,17 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 import torch
-from accelerate.utils import send_to_device
 from torch import Tensor
 from transformers import PreTrainedTokenizerBase
 
 from ...data.batches import TokenBatch
 from ...data.chat.replies import Reply, ReplyReader
 from ...data.processors.prompt import Prompt
-from ...forward.hooks import in_eval_mode
+from ...forward.modes import in_eval_mode
 from ...forward.probe import is_half_precision
 from ...forward.readouts.language import LogProbs
 from ...forward.runner import ModelRunner
+from ...host import to_device
 from ...introspection import check_token_ids, is_encoder_decoder
 from ...rollouts.buffer import episode_tokens
 from ...rollouts.engines.base import RolloutEngine
@@ -48,7 +48,9 @@ class EpisodeSampler:
             check_token_ids(model, torch.tensor([token for each in trajectories for token in each.token_ids]))
             episodes = list(map(self._episode, prompts, trajectories))
             batch = episode_tokens(episodes, is_encoder_decoder(model))
-            batch = replace(batch, inputs=send_to_device(batch.inputs, self.args.device))
+            batch = replace(
+                batch, inputs={name: to_device(each, self.args.device) for name, each in batch.inputs.items()}
+            )
             measures = self.runner.redirect(lambda: self._measure(batch))
         for name, values in measures.items():
             for episode, row in zip(episodes, values.float().tolist(), strict=True):

@@ -12,6 +12,7 @@ from transformers import PreTrainedTokenizerBase
 from ...checkpoints.folder import SavedFolder
 from ...checkpoints.names import FROZEN_TOWERS_NAME
 from ...checkpoints.resuming import has_optimizer
+from ...host import on_host
 from ...introspection import Model, forward_parameters, is_peft_model
 from ...models.heads.policy import PolicyWithValueHead
 from ...models.precision import share_rounded_away
@@ -77,7 +78,8 @@ class FrozenWeights(CheckpointPart):
                 )
         if self._untrained_tokens is None or not isinstance(labels := inputs.get("labels"), Tensor):
             return
-        if ids := labels[torch.isin(labels, self._untrained_tokens.to(labels.device))].unique().tolist()[:5]:
+        labels = on_host(labels)
+        if ids := labels[torch.isin(labels, self._untrained_tokens)].unique().tolist()[:5]:
             self._untrained_tokens = None
             tokens = "" if self._tokenizer is None else f" ({self._tokenizer.convert_ids_to_tokens(ids)})"
             self._warn(

@@ -37,6 +37,7 @@ from ...models.pretrained import build_model, has_classifier, language_model_cla
 from ...models.quantization import keep_4bit_layout
 from ...models.towers import tower_names
 from ...models.vocabulary import embed_new_tokens, foreign_token_ids, stop_at
+from ...module_tree import forget_tree
 from ..arguments import BaseArguments, loading_options, own_value
 from .critic import critic_of
 from .pipeline import DataPipeline
@@ -97,6 +98,7 @@ class PolicyKind(ModelKind):
         policy = model if isinstance(model, PolicyWithValueHead) else PolicyWrapper(unwrap_head(model))
         if "reference" in policy.companions:  # An earlier trainer's.
             del policy.companions["reference"]
+            forget_tree(policy)
         return policy
 
     def unused_weights(self, model: Model, has_custom_loss: bool) -> list[nn.Parameter]:

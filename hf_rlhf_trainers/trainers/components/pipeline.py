@@ -214,7 +214,7 @@ class DataPipeline(ABC):
         if is_divided and split != "train" and isinstance(dataset, IterableDataset):
             dataset = list(dataset)  # Without a length, nothing tells the rows that fill up the last batch.
         with ExitStack() as stack:
-            if is_ours:
+            if is_ours or self.args.max_tokens_per_forward:
                 # A dispatcher stacks whole batches and slices them by row, which needs one width and splits pairs.
                 if accelerator.dispatch_batches and accelerator.num_processes > 1:
                     raise ValueError("dispatch_batches=True cannot divide these batches among processes.")

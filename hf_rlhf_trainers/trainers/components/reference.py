@@ -18,9 +18,10 @@ from ...data.batches import TokenBatch, row_digests
 from ...distributed.collectives import all_reduce_max
 from ...distributed.context import ParallelContext
 from ...distributed.sharding import copy_of, full_state_dict, has_shards, load_state, loading_whole, meta_state_dict
-from ...forward.hooks import in_eval_mode
+from ...forward.modes import in_eval_mode
 from ...forward.readouts.language import LogProbs, TokenOutputs
 from ...forward.runner import ModelRunner
+from ...host import to_device
 from ...introspection import Model, is_encoder_decoder, is_peft_model, shares_weights, unwrap_head, vocabulary_size
 from ...models.loading import load_language_model
 from ...models.policy_wrapper import PolicyWrapper
@@ -66,17 +67,19 @@ class Reference(CheckpointPart):
                 with model.reference.activated(model.pretrained_model):
                     return policy.forward(batch, readout).logprobs
             if runner.findings is None:
+                runner.compiler = policy.compiler
                 path = runner.test_model(self.args.device, *policy.settings)
                 if path.notice and path.strategy != policy.tested_path.strategy:
                     self._warn(path.notice.replace("Computing", "The reference computes", 1))
-            runner.in_lockstep = policy.in_lockstep
+            runner.in_lockstep, runner.max_tokens = policy.in_lockstep, policy.max_tokens
             return runner.forward(batch, readout).logprobs
 
     def with_policy(self, policy: ModelRunner, batch: TokenBatch, readout: LogProbs) -> tuple[TokenOutputs, Tensor]:
         """The policy's outputs and the reference's `logprobs`, computing a trunk that they share once."""
         model = cast(Policy, policy.model)
         # The reference goes first: its logits are then gone, and ZeRO-3 expects backward for a module's last pass.
-        with model.reference.sharing(model.pretrained_model) if self._runner is None else nullcontext() as shared:
+        shares = self._runner is None and policy.max_tokens is None  # A trunk is kept for one pass only.
+        with model.reference.sharing(model.pretrained_model) if shares else nullcontext() as shared:
             reference = self.logprobs(policy, batch, readout.temperature)
         with model.reference.replaying(model.pretrained_model, shared):
             return policy.forward(batch, readout), reference
@@ -172,7 +175,7 @@ class PrecomputedReference(Reference):
         found = [self._known.get(digest) for digest in row_digests(batch)]
         # A sharded reference runs in every process or in none.
         if not (all_reduce_max(None in found, self.args.device) if has_shards(model) else None in found):
-            return torch.tensor(found, device=batch.device)
+            return to_device(torch.tensor(found), batch.device)
         if self._is_gone:
             raise ValueError(
                 "precompute_ref_log_probs left no reference for rows that were neither in train_dataset nor in "
