@@ -7,7 +7,7 @@ OLDEST := $(VENV)/oldest
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all test-oldest test-install lint
+.PHONY: demo test test-all test-oldest test-install gpu-check lint
 
 demo: $(VENV)/.library
 	$(BIN)/python examples/demo.py
@@ -25,6 +25,10 @@ test-oldest: $(VENV)/.development $(OLDEST)/.installed
 
 test-install: $(VENV)/.development
 	tests/install.sh $(abspath $(BIN))/python
+
+# In the caller's Python, since a GPU machine has its own build of torch and may have no network.
+gpu-check:
+	@PYTHONPATH="$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON) benchmarks/gpu.py $(FLAGS)
 
 lint: $(VENV)/.development
 	$(BIN)/ruff check .

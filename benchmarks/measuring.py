@@ -1,5 +1,6 @@
 """How the benchmarks time a run."""
 
+import gc
 import multiprocessing
 import os
 import resource
@@ -10,6 +11,7 @@ import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -51,6 +53,25 @@ def measure(build: Callable[[str], Job], imports: Sequence[str] = ()) -> Run:
     context.set_forkserver_preload(list(imports))
     with ProcessPoolExecutor(1, mp_context=context) as pool:
         return pool.submit(_measure_here, build).result()
+
+
+def measure_epochs(build: Callable[[str], transformers.Trainer]) -> list[Run]:
+    """Train in this process, and give a run for each epoch but the first. Each has all the logs, and no product rate.
+
+    The first epoch meets every shape of batch, so the others hold no compiling, tuning or growth of the allocator.
+    Memory is the GPU's, and NaN without one.
+    """
+    gc.collect()  # An earlier run's model.
+    if on_gpu := torch.cuda.is_available():
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+    held_before, clock = torch.cuda.memory_allocated(), _EpochClock()
+    with tempfile.TemporaryDirectory() as output_dir:
+        trainer = build(output_dir)
+        trainer.add_callback(clock)
+        logs = _train(trainer)
+    peak = (torch.cuda.max_memory_allocated() - held_before) / 1e9 if on_gpu else torch.nan
+    return [Run(end - start, peak, torch.nan, logs) for start, end in pairwise(clock.ends)]
 
 
 def median_seconds(runs: Sequence[Run]) -> float:
@@ -95,6 +116,14 @@ def training_options(output_dir: str, batch_size: int) -> dict[str, Any]:
         "bf16": False,
         "dataloader_pin_memory": torch.cuda.is_available(),
     }
+
+
+class _EpochClock(transformers.TrainerCallback):
+    def __init__(self) -> None:
+        self.ends: list[float] = []
+
+    def on_epoch_end(self, *_: object, **__: object) -> None:
+        self.ends.append(_now())
 
 
 def _measure_here(build: Callable[[str], Job]) -> Run:

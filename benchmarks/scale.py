@@ -8,7 +8,10 @@ A cost that grew with the square of a batch's tokens would show as more time for
 import argparse
 
 from measuring import device_name, measure
-from synthetic import Training
+from synthetic import WORKS, Training
+
+SHAPE = {"model_type": "llama", "vocab_size": 8192, "hidden_size": 128, "intermediate_size": 512}
+SHAPE |= {"num_hidden_layers": 4, "num_attention_heads": 4, "num_key_value_heads": 2, "tie_word_embeddings": True}
 
 
 def main() -> None:
@@ -21,7 +24,7 @@ def main() -> None:
     print(f"{device_name()}\n\n| Work |", *(f"{rows} rows, batch {batch} |" for rows, batch in sizes))
     print("| --- " * 4 + "|")
     for task in ("sft", "reward"):
-        runs = [measure(Training(task, "ours", "small", *size, warm_up=1), ["__main__"]) for size in sizes]
+        runs = [measure(Training(SHAPE, WORKS[task], "ours", *size), ["__main__"]) for size in sizes]
         print(f"| {task} |", *(f"{run.seconds:.1f} s, {run.peak_gigabytes:.2f} GB |" for run in runs), flush=True)
 
 

@@ -6,7 +6,6 @@ import math
 from pathlib import Path
 
 import pytest
-import torch
 import transformers
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -43,17 +42,6 @@ def test_a_shared_prefix_is_needed_once_in_a_batch(script):
 def test_losses_must_agree_at_every_step(script, losses, agree):
     ours, peer = (script("measuring").Run(1, 1, 1, [{"loss": x} for x in each]) for each in (losses, [1, 2]))
     assert script("compare").agreement("sft", ours, peer)[0] == agree
-
-
-@pytest.mark.parametrize("task", ["sft", "reward"])
-def test_the_synthetic_sides_train_alike(script, task, monkeypatch):
-    monkeypatch.setitem(script("synthetic").SHAPES["small"], "num_hidden_layers", 1)
-    losses = []
-    for side in ("stock", "ours"):
-        torch.manual_seed(0)
-        trainer = script("synthetic").Training(task, side, "small", rows=2, batch_size=2, warm_up=1)("out")
-        losses.append(trainer.train().training_loss)
-    assert losses[0] == pytest.approx(losses[1], rel=1e-4)
 
 
 @pytest.mark.parametrize("task", ["SFT", "Log-probabilities"])

@@ -3,7 +3,6 @@
 import random
 from functools import cache
 
-import pytest
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
@@ -217,6 +216,8 @@ def relative_error(found, expected):
 
 def approximately(row):
     """A predictions row whose numbers may differ by rounding."""
+    import pytest  # `make gpu-check` uses this module without it.
+
     return {
         key: value if isinstance(value, str) else pytest.approx(value, rel=1e-4, abs=1e-5) for key, value in row.items()
     }

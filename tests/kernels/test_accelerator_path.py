@@ -172,25 +172,3 @@ def test_a_mistyped_back_end_raises(monkeypatch):
     monkeypatch.setenv("HF_RLHF_ATTENTION", "flash")
     with pytest.raises(ValueError, match="variable_length or padded"):
         batched(build("sft", tiny.language_model()))
-
-
-@pytest.mark.parametrize("task", ["sft", "reward"])
-def test_a_compiled_model_trains_on_padded_batches_and_says_why(task, notices):
-    def losses(**settings):
-        trainer = build(task, make(task, "llama", num_hidden_layers=1), max_steps=2, **settings)
-        trainer = type(trainer)(trainer.model, trainer.args, None, rows, None, tiny.tokenizer())
-        trainer.train()
-        return tiny.logged(trainer)
-
-    rows = tiny.completions() if task == "sft" else tiny.pairs()
-    expected, graphs = losses(), torch._dynamo.utils.counters["stats"]["unique_graphs"]
-    assert losses(torch_compile_backend="eager") == pytest.approx(expected, rel=1e-4)
-    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] > graphs
-    assert ["torch_compile" in notice for notice in notices()] == [True]
-
-
-def test_liger_keeps_the_padded_batch_and_says_why(notices):
-    trainer = build("sft", tiny.language_model())
-    trainer.args.use_liger_kernel = True  # Only now, since its kernels need a GPU.
-    assert not trainer.compute_path.fast
-    assert ["use_liger_kernel" in notice for notice in notices()] == [True]

@@ -1,39 +1,42 @@
-"""The equalities that only a GPU can show. These tests need neither a download nor `datasets`."""
+"""The equalities that only a GPU can show."""
 
-import pytest
+import os
+from unittest import mock
+
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from hf_rlhf_trainers import RewardTrainer, SFTArguments, SFTTrainer
 from hf_rlhf_trainers.kernels.attention import fused, sdpa, varlen
 from hf_rlhf_trainers.kernels.attention.sdpa import AttentionSettings
+from hf_rlhf_trainers.kernels.vocabulary import LinearHead, LogitRule, summed_cross_entropy, token_scores
 from hf_rlhf_trainers.packing.packed_batch import PackedBatch
 
 from .. import tiny
-
-DEVICE = "cuda"
-pytestmark = pytest.mark.skipif(torch.cuda.device_count() != 1, reason="needs exactly one visible GPU")
+from ..gpu_checks import DEVICE, ON_DEVICE, assert_quiet, assert_relative_error, gpu_test
 
 ROWS = [row * 9 for row in tiny.branching_rows()]  # Longer than one of a kernel's blocks.
 ROWS += [ROWS[0][:150] + row for row in tiny.branching_rows(1)]
 FUSED = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.CUDNN_ATTENTION]
+TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 0.02, torch.float16: 0.02}
+# Neither is a multiple of a tile or a block, and on a GPU there are several of those.
+TOKENS, VOCABULARY = (4_501, 70_001) if DEVICE == "cuda" else (45, 701)
 
 
 def on_device(batch):
     return {name: tensor.to(DEVICE) for name, tensor in batch.items()}
 
 
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@gpu_test(dtype=[torch.bfloat16, torch.float16])
 def test_the_variable_length_kernel_is_used_from_ampere_on(dtype, notices):
     query, key = (torch.zeros(1, heads, 64, device=DEVICE, dtype=dtype) for heads in (8, 2))
-    assert varlen.flash_takes(query, key, key, dropout=0.0) == (torch.cuda.get_device_capability() >= (8, 0))
-    assert notices() == []
+    is_used = varlen.flash_takes(query, key, key, dropout=0.0)
+    assert_quiet(notices)
+    assert is_used == (DEVICE == "cuda" and torch.cuda.get_device_capability() >= (8, 0))
 
 
-@pytest.mark.parametrize("backend", ["variable_length", "padded"])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("window", [None, 40])
-def test_fused_attention_equals_the_cpus(backend, dtype, window, monkeypatch, notices):
+@gpu_test(backend=["variable_length", "padded"], dtype=TOLERANCES, window=[None, 40], width=[64, 512])
+def test_fused_attention_with_grouped_heads_equals_the_cpus(backend, dtype, window, width, notices):
     def results(device, dtype):
         *inputs, gradient = (each.to(device, dtype, copy=True).requires_grad_() for each in tensors)
         packed = PackedBatch(**{name: each.to(device) for name, each in batch.items()})
@@ -41,40 +44,93 @@ def test_fused_attention_equals_the_cpus(backend, dtype, window, monkeypatch, no
         return [each.cpu() for each in (output, *torch.autograd.grad(output, inputs, gradient))]
 
     batch = tiny.padded(ROWS)
-    tensors = [torch.randn(PackedBatch(**batch).input_ids.shape[1], heads, 64).to(dtype) for heads in (8, 2, 2, 8)]
+    tensors = [torch.randn(PackedBatch(**batch).input_ids.shape[1], heads, width).to(dtype) for heads in (8, 2, 2, 8)]
     expected = results("cpu", torch.float32)
-    monkeypatch.setenv("HF_RLHF_ATTENTION", backend)
-    with sdpa_kernel(FUSED):  # Without the unfused one, which would otherwise step in silently.
+    # Without the math kernel, which would otherwise step in silently.
+    with mock.patch.dict(os.environ, HF_RLHF_ATTENTION=backend), sdpa_kernel(FUSED):
         found = results(DEVICE, dtype)
     for a, b in zip(found, expected, strict=True):
-        assert tiny.relative_error({"": a}, {"": b}) < (1e-4 if dtype == torch.float32 else 0.02)
-    assert notices() == []  # A kernel that failed its test would have said so.
+        assert_relative_error(a, b, below=TOLERANCES[dtype])
+    assert_quiet(notices)  # A kernel that failed its test would have said so.
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("visible", [True, False, torch.ones(37, 37, dtype=torch.bool).tril(-3)], ids=list("CFM"))
-def test_a_rings_block_of_attention_equals_the_cpus(dtype, visible):
+@gpu_test(dtype=[torch.float32, torch.bfloat16], sees=["causal", "all", "masked"])
+def test_a_rings_block_of_attention_equals_the_cpus(dtype, sees):
     def results(device, dtype):
         *inputs, gradient = (each.to(device, dtype) for each in tensors)
-        mask = visible if isinstance(visible, bool) else visible.to(device)
+        mask = torch.ones(37, 37, dtype=torch.bool, device=device).tril(-3) if sees == "masked" else sees == "causal"
         output, lse = fused.fused_forward(*inputs, mask, 0.2)
         lse = lse.nan_to_num(neginf=0)  # In a ring some other block has a key that the query sees.
         return [each.cpu() for each in (output, lse, *fused.fused_backward(*inputs, mask, 0.2, gradient, output, lse))]
 
     tensors = [torch.randn(37, heads, 16).to(dtype) for heads in (4, 2, 2, 4)]
     for a, b in zip(results(DEVICE, dtype), results("cpu", torch.float32), strict=True):
-        assert tiny.relative_error({"": a}, {"": b}) < (1e-4 if dtype == torch.float32 else 0.02)
+        assert_relative_error(a, b, below=TOLERANCES[dtype])
 
 
-@pytest.mark.parametrize("task", ["sft", "reward"])
-@pytest.mark.parametrize("kind", ["llama", "gpt2", "gpt_neox", "qwen3", "mistral"])
-@pytest.mark.parametrize("variant", ["fp32", "autocast", "weights", "checkpointing", "lora"])
+def assert_equals_fp32_logits(tiled, naive, dtype, cap, head):
+    """`tiled(hidden, head, targets, rule)` has the values and the gradients of `naive(logits, targets)`."""
+
+    def results(compute, dtype):
+        hidden, weight = (each.to(dtype, copy=True) for each in tensors)
+        trained = [each.requires_grad_() for each in ([hidden, weight] if head == "trained" else [hidden])]
+        values = compute(hidden, weight)
+        generator = torch.Generator(DEVICE).manual_seed(0)
+        total = sum((each * torch.rand(each.shape, generator=generator, device=DEVICE)).sum() for each in values)
+        return [each.detach() for each in (*values, *torch.autograd.grad(total, trained))]
+
+    def all_logits(hidden, weight):
+        logits = hidden @ weight.T
+        return logits if cap is None else cap * torch.tanh(logits / cap)
+
+    # Logits with a deviation of 2, so that the softmax is far from flat and the cap bites.
+    tensors = [(torch.randn(rows, 64, device=DEVICE) / 2).to(dtype) for rows in (TOKENS, VOCABULARY)]
+    targets = torch.randint(VOCABULARY, (TOKENS,), device=DEVICE)
+    found = results(lambda hidden, weight: tiled(hidden, LinearHead(weight), targets, LogitRule(cap=cap)), dtype)
+    expected = results(lambda hidden, weight: naive(all_logits(hidden, weight), targets), torch.float32)
+    torch.cuda.empty_cache()  # Other processes' tests share the GPU.
+    for a, b in zip(found, expected, strict=True):
+        assert_relative_error(a, b, below=TOLERANCES[dtype])
+
+
+@gpu_test(dtype=TOLERANCES, cap=[None, 5.0], temperature=[1.0, 0.7], head=["trained", "frozen"])
+def test_token_scores_equal_those_of_fp32_logits(dtype, cap, temperature, head, notices):
+    def tiled(hidden, head, targets, rule):
+        return token_scores(hidden, head, targets, rule=rule, temperature=temperature, entropy_gradient=True).unbind()
+
+    def naive(logits, targets):
+        log_probs = (logits / temperature).log_softmax(-1)
+        return log_probs.gather(1, targets[:, None])[:, 0], -(log_probs.exp() * log_probs).sum(-1)
+
+    assert_equals_fp32_logits(tiled, naive, dtype, cap, head)
+    assert_quiet(notices)
+
+
+@gpu_test(dtype=TOLERANCES, cap=[None, 5.0], head=["trained", "frozen"])
+def test_summed_cross_entropy_equals_that_of_fp32_logits(dtype, cap, head, notices):
+    def tiled(hidden, head, targets, rule):
+        return summed_cross_entropy(hidden, head, targets, counts, rule=rule)
+
+    def naive(logits, targets):
+        nll = torch.nn.functional.cross_entropy(logits, targets, reduction="none")
+        return (nll * counts).sum(), nll.detach()
+
+    counts = torch.randint(1, 4, (TOKENS,), device=DEVICE)
+    assert_equals_fp32_logits(tiled, naive, dtype, cap, head)
+    assert_quiet(notices)
+
+
+@gpu_test(
+    task=["sft", "reward"],
+    kind=["llama", "gpt2", "gpt_neox", "qwen3", "mistral"],
+    variant=["fp32", "autocast", "weights", "checkpointing", "lora"],
+)
 def test_the_fast_path_equals_the_stock_forward(task, kind, variant, notices):
     model = (tiny.language_model if task == "sft" else tiny.reward_model)(kind)
     model = model.to(DEVICE, torch.bfloat16 if variant in ("weights", "lora") else torch.float32)
     if variant == "checkpointing":
         model.gradient_checkpointing_enable()
-    args, adapter = tiny.arguments(use_cpu=DEVICE == "cpu"), tiny.lora() if variant == "lora" else None
+    args, adapter = tiny.arguments(**ON_DEVICE), tiny.lora() if variant == "lora" else None
     trainer = (SFTTrainer if task == "sft" else RewardTrainer)(model, args, peft_config=adapter)
     model, batch = trainer.model.train(), on_device(tiny.padded(tiny.branching_rows()))
     labels = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
@@ -89,15 +145,16 @@ def test_the_fast_path_equals_the_stock_forward(task, kind, variant, notices):
     for compute in (ours, lambda: model(**batch, labels=labels).loss if task == "sft" else model(**batch).logits):
         with torch.autocast(DEVICE, torch.bfloat16, enabled=variant in ("autocast", "checkpointing")):
             values = compute().float()
-        results.append(({"values": values.detach()}, tiny.gradients(model, values.sum())))
+        results.append((values.detach(), tiny.gradients(model, values.sum())))
     for found, expected in zip(*results, strict=True):
-        assert tiny.relative_error(found, expected) < (1e-4 if variant == "fp32" else 0.08)
-    assert (trainer.compute_path.fast, notices()) == (True, [])
+        assert_relative_error(found, expected, below=1e-4 if variant == "fp32" else 0.08)
+    assert trainer.compute_path.fast, trainer.compute_path
+    assert_quiet(notices)
 
 
-@pytest.mark.parametrize("kind", ["llama", "gpt2", "mistral"])
+@gpu_test(kind=["llama", "gpt2", "mistral"])
 def test_predictions_equal_one_prompt_at_a_time(kind):
-    args = tiny.arguments(SFTArguments, use_cpu=DEVICE == "cpu", predict_with_generate=True, max_new_tokens=70)
+    args = tiny.arguments(SFTArguments, **ON_DEVICE, predict_with_generate=True, max_new_tokens=70)
     model, rows = tiny.language_model(kind), tiny.tokenized()
     model.generation_config.eos_token_id = None
     found = SFTTrainer(model, args).predict(rows).predictions.tolist()
