@@ -23,6 +23,7 @@ from itertools import product
 import psutil
 import torch
 import transformers
+import without_readers  # noqa: F401
 from measuring import Run, device_name, largest_gap, measure_epochs, median_seconds
 from parts import Outcome, run_parts
 from synthetic import WORKS, Training

@@ -223,6 +223,12 @@ def approximately(row):
     }
 
 
+def history(trainer):
+    """The logs of the steps, but for what depends on the clock and the process."""
+    measured = ("tokens_per_second", "peak_memory_gb")
+    return [{key: each[key] for key in each if key not in measured} for each in trainer.state.log_history[:-1]]
+
+
 def logged(trainer, name="loss"):
     return [entry[name] for entry in trainer.state.log_history if name in entry]
 

@@ -145,7 +145,6 @@ def test_the_saved_settings_have_every_field_but_no_secret_and_read_back(name):
         (["--max_steps", "-1", "--num_train_epochs", "0"], None, 2, "num_train_epochs must be above 0"),
         (["--lr_scheduler_type", "cosine_with_min_lr"], None, 2, "do not fit cosine_with_min_lr"),
         (["--lr_scheduler_kwargs", "power=2"], None, 2, "must be a mapping"),
-        (["--use_liger_kernel"], None, 2, "pip install liger-kernel"),
         (["--optim", "galore_adamw"], None, 2, "galore"),
         (["--dataloader_persistent_workers"], None, 2, "needs --dataloader_num_workers"),
         (["--reward_funcs", "rewards.py"], None, 2, "rewards.py:my_reward"),
@@ -167,6 +166,14 @@ def test_a_mistake_gets_one_line_before_any_weights_load(flags, text, status, me
     assert line.startswith("hf-rlhf ppo: error: ")
     assert message in line
     assert not Path("out").exists()
+
+
+def test_a_missing_liger_is_named_before_anything_loads(monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "liger_kernel", None)
+    Path("rows.jsonl").write_text('{"text": "a cat"}\n')
+    flags = ["--model", tiny.saved(tiny.language_model()), "--train_data", "rows.jsonl", "--output_dir", "out"]
+    assert main(["sft", *flags, "--use_cpu", "--use_liger_kernel"]) == 2
+    assert "pip install liger-kernel" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

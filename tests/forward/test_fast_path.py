@@ -163,7 +163,10 @@ def test_dropout_keeps_the_fast_path_and_still_drops(task):
 
 
 def fingerprint(model):
-    hooks = [(len(m._forward_hooks), len(m._forward_pre_hooks), sorted(vars(m)), m.training) for m in model.modules()]
+    notes = {"_hf_rlhf_module_tree"}  # Which modules it has. No copy or save gets that.
+    hooks = [
+        (len(m._forward_hooks), len(m._forward_pre_hooks), vars(m).keys() - notes, m.training) for m in model.modules()
+    ]
     return hooks, copy.deepcopy(vars(model.config)), [weight.data_ptr() for weight in model.parameters()]
 
 

@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from hf_rlhf_trainers import DPOTrainer, PairwiseDataCollator, RewardTrainer, SFTDataCollator, SFTTrainer
 from hf_rlhf_trainers.forward.paths import ComputePath, Strategy
 from hf_rlhf_trainers.forward.probe import Findings, Probe
-from hf_rlhf_trainers.kernels import devices
+from hf_rlhf_trainers.kernels import devices, softmax
 from hf_rlhf_trainers.kernels.attention import sdpa, varlen
 from hf_rlhf_trainers.kernels.attention.sdpa import AttentionSettings
 from hf_rlhf_trainers.kernels.vocabulary import LogitRule
@@ -150,6 +150,7 @@ def operations_of_a_step(task, examples, length=6):
 @pytest.mark.parametrize("backend", ["padded", "flash", "loop"])
 def test_a_steps_operations_do_not_grow_with_the_batch(task, backend, monkeypatch):
     monkeypatch.setattr(devices, "CPU_SIZES", devices.ACCELERATOR_SIZES)
+    monkeypatch.setattr(softmax, "_LOGITS_PER_CORE", 1 << 30)  # Only a CPU works in blocks that fit its cache.
     if backend == "padded":
         monkeypatch.setenv("HF_RLHF_ATTENTION", backend)
     elif backend == "flash":  # Counted as one operation, and not compared.

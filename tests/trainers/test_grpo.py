@@ -190,7 +190,7 @@ def test_a_resumed_run_equals_an_uninterrupted_one(name, beta, step):
     resumed.train(resume_from_checkpoint=f"out/checkpoint-{step}")
     expected, found = tiny.weights(whole.model), tiny.weights(resumed.model)
     torch.testing.assert_close({key: found[key] for key in expected}, expected, rtol=0, atol=0)
-    assert resumed.state.log_history[:-1] == whole.state.log_history[:-1]
+    assert tiny.history(resumed) == tiny.history(whole)
 
 
 def test_a_pending_rollout_serves_whichever_loss_the_resumed_run_has():

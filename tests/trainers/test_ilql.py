@@ -171,7 +171,7 @@ def test_the_targets_and_beta_are_saved_and_resumed():
     reloaded = Causal.from_pretrained("out/checkpoint-4")
     for model in (resumed.model, reloaded):
         torch.testing.assert_close(tiny.weights(model), tiny.weights(whole.model), rtol=0, atol=0)
-    assert (resumed.state.log_history[:-1], reloaded.beta) == (whole.state.log_history[:-1], 5.0)
+    assert (tiny.history(resumed), reloaded.beta) == (tiny.history(whole), 5.0)
     assert {"q_loss", "v_loss", "cql_loss", "awac_loss", "q", "v"} <= whole.state.log_history[0].keys()
     torch.testing.assert_close(
         AutoModelForCausalLM.from_pretrained("out/checkpoint-4")(IDS).logits, reloaded(IDS).logits

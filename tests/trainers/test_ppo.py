@@ -255,7 +255,7 @@ def test_a_resumed_run_equals_an_uninterrupted_one(name, step):
     resumed = build(f"out/checkpoint-{step}" if name in ("frozen_copy", "critic") else None, output_dir="resumed")
     resumed.train(resume_from_checkpoint=f"out/checkpoint-{step}")
     torch.testing.assert_close(tiny.weights(resumed.model), tiny.weights(whole.model), rtol=0, atol=0)
-    assert resumed.state.log_history[:-1] == whole.state.log_history[:-1]
+    assert tiny.history(resumed) == tiny.history(whole)
     assert (resumed.kl_coef, resumed.reward_moments) == (whole.kl_coef, whole.reward_moments)
     assert whole.kl_coef != 0.05
 
