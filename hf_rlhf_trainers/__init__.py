@@ -20,6 +20,7 @@ _NAMES = {
     ".models.heads.reward_critic": ["CriticModel", "RewardModel"],
     ".models.heads.value": ["ValueHead"],
     ".models.scorer": ["RewardScorer"],
+    ".rollouts.accuracy": ["accuracy_reward"],
     ".rollouts.engines.base": ["RolloutEngine"],
     ".rollouts.types": ["Advantages", "Rollout", "RolloutBatch", "RolloutRequest", "RolloutShape", "Trajectory"],
     ".trainers.arguments": [f"{kind}Arguments" for kind in _ARGUMENT_KINDS],
@@ -48,6 +49,7 @@ if TYPE_CHECKING:
     from .models.heads.reward_critic import CriticModel, RewardModel
     from .models.heads.value import ValueHead
     from .models.scorer import RewardScorer
+    from .rollouts.accuracy import accuracy_reward
     from .rollouts.engines.base import RolloutEngine
     from .rollouts.types import Advantages, Rollout, RolloutBatch, RolloutRequest, RolloutShape, Trajectory
     from .trainers.arguments import (

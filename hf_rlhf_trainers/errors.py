@@ -21,6 +21,10 @@ class RewardError(ValueError):
     """A reward function cannot be called, or returned something that is no reward for each completion."""
 
 
+class EngineError(RuntimeError):
+    """A rollout engine cannot be reached, refuses a request, or samples from another model than the trainer's."""
+
+
 class WriteError(OSError):
     """A file could not be written, as on a full disk."""
 

@@ -10,7 +10,7 @@ from importlib import import_module
 
 from .. import __version__
 from ..data.errors import DataError, printable
-from ..errors import DivergenceError, RewardError, ScoreError, WriteError
+from ..errors import DivergenceError, EngineError, RewardError, ScoreError, WriteError
 from .usage import Parser, UsageError
 
 _COMMANDS = {
@@ -36,7 +36,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         parsed = _parser().parse_args(arguments)
         name, (module, description) = f"{name} {parsed.command}", _COMMANDS[parsed.command]
         return import_module(f".{module}", __name__).run(parsed.command, description, parsed.flags)
-    except (DataError, DivergenceError, WriteError, RewardError, ScoreError, UsageError) as error:
+    except (DataError, DivergenceError, EngineError, WriteError, RewardError, ScoreError, UsageError) as error:
         print(printable(f"{name}: error: {error}"), file=sys.stderr)
         return 2 if isinstance(error, RewardError | ScoreError | UsageError) else 1
     except KeyboardInterrupt as interrupt:

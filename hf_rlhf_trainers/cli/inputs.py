@@ -114,7 +114,9 @@ class PolicyInputs(TrainingInputs):
 class OnlineInputs(PolicyInputs):
     """For a method that samples."""
 
-    reward_funcs: list[str] = option(MISSING, "Each a module:function, a file.py:function, or a reward model.")
+    reward_funcs: list[str] | None = option(None, "Each a module:function, a file.py:function, or a reward model.")
+    tools: list[str] | None = option(None, "Functions that the policy may call, each named in the same way.")
+    environment_factory: str | None = option(None, "What makes an episode's environment, named in the same way.")
 
 
 @dataclass(kw_only=True)

@@ -11,11 +11,13 @@ from torch import Tensor
 
 from ..losses.preference import ABSENT
 from ..trainers.base import BaseTrainer
+from ..trainers.components.episode_report import is_reward
 from ..trainers.reward import RewardTrainer, scored_responses
 
 # In the order of their panels. A run has only some of them.
 _CURVES = (
-    *("loss", "reward", "kl", "accuracy", "margin", "perplexity", "rouge-l", "entropy", "completion_length"),
+    *("loss", "kl", "accuracy", "margin", "perplexity", "rouge-l", "entropy", "completion_length"),
+    *("tools/call_frequency", "tools/failure_frequency", "sampling/logprob_gap"),
     *("value_loss", "q_loss", "v_loss", "clip_fraction", "grad_norm", "learning_rate"),
 )
 _BLUE, _ORANGE = "#0072b2", "#d55e00"  # Distinct under every common colour blindness.
@@ -46,7 +48,11 @@ def curves(logs: Sequence[Mapping[str, float]]) -> Figure:
     def series(key: str) -> np.ndarray:
         return np.array([(entry["step"], entry[key]) for entry in logs if key in entry], dtype=float).reshape(-1, 2).T
 
-    names = [name for name in _CURVES if series(name).size or series(f"eval_{name}").size] or ["loss"]
+    logged = dict.fromkeys(key.removeprefix("eval_") for entry in logs for key in entry)
+    names = [
+        *sorted(filter(is_reward, logged) if "reward" in logged else ()),
+        *(name for name in _CURVES if name in logged),
+    ] or ["loss"]
     columns = min(len(names), 2 if len(names) == 4 else 3)
     rows = math.ceil(len(names) / columns)
     figure = Figure((4.2 * columns, 3 * rows), layout="constrained")
@@ -106,6 +112,7 @@ def _smoothed(values: np.ndarray) -> np.ndarray:
 
 
 def _label(axes: Axes, title: str, x: str, y: str) -> None:
-    axes.set(title=title, xlabel=x, ylabel=y, axisbelow=True)
+    axes.set_title(title, parse_math=False)  # It may hold a name of the user's.
+    axes.set(xlabel=x, ylabel=y, axisbelow=True)
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(alpha=0.25)

@@ -6,6 +6,7 @@ from contextlib import nullcontext
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
+from typing import Any
 from urllib.parse import quote
 
 from transformers import ProgressCallback, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
@@ -20,6 +21,7 @@ from ..metrics.output_files import PREDICTIONS_NAME
 from ..models.options import Loading
 from ..trainers.arguments import BaseArguments
 from ..trainers.base import BaseTrainer
+from ..trainers.components.episode_report import is_reward
 from .card import card_path, write_card
 from .inputs import CriticInputs, OnlineInputs, PolicyInputs, TrainingInputs, reward_source
 from .interruption import interruptible
@@ -179,16 +181,31 @@ def _check(inputs: TrainingInputs, args: BaseArguments, trains: bool, loading: d
 def _trainer_options(inputs: TrainingInputs) -> dict[str, object]:
     data = {"train_dataset": inputs.train_data, "eval_dataset": inputs.eval_data or None}
     models = {name: getattr(inputs, name) for name in ("ref_model", "value_model") if hasattr(inputs, name)}
-    rewards = list(map(reward_source, inputs.reward_funcs)) if isinstance(inputs, OnlineInputs) else []
-    for name in (*models.values(), *rewards):
+    online = _online_options(inputs) if isinstance(inputs, OnlineInputs) else {}
+    for name in (*models.values(), *online.get("reward_funcs", ())):
         if isinstance(name, str):
             check_model(SavedFolder(name))
-    options = {**data, **models, "peft_config": inputs.adapter}
-    return options | {"reward_funcs": rewards} if isinstance(inputs, OnlineInputs) else options
+    return {**data, **models, **online, "peft_config": inputs.adapter}
+
+
+def _online_options(inputs: OnlineInputs) -> dict[str, Any]:
+    def function(name: str) -> object:
+        if isinstance(found := reward_source(name), str):
+            raise ValueError(f"Name a tool or an environment as module:function or file.py:function, not as {name}.")
+        return found
+
+    if not (inputs.reward_funcs or inputs.environment_factory):
+        raise ValueError("--reward_funcs is required, unless an --environment_factory gives the rewards.")
+    options: dict[str, Any] = {"reward_funcs": list(map(reward_source, inputs.reward_funcs or ()))}
+    options["tools"] = list(map(function, inputs.tools or ()))
+    return options | {"environment_factory": inputs.environment_factory and function(inputs.environment_factory)}
 
 
 def report_metrics(trainer: BaseTrainer, split: str, metrics: dict[str, float]) -> dict[str, float]:
     """Print a split's metrics and save them in the output folder."""
+    rewards = {name: value for name, value in metrics.items() if is_reward(name.partition("_")[2])}
+    if {"final_reward", f"{split}_reward"} & rewards.keys() and trainer.is_world_process_zero():
+        print(printable(", ".join(f"{name} = {value:.4g}" for name, value in rewards.items())))
     trainer.log_metrics(split, metrics)
     with naming_failed_write(Path(trainer.args.output_dir)):
         trainer.save_metrics(split, metrics)

@@ -78,6 +78,14 @@ def load_state(model: nn.Module, tensors: Mapping[str, Tensor]) -> None:
         model.load_state_dict(tensors, strict=False)
 
 
+def blend(target: nn.Module, source: nn.Module, share: float) -> None:
+    """Move each of `target`'s weights that `share` of the way to the same one in `source`."""
+    for own, other in zip(target.parameters(), source.parameters(), strict=True):
+        if other.requires_grad:
+            old, new = (full_tensor(each) if is_sharded(each) else each.detach() for each in (own, other))
+            _assign(own, old.lerp(new.to(old), share))
+
+
 @contextmanager
 def accepting_whole_tensors(model: nn.Module) -> Iterator[None]:
     """Have `load_state_dict` take this process's part out of each tensor that is meant for a sharded weight."""

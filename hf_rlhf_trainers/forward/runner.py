@@ -44,6 +44,7 @@ class ModelRunner:
         compiler: Compiles the model's layers, if that is wanted.
         saved_tokens: How many places of padded batches the passes with a gradient have not computed.
         prefill_reason: Why `generate` cannot share equal prompts; empty if it can, and None until that is known.
+        continuous_reason: The same for continuous batching.
         latest_path: The path that the latest batch took.
         in_lockstep: Whether other processes run the model too, and so must make as many passes as this one.
     """
@@ -57,6 +58,7 @@ class ModelRunner:
         self.max_tokens: int | None = None
         self.compiler: BlockCompiler | None = None
         self.saved_tokens = 0
+        self.continuous_reason: str | None = None
         self.prefill_reason: str | None = None
         self.latest_path: ComputePath | None = None
         self.in_lockstep = self.in_ring = self._is_redirected = self._is_running = False

@@ -36,15 +36,26 @@ def group_advantages(rewards: Tensor, leave_one_out: bool, scaling: str) -> Tens
     """How much better each of `rewards` [groups, completions] is than its group's mean. Equal rewards give exactly 0.
 
     Args:
-        rewards: Two or more to a group.
+        rewards: Two or more to a group. One that is NaN counts in no statistic, and its advantage is 0.
         leave_one_out: The mean is that of the group's other rewards (Ahmadian et al. 2024, arXiv 2402.14740).
         scaling: Divide by the sample deviation of the `group` or of the whole `batch`, plus 1e-4; or `none`.
     """
-    size, shifted = rewards.shape[1], (rewards - rewards[:, :1]).float()  # A mean of equal numbers may be rounded.
-    advantages = (shifted - shifted.mean(1, keepdim=True)) * (size / (size - 1) if leave_one_out else 1)
-    if scaling == "none":
-        return advantages
-    return advantages / ((shifted.std(1, keepdim=True) if scaling == "group" else rewards.std().float()) + 1e-4)
+    shifted = (rewards - rewards.nanmedian(1, keepdim=True).values).double()  # A mean of equal numbers may be rounded.
+    advantages, sizes = shifted - shifted.nanmean(1, keepdim=True), (~rewards.isnan()).sum(1, keepdim=True)
+    advantages = advantages * sizes / (sizes - 1) if leave_one_out else advantages
+    if scaling != "none":
+        advantages = advantages / (_deviation(shifted if scaling == "group" else rewards.reshape(1, -1)) + 1e-4)
+    return advantages.nan_to_num(0.0).float()
+
+
+def differ(rewards: Tensor) -> Tensor:
+    """[groups] whether a group of `rewards` [groups, completions] has two that differ. NaN does not count."""
+    return rewards.nan_to_num(-torch.inf).amax(1) > rewards.nan_to_num(torch.inf).amin(1)
+
+
+def _deviation(rows: Tensor) -> Tensor:
+    squares = (rows - rows.nanmean(1, keepdim=True)).square()
+    return (squares.nansum(1, keepdim=True) / ((~rows.isnan()).sum(1, keepdim=True) - 1)).sqrt()
 
 
 def explained_variance(values: Tensor, returns: Tensor) -> Tensor:

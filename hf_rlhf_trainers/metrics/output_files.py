@@ -33,7 +33,7 @@ def write_predictions(rows: Iterable[Mapping[str, object]], path: Path) -> None:
 def append_lines(rows: Iterable[Mapping[str, object]], path: Path) -> None:
     """Add `rows` to a file in the same form."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    with path.open("a", encoding="utf-8", newline="\n") as file:
+    with path.open("a", encoding="utf-8", errors="backslashreplace", newline="\n") as file:
         file.writelines(map(json_line, rows))
 
 
@@ -48,6 +48,16 @@ def drop_steps_from(step: int, path: Path) -> None:
 def json_line(row: Mapping[str, object], default: Callable[[object], object] | None = None) -> str:
     """One row as a line of such a file. `default` converts what JSON has no type for."""
     return json.dumps(_finite(row), ensure_ascii=False, default=default).translate(_ESCAPES) + "\n"
+
+
+def as_json(value: object) -> object:
+    """Any value as one that JSON has a type for, which in the end is its text."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, Mapping):
+        return {str(key): as_json(entry) for key, entry in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(as_json, value))
+    return value if isinstance(value, str | int | float | None) else str(value)
 
 
 def _finite(value: object) -> object:

@@ -8,24 +8,41 @@ from typing import NamedTuple
 from torch import Tensor
 
 from ..data.batches import TokenBatch
+from ..data.chat.messages import Message, message
 from ..data.processors.prompt import Prompt
 from ..data.records import Content
+from ..data.tokenizing import Branch
+from ..kernels.cross_entropy import IGNORE_INDEX
 
 
 class RolloutRequest(NamedTuple):
-    """One completion to sample.
+    """One turn to sample. The requests of one call differ only in their first three fields.
 
     Attributes:
-        prompt: Has the token `ids`, the `content` as the dataset has it, and the row's other `columns`.
+        prompt: Has the token `ids` to go on from, the `content` as the dataset has it, and the row's other `columns`.
         seed: Whole numbers that decide the completion, whichever batch or process it is in.
         max_new_tokens: Its greatest length.
         temperature: What logits are divided by.
+        top_p: This and the next three narrow the distribution that is drawn from, as in `generate`.
+        stop_token_ids: Each ends a completion, and is its last token.
+        stop_strings: A completion ends with the token that completes one of these.
     """
 
     prompt: Prompt
     seed: Sequence[int]
     max_new_tokens: int
     temperature: float
+    top_p: float = 1.0
+    top_k: int = 0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    stop_token_ids: Sequence[int] = ()
+    stop_strings: Sequence[str] = ()
+
+    @property
+    def is_filtered(self) -> bool:
+        """Whether tokens are drawn from another distribution than the policy's at `temperature`."""
+        return (self.top_p, self.top_k, self.min_p, self.repetition_penalty) != (1, 0, 0, 1)
 
 
 @dataclass(frozen=True)
@@ -35,7 +52,8 @@ class Trajectory:
     Attributes:
         token_ids: With the stop token, if there is one.
         loss_mask: True at the tokens that the policy chose. The others, such as a tool's answer, are only read.
-        logprobs: The sampler's, at the request's temperature. Outside `loss_mask` they are ignored.
+        logprobs: The sampler's, at the request's temperature and before any filter. Outside `loss_mask` they are
+            ignored. An exact 0 is never held against the trainer's, so it can stand for one that is unknown.
         stopped: Whether it ends in a terminator, and not at the length limit.
         entropy: That of the sampler's distributions, from an engine that `matches_trainer`.
     """
@@ -60,18 +78,47 @@ class Trajectory:
         """Those of `values`, one for each token, that lie in `loss_mask`."""
         return list(compress(values, self.loss_mask))
 
+    @property
+    def labels(self) -> list[int]:
+        """`token_ids` with -100 outside `loss_mask`."""
+        return [token if chosen else IGNORE_INDEX for token, chosen in zip(self.token_ids, self.loss_mask, strict=True)]
+
+
+@dataclass
+class Turns:
+    """What an episode with tools has besides its tokens.
+
+    Attributes:
+        messages: All that follows the prompt: the policy's turns and the tools' results.
+        branches: The rows to train on, each turn in the context in which it was sampled. That is one row, unless the
+            chat template rewrites earlier turns.
+        calls: How many tool calls were answered.
+        failures: How many of those answers were errors.
+        is_cut: Whether it ends with a call, because a limit left no room for the answer.
+    """
+
+    messages: list[Message] = field(default_factory=list)
+    branches: list[Branch] = field(default_factory=list)
+    calls: int = 0
+    failures: int = 0
+    is_cut: bool = False
+
 
 @dataclass
 class Episode:
     """A prompt, its trajectory, and what the trainer has found out about it.
 
     Attributes:
-        text: The completion, without its terminator and its `reasoning`.
+        text: The completion, or its last turn, without its terminator and its `reasoning`.
         joint: What goes between a prompt and this text to make one text of them. An encoder-decoder writes no space.
         measures: Numbers for each token of the loss mask, under the names that a checkpoint has for them.
-        rewards: What each reward function gave.
-        reward: Their weighted sum.
+        rewards: What each reward function gave, which is None for a row that is not its own.
+        reward: Their weighted sum, or None if all gave None.
         reasoning: In a conversation, what the policy wrote between the template's special tokens for reasoning.
+        turns: If the policy had tools.
+        logged_metrics: The names and values that reward functions gave to `log_metric`. A call's first episode has all.
+        logged_columns: Its entries in what they gave to `log_extra`.
+        logprob_gap: If it was checked, the summed distance of the engine's log-probabilities from the trainer's.
     """
 
     prompt: Prompt
@@ -79,24 +126,33 @@ class Episode:
     text: str
     joint: str
     measures: dict[str, list[float]]
-    rewards: list[float] = field(default_factory=list)
-    reward: float = 0.0
+    rewards: list[float | None] = field(default_factory=list)
+    reward: float | None = None
     reasoning: str = ""
+    turns: Turns | None = None
+    logged_metrics: list[tuple[str, float]] = field(default_factory=list)
+    logged_columns: dict[str, object] = field(default_factory=dict)
+    logprob_gap: float | None = None
+
+    @property
+    def length(self) -> int:
+        """The number of tokens that the policy chose."""
+        return sum(self.trajectory.loss_mask)
 
     @property
     def completion(self) -> Content:
-        """The completion in the prompt's form: text, or one message in a list."""
+        """The completion in the prompt's form: text, or a list of messages."""
         if isinstance(self.prompt.content, str):
             return self.text
-        reasoning = {"reasoning_content": self.reasoning} if self.reasoning else {}
-        return [{"role": "assistant", "content": self.text, **reasoning}]
+        return [message("assistant", self.text, self.reasoning)] if self.turns is None else self.turns.messages
 
     @property
     def with_prompt(self) -> Content:
-        """The prompt with its completion's `text`."""
+        """The prompt with any earlier turns, and the completion's `text`."""
         prompt = self.prompt.content
         if not isinstance(prompt, str):
-            return [*prompt, {"role": "assistant", "content": self.text}]
+            earlier = [] if self.turns is None else self.turns.messages[:-1]
+            return [*prompt, *earlier, {"role": "assistant", "content": self.text}]
         return prompt + ("" if prompt[-1:].isspace() else self.joint) + self.text
 
     @property
@@ -124,7 +180,8 @@ class Rollout:
 
     Attributes:
         episodes: Their prompts, trajectories and texts.
-        rewards: [episodes] in fp64.
+        rewards: [episodes] in fp64. One that is not `scored` holds the mean of the others.
+        scored: [episodes] false where every reward function gave None. Such an episode's advantages are set to 0.
         stopped: [episodes] whether each ended by itself.
         loss_mask: [episodes, the most chosen tokens]. Each row has its chosen tokens from column 0 on, without gaps.
         logprobs: Like `loss_mask`, under the policy that is trained. Padding holds 0 here and below.
@@ -136,6 +193,7 @@ class Rollout:
 
     episodes: list[Episode]
     rewards: Tensor
+    scored: Tensor
     stopped: Tensor
     loss_mask: Tensor
     logprobs: Tensor
@@ -158,7 +216,8 @@ class Advantages(NamedTuple):
 class RolloutBatch(TokenBatch):
     """Some of a rollout's episodes. Each field here is like `loss_mask`, and is as the rollout had it.
 
-    `old_logprobs` are the `Rollout`'s `logprobs`. The others have the names of `Rollout` and of `Advantages`.
+    `old_logprobs` are the `Rollout`'s `logprobs`. `importance_weights` correct for an engine that samples a little
+    otherwise than the trainer's model would. The others have the names of `Rollout` and of `Advantages`.
     """
 
     advantages: Tensor
@@ -168,3 +227,8 @@ class RolloutBatch(TokenBatch):
     values: Tensor | None
     returns: Tensor | None
     weights: Tensor | None
+    importance_weights: Tensor | None = None
+
+    def corrected(self, losses: Tensor) -> Tensor:
+        """`losses`, like `loss_mask`, times any `importance_weights`."""
+        return losses if self.importance_weights is None else losses * self.importance_weights

@@ -32,7 +32,7 @@ from ..forward.memory import advising_on_memory, offloading_activations
 from ..forward.modes import sparing_train, without_dropout
 from ..forward.paths import ComputePath, Strategy
 from ..forward.readouts.base import Readout
-from ..forward.readouts.language import LogProbs
+from ..forward.readouts.language import LogProbs, TokenOutputs
 from ..forward.router_loss import router_loss_coefficient
 from ..forward.runner import DIRECT_CALL, ModelRunner
 from ..host import fetch, to_device
@@ -313,14 +313,18 @@ class BaseTrainer(Trainer, Generic[Batch, Outputs]):
             tokens = replace(tokens, inputs=with_valid_ids(self.model, tokens.inputs))
 
         def compute() -> dict[str, Tensor]:
-            policy = self.runner.forward(tokens, self.readout())
+            policy = self.token_outputs(tokens)
             if not self.model.training:
                 self.eval_records.add(nll=-policy.logprobs.sum(1), tokens=policy.loss_mask.sum(1))
-            losses.append(loss := Loss.checked(self.loss(batch, policy), policy.loss_mask))
+            losses.append(loss := Loss.checked(self.loss(batch, cast(Outputs, policy)), policy.loss_mask))
             return {"": loss.values, **loss.terms}
 
         terms = dict(self.runner.redirect(compute))
         return Loss(terms.pop(""), losses[0].metrics, terms), losses[0].metrics
+
+    def token_outputs(self, batch: TokenBatch) -> TokenOutputs:
+        """The pass of `forward_batch`."""
+        return self.runner.forward(batch, self.readout())
 
     def predict_batch(self, batch: Batch, outputs: Outputs, loss_only: bool) -> tuple[Tensor | None, Tensor | None]:
         """An evaluated batch's predictions and labels, which here are those of `Trainer`."""

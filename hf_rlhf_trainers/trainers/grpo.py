@@ -1,17 +1,24 @@
 """Group relative policy optimisation."""
 
+from functools import partial
+
+import torch
+from accelerate.utils import gather_object
 from torch import Tensor
 
 from ..data.options import check_choice
 from ..forward.readouts.language import TokenOutputs
-from ..host import on_host, select
-from ..losses.advantages import group_advantages
-from ..losses.policy import clipped_policy_loss, kl_estimate, update_metrics
+from ..host import select, via_host
+from ..losses.advantages import differ, group_advantages
+from ..losses.policy import cispo_loss, clipped_policy_loss, kl_estimate, sapo_loss, sequence_log_ratio, update_metrics
 from ..losses.terms import Loss
 from ..rollouts.types import Advantages, Rollout, RolloutBatch, RolloutShape
-from .arguments import ESTIMATORS, GRPO_LOSSES, REWARD_SCALINGS, GRPOArguments
+from .arguments import ESTIMATORS, GRPO_LOSSES, RATIO_LEVELS, REWARD_SCALINGS, GRPOArguments
 from .online import OnlineTrainer
 from .validation import check_ranges
+
+_PER_TOKEN = ("dapo", "cispo")
+_CISPO_CAP = 5.0
 
 
 class GRPOTrainer(OnlineTrainer):
@@ -36,51 +43,128 @@ class GRPOTrainer(OnlineTrainer):
 
     @property
     def rollout_shape(self) -> RolloutShape:  # type: ignore[override]
-        return RolloutShape(self.args.num_generations, self.args.num_mini_batches, self.args.num_iterations)
+        args = self.args
+        mini_batches = max(args.num_mini_batches, _generation_size(args) // _step_size(args))
+        return RolloutShape(args.num_generations, mini_batches, args.num_iterations)
+
+    @property
+    def skips_equal_groups(self) -> bool:  # type: ignore[override]
+        is_stock = type(self).advantages is GRPOTrainer.advantages and not self.has_custom_loss
+        return is_stock and not self.args.beta and self.args.top_entropy_quantile == 1
 
     def advantages(self, rollout: Rollout) -> Advantages:
-        args, mask = self.args, rollout.loss_mask
-        rewards = rollout.rewards.view(-1, args.num_generations)
-        advantages = group_advantages(rewards, args.advantage_estimator == "rloo", _scaling(args))
-        weights = mask & rollout.stopped[:, None] if args.mask_truncated_completions else mask
-        metrics = {"frac_reward_zero_std": (rewards == rewards[:, :1]).all(1).double().mean().item()}
+        args, mask, size = self.args, rollout.loss_mask, _generation_size(self.args)
+        rewards = rollout.rewards.where(rollout.scored, torch.nan).view(-1, args.num_generations)
+        estimate = partial(group_advantages, leave_one_out=args.advantage_estimator == "rloo", scaling=_scaling(args))
+        advantages = torch.cat(list(map(estimate, rewards.split(size // args.num_generations))))
+        weights = (mask & rollout.stopped[:, None] if args.mask_truncated_completions else mask).float()
+        if self._divides_by_generation:
+            weights = torch.cat([each * len(each) / each.sum().clamp(min=1) for each in weights.split(size)])
+        metrics = {"frac_reward_zero_std": 1 - differ(rewards).double().mean().item()}
         return Advantages(advantages.view(-1, 1) * mask, weights=weights, metrics=metrics)
 
     def loss(self, batch: RolloutBatch, policy: TokenOutputs, /) -> Loss:
-        args, logprobs, weights = self.args, policy.logprobs, _weights(batch)
+        args, logprobs, counts = self.args, policy.logprobs, _counted(batch)
         old = logprobs.detach() if self.rollout_shape.is_on_policy else batch.old_logprobs
-        loss, is_clipped = clipped_policy_loss(logprobs, old, batch.advantages, args.epsilon, args.epsilon_high)
+        log_ratio = logprobs - old
+        if args.importance_sampling_level == "sequence":
+            log_ratio = sequence_log_ratio(log_ratio, policy.loss_mask)
+        loss, is_clipped = self._policy_loss(logprobs, log_ratio, batch.advantages)
+        if args.top_entropy_quantile < 1:
+            entropies = torch.cat(gather_object([select(policy.entropy.detach(), counts).cpu()]))
+            loss = loss * (
+                policy.entropy >= (entropies.quantile(1 - args.top_entropy_quantile) if len(entropies) else 0)
+            )
+        loss = batch.corrected(loss)
         metrics = {"policy_loss": loss, "clip_fraction": is_clipped, **update_metrics(logprobs, old)}
         if args.beta:
             assert batch.reference_logprobs is not None
             kl = kl_estimate(logprobs, batch.reference_logprobs)
             metrics["kl_loss"] = kl * (logprobs - old).exp() if args.use_bias_correction_kl else kl
             loss = loss + args.beta * metrics["kl_loss"]
-        if args.loss_type == "grpo":
-            weights = weights / policy.loss_mask.sum(1, keepdim=True)
-        elif args.loss_type == "dr_grpo":
-            weights = weights / args.max_completion_length
-        counts = on_host(batch.loss_mask if batch.weights is None else batch.weights) > 0
-        return Loss(weights * loss, {name: select(values, counts) for name, values in metrics.items()})
+        return Loss(self._weights(batch) * loss, {name: select(values, counts) for name, values in metrics.items()})
 
     def denominators(self, batch: RolloutBatch, /) -> dict[str, Tensor]:
-        is_per_token = self.args.loss_type == "dapo"
-        return {"tokens": (_weights(batch) > 0).sum(1)} if is_per_token else {"completions": batch.has_target.any(1)}
+        has_tokens = batch.target_counts > 0
+        if self.args.loss_type == "bnpo":
+            return {"batches": has_tokens & (has_tokens.cumsum(0) == 1)}
+        is_per_token = self.args.loss_type in _PER_TOKEN and not self._divides_by_generation
+        return {"tokens": _counted(batch).sum(1)} if is_per_token else {"completions": has_tokens}
 
     def configure_method(self) -> None:
         args = self.args
-        check_ranges(args, positive=("num_iterations", "num_mini_batches", "epsilon", "epsilon_high"))
-        check_ranges(args, not_negative=["beta"])
+        check_ranges(args, positive=("num_iterations", "num_mini_batches", "epsilon", "epsilon_high", "delta"))
+        check_ranges(args, positive=("sapo_temperature_pos", "sapo_temperature_neg"), shares=["top_entropy_quantile"])
+        check_ranges(args, positive=("generation_batch_size", "steps_per_generation"), not_negative=["beta"])
         check_choice("advantage_estimator", args.advantage_estimator, ESTIMATORS)
         check_choice("scale_rewards", _scaling(args), REWARD_SCALINGS)
         check_choice("loss_type", args.loss_type, GRPO_LOSSES)
+        check_choice("importance_sampling_level", args.importance_sampling_level, RATIO_LEVELS)
         if (size := args.num_generations) < 2:
             raise ValueError(f"A group needs completions to compare, so num_generations={size} is too few.")
+        if args.delta is not None and args.loss_type in ("cispo", "sapo"):
+            raise ValueError(f"delta bounds the clipped loss, so it has no effect with loss_type={args.loss_type}.")
+        if args.max_tokens_per_forward and (args.loss_type == "bnpo" or args.top_entropy_quantile < 1):
+            raise ValueError(
+                "bnpo and top_entropy_quantile depend on each batch, which max_tokens_per_forward regroups."
+            )
+        _check_generation_size(args)
         super().configure_method()
 
+    @property
+    def _divides_by_generation(self) -> bool:
+        """Whether a mean over tokens is one over all that were sampled together, as in TRL, and not over a step's."""
+        return self.args.num_mini_batches == 1 and _generation_size(self.args) != _step_size(self.args)
 
-def _weights(batch: RolloutBatch) -> Tensor:
-    return batch.loss_mask.float() if batch.weights is None else batch.weights
+    def _policy_loss(self, logprobs: Tensor, log_ratio: Tensor, advantages: Tensor) -> tuple[Tensor, Tensor]:
+        args = self.args
+        if args.loss_type == "cispo":
+            return cispo_loss(logprobs, log_ratio, advantages, args.epsilon_high or _CISPO_CAP)
+        if args.loss_type == "sapo":
+            loss = sapo_loss(log_ratio, advantages, args.sapo_temperature_pos, args.sapo_temperature_neg)
+            return loss, torch.zeros_like(loss)
+        return clipped_policy_loss(log_ratio, advantages, args.epsilon, args.epsilon_high, args.delta)
+
+    def _weights(self, batch: RolloutBatch) -> Tensor:
+        """What each token's loss is multiplied by, before the step's sum is divided by its denominator."""
+        weights, kind = batch.loss_mask.float() if batch.weights is None else batch.weights, self.args.loss_type
+        if kind in _PER_TOKEN:
+            return weights
+        weights = (weights > 0).float() if self._divides_by_generation else weights
+        if kind == "bnpo":
+            return weights / (weights > 0).sum().clamp(min=1)
+        return weights / (
+            self.args.max_completion_length if kind == "dr_grpo" else batch.loss_mask.sum(1, keepdim=True)
+        )
+
+
+def _counted(batch: RolloutBatch) -> Tensor:
+    return batch.loss_mask if batch.weights is None else via_host(lambda weights: weights > 0, batch.weights)
+
+
+def _step_size(args: GRPOArguments) -> int:
+    return args.per_device_train_batch_size * args.world_size * args.gradient_accumulation_steps
+
+
+def _generation_size(args: GRPOArguments) -> int:
+    """The completions that count as sampled together. A step that holds several such sets is still one rollout."""
+    in_batches = (args.steps_per_generation or 0) * args.per_device_train_batch_size * args.world_size
+    return args.generation_batch_size or in_batches or args.num_mini_batches * _step_size(args)
+
+
+def _check_generation_size(args: GRPOArguments) -> None:
+    size, step_size = _generation_size(args), _step_size(args)
+    if args.generation_batch_size is args.steps_per_generation is None:
+        return
+    in_batches = (args.steps_per_generation or 0) * args.per_device_train_batch_size * args.world_size
+    if in_batches not in (0, size) or (args.num_mini_batches > 1 and args.num_mini_batches * step_size != size):
+        raise ValueError("Set only one of generation_batch_size, steps_per_generation and num_mini_batches.")
+    if size % args.num_generations or (size % step_size and (step_size % size or args.num_iterations > 1)):
+        raise ValueError(
+            f"generation_batch_size or steps_per_generation gives {size} completions. That must be a multiple of "
+            f"num_generations={args.num_generations}, and of the {step_size} in an optimizer step. With "
+            "num_iterations=1 it may also divide those."
+        )
 
 
 def _scaling(args: GRPOArguments) -> str:

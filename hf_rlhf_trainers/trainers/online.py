@@ -1,35 +1,51 @@
 """Training on what the model itself writes."""
 
-from collections.abc import Callable, Iterator, Mapping
-from itertools import islice
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
+from functools import partial
+from itertools import islice, repeat
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from torch.optim import Optimizer
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 from transformers import TrainerCallback, TrainingArguments
+from transformers.trainer_utils import EvalLoopOutput, TrainOutput
 
+from ..data.batches import TokenBatch
+from ..data.chat.calls import CallReader
+from ..data.chat.messages import message
+from ..data.chat.rendering import ChatRenderer
+from ..data.chat.replies import ReplyReader
+from ..data.fields import Row
+from ..forward.hooks import overriding
 from ..forward.readouts.language import LogProbs, TokenOutputs
-from ..introspection import is_encoder_decoder
+from ..introspection import is_encoder_decoder, is_peft_model, unwrap_head
 from ..kernels.cross_entropy import IGNORE_INDEX
 from ..metrics.records import EvalRecord
 from ..models.loading import VALUE_HEAD_CLASSES
 from ..models.options import AdapterConfig
-from ..rollouts.buffer import read_episodes, select_episodes
+from ..rollouts.actor import Actor
+from ..rollouts.background import Caller
+from ..rollouts.buffer import episode_rewards, outputs_where_advantaged, read_episodes, select_episodes
 from ..rollouts.engines.base import RolloutEngine
-from ..rollouts.engines.local import LocalEngine
 from ..rollouts.rewards import Rewards
 from ..rollouts.schedule import BatchPlan, SizedSchedule
-from ..rollouts.types import Advantages, Rollout, RolloutBatch, RolloutShape
+from ..rollouts.tools import EnvironmentFactory, Tool, Toolbox
+from ..rollouts.types import Advantages, Rollout, RolloutBatch, RolloutShape, Trajectory
 from .arguments import OnlineArguments
 from .base import BaseTrainer, Inputs, StepResult
 from .components.checkpointer import CheckpointPart
 from .components.critic import Critic, GivenModel
 from .components.data_kinds import PromptPipeline
+from .components.engine_setup import built_in_engine, check_sampling, request_settings, vllm_engine
+from .components.episode_report import is_reward
 from .components.episodes import EpisodeSampler
 from .components.model_setup import ModelKind, ModelSource, PolicyKind
+from .components.reference import ReferenceSync
 from .components.rollout_manager import RolloutManager
 from .components.token_budget import EXAMPLES, Carried
 from .validation import check_ranges
@@ -44,23 +60,32 @@ class OnlineTrainer(BaseTrainer[RolloutBatch, TokenOutputs]):
     Args:
         train_dataset: Rows with a `prompt`, as text or messages. Their other columns reach the reward functions.
         compute_metrics: Gets the completions' tokens as `predictions`, filled with -100, and rewards as `label_ids`.
-        reward_funcs: One or several of a function `f(prompts, completions, **columns)`, a `RewardScorer` or a reward
-            model's path.
+        reward_funcs: One or several of a function `f(prompts, completions, **columns)`, a `RewardScorer`, a classifier
+            or its path.
+        reward_processing_classes: The classifiers' tokenizers, with an entry for each of `reward_funcs`.
+        tools: Functions that the policy may call, with type hints and a docstring each.
+        environment_factory: Makes an object for each episode, whose `reset` starts it and whose other public methods
+            are tools, but for a `get_reward`. A dict of several is indexed by the column `environment`.
+        rollout_func: `f(prompts, trainer)` samples in the engine's place, and returns `prompt_ids`, `completion_ids`,
+            `logprobs`, optionally `env_mask`, and any columns for the reward functions.
         value_model: If the trainer `needs_values`: a `CriticModel`, a reward model or a name, to give the values in
             place of the model's head.
-        rollout_engine: What samples. By default the model itself.
+        rollout_engine: What samples. By default the model itself, or vLLM with `use_vllm`.
 
     Attributes:
         needs_values: Whether the policy gets a value head, and rollouts get `values`.
         rollout_shape: By default a rollout has one completion for each prompt, holds one step, and is trained on once.
+        skips_equal_groups: Whether equal rewards give a group advantages of 0, and those leave an episode without a
+            gradient. Such an episode then costs no forward pass, and `loss` gets its `old_logprobs` for `logprobs`.
     """
 
     arguments_class = OnlineArguments
     supported_options = ()
     pipeline_class = PromptPipeline
-    needs_values, rollout_shape = False, RolloutShape()
+    needs_values, skips_equal_groups, rollout_shape = False, False, RolloutShape()
 
     args: OnlineArguments
+    data_pipeline: PromptPipeline
 
     def __init__(
         self,
@@ -83,6 +108,10 @@ class OnlineTrainer(BaseTrainer[RolloutBatch, TokenOutputs]):
         value_model: GivenModel | None = None,
         peft_config: AdapterConfig | None = None,
         rollout_engine: RolloutEngine | None = None,
+        reward_processing_classes: object = None,
+        tools: Sequence[Tool] | None = None,
+        environment_factory: EnvironmentFactory | Mapping[str, EnvironmentFactory] | None = None,
+        rollout_func: Callable[..., Mapping[str, Any]] | None = None,
     ) -> None:
         if data_collator is not None:
             raise ValueError(f"{type(self).__name__} makes its own batches from prompts, so it takes no data_collator.")
@@ -92,7 +121,18 @@ class OnlineTrainer(BaseTrainer[RolloutBatch, TokenOutputs]):
             raise ValueError(
                 "With model_init every run starts afresh, so pass the value_model's name and not a live one."
             )
-        self._reward_funcs, self._value_model, self.rollout_engine = reward_funcs, value_model, rollout_engine
+        if rollout_func is not None and (tools or environment_factory):
+            raise ValueError("A rollout_func plays whole episodes, so it calls any tools and environments itself.")
+        if train_dataset is None and environment_factory is not None and getattr(args, "max_steps", 0) > 0:
+            if isinstance(environment_factory, Mapping):
+                raise ValueError(
+                    "With several environments, pass a train_dataset whose column `environment` names one."
+                )
+            train_dataset = _EndlessPrompts()
+        self._reward_funcs, self._reward_tokenizers = reward_funcs, reward_processing_classes
+        self._tools, self._environment_factory, self._rollout_func = tools, environment_factory, rollout_func
+        self._value_model, self.rollout_engine = value_model, rollout_engine
+        self._sampler: EpisodeSampler | None = None
         data = (data_collator, train_dataset, eval_dataset, processing_class)
         hooks = (model_init, compute_loss_func, compute_metrics, callbacks)
         rest = (optimizers, optimizer_cls_and_kwargs, preprocess_logits_for_metrics)
@@ -107,6 +147,12 @@ class OnlineTrainer(BaseTrainer[RolloutBatch, TokenOutputs]):
         assert self.critic is not None, "Set needs_values = True."
         return self.critic.values(self.model, batch, policy)
 
+    def sample(self, prompt_ids: Sequence[Sequence[int]], max_new_tokens: int | None = None) -> list[Trajectory]:
+        """Inside a `rollout_func`: one turn for each of these contexts, from the engine and with the run's settings."""
+        if self._sampler is None:
+            raise RuntimeError("sample is for a rollout_func. Elsewhere, use predict or the model's generate.")
+        return self._sampler.sample(prompt_ids, max_new_tokens)
+
     def method_state(self) -> dict[str, object]:
         """What a resumed run needs besides its pending rollout, as JSON."""
         return {}
@@ -120,10 +166,15 @@ class OnlineTrainer(BaseTrainer[RolloutBatch, TokenOutputs]):
 
     def configure_method(self) -> None:
         args, shape = self.args, self.rollout_shape
-        if args.max_completion_length is None:
-            raise ValueError("max_completion_length must be a number, so that prompts can be cut to leave room.")
-        check_ranges(args, positive=("per_device_rollout_batch_size", "max_completion_length", "temperature"))
-        check_ranges(args, not_negative=("num_logged_completions",))
+        vars(self).setdefault(
+            "num_generations", shape.group_size
+        )  # A `rollout_func` that was written for TRL reads it.
+        check_sampling(args, has_engine=self.rollout_engine is not None)
+        check_ranges(
+            args, not_negative=("num_logged_completions", "num_completions_to_print", "max_tool_calling_iterations")
+        )
+        check_ranges(args, positive=("reward_timeout", "tool_timeout", "max_concurrent_tool_calls"))
+        check_ranges(args, positive=["ref_model_sync_steps"], shares=["ref_model_mixup_alpha"])
         if args.train_sampling_strategy not in ("random", "sequential"):
             raise ValueError(
                 "A rollout sorts its own prompts, so train_sampling_strategy must be random or sequential."
@@ -142,8 +193,28 @@ class OnlineTrainer(BaseTrainer[RolloutBatch, TokenOutputs]):
             )
 
     def create_parts(self) -> list[CheckpointPart]:
-        rewards = Rewards(self._reward_funcs, self.args.reward_weights, self.args.device)
-        self.rollout_manager = RolloutManager(self.args, rewards, self.method_state, self.load_method_state)
+        args, caller, self._toolbox = self.args, Caller(), None
+        if self._tools or self._environment_factory is not None:
+            limits = (
+                args.tool_timeout,
+                args.max_concurrent_tool_calls,
+                partial(self.warning_once, in_any_process=True),
+            )
+            self._toolbox = Toolbox(self._tools, self._environment_factory, caller, *limits)
+        self.data_pipeline.needs_prompt = self._environment_factory is None
+        classes = () if self._toolbox is None else self._toolbox.rewarding_classes
+        rewards = Rewards(
+            self._reward_funcs,
+            args.reward_weights,
+            args.device,
+            caller,
+            self._reward_tokenizers,
+            classes,
+            args.reward_timeout,
+        )
+        self.rollout_manager = RolloutManager(
+            args, rewards, self.method_state, self.load_method_state, self.warning_once
+        )
         self.load_method_state({})
         if self.needs_values:
             self.critic = Critic(self._value_model, self.args, self.parallel, self.warning_once)
@@ -151,10 +222,23 @@ class OnlineTrainer(BaseTrainer[RolloutBatch, TokenOutputs]):
 
     def finish_setup(self) -> None:
         super().finish_setup()
-        if self.data_pipeline.tokenizer_for(self.model) is None:
+        args, model = self.args, self.model
+        if (tokenizer := self.data_pipeline.tokenizer_for(model)) is None:
             raise ValueError(
                 "Rewards are given for text, so the trainer needs a tokenizer. Pass it as processing_class."
             )
+        if self._toolbox is not None and is_encoder_decoder(model):
+            raise ValueError("Tools and environments need a decoder-only model.")
+        if self._toolbox is not None and self._toolbox.has_tools:
+            CallReader(ChatRenderer(tokenizer), ReplyReader(tokenizer))  # It raises now if calls could not be read.
+        if args.use_vllm:
+            self.rollout_engine = vllm_engine(args, model, tokenizer, partial(self.warning_once, in_any_process=True))
+        if args.sync_ref_model:
+            if self.reference is None or self.reference.is_given or is_peft_model(unwrap_head(model)):
+                raise ValueError(
+                    "sync_ref_model moves a frozen copy, so it needs a KL term, no ref_model and no adapter."
+                )
+            self.add_callback(ReferenceSync(args.ref_model_sync_steps, args.ref_model_mixup_alpha))
 
     def readout(self) -> LogProbs:
         return LogProbs(self.args.temperature, entropy_gradient=self.has_custom_loss)
@@ -162,13 +246,22 @@ class OnlineTrainer(BaseTrainer[RolloutBatch, TokenOutputs]):
     def read_batch(self, inputs: Mapping[str, Any]) -> RolloutBatch:
         return read_episodes(inputs, is_encoder_decoder(self.model), self.loss_columns)
 
+    def token_outputs(self, batch: TokenBatch) -> TokenOutputs:
+        assert isinstance(batch, RolloutBatch)
+        if not self.skips_equal_groups:
+            return super().token_outputs(batch)
+        return outputs_where_advantaged(batch, super().token_outputs)
+
     def collate_examples(self, examples: list[int]) -> Inputs:
         return select_episodes(self.rollout_manager.tensors, examples, is_encoder_decoder(self.model))
 
     def get_train_dataloader(self) -> DataLoader:
         """A loader of plans, each of which `get_batch_samples` turns into a batch of episodes."""
         if self.train_dataset is None:
-            raise ValueError("Trainer: training requires a train_dataset.")
+            hint = " With an environment that gives the prompts, set max_steps instead." * bool(
+                self._environment_factory
+            )
+            raise ValueError(f"Trainer: training requires a train_dataset.{hint}")
         args, dataset = self.args, self.prepare_dataset(self.train_dataset, "train")
         step_size = self.get_total_train_batch_size(args)
         if self.is_deepspeed_enabled:  # accelerate reads an `auto` batch size from the loader, which has none.
@@ -191,43 +284,98 @@ class OnlineTrainer(BaseTrainer[RolloutBatch, TokenOutputs]):
         self.restore_random_state()  # Reward functions may draw from it.
         for plan in plans:
             if plan.starts_rollout:
-                sampler = self._sampler(self.model_wrapped, self.critic)
-                sampler.engine.sync_weights(self.model)
-                with self.compute_loss_context_manager():
-                    episodes = manager.sample(plan.prompts, group_size, self.state.global_step, sampler)
-                manager.store(episodes, encoder_decoder, self.loss_columns, self.advantages)
+                sampler = self._new_sampler(self.model_wrapped, self.critic)
+                with self.compute_loss_context_manager(), overriding(self, _sampler=sampler):
+                    episodes = manager.sample(plan.prompts, group_size, self.state, sampler, self.skips_equal_groups)
+                manager.store(episodes, self.state.global_step, encoder_decoder, self.loss_columns, self.advantages)
             examples = {} if self.token_budget is None else {EXAMPLES: Carried(plan.episodes)}
             batches.append(manager.batch(plan, encoder_decoder) | examples)
         self.metric_tracker.add({name: torch.tensor(value) for name, value in manager.metrics.items()})
         return super().get_batch_samples(iter(batches), len(batches), device)
 
+    def train(self, *args: Any, **kwargs: Any) -> TrainOutput:
+        """Train as `BaseTrainer` does. If checkpoints are uploaded, the file of completions is hidden meanwhile."""
+        with self.rollout_manager.report.hiding_file(self.args) if self.args.push_to_hub else nullcontext():
+            return super().train(*args, **kwargs)
+
+    def push_to_hub(
+        self, commit_message: str | None = "End of training", blocking: bool = True, *args: Any, **kwargs: Any
+    ) -> Any:
+        """Upload as `Trainer` does, but without the file of completions, which holds the dataset's rows."""
+        with self.rollout_manager.report.hiding_file(self.args, for_good=not blocking):
+            return super().push_to_hub(commit_message, blocking, *args, **kwargs)
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        """Log as `BaseTrainer` does. The summary of a run starts with its last rollout's rewards."""
+        manager = self.rollout_manager
+        if "loss" in logs and self.args.log_completions:
+            manager.report.print_table()
+        if "train_loss" in logs:
+            rewards = {f"final_{name}": each for name, each in manager.metrics.items() if is_reward(name)}
+            logs.update(rewards | {name: logs.pop(name) for name in list(logs)})
+        super().log(logs, start_time)
+
+    def evaluation_loop(self, *args: Any, **kwargs: Any) -> EvalLoopOutput:
+        """Run the stock loop, with one sampler for all its batches."""
+        with overriding(self, _sampler=None):
+            try:
+                return super().evaluation_loop(*args, **kwargs)
+            finally:
+                if self._sampler is not None:
+                    self._sampler.engine.sleep()
+
     def evaluate_batch(
         self, model: nn.Module, inputs: Inputs, loss_only: bool, ignore_keys: list[str] | None = None
     ) -> StepResult:
         """Return minus the batch's mean reward, its completions [rows, length] filled with -100, and their rewards."""
-        prompts, sampler, done = inputs["prompts"], self._sampler(model, None), len(self.eval_records.records)
-        if not done:
-            sampler.engine.sync_weights(self.model)
+        prompts, done = inputs["prompts"], len(self.eval_records.records)
+        if self._sampler is None or not done:
+            self._sampler = self._new_sampler(model, None)
+            self._sampler.sync()
         # The same random numbers in every evaluation, so that two of them differ by the policy alone.
-        first = done + self.args.process_index * len(prompts)
+        first, sampler = done + self.args.process_index * len(prompts), self._sampler
+        seeds = [[self.args.seed, 0, first + row, 1] for row in range(len(prompts))]
         with self.compute_loss_context_manager():
-            episodes = sampler(prompts, [[self.args.seed, 0, first + row, 1] for row in range(len(prompts))])
-        self.eval_records.add(episode=self.rollout_manager.reward(episodes))
-        rewards = torch.tensor([episode.reward for episode in episodes], device=self.args.device)
+            episodes = sampler.repeating_if_stale(lambda: sampler.measure(sampler.play(prompts, seeds)))
+        self.rollout_manager.reward(episodes, sampler, self.state)
+        self.eval_records.add(episode=episodes)
+        rewards = episode_rewards(episodes).float().to(self.args.device)
         ids = pad_sequence([torch.tensor(each.trajectory.token_ids) for each in episodes], True, IGNORE_INDEX)
-        return (-rewards.mean(), None, None) if loss_only else (-rewards.mean(), ids.to(rewards.device), rewards)
+        return (-rewards.nanmean(), None, None) if loss_only else (-rewards.nanmean(), ids.to(rewards.device), rewards)
 
     def summarize(self, records: list[EvalRecord]) -> dict[str, float | None]:
-        metrics = self.rollout_manager.summarize([record["episode"] for record in records])
-        return {"loss": -metrics["reward"], **metrics}
+        metrics = self.rollout_manager.report.metrics([record["episode"] for record in records])
+        return {"loss": -metrics.get("reward", math.nan), **metrics}
 
     def prediction_row(self, record: EvalRecord) -> Mapping[str, object]:
-        return self.rollout_manager.describe(record["episode"])
+        return self.rollout_manager.report.describe(record["episode"])
 
-    def _sampler(self, model: nn.Module, critic: Critic | None) -> EpisodeSampler:
-        runner, tokenizer = self.runner_for(model), self.data_pipeline.tokenizer_for(self.model)
-        assert tokenizer is not None
+    def _new_sampler(self, model: nn.Module, critic: Critic | None) -> EpisodeSampler:
+        args, runner = self.args, self.runner_for(model)
         runner.announce()
-        engine = self.rollout_engine or LocalEngine(runner, tokenizer, self.accelerator)
-        is_on_policy = self.rollout_shape.is_on_policy
-        return EpisodeSampler(engine, tokenizer, runner, self.reference, critic, self.args, is_on_policy)
+        processor = self.data_pipeline.processor(self.model, "train", is_file=False)
+        reader, settings = (
+            ReplyReader(processor.records.tokenizer),
+            request_settings(args, self.model, processor.records.tokenizer),
+        )
+        size = self.get_total_train_batch_size(args) * self.rollout_shape.mini_batches // args.world_size
+        engine = self.rollout_engine or built_in_engine(args, runner, reader, self.accelerator, settings, size)
+        own = None if self._rollout_func is None else partial(_with_trainer, self._rollout_func, self)
+        turns = (self._toolbox, args.max_tool_calling_iterations, own)
+        actor = Actor(
+            engine, self.model, args.device, processor, reader, settings, args.per_device_rollout_batch_size, *turns
+        )
+        return EpisodeSampler(actor, runner, self.reference, critic, args, self.rollout_shape.is_on_policy)
+
+
+class _EndlessPrompts(IterableDataset):
+    """The rows of a run whose environment gives the prompts."""
+
+    def __iter__(self) -> Iterator[Row]:
+        return repeat({"prompt": [message("user", "")]})
+
+
+def _with_trainer(
+    function: Callable[..., Mapping[str, Any]], trainer: OnlineTrainer, prompts: object
+) -> Mapping[str, Any]:
+    return function(prompts, trainer)

@@ -66,7 +66,8 @@ class PPOTrainer(OnlineTrainer):
     def loss(self, batch: RolloutBatch, policy: TokenOutputs, /) -> Loss:
         assert batch.values is not None and batch.returns is not None
         args, logprobs, values = self.args, policy.logprobs, self.values(batch, policy)
-        policy_loss, is_clipped = clipped_policy_loss(logprobs, batch.old_logprobs, batch.advantages, args.cliprange)
+        policy_loss, is_clipped = clipped_policy_loss(logprobs - batch.old_logprobs, batch.advantages, args.cliprange)
+        policy_loss = batch.corrected(policy_loss)
         value_loss, value_is_clipped = clipped_value_loss(values, batch.values, batch.returns, args.cliprange_value)
         metrics = {"policy_loss": policy_loss, "value_loss": value_loss, "clip_fraction": is_clipped}
         metrics |= {"value_clip_fraction": value_is_clipped, **update_metrics(logprobs, batch.old_logprobs)}
@@ -93,6 +94,7 @@ class PPOTrainer(OnlineTrainer):
         """[episodes] the rewards as they are trained on: penalised, then scaled, then clipped."""
         args = self.args
         scores = rollout.rewards - (args.missing_eos_penalty or 0.0) * (~rollout.stopped).double()
-        self.reward_moments.add(scores)
+        if rollout.scored.any():
+            self.reward_moments.add(scores[rollout.scored])
         scores = scores / self.reward_moments.divisor if args.scale_rewards else scores
         return scores if args.cliprange_reward is None else scores.clamp(-args.cliprange_reward, args.cliprange_reward)

@@ -6,7 +6,7 @@ from transformers import TrainingArguments
 
 # They change speed or logs, and no result.
 _HARMLESS = {"dataset_num_proc", "pad_to_multiple_of", "padding_free", "precompute_ref_batch_size"}
-_HARMLESS |= {"log_completions", "num_completions_to_print"}
+_HARMLESS |= {"vllm_group_port", "log_unique_prompts"}
 _READ_FROM_OUR_CLASSES_ONLY = {"chat_template_path", "router_aux_loss_coef"}
 
 
@@ -16,14 +16,12 @@ def unread_trl_options(args: TrainingArguments, arguments_class: type) -> str:
     if config is None:
         return ""
     read = {each.name for each in fields(arguments_class)} - _READ_FROM_OUR_CLASSES_ONLY | _HARMLESS
-    batches = args.gradient_accumulation_steps * getattr(args, "num_mini_batches", 1)
-    # What TRL fills in for a default, or what is done here anyway.
     also_fine = {
         "assistant_only_loss": True,
         "disable_dropout": True,
-        "steps_per_generation": batches,
-        "generation_batch_size": batches * args.per_device_train_batch_size * args.world_size,
-    }
+        "num_generations_eval": 1,
+    }  # What is done here anyway.
+    also_fine |= {"shuffle_dataset": False} if args.train_sampling_strategy == "sequential" else {}
     unread = ((each, getattr(args, each.name)) for each in fields(config) if each.name not in read)
     return ", ".join(
         f"{each.name}={value!r}" for each, value in unread if value not in (default_of(each), also_fine.get(each.name))

@@ -10,8 +10,8 @@ import transformers
 
 from hf_rlhf_trainers import SFTArguments, SFTTrainer
 
-from .. import launching, released_runs, tiny
-from . import backends, fault_jobs, ring_jobs, sharding_jobs
+from .. import agents, launching, released_runs, tiny
+from . import backends, fault_jobs, ring_jobs, rollout_jobs, sharding_jobs
 from .runs import Run, check_runs
 
 pytestmark = [
@@ -171,7 +171,9 @@ def test_the_other_methods_on_two_ranks_equal_one_process(backend, runs):
     check_runs(backend, runs)
 
 
-@pytest.mark.parametrize("backend", [pytest.param("ddp", marks=pytest.mark.exhaustive), "zero3", "fsdp2"])
+@pytest.mark.parametrize(
+    "backend", ["fsdp2", *(pytest.param(each, marks=pytest.mark.exhaustive) for each in ("ddp", "zero3"))]
+)
 @pytest.mark.parametrize(
     "runs",
     [
@@ -226,6 +228,7 @@ def test_rings_of_two_and_of_all_ranks_equal_one_process(count):
     check_runs("ddp", RINGS, [*ring_jobs.JOBS, streams], count)
 
 
+@pytest.mark.exhaustive
 def test_ulysses_trains_as_one_process_does_or_is_refused():
     sharding_jobs.prepare()
     (((rows, losses, evaluated), _),) = backends.on_ranks(
@@ -269,3 +272,14 @@ def test_every_backend_takes_rings(backend, count):
     # The balancing loss is measured within each batch, so one process has to take the ring's batches.
     runs += [Run(task, **experts, whole_batches=True) for task in ("reward", "sft") if count == 2]
     check_runs(backend, [*RINGS, *(replace(run, ring=2) for run in runs)], count=count)
+
+
+@pytest.mark.parametrize(
+    "backend", ["fsdp2", *(pytest.param(each, marks=pytest.mark.exhaustive) for each in ("ddp", "zero3"))]
+)
+def test_tools_a_synced_reference_and_a_server_on_two_ranks(backend):
+    agents.babbler(folder="babbler")
+    compared = [rollout_jobs.logs_with_tools, rollout_jobs.logs_with_a_synced_reference]
+    results = backends.on_ranks(backend, [*compared, rollout_jobs.the_server_gets_the_gathered_weights])
+    for job, ranks in zip(compared, results, strict=False):
+        assert list(ranks) == [pytest.approx(job(None, 1), rel=1e-3, abs=1e-4)] * 2

@@ -51,7 +51,7 @@ def test_explained_variance():
 
 def test_the_policy_loss_is_clipped_only_where_the_ratio_has_moved_the_way_of_the_advantage():
     log_probs = tensor([1.5, 1.5, 0.5, 0.5, 1.1]).log().requires_grad_()
-    loss, is_clipped = policy.clipped_policy_loss(log_probs, torch.zeros(5), tensor([2.0, -2, 2, -2, 2]), 0.2)
+    loss, is_clipped = policy.clipped_policy_loss(log_probs, tensor([2.0, -2, 2, -2, 2]), 0.2)
     assert_equals(loss, [-2.4, 3, -1, 1.6, -2.2])
     assert_equals(torch.autograd.grad(loss.sum(), log_probs)[0], [0, 3, -1, 0, -2.2])
     assert is_clipped.tolist() == [True, False, False, True, False]
@@ -59,7 +59,7 @@ def test_the_policy_loss_is_clipped_only_where_the_ratio_has_moved_the_way_of_th
 
 def test_a_rising_ratio_has_a_clip_of_its_own():
     log_probs = tensor([1.25, 1.5, 0.75]).log()
-    loss, is_clipped = policy.clipped_policy_loss(log_probs, torch.zeros(3), tensor([2.0, 2, -2]), 0.2, clip_high=0.3)
+    loss, is_clipped = policy.clipped_policy_loss(log_probs, tensor([2.0, 2, -2]), 0.2, clip_high=0.3)
     assert_equals(loss, [-2.5, -2.6, 1.6])
     assert is_clipped.tolist() == [False, True, True]
 

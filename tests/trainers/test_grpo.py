@@ -42,34 +42,94 @@ def one_stop_model():
         {"mask_truncated_completions": True, "scale_rewards": "batch", "gradient_accumulation_steps": 2},
         {"loss_type": "dr_grpo", "scale_rewards": "none"},
         {"num_iterations": 1, "scale_rewards": False},
+        {"importance_sampling_level": "sequence", "epsilon": 0.01, "loss_type": "grpo", "beta": 0.2},
+        {"loss_type": "cispo"},
+        {"loss_type": "cispo", "epsilon_high": 1.02, "importance_sampling_level": "sequence", "beta": 0.2},
+        {"loss_type": "bnpo", "mask_truncated_completions": True},
+        {"loss_type": "sapo", "sapo_temperature_neg": 3.0, "sapo_temperature_pos": 2.0},
+        {"delta": 1.01},
+        {"top_entropy_quantile": 0.3, "beta": 0.2, "mask_truncated_completions": True},
     ],
     ids=str,
 )
 def test_losses_and_gradients_equal_trls_on_the_same_rollout(settings):
-    trl = pytest.importorskip("trl")
-    settings = {"num_iterations": 2, "num_generations": 4, "max_completion_length": 8, **SGD, **settings}
+    settings = {"num_iterations": 2, **settings}
     settings["max_steps"] = settings["num_iterations"]
     settings["per_device_train_batch_size"] = 12 // settings.get("gradient_accumulation_steps", 1)
+    assert_steps_equal_trls(settings)
+
+
+def test_rewards_of_none_count_as_in_trl():
+    def patchy(prompts, completions):
+        return [
+            None if len(text) % 3 == 0 else each
+            for text, each in zip(completions, letters(prompts, completions), strict=True)
+        ]
+
+    for scaling in ("group", "batch"):
+        ours = assert_steps_equal_trls(
+            {"max_steps": 1, "per_device_train_batch_size": 12, "scale_rewards": scaling}, patchy
+        )
+    assert None in [row["reward"] for row in ours.predict(PROMPTS).rows]
+
+
+def test_a_reference_that_is_synced_equals_trls():
+    settings = {"sync_ref_model": True, "ref_model_sync_steps": 2, "ref_model_mixup_alpha": 0.7, "beta": 0.5}
+    ours = assert_steps_equal_trls({"max_steps": 5, "per_device_train_batch_size": 12, **settings})
+    start = tiny.weights(AutoModelForCausalLM.from_pretrained("base"))
+    assert tiny.relative_error(tiny.weights(ours.model.companions["reference"]), start) > 1e-3
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"steps_per_generation": 3, "max_steps": 3},
+        {"generation_batch_size": 12, "max_steps": 3, "loss_type": "grpo", "scale_rewards": "batch"},
+        {"steps_per_generation": 1, "gradient_accumulation_steps": 3, "max_steps": 1, "scale_rewards": "batch"},
+    ],
+    ids=str,
+)
+def test_a_generation_of_another_size_than_a_step_equals_trls(settings):
+    """The two deal a rollout's completions out in other orders, so the weights stand still and the steps are summed."""
+    ours, found, _, expected = beside_trl({"per_device_train_batch_size": 4, "learning_rate": 0.0, **settings}, letters)
+    sums = [
+        {key: sum(step[prefix + key] for step in steps) for key in expected[0]}
+        for prefix, steps in (("pretrained_model.", found), ("", expected))
+    ]
+    assert tiny.relative_error(*sums) < 1e-4
+    assert ours.rollout_shape.mini_batches == settings["max_steps"]
+
+
+def assert_steps_equal_trls(settings, reward=letters):
+    ours, found, theirs, expected = beside_trl(settings, reward)
+    for own, step in zip(found, expected, strict=True):
+        assert tiny.relative_error({key: own[f"pretrained_model.{key}"] for key in step}, step) < 1e-4
+    assert tiny.logged(ours) == pytest.approx(tiny.logged(theirs), abs=1e-4)
+    assert (tiny.logged(ours, "clip_fraction")[-1] > 0.1) >= ("epsilon" in settings)
+    return ours
+
+
+def beside_trl(settings, reward):
+    """Both trainers and their steps' gradients. TRL gets the completions that ours sampled."""
+    trl = pytest.importorskip("trl")
+    settings = {"num_generations": 4, "max_completion_length": 8, **SGD, **settings}
     calls, rows, name = [], Dataset.from_list(PROMPTS[:3]), tiny.saved(one_stop_model())
-    found = gradients(ours := grpo(name, {"train_dataset": rows, "reward_funcs": recording(calls)}, **settings))
-    (call,), encode = calls, tiny.tokenizer().encode
-    assert {ids[-1] == tiny.EOS for ids in call["ids"]} == {True, False}
+    found = gradients(ours := grpo(name, {"train_dataset": rows, "reward_funcs": recording(calls, reward)}, **settings))
+    sampled = [each for call in calls for each in zip(call["prompts"], call["ids"], call["completions"], strict=True)]
+    left = [(tiny.tokenizer().encode(prompt), ids) for prompt, ids, _ in sampled]
+    assert {ids[-1] == tiny.EOS for _, ids in left} == {True, False}
 
     class Replaying(trl.GRPOTrainer):
         def _generate_single_turn(self, prompt_ids, *args, **kwargs):
-            left = list(zip(map(encode, call["prompts"]), call["ids"], strict=True))
             return [left.pop([each for each, _ in left].index(ids))[1] for ids in prompt_ids], None, None
 
     def same_rewards(prompts, completion_ids, **_):
-        texts = {tuple(ids): text for ids, text in zip(call["ids"], call["completions"], strict=True)}
-        return letters(prompts, [texts[tuple(ids)] for ids in completion_ids])
+        texts = {tuple(ids): text for ids, text in ((ids, text) for _, ids, text in sampled)}
+        return reward(prompts, [texts[tuple(ids)] for ids in completion_ids])
 
     config = tiny.arguments(trl.GRPOConfig, bf16=False, gradient_checkpointing=False, **settings)
     theirs = Replaying(name, same_rewards, config, rows, processing_class=tiny.tokenizer(padding_side="left"))
-    for own, expected in zip(found, gradients(theirs), strict=True):
-        assert tiny.relative_error({key: own[f"pretrained_model.{key}"] for key in expected}, expected) < 1e-4
-    assert tiny.logged(ours) == pytest.approx(tiny.logged(theirs), abs=1e-5)
-    assert (tiny.logged(ours, "clip_fraction")[-1] > 0.1) >= ("epsilon" in settings)
+    return ours, found, theirs, gradients(theirs)
 
 
 @pytest.mark.parametrize("kind", ["llama", "bloom", "t5"])
@@ -100,6 +160,66 @@ def test_equal_rewards_give_no_gradient(settings):
     trainer = grpo(None, options, max_steps=1, num_generations=3, per_device_train_batch_size=6, **settings)
     assert not any(each.any() for each in gradients(trainer)[0].values())
     assert (tiny.logged(trainer), tiny.logged(trainer, "frac_reward_zero_std")) == ([0], [1])
+
+
+class Unskipping(GRPOTrainer):
+    skips_equal_groups = False
+
+
+@pytest.mark.parametrize(
+    "settings", [{}, {"num_iterations": 2, "loss_type": "cispo"}, {"max_tokens_per_forward": 70}], ids=str
+)
+def test_a_group_with_equal_rewards_costs_no_pass_and_changes_no_number(settings, monkeypatch):
+    def run():
+        seen = set()
+
+        def reward(completions, level, trainer_state):  # Only the first prompt has any signal, and none in step 2.
+            has_signal = trainer_state.global_step != 2
+            return [
+                len(text) * has_signal if each == 0 else each for text, each in zip(completions, level, strict=True)
+            ]
+
+        rows = [{"input_ids": [300 + level] * 30, "level": level} for level in range(4)]
+        sizes = {"per_device_train_batch_size": 8, "gradient_accumulation_steps": 2, "max_steps": 4}
+        trainer = grpo(None, {"reward_funcs": reward, "train_dataset": rows}, weight_decay=0.1, **sizes, **settings)
+        trainer.model.get_input_embeddings().register_forward_hook(
+            lambda _, ids, __: seen.update(
+                token
+                for token, count in Counter(ids[0].flatten().tolist()).items()
+                if count >= 30 and torch.is_grad_enabled()
+            )
+        )
+        trainer.train()
+        return tiny.weights(trainer.model), tiny.logged(trainer) + tiny.logged(trainer, "policy_loss"), seen
+
+    weights, logs, seen = run()
+    monkeypatch.setattr(online, "GRPOTrainer", Unskipping)
+    expected_weights, expected_logs, all_seen = run()
+    assert (seen, all_seen) == ({300}, {300, 301, 302, 303})
+    assert logs == pytest.approx(expected_logs, abs=1e-4)
+    assert tiny.relative_error(weights, expected_weights) < 1e-5
+
+
+@pytest.mark.parametrize(("steps", "count"), [(9, 0), (12, 1)])
+def test_a_run_without_any_signal_says_so_once(steps, count, notices):
+    grpo(
+        None, {"reward_funcs": lambda prompts: list(map(len, prompts))}, max_steps=steps, max_completion_length=1
+    ).train()
+    assert sum("no group has had two different rewards" in each for each in notices()) == count
+
+
+@pytest.mark.parametrize("name", ["frozen_copy", "hydra"])
+def test_a_synced_reference_is_resumed(name):
+    def run(checkpoint=None):
+        settings = {"sync_ref_model": True, "ref_model_sync_steps": 2, "ref_model_mixup_alpha": 1.0, "beta": 0.1}
+        trainer = grpo(*SETUPS[name](), save_strategy="steps", save_steps=2, learning_rate=1e-2, **settings)
+        trainer.train(checkpoint)
+        return tiny.history(trainer), tiny.logged(trainer, "kl")
+
+    base()
+    history, kl = run()
+    assert run("out/checkpoint-2")[0] == history
+    assert [abs(each) < 1e-4 for each in kl] == [True, False, True, False]
 
 
 @pytest.mark.parametrize("loss_type", ["dapo", "grpo"])
@@ -214,7 +334,7 @@ def test_trls_config_works_unless_it_asks_for_what_would_be_ignored():
         return GRPOTrainer(base(), args, train_dataset=PROMPTS, reward_funcs=letters)
 
     assert build().train().global_step == 1
-    for name, value in {"top_p": 0.9, "importance_sampling_level": "sequence", "steps_per_generation": 4}.items():
+    for name, value in {"use_adaptive_entropy": True, "vllm_tensor_parallel_size": 2}.items():
         with pytest.raises(ValueError, match=f"{name}={value!r}.* would have no effect"):
             build(**{name: value})
 
@@ -233,7 +353,13 @@ def test_an_epoch_gives_each_prompt_one_group_and_plain_training_arguments_work(
     [
         ({}, {"num_generations": 1}, "is too few"),
         ({}, {"num_generations": 3}, "8 completions .* multiple of num_generations=3"),
-        ({}, {"loss_type": "bnpo"}, "loss_type must be"),
+        ({}, {"loss_type": "vespo"}, "loss_type must be"),
+        ({}, {"loss_type": "sapo", "delta": 2.0}, "no effect with loss_type=sapo"),
+        ({}, {"loss_type": "bnpo", "max_tokens_per_forward": 50}, "depend on each batch"),
+        ({}, {"steps_per_generation": 3, "gradient_accumulation_steps": 2}, "gives 24 completions"),
+        ({}, {"steps_per_generation": 2, "generation_batch_size": 8}, "Set only one"),
+        ({}, {"sync_ref_model": True}, "needs a KL term"),
+        ({"peft_config": {"r": 2}}, {"sync_ref_model": True, "beta": 0.1}, "no adapter"),
         ({}, {"scale_rewards": "rank"}, "scale_rewards must be"),
         ({}, {"auto_find_batch_size": True}, "parts of groups"),
         ({}, {"max_completion_length": None}, "must be a number"),

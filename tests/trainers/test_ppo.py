@@ -327,7 +327,7 @@ def test_a_reward_model_with_another_tokenizer_gives_what_it_gives_on_its_own(ch
     [
         ([1, math.nan, 1, 1], "nan for the completion"),
         ([1.0], r"shape \[1\] for 4"),
-        ([None] * 4, "None"),
+        (None, "None"),
         (2.0, "shape"),
     ],
 )
@@ -423,7 +423,7 @@ def test_plain_training_arguments_and_model_init_work():
     ("options", "settings", "message"),
     [
         ({"reward_funcs": None}, {}, "Pass reward_funcs"),
-        ({"reward_funcs": torch.nn.Linear(1, 1)}, {}, "pass RewardScorer"),
+        ({"reward_funcs": torch.nn.Linear(1, 1)}, {}, "which is no classifier"),
         ({"data_collator": list}, {}, "takes no data_collator"),
         ({"compute_loss_func": sum}, {}, "takes no compute_loss_func"),
         ({"train_dataset": [{"prompt": "a", "completions": "b"}]}, {}, "rename it"),

@@ -28,9 +28,9 @@ _TEXT_BLOCKS = ("text", "input_text", "output_text")
 _MESSAGES_START = re.compile(r"""\s*\[?\s*\{\s*["']\w+["']\s*:""")
 
 
-def message(role: str, content: str) -> Message:
+def message(role: str, content: str, reasoning: str = "") -> Message:
     """One message."""
-    return {"role": role, "content": content}
+    return {"role": role, "content": content, **({"reasoning_content": reasoning} if reasoning else {})}
 
 
 def read_messages(value: object, column: str) -> list[Message]:

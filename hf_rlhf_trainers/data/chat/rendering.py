@@ -52,6 +52,7 @@ class ChatRenderer:
         stop_ids: The ids of the terminators that are tokens and that end a whole reply.
         takes_system: Whether it writes a system message.
         takes_tools: Whether it writes the schemas in `tools`.
+        takes_reasoning: Whether it writes an answer's `reasoning_content`.
         reasoning_tags: What opens and what closes an answer's reasoning.
     """
 
@@ -151,7 +152,8 @@ class ChatRenderer:
     def _reasoning_tags(self) -> tuple[str, str]:
         options, answer = {"enable_thinking": True}, _ANSWER | dict.fromkeys(REASONING_KEYS, _OTHER_MARKER)
         before, _, after = self._probe([_QUESTION, answer], options).partition(_OTHER_MARKER)
-        if not (closer := after.rpartition(MARKER)[0].strip()):
+        self.takes_reasoning = bool(closer := after.rpartition(MARKER)[0].strip())
+        if not closer:
             return ("[THINK]", "[/THINK]") if "[/THINK]" in self.added_tokens else ("<think>", "</think>")
         opener = before[common_start(before, self._probe([_QUESTION], options, prompt=True)) :].strip()
         return opener or closer.replace("/", ""), closer  # The prompt may hold the opening tag.

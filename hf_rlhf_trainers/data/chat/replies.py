@@ -45,14 +45,21 @@ class ReplyReader:
 
     def text(self, ids: Sequence[int]) -> str:
         """All of `ids` as text."""
-        known = [token for token in ids if token < self._size and token not in self._hidden]  # Embeddings may be spare.
+        return self._decode([token for token in ids if token not in self._hidden])
+
+    def _decode(self, ids: Sequence[int]) -> str:
+        known = [token for token in ids if token < self._size]  # Embeddings may be spare.
         return str(self._tokenizer.decode(known, clean_up_tokenization_spaces=False))
 
-    def length_to_stop(self, ids: Sequence[int]) -> int | None:
-        """How many of `ids` it takes to write `stop_text`, or None if they do not write it."""
-        if not self.stop_text or self.stop_text not in self.text(ids):
-            return None
-        return bisect_left(range(len(ids)), True, key=lambda length: self.stop_text in self.text(ids[:length]))
+    def length_to_stop(self, ids: Sequence[int], strings: Sequence[str] = ()) -> int | None:
+        """How many of `ids` it takes to write `stop_text` or one of `strings`, or None if they write none."""
+        strings = [each for each in (self.stop_text, *strings) if each]
+
+        def has_stopped(length: int) -> bool:
+            text = self._decode(ids[:length])  # With special tokens, since one may be a part of a string.
+            return any(each in text for each in strings)
+
+        return bisect_left(range(len(ids)), True, key=has_stopped) if strings and has_stopped(len(ids)) else None
 
     def reply(self, text: str, prompt_ids: Sequence[int]) -> Reply:
         """The `text` of a turn in a conversation, taken apart. The prompt may have opened the reasoning."""

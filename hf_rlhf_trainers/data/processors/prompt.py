@@ -3,8 +3,11 @@
 import copy
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
+from transformers import PreTrainedTokenizerBase
+
+from ..chat.messages import message
 from ..errors import DataError
 from ..fields import Row
 from ..formats import PROMPT_COLUMNS, RESPONSE_COLUMNS, before_last_answer, in_a_format, read_record
@@ -26,23 +29,42 @@ class Prompt:
         ids: The tokens that the model reads, cut to fit.
         content: The whole prompt as the dataset has it: text, or messages.
         columns: The row's other fields.
+        template_options: The keywords that the chat template got for it.
     """
 
     ids: list[int]
     content: Content
     columns: Row
+    template_options: Row = field(default_factory=dict)
 
 
 class PromptProcessor(RowProcessor):
     """Encodes the prompt of a row of any format, and keeps all its other fields for the reward functions.
 
-    `limits.max_length` is the prompt's own.
+    Args:
+        limits: Their `max_length` is the prompt's own.
+        template_options: Keywords for the chat template, unless a row has its own under the same names.
+        needs_prompt: If False, a row without one gets an empty message from the user.
     """
 
     fits_table = False
 
+    def __init__(
+        self,
+        tokenizer: PreTrainedTokenizerBase | None,
+        limits: Limits,
+        encoder_decoder: bool = False,
+        template_options: Row | None = None,
+        needs_prompt: bool = True,
+    ) -> None:
+        super().__init__(tokenizer, limits, encoder_decoder)
+        self._template_options, self._needs_prompt = template_options or {}, needs_prompt
+
     def write(self, record: Record) -> list[Written]:
-        return [self.records.write_answers(record)]
+        return [self.records.write_answers(replace(record, template_options=self._options(record)))]
+
+    def _options(self, record: Record) -> Row:
+        return {**self._template_options, **record.template_options}
 
     def encode(self, row: Row, draft: Draft | None) -> Encoded:
         if draft is None:
@@ -62,6 +84,7 @@ class PromptProcessor(RowProcessor):
         else:
             kept = keep_end(ids, self.limits.max_length, self._opening_ids)
         encoded = {"input_ids": self.limits.check(kept), "content": content, "columns": columns}
+        encoded["template_options"] = self._template_options if draft is None else self._options(draft.record)
         is_chat = not isinstance(content, str)
         return Encoded(encoded, (len(ids),), len(ids) - len(kept), warning=warning, is_chat=is_chat)
 
@@ -69,6 +92,8 @@ class PromptProcessor(RowProcessor):
         """A raw row's record without its responses. A conversation's prompt is all before its last answer."""
         with suppress(DataError):  # The columns of a layout may also be meant for the reward functions.
             row, _ = in_a_format(row, ranking=False)
+        if not self._needs_prompt and isinstance(row, Mapping) and row.get("prompt") is row.get("messages") is None:
+            return Record([message("user", "")], ())
         if isinstance(row, Mapping) and any(row.get(column) is not None for column in PROMPT_COLUMNS):
             bare = read_record({name: value for name, value in row.items() if name not in RESPONSE_COLUMNS})
             # A text is the user's turn if the responses beside it are messages.
@@ -90,4 +115,7 @@ def _without_responses(record: Record, question: str = "") -> Record:
 
 def collate_prompts(rows: Sequence[Row]) -> dict[str, list[Prompt]]:
     """Encoded rows as a batch. Nothing is padded, since prompts are sampled for in batches of their own."""
-    return {"prompts": [Prompt(list(row["input_ids"]), copy.deepcopy(row["content"]), row["columns"]) for row in rows]}
+    parts = (
+        (list(row["input_ids"]), copy.deepcopy(row["content"]), row["columns"], row["template_options"]) for row in rows
+    )
+    return {"prompts": [Prompt(*each) for each in parts]}

@@ -14,7 +14,7 @@ from ...data.batches import TokenBatch
 from ...distributed.context import ParallelContext
 from ...forward.readouts.base import decoder_inputs
 from ...forward.readouts.language import TokenOutputs
-from ...host import on_host
+from ...host import on_host, select, spread
 from ...introspection import Model, is_checkpointing, is_peft_model
 from ...models.heads.policy import PolicyWithValueHead
 from ...models.heads.reward_critic import CriticModel
@@ -22,7 +22,6 @@ from ...models.loading import check_critic, load_critic
 from ...models.options import Loading
 from ...models.precision import leave_fp16
 from ...models.saving import state_to_save
-from ...packing.padding import padding_last
 from ..arguments import BaseArguments, loading_options
 from .checkpointer import CheckpointPart
 
@@ -70,7 +69,7 @@ class Critic(CheckpointPart):
             inputs["decoder_input_ids"] = decoder_inputs(model, batch.labels)
             inputs["decoder_attention_mask"] = pad(batch.has_target, (1, 0), value=True)
         values = critic(**inputs)  # At every token but a row's last.
-        return padding_last(values, on_host(batch.has_target)[:, : values.shape[1]]) * batch.loss_mask
+        return spread(select(values, on_host(batch.has_target)[:, : values.shape[1]]), batch.loss_mask)
 
     def required_files(self, model: Model) -> list[tuple[str, ...]]:
         is_needed = critic_of(model) is not None and not stays_sharded(model, self.args, self._parallel)

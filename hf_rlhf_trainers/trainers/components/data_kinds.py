@@ -17,7 +17,7 @@ from ...data.processors.reward import RewardProcessor, TrainingRewardProcessor
 from ...data.processors.sft import LABEL_MASKS, SOURCE_COLUMN, ILQLProcessor, SFTProcessor
 from ...forward.hooks import overriding
 from ...introspection import Model, is_encoder_decoder, is_language_model
-from ..arguments import OnlineArguments
+from ..arguments import OnlineArguments, keywords
 from .pipeline import DataPipeline, Sources, Split
 
 
@@ -128,15 +128,21 @@ class PreferencePipeline(RewardPipeline):
 
 
 class PromptPipeline(DataPipeline):
-    """Prompts to sample completions for."""
+    """Prompts to sample completions for.
+
+    Attributes:
+        needs_prompt: Whether a row must have one. An environment may give it instead.
+    """
 
     collator_class = type(None)
+    needs_prompt = True
     args: OnlineArguments
 
-    def processor(self, model: Model, split: Split, is_file: bool) -> RowProcessor:
+    def processor(self, model: Model, split: Split, is_file: bool) -> PromptProcessor:
         limits, is_seq2seq = self.limits(model), is_encoder_decoder(model)
         limits = limits if is_seq2seq else limits.leaving(self.args.max_completion_length)
-        return PromptProcessor(self.tokenizer_for(model), limits, is_seq2seq)
+        options = keywords(self.args, "chat_template_kwargs")
+        return PromptProcessor(self.tokenizer_for(model), limits, is_seq2seq, options, self.needs_prompt)
 
     def default_collator(self, model: Model) -> DataCollator:
         return collate_prompts

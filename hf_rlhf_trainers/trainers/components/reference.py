@@ -3,13 +3,15 @@
 import json
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 import torch
 from accelerate.utils import gather_object
 from torch import Tensor, nn
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from ...checkpoints.folder import SavedFolder, is_name
 from ...checkpoints.names import ARGUMENTS_NAME, FROZEN_COPY_NAME, GIVEN_REFERENCE_NAME, REFERENCE_SCORES_NAME
@@ -17,7 +19,15 @@ from ...checkpoints.tensor_files import check_complete, read_tensors, write_tens
 from ...data.batches import TokenBatch, row_digests
 from ...distributed.collectives import all_reduce_max
 from ...distributed.context import ParallelContext
-from ...distributed.sharding import copy_of, full_state_dict, has_shards, load_state, loading_whole, meta_state_dict
+from ...distributed.sharding import (
+    blend,
+    copy_of,
+    full_state_dict,
+    has_shards,
+    load_state,
+    loading_whole,
+    meta_state_dict,
+)
 from ...forward.modes import in_eval_mode
 from ...forward.readouts.language import LogProbs, TokenOutputs
 from ...forward.runner import ModelRunner
@@ -25,6 +35,7 @@ from ...host import to_device
 from ...introspection import Model, is_encoder_decoder, is_peft_model, shares_weights, unwrap_head, vocabulary_size
 from ...models.loading import load_language_model
 from ...models.policy_wrapper import PolicyWrapper
+from ...models.reference.hydra import Hydra
 from ..arguments import BaseArguments, loading_options
 from .checkpointer import CheckpointPart
 from .critic import GivenModel
@@ -44,15 +55,15 @@ class Reference(CheckpointPart):
         self, given: GivenModel | None, args: BaseArguments, parallel: ParallelContext, warn: Callable[[str], None]
     ) -> None:
         self._given, self.args, self._parallel, self._warn = given, args, parallel, warn
-        self._is_given = given is not None
+        self.is_given = given is not None
         self._given_name = str(given) if is_name(given) else getattr(given, "name_or_path", "")
         self._runner: ModelRunner | None = None
 
     def attach(self, policy: Policy, renew: bool) -> None:
         """Give the policy its reference. With `renew`, its own becomes the policy as it is now."""
-        if renew and not self._is_given:
+        if renew and not self.is_given:
             policy.renew_reference()
-        if self._is_given or policy.reference.kind is None:
+        if self.is_given or policy.reference.kind is None:
             self._runner = ModelRunner(self._whole_model(policy), LogProbs())
 
     def release(self) -> None:
@@ -94,7 +105,7 @@ class Reference(CheckpointPart):
         return [(FROZEN_COPY_NAME, GIVEN_REFERENCE_NAME)] * is_needed
 
     def save(self, folder: Path, model: Model) -> None:
-        if self._is_given and self.args.should_save:
+        if self.is_given and self.args.should_save:
             note = json.dumps({"name_or_path": self._given_name})
             (folder / GIVEN_REFERENCE_NAME).write_text(note + "\n", encoding="utf-8")
         if (copy := self._frozen_copy(model)) is not None:
@@ -109,12 +120,12 @@ class Reference(CheckpointPart):
     def load(self, saved: SavedFolder | None, model: Model) -> None:
         if saved is None:
             return
-        if not self._is_given and (given := saved.json(GIVEN_REFERENCE_NAME)):
+        if not self.is_given and (given := saved.json(GIVEN_REFERENCE_NAME)):
             name = given["name_or_path"] or "unnamed"
             raise ValueError(f"{saved} is of a run with a ref_model ({name}), and does not hold it. Pass it again.")
         if not saved.json(ARGUMENTS_NAME).get("save_only_model"):
             self._restore(saved, model)
-        elif not self._is_given:
+        elif not self.is_given:
             self._warn(f"{saved} holds only the model, so the reference is the model that the trainer got.")
 
     def _restore(self, saved: SavedFolder, model: Model) -> None:
@@ -148,11 +159,29 @@ class Reference(CheckpointPart):
     def _frozen_copy(self, model: Model) -> nn.Module | None:
         """The copy that checkpoints hold, unless it is in the backend's files."""
         is_in_backend_files = self._parallel.backend and not is_peft_model(model)
-        return None if self._is_given or is_in_backend_files else dict(cast(Policy, model).companions).get("reference")
+        return None if self.is_given or is_in_backend_files else dict(cast(Policy, model).companions).get("reference")
 
     def _adapter_holder(self, model: Model) -> PolicyWrapper | None:
         """The policy, if checkpoints hold its reference adapter. A model with a value head saves its own itself."""
-        return model if isinstance(model, PolicyWrapper) and not self._is_given and model.reference.kind else None
+        return model if isinstance(model, PolicyWrapper) and not self.is_given and model.reference.kind else None
+
+
+@dataclass
+class ReferenceSync(TrainerCallback):
+    """Every `interval` steps, moves the reference that `share` of the way to the policy (arXiv 2404.09656)."""
+
+    interval: int
+    share: float
+
+    def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **parts: Any) -> None:
+        policy = parts["model"]
+        if state.global_step % self.interval:
+            return
+        if isinstance(policy.reference, Hydra):
+            for name, frozen in zip(policy.reference.names, policy.reference.copies, strict=True):
+                blend(frozen, policy.pretrained_model.get_submodule(name), self.share)
+        else:
+            blend(policy.companions["reference"], policy.pretrained_model, self.share)
 
 
 class PrecomputedReference(Reference):
@@ -211,7 +240,7 @@ class PrecomputedReference(Reference):
 
     def load(self, saved: SavedFolder | None, model: Model) -> None:
         super().load(saved, model)
-        if saved is not None and self._runner is not None and not self._is_given:
+        if saved is not None and self._runner is not None and not self.is_given:
             if not self._known:
                 raise ValueError(f"{saved} holds only the model, and none of the reference's numbers.")
             self._is_gone = True  # It was the policy, which has been trained since.
@@ -233,7 +262,7 @@ class PrecomputedReference(Reference):
     @contextmanager
     def _given_model_on_device(self) -> Iterator[None]:
         """It comes from the CPU and goes back, since the script may still hold it."""
-        given = self._runner.model if self._runner is not None and self._is_given else None
+        given = self._runner.model if self._runner is not None and self.is_given else None
         if given is None or given.device.type != "cpu" or self.args.device.type == "cpu":
             yield
             return

@@ -5,13 +5,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from itertools import chain, count
 from math import gcd
 from pathlib import Path
-from statistics import fmean, pstdev
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from accelerate.utils import gather_object
 from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset, RandomSampler
+from transformers import TrainerState
 from transformers.trainer import TRAINER_STATE_NAME
 
 from ...checkpoints.folder import SavedFolder
@@ -19,18 +19,21 @@ from ...checkpoints.names import ROLLOUT_NAME, ROLLOUT_STATE_NAME
 from ...checkpoints.tensor_files import read_tensors, write_tensors
 from ...data.processors.prompt import Prompt, collate_prompts
 from ...data.rows import Rows
-from ...errors import naming_failed_write
 from ...introspection import Model
-from ...metrics.output_files import append_lines, drop_steps_from
-from ...rollouts.buffer import episode_tokens, make_rollout, rollout_tensors, select_episodes
+from ...losses.advantages import differ
+from ...losses.policy import importance_weights
+from ...metrics.output_files import drop_steps_from
+from ...rollouts.buffer import episode_rewards, episode_tokens, make_rollout, rollout_tensors, select_episodes
 from ...rollouts.rewards import Rewards
 from ...rollouts.schedule import BatchPlan, Schedule, SizedSchedule
 from ...rollouts.types import Advantages, Episode, Rollout, RolloutShape
 from ..arguments import OnlineArguments
 from .checkpointer import CheckpointPart
+from .episode_report import COMPLETIONS_NAME, EpisodeReport, mean_logprob_gap
 from .episodes import EpisodeSampler
 
-COMPLETIONS_NAME = "completions.jsonl"
+_ROLLOUTS_WITHOUT_SIGNAL, _GAP_GROWTH = 10, 10
+_Value = TypeVar("_Value")
 
 
 class RolloutManager(CheckpointPart):
@@ -41,10 +44,12 @@ class RolloutManager(CheckpointPart):
     Args:
         get_state: Gives what else the method needs in order to resume, as JSON.
         set_state: Takes that back, or an empty dict for a new run.
+        warn: Says a thing once.
 
     Attributes:
         tensors: The pending rollout's, or nothing.
         metrics: What is logged of it.
+        report: Turns episodes into metrics, lines of a file and tables.
     """
 
     def __init__(
@@ -53,8 +58,11 @@ class RolloutManager(CheckpointPart):
         rewards: Rewards,
         get_state: Callable[[], Mapping[str, object]],
         set_state: Callable[[Mapping[str, Any]], None],
+        warn: Callable[[str], None],
     ) -> None:
         self.args, self._rewards, self._get_state, self._set_state = args, rewards, get_state, set_state
+        self._warn, self._rollouts_without_signal, self.report = warn, 0, EpisodeReport(rewards.names)
+        self._first_gap: float | None = None
         self.tensors: dict[str, Tensor] = {}
         self.metrics: dict[str, float] = {}
 
@@ -83,75 +91,93 @@ class RolloutManager(CheckpointPart):
             raise ValueError(f"dataloader_drop_last leaves nothing of {len(dataset)} prompts: a rollout has {size}.")
         return DataLoader(schedule, batch_size=None, collate_fn=lambda plan: plan, generator=torch.Generator())
 
-    def sample(self, prompts: list[Prompt], group_size: int, step: int, sampler: EpisodeSampler) -> list[Episode]:
-        """A rewarded episode for each of all processes' `prompts`, of which this process samples its share."""
-        args, size = self.args, self.args.per_device_rollout_batch_size
+    def sample(
+        self, prompts: list[Prompt], group_size: int, state: TrainerState, sampler: EpisodeSampler, skips_equal: bool
+    ) -> list[Episode]:
+        """A rewarded and measured episode for each of all processes' `prompts`. This process samples its share.
+
+        With `skips_equal`, a group whose rewards are equal keeps the engine's numbers, and costs no pass.
+        """
+        sampler.sync()
+        episodes = sampler.repeating_if_stale(lambda: self._sample(prompts, group_size, state, sampler, skips_equal))
+        self._watch_signal(episode_rewards(episodes).view(-1, group_size if group_size > 1 else len(episodes)))
+        if (gap := mean_logprob_gap(episodes)) is not None:
+            self._first_gap = gap if self._first_gap is None else self._first_gap
+            if gap > _GAP_GROWTH * max(self._first_gap, 1e-3):
+                self._warn(
+                    f"sampling/logprob_gap has grown {_GAP_GROWTH}-fold. {sampler.engine} may be missing new weights."
+                )
+        return episodes
+
+    def _sample(
+        self, prompts: list[Prompt], group_size: int, state: TrainerState, sampler: EpisodeSampler, skips_equal: bool
+    ) -> list[Episode]:
+        args = self.args
         # Neighbours in length are padded little, and the stride gives each process its share of the long ones.
         order = sorted(range(len(prompts)), key=lambda index: len(prompts[index].ids))
         groups = torch.tensor(order).view(-1, gcd(group_size, -(-len(order) // args.world_size)))
-        own, episodes = groups[args.process_index :: args.world_size].flatten().tolist(), []
-        for start in range(0, groups[:: args.world_size].numel(), size):
-            chosen = own[start : start + size]
-            run = chosen or order[:1]  # A sharded model needs every process in every pass.
-            seeds = [[args.seed, step, index] for index in run]
-            episodes += sampler([prompts[index] for index in run], seeds)[: len(chosen)]
-        numbered = gather_object(list(zip(own, self.reward(episodes), strict=True)))
-        episodes = [episode for _, episode in sorted(numbered, key=lambda pair: pair[0])]
-        if args.process_index == 0 and (shown := episodes[: args.num_logged_completions]):
-            with naming_failed_write(file := Path(args.output_dir, COMPLETIONS_NAME)):
-                append_lines([{"step": step, **self.describe(episode)} for episode in shown], file)
-        return episodes
+        own = groups[args.process_index :: args.world_size].flatten().tolist()
+        episodes = sampler.play(
+            [prompts[index] for index in own], [[args.seed, state.global_step, index] for index in own]
+        )
+        sampler.engine.sleep()
+        self.reward(episodes, sampler, state)
 
-    def reward(self, episodes: list[Episode]) -> list[Episode]:
-        """Give the episodes their rewards."""
-        parts = self._rewards(episodes)
-        totals = parts @ self._rewards.weights
-        for episode, each, total in zip(episodes, parts.tolist(), totals.tolist(), strict=True):
-            episode.rewards, episode.reward = each, total
-        return episodes
+        rewards = _in_order(own, episode_rewards(episodes).tolist())
+        is_needed = differ(torch.tensor(rewards, dtype=torch.float64).view(-1, group_size)) | (not skips_equal)
+        needed = [episode for index, episode in zip(own, episodes, strict=True) if is_needed[index // group_size]]
+        sampler.measure(needed or episodes[:1])  # One is enough to see whether the engine is stale.
+        return _in_order(own, episodes)
+
+    def reward(self, episodes: list[Episode], sampler: EpisodeSampler, state: TrainerState) -> None:
+        """Give their rewards to the episodes that the `sampler` has just played."""
+        environments = {"environments": sampler.actor.environments} if sampler.actor.environments else {}
+        self._rewards(episodes, {"trainer_state": state, **environments})
+
+    def _watch_signal(self, rewards: Tensor) -> None:
+        if rewards.isnan().any():
+            self._warn("Every reward function gave None for some completions. Nothing is learnt from those.")
+        self._rollouts_without_signal = (
+            0 if differ(rewards).any() or rewards.numel() == 1 else self._rollouts_without_signal + 1
+        )
+        if self._rollouts_without_signal == _ROLLOUTS_WITHOUT_SIGNAL:
+            self._warn(
+                f"For {_ROLLOUTS_WITHOUT_SIGNAL} rollouts in a row, no group has had two different rewards, so the "
+                f"rewards teach nothing. Read {COMPLETIONS_NAME}: the task may be too hard or too easy, completions "
+                "may be cut at max_completion_length, or a reward function may not find the answer."
+            )
 
     def store(
         self,
         episodes: list[Episode],
+        step: int,
         encoder_decoder: bool,
         columns: Sequence[str],
         estimate: Callable[[Rollout], Tensor | Advantages],
     ) -> None:
         """Make these episodes the pending rollout, with the advantages that `estimate` gives."""
-        tokens = episode_tokens(episodes, encoder_decoder)
+        args, tokens = self.args, episode_tokens(episodes, encoder_decoder)
         advantages = estimate(rollout := make_rollout(episodes, tokens.loss_mask, columns))
         advantages = advantages if isinstance(advantages, Advantages) else Advantages(advantages)
-        self.tensors = rollout_tensors(tokens, rollout, advantages)
-        self.metrics = {**self.summarize(episodes), **{name: float(each) for name, each in advantages.metrics.items()}}
+        metrics, weights = {name: float(each) for name, each in advantages.metrics.items()}, None
+        if args.vllm_importance_sampling_correction and any(each.logprob_gap is not None for each in episodes):
+            bounds = args.vllm_importance_sampling_clip_min, args.vllm_importance_sampling_clip_max
+            log_ratio = rollout.logprobs - rollout.sampler_logprobs
+            weights = importance_weights(log_ratio, args.vllm_importance_sampling_mode, *bounds)
+            metrics["sampling/importance_weight"] = weights[rollout.loss_mask].mean().item()
+        self.tensors = rollout_tensors(tokens, rollout, advantages, weights)
+        self.metrics = {**self.report.metrics(episodes), **metrics}
+        if args.process_index == 0:
+            means = self.tensors["advantages"].sum(1) / rollout.loss_mask.sum(1)
+            self.report.keep(step, episodes, means.tolist(), args)
 
     def batch(self, plan: BatchPlan, encoder_decoder: bool) -> dict[str, Tensor]:
         """The batch of the pending rollout that `plan` names."""
-        if not self.tensors or len(self.tensors["labels"]) != len(plan.prompts):
+        if not self.tensors or len(self.tensors["advantages"]) != len(plan.prompts):
             raise ValueError(
                 "The checkpoint holds no rollout that fits. Resume with the batch sizes and data of its run."
             )
         return select_episodes(self.tensors, plan.episodes, encoder_decoder)
-
-    def summarize(self, episodes: Sequence[Episode]) -> dict[str, float]:
-        """The metrics of rewarded episodes."""
-        names = self._rewards.names if len(self._rewards.names) > 1 else []
-        return {
-            "reward": fmean(each.reward for each in episodes),
-            "reward_std": pstdev(each.reward for each in episodes),
-            **{f"rewards/{name}": fmean(each.rewards[part] for each in episodes) for part, name in enumerate(names)},
-            **({"kl": fmean(each.kl for each in episodes)} if "reference_log_probs" in episodes[0].measures else {}),
-            "entropy": fmean(entropy for each in episodes for entropy in each.measures["entropy"]),
-            "completion_length": fmean(len(each.trajectory.token_ids) for each in episodes),
-            "stopped": fmean(each.trajectory.stopped for each in episodes),
-        }
-
-    def describe(self, episode: Episode) -> dict[str, object]:
-        """An episode as the files of completions and of predictions have it."""
-        names = self._rewards.names
-        parts = {"rewards": dict(zip(names, episode.rewards, strict=True))} if len(names) > 1 else {}
-        kl = {"kl": episode.kl} if "reference_log_probs" in episode.measures else {}
-        texts = {"predict": episode.text} | ({"reasoning": episode.reasoning} if episode.reasoning else {})
-        return {"prompt": episode.prompt.content, **texts, "reward": episode.reward, **parts, **kl}
 
     def required_files(self, model: Model) -> list[tuple[str, ...]]:
         return [(ROLLOUT_NAME,), (ROLLOUT_STATE_NAME,)]
@@ -172,7 +198,7 @@ class RolloutManager(CheckpointPart):
             self.tensors, state = read_tensors(saved.required(ROLLOUT_NAME)), dict(saved.json(ROLLOUT_STATE_NAME))
             if self.args.process_index == 0:
                 step = saved.json(TRAINER_STATE_NAME)["global_step"]
-                drop_steps_from(step, Path(self.args.output_dir, COMPLETIONS_NAME))
+                drop_steps_from(step, self.report.file(self.args))
         self.metrics = state.pop("metrics", {})
         self._set_state(state)
 
@@ -186,3 +212,10 @@ class RolloutManager(CheckpointPart):
             dataset, size, None, sampler, collate_fn=collate_prompts, drop_last=drops, generator=generator
         )
         return (batch["prompts"] for batch in loader)
+
+
+def _in_order(indices: list[int], values: list[_Value]) -> list[_Value]:
+    """All processes' `values`, by their `indices`."""
+    return [
+        value for _, value in sorted(gather_object(list(zip(indices, values, strict=True))), key=lambda pair: pair[0])
+    ]

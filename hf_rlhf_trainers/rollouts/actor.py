@@ -1,0 +1,196 @@
+"""From prompts to episodes: one turn or several, from an engine or from a script's own `rollout_func`."""
+
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import count
+from typing import Any
+
+import torch
+
+from ..data.chat.calls import Call, CallReader
+from ..data.chat.messages import message
+from ..data.chat.replies import Reply, ReplyReader
+from ..data.errors import short
+from ..data.processors.prompt import Prompt, PromptProcessor
+from ..data.records import Content
+from ..distributed.collectives import all_reduce_max
+from ..distributed.sharding import has_shards
+from ..introspection import Model, check_token_ids, is_encoder_decoder
+from .conversation import ContextWriter, Conversation
+from .engines.base import RolloutEngine
+from .tools import Toolbox
+from .types import Episode, RolloutRequest, Trajectory
+
+Seeds = Sequence[Sequence[int]]
+_ROLLOUT_KEYS = ("prompt_ids", "completion_ids", "logprobs")
+
+
+@dataclass
+class Actor:
+    """Plays episodes. If the `model` is sharded, all processes call it together, also those that have no prompt.
+
+    Attributes:
+        settings: What every request is like.
+        batch_size: The most requests in a call of an engine that has no queue.
+        max_tool_turns: How many of an episode's turns have their calls answered.
+        environments: Those of the latest call's episodes.
+    """
+
+    engine: RolloutEngine
+    model: Model
+    device: torch.device
+    processor: PromptProcessor
+    reader: ReplyReader
+    settings: RolloutRequest
+    batch_size: int
+    toolbox: Toolbox | None = None
+    max_tool_turns: int | None = None
+    rollout_func: Callable[[list[Content]], Mapping[str, Any]] | None = None
+    environments: list[object] | None = None
+
+    def __call__(self, prompts: Sequence[Prompt], seeds: Seeds) -> list[Episode]:
+        """One episode for each prompt, still without its reward."""
+        if self.rollout_func is not None:
+            return self._from_rollout_func(self.rollout_func, prompts)
+        if self.toolbox is not None:
+            return self._with_tools(self.toolbox, prompts, seeds)
+        requests = [
+            self.settings._replace(prompt=prompt, seed=seed) for prompt, seed in zip(prompts, seeds, strict=True)
+        ]
+        return list(map(self._episode, prompts, self.generate(requests)))
+
+    def generate(self, requests: Sequence[RolloutRequest]) -> list[Trajectory]:
+        """One turn for each of any number of requests."""
+        size, trajectories = (self.engine.queues_requests and len(requests)) or self.batch_size, []
+        for start in range(0, size * self._most(-(-len(requests) // size)), size):
+            own = requests[start : start + size]
+            given = own or [self.settings._replace(max_new_tokens=1)]  # The others need this process in their passes.
+            if len(found := self.engine.generate(given)) != len(given):
+                raise ValueError(
+                    f"{type(self.engine).__name__} returned {len(found)} trajectories for {len(given)} requests."
+                )
+            check_token_ids(self.model, torch.tensor([token for each in found for token in each.token_ids]))
+            trajectories += found[: len(own)]
+        return trajectories
+
+    @cached_property
+    def read_calls(self) -> CallReader:
+        """Takes a turn apart."""
+        return CallReader(self.processor.records.chat, self.reader)
+
+    def _most(self, number: int) -> int:
+        return all_reduce_max(number, self.device) if has_shards(self.model) else number
+
+    def _with_tools(self, toolbox: Toolbox, prompts: Sequence[Prompt], seeds: Seeds) -> list[Episode]:
+        sessions, writer = toolbox.start(prompts), ContextWriter(self.processor)
+        self.environments = [each.environment for each in sessions if each.environment is not None] or None
+        talks = [Conversation(writer, each.prompt, self.settings.max_new_tokens) for each in sessions]
+        active = list(range(len(talks)))
+        for turn in count():
+            if not self._most(len(active)):
+                break
+            requests = []
+            for row in active:
+                # Seeds that differ only by zeros at their end are the same, so a turn's lies beyond any episode's.
+                prompt, seed = replace(talks[row].prompt, ids=talks[row].context), [*seeds[row], 0, 0, turn]
+                requests.append(
+                    self.settings._replace(
+                        prompt=prompt, seed=seed if turn else seeds[row], max_new_tokens=talks[row].room
+                    )
+                )
+            calling: dict[int, list[Call]] = {}
+            for row, trajectory in zip(active, self.generate(requests), strict=True):
+                if calls := self._add_turn(talks[row], trajectory, bool(sessions[row].tools)):
+                    talks[row].turns.is_cut = True  # Until its results are added.
+                    calling |= {row: calls} if turn != self.max_tool_turns else {}
+            answers = toolbox.answer([(sessions[row], calls) for row, calls in calling.items()])
+            for row, answered in zip(calling, answers, strict=True):
+                (results, failures), turns = zip(*answered, strict=True), talks[row].turns
+                turns.calls, turns.failures = turns.calls + len(results), turns.failures + sum(failures)
+                turns.is_cut = not talks[row].add_results(results)
+            active = [row for row in calling if not talks[row].turns.is_cut]
+
+        episodes = []
+        for talk in talks:
+            last, trajectory = talk.turns.messages[-1], talk.trajectory()
+            texts = {"text": last["content"], "joint": "", "reasoning": last.get("reasoning_content", "")}
+            episodes.append(Episode(talk.prompt, trajectory, measures=_measures(trajectory), turns=talk.turns, **texts))
+        return episodes
+
+    def _add_turn(self, talk: Conversation, trajectory: Trajectory, has_tools: bool) -> list[Call]:
+        """Returns its calls. A turn that the length limit has cut has none."""
+        if has_tools and trajectory.stopped:
+            text, schemas = self._text(trajectory), talk.prompt.template_options["tools"]
+            turn, calls = self.read_calls(trajectory.token_ids, text, talk.context, schemas)
+        else:
+            turn, calls = message("assistant", *self.reader.reply(self._text(trajectory), talk.context)), []
+        ids = trajectory.token_ids
+        talk.add_turn(
+            trajectory, turn, ids[-1] in self.settings.stop_token_ids or bool(self.reader.length_to_stop(ids))
+        )
+        return calls
+
+    def _from_rollout_func(
+        self, function: Callable[..., Mapping[str, Any]], prompts: Sequence[Prompt]
+    ) -> list[Episode]:
+        if not self._most(len(prompts)):
+            return []
+        given = [each.content for each in prompts or [self.settings.prompt]]
+        episodes = []
+        for prompt, row in zip(prompts, _rows(function(copy.deepcopy(given)), len(given)), strict=False):
+            start, ids, logprobs = (row.pop(key) for key in _ROLLOUT_KEYS)
+            mask = [True] * len(ids) if (env_mask := row.pop("env_mask", None)) is None else list(map(bool, env_mask))
+            if not len(start) or not any(mask):
+                raise ValueError(
+                    f"rollout_func returned no prompt_ids, or no sampled token, for {short(prompt.content)}."
+                )
+            # TRL's engines give a list for each token, with the sampled one's first.
+            logprobs = [
+                each[0] if isinstance(each, list) else each
+                for each in ([None] * len(ids) if logprobs is None else logprobs)
+            ]
+            trajectory = Trajectory(
+                ids, mask, [each or 0.0 for each in logprobs], int(ids[-1]) in self.settings.stop_token_ids
+            )
+            prompt = replace(prompt, ids=[*map(int, start)], columns={**prompt.columns, **row})
+            check_token_ids(self.model, torch.tensor(prompt.ids + trajectory.token_ids))
+            episodes.append(self._episode(prompt, trajectory))
+        return episodes
+
+    def _text(self, trajectory: Trajectory, before: Sequence[int] = ()) -> str:
+        """A turn without its terminator, as it reads after the tokens `before`."""
+        reader, ids = self.reader, trajectory.token_ids
+        has_stop_string = reader.length_to_stop(ids, self.settings.stop_strings) is not None
+        ids = ids[:-1] if trajectory.stopped and not has_stop_string else ids
+        start, joined = reader.text(before), reader.text([*before, *ids])
+        text = joined.removeprefix(start) if joined.startswith(start) else reader.text(ids)
+        return text.partition(reader.stop_text)[0] if reader.stop_text else text
+
+    def _episode(self, prompt: Prompt, trajectory: Trajectory) -> Episode:
+        is_seq2seq = is_encoder_decoder(self.model)
+        if isinstance(prompt.content, str):
+            # On its own, SentencePiece would drop the space that joins a completion to its prompt.
+            answer, reasoning = Reply(self._text(trajectory, () if is_seq2seq else prompt.ids[-4:]))
+        else:
+            answer, reasoning = self.reader.reply(self._text(trajectory), prompt.ids)
+        return Episode(
+            prompt, trajectory, answer, " " if is_seq2seq else "", _measures(trajectory), reasoning=reasoning
+        )
+
+
+def _rows(output: Mapping[str, Any], count: int) -> list[dict[str, Any]]:
+    """What a `rollout_func` returned, for each of its prompts. A value that is no list is that of all."""
+    if missing := [key for key in _ROLLOUT_KEYS if key not in output]:
+        raise ValueError(f"rollout_func must return {', '.join(_ROLLOUT_KEYS)}, and left out {missing[0]}.")
+    lists = {key: each for key, each in output.items() if isinstance(each, list | tuple) or getattr(each, "ndim", 0)}
+    for key, each in lists.items():
+        if len(each) != count:
+            raise ValueError(f"rollout_func returned {len(each)} {key} for {count} prompts; expected one for each.")
+    return [{**output, **{key: each[row] for key, each in lists.items()}} for row in range(count)]
+
+
+def _measures(trajectory: Trajectory) -> dict[str, list[float]]:
+    measures = dict.fromkeys(("sampler_log_probs", "log_probs"), trajectory.masked(trajectory.logprobs))
+    return measures | {"entropy": trajectory.masked(trajectory.entropy or [])}
