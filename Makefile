@@ -7,7 +7,7 @@ OLDEST := $(VENV)/oldest
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all test-oldest test-install gpu-check lint
+.PHONY: demo test test-all test-oldest test-install test-vllm gpu-check lint
 
 demo: $(VENV)/.library
 	$(BIN)/python examples/demo.py
@@ -25,6 +25,10 @@ test-oldest: $(VENV)/.development $(OLDEST)/.installed
 
 test-install: $(VENV)/.development
 	tests/install.sh $(abspath $(BIN))/python
+
+# vLLM pins torch and transformers, so it gets an environment of its own.
+test-vllm: $(VENV)/vllm/.installed
+	$(VENV)/vllm/bin/python -m pytest -q -rP tests/real_vllm/test_vllm.py $(FLAGS)
 
 # In the caller's Python, since a GPU machine has its own build of torch and may have no network.
 gpu-check:
@@ -44,6 +48,10 @@ $(VENV)/.library: setup.cfg constraints.txt
 
 $(VENV)/.development: $(VENV)/.library
 	$(INSTALL) --constraint constraints.txt --editable ".[dev]"
+	touch $@
+
+$(VENV)/vllm/.installed: setup.cfg tests/real_vllm/install.sh
+	tests/real_vllm/install.sh $(VENV)/vllm $(PYTHON)
 	touch $@
 
 # torch comes with the libraries that its build for this platform needs. The rest use those of the main environment.
