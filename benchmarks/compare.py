@@ -7,6 +7,7 @@
     equal    the same, made so that nothing can be saved; against Trainer
     dpo      pairs                                  against TRL
     grpo     `prompt`                               against TRL
+    agent    `prompt`, with agent.py's model        against TRL
     score    pairs                                  against a text-classification pipeline
     predict  as for sft                             against batched generate
 
@@ -68,10 +69,14 @@ def agreement(task: str, ours: Run, peer: Run) -> tuple[bool, str]:
         found, expected = torch.tensor(ours.results), torch.tensor(peer.results)
         gap = float((found - expected).abs().max() / expected.std())
         return gap <= TOLERANCE, f"scores {gap:.0e}"
-    if task == "grpo":  # The sides draw other samples, so what can agree is the amount of work.
+    if task in ("grpo", "agent"):  # The sides draw other samples, so what can agree is the amount of work.
         lengths = [statistics.mean(ours.logged("completion_length"))]
         lengths += [statistics.mean(peer.logged("completions/mean_length"))]
-        return max(lengths) <= 1.2 * min(lengths), "completions of {:.1f} and {:.1f} tokens".format(*lengths)
+        calls = [statistics.mean(each.logged("tools/call_frequency")) for each in (ours, peer) if task == "agent"]
+        with_calls = ", with {:.2f} and {:.2f} calls".format(*calls) if calls else ""
+        return max(lengths) <= 1.2 * min(lengths), "completions of {:.1f} and {:.1f} tokens".format(
+            *lengths
+        ) + with_calls
     return (gap := largest_gap(ours, peer)) <= TOLERANCE, f"losses {gap:.0e}"
 
 
@@ -102,7 +107,9 @@ def compare(task: str, work: Work, repeats: int, further: list[str], peers: list
     settings = {"defaults": sides.defaults}
     if task != "equal":
         settings["row-by-row"] = partial(row_by_row, peer_side)
-    if task not in ("equal", "grpo") and len(sides.inputs(work)) > work.batch_size:  # Or sorting changes no batch.
+    if (
+        task not in ("equal", "grpo", "agent") and len(sides.inputs(work)) > work.batch_size
+    ):  # Or sorting changes no batch.
         settings["sorted"] = partial(by_length, peer_side, sides.inputs)
     others = {name: [run(name, side)] for name in further if (side := settings.get(name))}
     for _ in range(repeats - 1):
@@ -144,7 +151,9 @@ def main() -> int:
             parser.error(f"TASK is one of {', '.join(TASKS)}, and ROWS, BATCH and --repeats are 1 or more.")
         if options.peers and TASKS[task].peers.keys().isdisjoint(options.peers):
             parser.error(f"--peers must name one of those for {task}: {', '.join(TASKS[task].peers)}.")
-        works.append(Work(options.model, sample(data, int(rows), task not in ("score", "predict")), int(batch)))
+        works.append(
+            Work(options.model, sample(data, int(rows), task not in ("score", "predict", "agent")), int(batch))
+        )
 
     table = os.fdopen(os.dup(sys.stdout.fileno()), "w")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # Libraries print too, in every process.

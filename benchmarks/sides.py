@@ -10,6 +10,8 @@ from typing import Any
 
 import torch
 import transformers
+from agent import look_up
+from agent import prompt as agent_prompt
 from datasets import Dataset
 from measuring import Job, training_options
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer, TrainingArguments
@@ -200,6 +202,25 @@ def grpo(ours: bool, work: Work, output_dir: str, checkpointing: bool = False) -
     return trl.GRPOTrainer(args=trl.GRPOConfig(**options, gradient_checkpointing=checkpointing), **inputs)
 
 
+def agent(ours: bool, work: Work, output_dir: str, checkpointing: bool = False) -> Job:
+    """Groups of 8 episodes of three turns, all under the first row's prompt. No group has equal rewards."""
+
+    def in_turn(completions: list[Any], **_: Any) -> list[int]:
+        return [number % 2 + sum(map(ord, str(completion))) % 7 / 7 for number, completion in enumerate(completions)]
+
+    options = work.options(output_dir) | {"num_generations": 8, "max_completion_length": 160}
+    options |= {"max_tool_calling_iterations": 2}
+    del options["train_sampling_strategy"]
+    rows = [{"prompt": agent_prompt(work.rows[0]["prompt"], number)} for number in range(len(work.rows))]
+    inputs = {"reward_funcs": in_turn, "train_dataset": Dataset.from_list(rows), "tools": [look_up]}
+    inputs |= {"model": _language_model(work), "processing_class": _tokenizer(work, padding_side="left")}
+    if ours:
+        return hf_rlhf_trainers.GRPOTrainer(args=hf_rlhf_trainers.GRPOArguments(**options), **inputs)
+    import trl
+
+    return trl.GRPOTrainer(args=trl.GRPOConfig(**options, gradient_checkpointing=checkpointing), **inputs)
+
+
 # Scores and predictions. The time includes tokenising.
 
 
@@ -284,6 +305,7 @@ TASKS = {
     "equal": Task(partial(fine_tuning, "ours", equal_rows), {"Trainer": partial(fine_tuning, "Trainer", equal_rows)}),
     "dpo": _against_trl(dpo),
     "grpo": _against_trl(grpo),
+    "agent": _against_trl(agent),
     "score": Task(our_scores, {"pipeline": pipeline_scores}, inputs=_single_texts),
     "predict": Task(our_predictions, {"generate": stock_predictions}, inputs=_prompts),
 }

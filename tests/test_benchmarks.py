@@ -68,6 +68,7 @@ def test_a_sample_of_the_sweep_is_exact_and_does_no_more_work_than_its_distinct_
 
 
 @pytest.mark.launch
+@pytest.mark.exhaustive
 def test_the_comparison_prints_a_row_for_each_work():
     model = tiny.saved(tiny.language_model(), text_tokenizer=tiny.tokenizer())
     rankings = [

@@ -45,8 +45,18 @@ def test_a_training_script_runs(model, script, monkeypatch):
     assert Path("out/model.safetensors").is_file()
 
 
+def test_the_tool_example_prints_a_curve(monkeypatch, capsys):
+    model = tiny.saved(
+        tiny.language_model(max_position_embeddings=512), text_tokenizer=tiny.tokenizer(chat_template=None)
+    )
+    sizes = ["--sft_steps", "1", "--held_out", "2", "--eval_steps", "2", "--per_device_train_batch_size", "8"]
+    monkeypatch.setattr(sys, "argv", ["train_tool", *flags(model), *sizes, "--max_completion_length", "4"])
+    runpy.run_path(str(EXAMPLES / "train_tool.py"), run_name="__main__")
+    assert re.findall(r"Step +(\d): +0% solved", capsys.readouterr().out) == ["0", "2"]
+
+
 @pytest.mark.launch
-@pytest.mark.parametrize("script", ["train_reward", "train_sft"])
+@pytest.mark.parametrize("script", ["train_reward", pytest.param("train_sft", marks=pytest.mark.exhaustive)])
 def test_a_training_script_trains_an_adapter_under_accelerate(model, script):
     launching.run(*launching.ranks(), EXAMPLES / f"{script}.py", *flags(model), "--lora_rank", 2)
     assert_predicted_and_evaluated(script)
