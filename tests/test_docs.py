@@ -11,7 +11,7 @@ import pytest
 
 from hf_rlhf_trainers.cli import main
 
-from . import commands, launching, tiny
+from . import agents, commands, launching, tiny
 from .distributed import backends
 
 PAGES = ["README.md", *sorted(f"docs/{page.name}" for page in (launching.ROOT / "docs").glob("*.md"))]
@@ -47,7 +47,10 @@ def run_page(page, model, _backend=None):
 @pytest.fixture
 def model():
     Path("examples").symlink_to(launching.ROOT / "examples")
-    return tiny.saved(tiny.language_model(max_position_embeddings=2048))
+    return tiny.saved(
+        tiny.language_model(max_position_embeddings=2048),
+        text_tokenizer=tiny.tokenizer(chat_template=agents.template()),
+    )
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if snippets(page) and page != ON_RANKS])
@@ -58,6 +61,7 @@ def test_a_pages_snippets_run_and_save_a_model(page, model):
 
 
 @pytest.mark.launch
+@pytest.mark.exhaustive
 def test_the_snippets_for_several_processes_run_on_two(model):
     ((first, second),) = backends.on_ranks("zero3", [partial(run_page, ON_RANKS, model)])
     assert len(first) == 2
