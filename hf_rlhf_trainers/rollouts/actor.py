@@ -184,7 +184,9 @@ def _rows(output: Mapping[str, Any], count: int) -> list[dict[str, Any]]:
     """What a `rollout_func` returned, for each of its prompts. A value that is no list is that of all."""
     if missing := [key for key in _ROLLOUT_KEYS if key not in output]:
         raise ValueError(f"rollout_func must return {', '.join(_ROLLOUT_KEYS)}, and left out {missing[0]}.")
-    lists = {key: each for key, each in output.items() if isinstance(each, list | tuple) or getattr(each, "ndim", 0)}
+    lists = {
+        key: each for key, each in output.items() if isinstance(each, list | tuple) or getattr(each, "ndim", 0) > 0
+    }
     for key, each in lists.items():
         if len(each) != count:
             raise ValueError(f"rollout_func returned {len(each)} {key} for {count} prompts; expected one for each.")
