@@ -107,9 +107,8 @@ def compare(task: str, work: Work, repeats: int, further: list[str], peers: list
     settings = {"defaults": sides.defaults}
     if task != "equal":
         settings["row-by-row"] = partial(row_by_row, peer_side)
-    if (
-        task not in ("equal", "grpo", "agent") and len(sides.inputs(work)) > work.batch_size
-    ):  # Or sorting changes no batch.
+    # Sorting must be able to change a batch.
+    if task not in ("equal", "grpo", "agent") and len(sides.inputs(work)) > work.batch_size:
         settings["sorted"] = partial(by_length, peer_side, sides.inputs)
     others = {name: [run(name, side)] for name in further if (side := settings.get(name))}
     for _ in range(repeats - 1):

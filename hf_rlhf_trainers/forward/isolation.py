@@ -1,6 +1,6 @@
 """Which layers of a model would let the rows of a packed batch affect each other."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, TypeGuard
@@ -11,6 +11,7 @@ from transformers import PreTrainedModel
 
 from .attention import AttentionBackend, NotPackableError
 from .hooks import patch_forward
+from .patching import Forward
 from .tracing import MIXES, TokenTracer
 
 
@@ -35,7 +36,7 @@ def finding_mixers(
     def leaked(states: Tensor) -> Tensor:
         return states.isnan() & ~poisoned.to(states.device).view(*poisoned.shape, *[1] * (states.dim() - 2))
 
-    def watch(module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def watch(module: nn.Module, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
         states = args[0] if args else kwargs.get("hidden_states")
         if isinstance(module, PreTrainedModel):  # What a model does above its backbone is its readout's to check.
             with tracer.owned_by(None if module.can_generate() or module.base_model is not module else module):

@@ -28,6 +28,8 @@ from ..module_tree import submodules_where
 from .attention import IMPLEMENTATION, register_attention
 from .hooks import patch_forward
 
+Forward = Callable[..., Any]
+"""A module's own `forward`, which may take and return anything."""
 Wrapper = Callable[..., Any]
 """Is called in a module's place, with the module's own `forward` and then its arguments."""
 
@@ -46,7 +48,7 @@ class LayerPatches:
     packs: bool = False
     compiled: Mapping[nn.Module, Wrapper] = field(default_factory=dict)
 
-    def call(self, forward: Callable[..., Any], /, **inputs: object) -> Any:
+    def call(self, forward: Forward, /, **inputs: object) -> Any:
         """Make a pass under these patches, and have them again in its backward pass, which may replay layers."""
         with self.applied():
             output = forward(**inputs)

@@ -1,11 +1,10 @@
 """From prompts to episodes: one turn or several, from an engine or from a script's own `rollout_func`."""
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import count
-from typing import Any
 
 import torch
 
@@ -13,6 +12,7 @@ from ..data.chat.calls import Call, CallReader
 from ..data.chat.messages import message
 from ..data.chat.replies import Reply, ReplyReader
 from ..data.errors import short
+from ..data.fields import Row
 from ..data.processors.prompt import Prompt, PromptProcessor
 from ..data.records import Content
 from ..distributed.collectives import all_reduce_max
@@ -24,17 +24,19 @@ from .tools import Toolbox
 from .types import Episode, RolloutRequest, Trajectory
 
 Seeds = Sequence[Sequence[int]]
+RolloutFunc = Callable[[list[Content]], Row]
 _ROLLOUT_KEYS = ("prompt_ids", "completion_ids", "logprobs")
 
 
 @dataclass
 class Actor:
-    """Plays episodes. If the `model` is sharded, all processes call it together, also those that have no prompt.
+    """Plays episodes. If the `model` is sharded, all processes call it together.
 
     Attributes:
         settings: What every request is like.
         batch_size: The most requests in a call of an engine that has no queue.
         max_tool_turns: How many of an episode's turns have their calls answered.
+        rollout_func: Plays in the engine's place.
         environments: Those of the latest call's episodes.
     """
 
@@ -47,18 +49,18 @@ class Actor:
     batch_size: int
     toolbox: Toolbox | None = None
     max_tool_turns: int | None = None
-    rollout_func: Callable[[list[Content]], Mapping[str, Any]] | None = None
+    rollout_func: RolloutFunc | None = None
     environments: list[object] | None = None
 
     def __call__(self, prompts: Sequence[Prompt], seeds: Seeds) -> list[Episode]:
         """One episode for each prompt, still without its reward."""
         if self.rollout_func is not None:
-            return self._from_rollout_func(self.rollout_func, prompts)
+            output = self.rollout_func(copy.deepcopy([each.content for each in prompts]))
+            return list(map(self._given_episode, prompts, _rows(output, len(prompts))))
         if self.toolbox is not None:
             return self._with_tools(self.toolbox, prompts, seeds)
-        requests = [
-            self.settings._replace(prompt=prompt, seed=seed) for prompt, seed in zip(prompts, seeds, strict=True)
-        ]
+        pairs = zip(prompts, seeds, strict=True)
+        requests = [self.settings._replace(prompt=prompt, seed=seed) for prompt, seed in pairs]
         return list(map(self._episode, prompts, self.generate(requests)))
 
     def generate(self, requests: Sequence[RolloutRequest]) -> list[Trajectory]:
@@ -91,15 +93,7 @@ class Actor:
         for turn in count():
             if not self._most(len(active)):
                 break
-            requests = []
-            for row in active:
-                # Seeds that differ only by zeros at their end are the same, so a turn's lies beyond any episode's.
-                prompt, seed = replace(talks[row].prompt, ids=talks[row].context), [*seeds[row], 0, 0, turn]
-                requests.append(
-                    self.settings._replace(
-                        prompt=prompt, seed=seed if turn else seeds[row], max_new_tokens=talks[row].room
-                    )
-                )
+            requests = [self._next_request(talks[row], seeds[row], turn) for row in active]
             calling: dict[int, list[Call]] = {}
             for row, trajectory in zip(active, self.generate(requests), strict=True):
                 if calls := self._add_turn(talks[row], trajectory, bool(sessions[row].tools)):
@@ -119,6 +113,13 @@ class Actor:
             episodes.append(Episode(talk.prompt, trajectory, measures=_measures(trajectory), turns=talk.turns, **texts))
         return episodes
 
+    def _next_request(self, talk: Conversation, seed: Sequence[int], turn: int) -> RolloutRequest:
+        # Seeds that differ only by zeros at their end are the same, so a later turn's lies beyond any episode's.
+        seed = [*seed, 0, 0, turn] if turn else seed
+        return self.settings._replace(
+            prompt=replace(talk.prompt, ids=talk.context), seed=seed, max_new_tokens=talk.room
+        )
+
     def _add_turn(self, talk: Conversation, trajectory: Trajectory, has_tools: bool) -> list[Call]:
         """Returns its calls. A turn that the length limit has cut has none."""
         if has_tools and trajectory.stopped:
@@ -127,37 +128,24 @@ class Actor:
         else:
             turn, calls = message("assistant", *self.reader.reply(self._text(trajectory), talk.context)), []
         ids = trajectory.token_ids
-        talk.add_turn(
-            trajectory, turn, ids[-1] in self.settings.stop_token_ids or bool(self.reader.length_to_stop(ids))
-        )
+        is_closed = ids[-1] in self.settings.stop_token_ids or self.reader.length_to_stop(ids) is not None
+        talk.add_turn(trajectory, turn, is_closed)
         return calls
 
-    def _from_rollout_func(
-        self, function: Callable[..., Mapping[str, Any]], prompts: Sequence[Prompt]
-    ) -> list[Episode]:
-        if not self._most(len(prompts)):
-            return []
-        given = [each.content for each in prompts or [self.settings.prompt]]
-        episodes = []
-        for prompt, row in zip(prompts, _rows(function(copy.deepcopy(given)), len(given)), strict=False):
-            start, ids, logprobs = (row.pop(key) for key in _ROLLOUT_KEYS)
-            mask = [True] * len(ids) if (env_mask := row.pop("env_mask", None)) is None else list(map(bool, env_mask))
-            if not len(start) or not any(mask):
-                raise ValueError(
-                    f"rollout_func returned no prompt_ids, or no sampled token, for {short(prompt.content)}."
-                )
-            # TRL's engines give a list for each token, with the sampled one's first.
-            logprobs = [
-                each[0] if isinstance(each, list) else each
-                for each in ([None] * len(ids) if logprobs is None else logprobs)
-            ]
-            trajectory = Trajectory(
-                ids, mask, [each or 0.0 for each in logprobs], int(ids[-1]) in self.settings.stop_token_ids
-            )
-            prompt = replace(prompt, ids=[*map(int, start)], columns={**prompt.columns, **row})
-            check_token_ids(self.model, torch.tensor(prompt.ids + trajectory.token_ids))
-            episodes.append(self._episode(prompt, trajectory))
-        return episodes
+    def _given_episode(self, prompt: Prompt, row: Row) -> Episode:
+        """The episode in a `rollout_func`'s `row`."""
+        start, ids, logprobs = (row[key] for key in _ROLLOUT_KEYS)
+        mask = [True] * len(ids) if row.get("env_mask") is None else list(map(bool, row["env_mask"]))
+        if not len(start) or not any(mask):
+            raise ValueError(f"rollout_func returned no prompt_ids, or no sampled token, for {short(prompt.content)}.")
+        # TRL's engines give a list for each token, with the sampled one's first.
+        known = [None] * len(ids) if logprobs is None else logprobs
+        logprobs = [(each[0] if isinstance(each, list) else each) or 0.0 for each in known]
+        trajectory = Trajectory(ids, mask, logprobs, stopped=int(ids[-1]) in self.settings.stop_token_ids)
+        columns = {key: value for key, value in row.items() if key not in (*_ROLLOUT_KEYS, "env_mask")}
+        prompt = replace(prompt, ids=[*map(int, start)], columns={**prompt.columns, **columns})
+        check_token_ids(self.model, torch.tensor(prompt.ids + trajectory.token_ids))
+        return self._episode(prompt, trajectory)
 
     def _text(self, trajectory: Trajectory, before: Sequence[int] = ()) -> str:
         """A turn without its terminator, as it reads after the tokens `before`."""
@@ -180,7 +168,7 @@ class Actor:
         )
 
 
-def _rows(output: Mapping[str, Any], count: int) -> list[dict[str, Any]]:
+def _rows(output: Row, count: int) -> list[Row]:
     """What a `rollout_func` returned, for each of its prompts. A value that is no list is that of all."""
     if missing := [key for key in _ROLLOUT_KEYS if key not in output]:
         raise ValueError(f"rollout_func must return {', '.join(_ROLLOUT_KEYS)}, and left out {missing[0]}.")

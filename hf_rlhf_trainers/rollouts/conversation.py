@@ -65,9 +65,9 @@ class Conversation:
         text = writer.renderer.render(*writer.adapted(self._history, prompt.template_options), generation_prompt=True)
         self.prompt, self.turns = replace(prompt, ids=writer.whole(text, 0)), Turns()
         self.context = self.prompt.ids
-        self._known = [
-            (text, self.context)
-        ]  # Texts that the template wrote, and the tokens that the policy had for them.
+        # Texts that the template wrote, and the tokens that the policy had for them.
+        self._known = [(text, self.context)]
+        self._is_closed = True
         self._parts: list[Trajectory] = []
         self._results: list[list[int]] = []
 
@@ -89,9 +89,8 @@ class Conversation:
     def add_results(self, results: Sequence[Message]) -> bool:
         """Make the context for another turn, unless the results leave no room for one."""
         writer, renderer, so_far = self._writer, self._writer.renderer, self.turns.branches[-1].input_ids
-        messages, options = writer.adapted(
-            [*self._history, *self.turns.messages, *results], self.prompt.template_options
-        )
+        history = [*self._history, *self.turns.messages, *results]
+        messages, options = writer.adapted(history, self.prompt.template_options)
         try:
             asked, answer, _ = last_turn(renderer, messages[: -len(results)], options)
             text = renderer.render(messages, options, generation_prompt=True)
@@ -99,10 +98,12 @@ class Conversation:
             return False
         for terminator in () if self._is_closed else renderer.terminators:
             answer = answer.removesuffix(terminator)
+        # The sampled tokens can stand for the template's own text of this turn, if it still has the same prompt.
         known = self._known + [(asked + answer, so_far)] * (asked == self._known[-1][0])
         start, ids = next(((each, ids) for each, ids in reversed(known) if text.startswith(each)), ("", []))
 
         added = writer.following(start, text[len(start) :]) if start else []
+        # What counts against the limit: all that was appended, or after a rewriting only the results.
         contents = "".join(each["content"] for each in messages[-len(results) :])
         shown = added if ids is so_far else writer.following("", contents)
         spent = self._max_tokens - self.room + len(shown)

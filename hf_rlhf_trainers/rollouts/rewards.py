@@ -194,7 +194,9 @@ def _name(source: object) -> str:
     return getattr(source.func if isinstance(source, partial) else source, "__name__", type(source).__name__)
 
 
-def _as_function(source: Any, tokenizer: PreTrainedTokenizerBase | None, device: torch.device) -> Callable[..., object]:
+def _as_function(
+    source: object, tokenizer: PreTrainedTokenizerBase | None, device: torch.device
+) -> Callable[..., object]:
     if isinstance(source, str | os.PathLike):
         with loading_whole():  # Each process scores its own episodes, outside the distributed backend.
             if tokenizer is None:

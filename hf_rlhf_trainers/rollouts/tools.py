@@ -1,11 +1,11 @@
 """The tools and environments of episodes, and the answers to a policy's calls."""
 
 import inspect
-from collections import defaultdict
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from transformers.utils import get_json_schema
 
@@ -62,18 +62,17 @@ class Toolbox:
         self._tools, self._timeout, self._concurrency, self._warn = list(tools or ()), timeout, concurrency, warn
         self._caller, self._has_failed = caller, set[str]()
         self._is_by_name = isinstance(environment_factory, Mapping)
-        self._factories: dict[Any, EnvironmentFactory] = {}
-        if environment_factory is not None:
-            self._factories = (
-                dict(environment_factory) if isinstance(environment_factory, Mapping) else {None: environment_factory}
-            )
+        self._factories: dict[str | None, EnvironmentFactory] = {}
+        if isinstance(environment_factory, Mapping):
+            self._factories.update(environment_factory.items())
+        elif environment_factory is not None:
+            self._factories[None] = environment_factory
         # An environment may be dear to build, so each is reset for one episode after another.
         self._pools = {name: [factory()] for name, factory in self._factories.items()}
         examples = {name: pool[0] for name, pool in self._pools.items()} or {None: None}
         self._schemas = {name: _schemas([*self._tools, *_methods(each)]) for name, each in examples.items()}
-        self.rewarding_classes = list(
-            dict.fromkeys(type(each) for each in examples.values() if hasattr(each, "get_reward"))
-        )
+        classes = dict.fromkeys(map(type, examples.values()))
+        self.rewarding_classes = [each for each in classes if hasattr(each, "get_reward")]
 
     @property
     def has_tools(self) -> bool:
@@ -82,7 +81,7 @@ class Toolbox:
 
     def start(self, prompts: Sequence[Prompt]) -> list[Session]:
         """A session for each prompt. It takes the environments of all earlier ones, and resets them in order."""
-        sessions, taken = [], defaultdict[Any, int](int)
+        sessions, taken = [], Counter[str | None]()
         for prompt in prompts:
             if isinstance(prompt.content, str):
                 raise ValueError(
@@ -120,9 +119,8 @@ class Toolbox:
             error = f"There is no tool {call.name}. The tools are: {', '.join(session.tools)}."
         if not error:
             try:
-                text = _as_text(
-                    self._caller(partial(session.tools[call.name], **own_copy(call.arguments)), self._timeout)
-                )
+                tool = partial(session.tools[call.name], **own_copy(call.arguments))
+                text = _as_text(self._caller(tool, self._timeout))
             except (Exception, SystemExit) as failure:  # A tool may run code that the policy wrote.
                 error = f"{type(failure).__name__}: {failure}"
                 if isinstance(failure, HungError):  # It may still be at work there, so no later episode gets it.
@@ -147,7 +145,7 @@ class Toolbox:
         given = {name: own_copy(value) for name, value in row.items() if takes_any or name in parameters}
         if (observation := self._caller(partial(environment.reset, **given))) is None:
             return prompt
-        *earlier, last = list[Any](prompt.content)
+        *earlier, last = cast(list[Message], prompt.content)
         return replace(prompt, content=[*earlier, {**last, "content": last["content"] + _as_text(observation)}])
 
 
@@ -177,10 +175,9 @@ def _schemas(tools: Sequence[Tool]) -> list[Row]:
 
 def _as_text(result: object) -> str:
     """A result, which may be a list of content blocks."""
-    kinds = (
-        [each.get("type") if isinstance(each, dict) else None for each in result] if isinstance(result, list) else []
-    )
-    if any(kind in ("image", "audio", "video") for kind in kinds):
+    if not isinstance(result, list) or not all(isinstance(each, dict) for each in result):
+        return str(result)
+    kinds = {str(each.get("type")) for each in result}
+    if kinds & {"image", "audio", "video"}:
         raise ValueError("an episode can read only text, and no image or sound")
-    is_blocks = kinds and all(kind == "text" for kind in kinds)
-    return "".join(str(each["text"]) for each in list[Any](result)) if is_blocks else str(result)  # type: ignore[call-overload]
+    return "".join(str(each["text"]) for each in result) if kinds == {"text"} else str(result)

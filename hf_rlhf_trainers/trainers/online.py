@@ -111,7 +111,7 @@ class OnlineTrainer(BaseTrainer[RolloutBatch, TokenOutputs]):
         reward_processing_classes: object = None,
         tools: Sequence[Tool] | None = None,
         environment_factory: EnvironmentFactory | Mapping[str, EnvironmentFactory] | None = None,
-        rollout_func: Callable[..., Mapping[str, Any]] | None = None,
+        rollout_func: Callable[..., Row] | None = None,
     ) -> None:
         if data_collator is not None:
             raise ValueError(f"{type(self).__name__} makes its own batches from prompts, so it takes no data_collator.")
@@ -166,14 +166,11 @@ class OnlineTrainer(BaseTrainer[RolloutBatch, TokenOutputs]):
 
     def configure_method(self) -> None:
         args, shape = self.args, self.rollout_shape
-        vars(self).setdefault(
-            "num_generations", shape.group_size
-        )  # A `rollout_func` that was written for TRL reads it.
+        vars(self).setdefault("num_generations", shape.group_size)  # A `rollout_func` for TRL may read it.
         check_sampling(args, has_engine=self.rollout_engine is not None)
-        check_ranges(
-            args, not_negative=("num_logged_completions", "num_completions_to_print", "max_tool_calling_iterations")
-        )
+        check_ranges(args, not_negative=("num_logged_completions", "num_completions_to_print"))
         check_ranges(args, positive=("reward_timeout", "tool_timeout", "max_concurrent_tool_calls"))
+        check_ranges(args, not_negative=["max_tool_calling_iterations"])
         check_ranges(args, positive=["ref_model_sync_steps"], shares=["ref_model_mixup_alpha"])
         if args.train_sampling_strategy not in ("random", "sequential"):
             raise ValueError(
@@ -195,26 +192,21 @@ class OnlineTrainer(BaseTrainer[RolloutBatch, TokenOutputs]):
     def create_parts(self) -> list[CheckpointPart]:
         args, caller, self._toolbox = self.args, Caller(), None
         if self._tools or self._environment_factory is not None:
-            limits = (
-                args.tool_timeout,
-                args.max_concurrent_tool_calls,
-                partial(self.warning_once, in_any_process=True),
-            )
-            self._toolbox = Toolbox(self._tools, self._environment_factory, caller, *limits)
+            limits = (args.tool_timeout, args.max_concurrent_tool_calls)
+            warn = partial(self.warning_once, in_any_process=True)
+            self._toolbox = Toolbox(self._tools, self._environment_factory, caller, *limits, warn)
         self.data_pipeline.needs_prompt = self._environment_factory is None
-        classes = () if self._toolbox is None else self._toolbox.rewarding_classes
         rewards = Rewards(
             self._reward_funcs,
             args.reward_weights,
             args.device,
             caller,
-            self._reward_tokenizers,
-            classes,
-            args.reward_timeout,
+            tokenizers=self._reward_tokenizers,
+            environment_classes=() if self._toolbox is None else self._toolbox.rewarding_classes,
+            timeout=args.reward_timeout,
         )
-        self.rollout_manager = RolloutManager(
-            args, rewards, self.method_state, self.load_method_state, self.warning_once
-        )
+        state = (self.method_state, self.load_method_state)
+        self.rollout_manager = RolloutManager(args, rewards, *state, self.warning_once)
         self.load_method_state({})
         if self.needs_values:
             self.critic = Critic(self._value_model, self.args, self.parallel, self.warning_once)
@@ -258,10 +250,8 @@ class OnlineTrainer(BaseTrainer[RolloutBatch, TokenOutputs]):
     def get_train_dataloader(self) -> DataLoader:
         """A loader of plans, each of which `get_batch_samples` turns into a batch of episodes."""
         if self.train_dataset is None:
-            hint = " With an environment that gives the prompts, set max_steps instead." * bool(
-                self._environment_factory
-            )
-            raise ValueError(f"Trainer: training requires a train_dataset.{hint}")
+            hint = ", or max_steps if the environment gives the prompts" if self._environment_factory else ""
+            raise ValueError(f"Trainer: training requires a train_dataset{hint}.")
         args, dataset = self.args, self.prepare_dataset(self.train_dataset, "train")
         step_size = self.get_total_train_batch_size(args)
         if self.is_deepspeed_enabled:  # accelerate reads an `auto` batch size from the loader, which has none.
@@ -354,16 +344,20 @@ class OnlineTrainer(BaseTrainer[RolloutBatch, TokenOutputs]):
         args, runner = self.args, self.runner_for(model)
         runner.announce()
         processor = self.data_pipeline.processor(self.model, "train", is_file=False)
-        reader, settings = (
-            ReplyReader(processor.records.tokenizer),
-            request_settings(args, self.model, processor.records.tokenizer),
-        )
+        tokenizer, rollout_func = processor.records.tokenizer, self._rollout_func
+        reader, settings = ReplyReader(tokenizer), request_settings(args, self.model, tokenizer)
         size = self.get_total_train_batch_size(args) * self.rollout_shape.mini_batches // args.world_size
-        engine = self.rollout_engine or built_in_engine(args, runner, reader, self.accelerator, settings, size)
-        own = None if self._rollout_func is None else partial(_with_trainer, self._rollout_func, self)
-        turns = (self._toolbox, args.max_tool_calling_iterations, own)
         actor = Actor(
-            engine, self.model, args.device, processor, reader, settings, args.per_device_rollout_batch_size, *turns
+            self.rollout_engine or built_in_engine(args, runner, reader, self.accelerator, settings, size),
+            self.model,
+            args.device,
+            processor,
+            reader,
+            settings,
+            batch_size=args.per_device_rollout_batch_size,
+            toolbox=self._toolbox,
+            max_tool_turns=args.max_tool_calling_iterations,
+            rollout_func=None if rollout_func is None else lambda prompts: rollout_func(prompts, self),
         )
         return EpisodeSampler(actor, runner, self.reference, critic, args, self.rollout_shape.is_on_policy)
 
@@ -373,9 +367,3 @@ class _EndlessPrompts(IterableDataset):
 
     def __iter__(self) -> Iterator[Row]:
         return repeat({"prompt": [message("user", "")]})
-
-
-def _with_trainer(
-    function: Callable[..., Mapping[str, Any]], trainer: OnlineTrainer, prompts: object
-) -> Mapping[str, Any]:
-    return function(prompts, trainer)

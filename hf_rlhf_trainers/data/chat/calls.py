@@ -35,10 +35,10 @@ class Call(NamedTuple):
     """A tool's `name` and `arguments`; or in `error`, why they cannot be read."""
 
     name: str
-    arguments: dict[str, Any]
+    arguments: Row
     error: str = ""
 
-    def as_dict(self) -> dict[str, Any]:
+    def as_dict(self) -> Row:
         """As a message's `tool_calls` have it."""
         return {"type": "function", "function": {"name": self.name, "arguments": self.arguments}}
 
@@ -163,7 +163,7 @@ class CallReader:
         types: Row = next((each["parameters"]["properties"] for each in functions if each["name"] == name[0]), {})
         return [Call(name[0], self._arguments(text[name.end() : end], types))], end
 
-    def _arguments(self, text: str, types: Row) -> dict[str, Any]:
+    def _arguments(self, text: str, types: Row) -> Row:
         """Each value reaches to the next delimiter that is followed by a key, and lies in no string or bracket."""
         if not (key := re.match(rf"\s*{_loosely(self._after_name)}\s*(\w+){_loosely(self._assign)}", text)):
             return {}

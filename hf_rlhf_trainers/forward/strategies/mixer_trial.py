@@ -1,7 +1,6 @@
 """What a class of mixers can do, as a trial of its first layer shows."""
 
 import inspect
-from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -13,7 +12,7 @@ from ...introspection import has_matrices
 from ...packing.branches import Call
 from ...packing.packed_batch import PackedBatch
 from ..attention import NotPackableError
-from ..patching import patch_children
+from ..patching import Forward, patch_children
 from ..tracing import TokenTracer
 from .mixers import Branching, Mixer, mix, on_rows, without_tensors
 from .tokenwise import Agree, finding_tokenwise
@@ -33,7 +32,7 @@ class MixerTrials:
         self._agree = agree
         self.found: dict[str, Mixer] = {}
 
-    def in_packed(self, layer: nn.Module, packed: PackedBatch, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def in_packed(self, layer: nn.Module, packed: PackedBatch, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
         """For a packed pass, in which the layer gets rows."""
         if type(layer).__name__ in self.found:
             return on_rows(packed, forward, args, kwargs)
@@ -42,13 +41,13 @@ class MixerTrials:
         self.found[type(layer).__name__] = self._try(layer, forward, args, kwargs)._replace(tokenwise=tokenwise)
         return output
 
-    def in_padded(self, layer: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def in_padded(self, layer: nn.Module, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
         """For a padded pass."""
         if type(layer).__name__ not in self.found:
             self.found[type(layer).__name__] = self._try(layer, forward, args, kwargs)
         return forward(*args, **kwargs)
 
-    def _try(self, layer: nn.Module, forward: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Mixer:
+    def _try(self, layer: nn.Module, forward: Forward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Mixer:
         try:
             (states,), keywords = args or [kwargs["hidden_states"]], without_tensors(kwargs)
             branching, projected = _find_branching(layer, forward, states[:1], keywords)
@@ -63,7 +62,7 @@ class MixerTrials:
         self,
         layer: nn.Module,
         branching: Branching,
-        forward: Callable[..., Any],
+        forward: Forward,
         states: Tensor,
         projected: dict[str, Tensor],
         keywords: dict[str, Any],
@@ -101,7 +100,7 @@ def cache_keyword(layer: nn.Module) -> str | None:
 
 
 def _find_branching(
-    layer: nn.Module, forward: Callable[..., Any], states: Tensor, keywords: dict[str, Any]
+    layer: nn.Module, forward: Forward, states: Tensor, keywords: dict[str, Any]
 ) -> tuple[Branching, dict[str, Tensor]]:
     """The layer must be a recurrence between projections of its input and one of its output. Also gives the former."""
     if (keyword := cache_keyword(layer)) is None:

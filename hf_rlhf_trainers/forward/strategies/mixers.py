@@ -4,7 +4,7 @@ Such a *mixer* needs its tokens in rows. Its own projections still run on the di
 state, as it does in generation, a shared prefix goes through its recurrence once too.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -17,7 +17,7 @@ from ...distributed.collectives import all_reduce_max
 from ...module_tree import all_modules
 from ...packing.branches import Branches, Call, plan_branches
 from ...packing.packed_batch import PackedBatch
-from ..patching import LayerPatches, Wrapper, patch_children
+from ..patching import Forward, LayerPatches, Wrapper, patch_children
 from ..readouts.base import ModelCall
 from .tokenwise import Signature, tokenwise_wrappers
 
@@ -67,7 +67,7 @@ def mixer_wrappers(
 
 
 def _in_rows(
-    layer: nn.Module, mixer: Mixer, packed: PackedBatch, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+    layer: nn.Module, mixer: Mixer, packed: PackedBatch, forward: Forward, /, *args: Any, **kwargs: Any
 ) -> Any:
     """Call the layer once, on right-padded rows."""
     wrappers = tokenwise_wrappers(layer, mixer.tokenwise, [packed.row_index])
@@ -79,7 +79,7 @@ def _in_branches(
     layer: nn.Module,
     branching: Branching,
     branches: Branches,
-    forward: Callable[..., Any],
+    forward: Forward,
     /,
     *args: Any,
     **kwargs: Any,
@@ -123,7 +123,7 @@ class State(LinearAttentionLayer):
         return recurrent_states
 
 
-def on_rows(packed: PackedBatch, forward: Callable[..., Any], args: object, kwargs: dict[str, Any]) -> Any:
+def on_rows(packed: PackedBatch, forward: Forward, args: object, kwargs: dict[str, Any]) -> Any:
     """Call a layer on right-padded rows, given the arguments for packed tokens, and return its result for those."""
     index = packed.row_index
 
@@ -151,7 +151,7 @@ def mix(
     layer: nn.Module,
     branching: Branching,
     calls: Sequence[Call],
-    forward: Callable[..., Any],
+    forward: Forward,
     states: Tensor,
     projected: Mapping[str, Tensor],
     kwargs: Mapping[str, Any],

@@ -4,7 +4,7 @@ Those hold nearly all of a model's weights. Nothing else about the model has to 
 architecture.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
@@ -19,7 +19,7 @@ from ...introspection import is_encoder_decoder, unwrap_peft
 from ...module_tree import once_per_tree
 from ...packing.packed_batch import PackedBatch
 from ...packing.token_index import TokenIndex
-from ..patching import LayerPatches, Wrapper
+from ..patching import Forward, LayerPatches, Wrapper
 from ..readouts.base import ModelCall, Readout, Result
 from ..router_loss import has_experts
 from .mixers import Mixer, mixer_wrappers
@@ -128,17 +128,17 @@ def _dropout_rates(model: nn.Module, outside: frozenset[str]) -> list[tuple[nn.M
     return rates
 
 
-def _on_distinct_rows(firsts: Tensor, copies: Tensor, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _on_distinct_rows(firsts: Tensor, copies: Tensor, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
     args, kwargs = tree_map_only(Tensor, partial(pick_rows, firsts, len(copies)), (args, kwargs))
     return tree_map_only(Tensor, partial(pick_rows, copies, len(firsts)), forward(*args, **kwargs))
 
 
-def _on_packed_states(index: TokenIndex, wrapper: Wrapper, forward: Wrapper, /, *args: Tensor, **kwargs: Any) -> Tensor:
+def _on_packed_states(index: TokenIndex, wrapper: Wrapper, forward: Forward, /, *args: Tensor, **kwargs: Any) -> Tensor:
     states = args[0] if args else kwargs.pop("hidden_states")
     return index.expand(wrapper(forward, index.gather(states), **kwargs))
 
 
-def _with_padded_routing(index: TokenIndex, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _with_padded_routing(index: TokenIndex, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
     """A router inside a token-wise block saw distinct tokens, and the balancing loss weighs the padded ones."""
     output = forward(*args, **kwargs)
     if layers := getattr(output, "router_logits", None):

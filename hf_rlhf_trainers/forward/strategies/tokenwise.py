@@ -13,7 +13,7 @@ from ...introspection import has_matrices
 from ...module_tree import named_submodules
 from ...packing.token_index import TokenIndex
 from ..hooks import patch_forward
-from ..patching import Wrapper
+from ..patching import Forward, Wrapper
 from ..tracing import TokenTracer
 
 Arguments = dict[int | str, Any]
@@ -54,7 +54,7 @@ def finding_tokenwise(root: nn.Module, indexes: Sequence[TokenIndex], agree: Agr
     """
     found: dict[str, Signature | None] = {}
 
-    def attempt(name: str, module: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def attempt(name: str, module: nn.Module, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
         signature, output = _try(indexes, agree, forward, _arguments(args, kwargs))
         found[name] = signature if found.get(name, signature) == signature else None
         if found[name] is not None:
@@ -79,7 +79,7 @@ def finding_tokenwise(root: nn.Module, indexes: Sequence[TokenIndex], agree: Agr
 
 
 def _try(
-    indexes: Sequence[TokenIndex], agree: Agree, forward: Callable[..., Any], given: Arguments
+    indexes: Sequence[TokenIndex], agree: Agree, forward: Forward, given: Arguments
 ) -> tuple[Signature | None, object]:
     """If the module is token-wise, how it takes its tokens, and its own output."""
     tensors = {key: value for key, value in given.items() if isinstance(value, Tensor)}
@@ -117,9 +117,7 @@ def _try(
     return Signature(stream, dims, tuple(output_dims.values())), output
 
 
-def _on_distinct_tokens(
-    index: TokenIndex, signature: Signature, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
-) -> Any:
+def _on_distinct_tokens(index: TokenIndex, signature: Signature, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:
     given = _arguments(args, kwargs)
     shapes = {key: value.shape for key, value in given.items() if isinstance(value, Tensor)}
     if shapes.keys() != signature.inputs.keys() or any(
@@ -142,7 +140,7 @@ def _arguments(args: Sequence[object], kwargs: Mapping[str, object]) -> Argument
     return dict([*enumerate(args), *kwargs.items()])
 
 
-def _call(forward: Callable[..., Any], given: Arguments) -> Any:
+def _call(forward: Forward, given: Arguments) -> Any:
     positional = [value for key, value in given.items() if isinstance(key, int)]
     return forward(*positional, **{key: value for key, value in given.items() if isinstance(key, str)})
 

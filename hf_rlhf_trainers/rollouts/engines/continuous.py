@@ -16,6 +16,7 @@ from transformers.generation.continuous_batching.cb_logits_processors import (
     ContinuousBatchingLogitsProcessor,
     ContinuousBatchingLogitsProcessorList,
 )
+from transformers.generation.continuous_batching.requests import FutureRequestState
 
 from ...data.chat.replies import ReplyReader
 from ...distributed.sharding import has_shards
@@ -28,7 +29,6 @@ from ...introspection import (
     is_encoder_decoder,
     rescales_positions,
     sample_batch,
-    text_config,
     unwrap_peft,
     virtual_tokens,
 )
@@ -67,7 +67,7 @@ class ContinuousEngine(LocalEngine):
 
     def _is_quicker(self, requests: Sequence[RolloutRequest]) -> bool:
         """Without FlashAttention each row attends to all rows' keys under a mask, which soon outweighs the rest."""
-        config: Any = text_config(self.runner.model)
+        config = self.runner.model.config.get_text_config()
         keys = self._batch_size * fmean(len(each.prompt.ids) + each.max_new_tokens / 2 for each in requests)
         if not (is_quicker := "flash" in config._attn_implementation or keys <= _KEYS_PER_WIDTH * config.hidden_size):
             self.runner.warn(
@@ -173,7 +173,7 @@ class _Drawing(ContinuousBatchingLogitsProcessor):
     def fill_defaults(self, int32_tensor: Tensor) -> None:
         pass
 
-    def prepare_tensor_args(self, requests_with_new_token: list[Any]) -> Tensor:
+    def prepare_tensor_args(self, requests_with_new_token: list[FutureRequestState]) -> Tensor:
         self._rows = [int(each.state.request_id) for each in requests_with_new_token]
         return torch.zeros(len(self._rows), dtype=torch.int32)
 

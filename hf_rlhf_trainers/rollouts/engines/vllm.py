@@ -21,17 +21,20 @@ from .weights import adapter_config, checkpoint_layers, write_lora
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # The sizes that vLLM has room for.
 
 
-def sampling_options(request: RolloutRequest) -> dict[str, Any]:
+def sampling_options(request: RolloutRequest) -> dict[str, object]:
     """A request as vLLM's sampling parameters. All are given, since it would take the rest from the model's config."""
-    options = {
-        name: getattr(request, name) for name in ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
-    }
-    options |= {
+    return {
+        **{name: getattr(request, name) for name in ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")},
+        "presence_penalty": 0.0,
+        "frequency_penalty": 0.0,
         "max_tokens": request.max_new_tokens,
         "seed": int(np.random.SeedSequence(request.seed).generate_state(1)[0]),
+        "stop": list(request.stop_strings),
+        "stop_token_ids": list(request.stop_token_ids),
+        "ignore_eos": True,  # Those hold it, if the trainer's tokenizer has one.
+        "skip_special_tokens": False,
+        "logprobs": 0,  # The sampled token's alone.
     }
-    options |= {"stop": list(request.stop_strings), "stop_token_ids": list(request.stop_token_ids), "ignore_eos": True}
-    return options | {"logprobs": 0, "skip_special_tokens": False, "presence_penalty": 0.0, "frequency_penalty": 0.0}
 
 
 class ColocatedVLLM(RolloutEngine):
@@ -50,7 +53,7 @@ class ColocatedVLLM(RolloutEngine):
         tokenizer: PreTrainedTokenizerBase,
         autocast: torch.dtype | None,
         raw_logprobs: bool,
-        options: Mapping[str, Any],
+        options: Mapping[str, object],
     ) -> None:
         self._vllm = require("vllm", "use_vllm")
         self._tokenizer, self._reader, self._options = tokenizer, ReplyReader(tokenizer), dict(options)
@@ -100,13 +103,11 @@ class ColocatedVLLM(RolloutEngine):
         self.dtype = self.dtype or base.dtype
         config = type(base.config).from_dict(base.config.to_dict())
         config.architectures = [next(each.__name__ for each in type(base).__mro__ if "fsdp" not in each.__module__)]
-        vars(config).pop(
-            "quantization_config", None
-        )  # It gets the dequantised weights, which the policy computes with.
+        vars(config).pop("quantization_config", None)  # It gets the weights dequantised, as the policy uses them.
         config.save_pretrained(folder)
         self._tokenizer.save_pretrained(folder)
 
-        options: dict[str, Any] = {"dtype": str(self.dtype).removeprefix("torch."), "load_format": "dummy"}
+        options: dict[str, object] = {"dtype": str(self.dtype).removeprefix("torch."), "load_format": "dummy"}
         options["logprobs_mode"] = "raw_logprobs" if self.raw_logprobs else "processed_logprobs"
         is_launched = torch.distributed.is_initialized()
         options["distributed_executor_backend"] = "external_launcher" if is_launched else "uni"
@@ -127,6 +128,5 @@ class ColocatedVLLM(RolloutEngine):
             self._llm.llm_engine.remove_lora(number)
         (folder := Path(self._folder.name, "adapter")).mkdir(exist_ok=True)
         write_lora(model, folder)
-        self._lora = require("vllm.lora.request", "use_vllm").LoRARequest(
-            f"policy-{number + 1}", number + 1, str(folder)
-        )
+        request_class = require("vllm.lora.request", "use_vllm").LoRARequest
+        self._lora = request_class(f"policy-{number + 1}", number + 1, str(folder))

@@ -2,16 +2,16 @@
 
 import shutil
 import textwrap
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import zip_longest
 from pathlib import Path
 from statistics import fmean, pstdev
-from typing import Any
 
 from tqdm.auto import tqdm
 
 from ...data.errors import printable
+from ...data.fields import Row
 from ...errors import naming_failed_write
 from ...forward.hooks import overriding
 from ...metrics.output_files import append_lines, as_json
@@ -40,7 +40,7 @@ class EpisodeReport:
 
     def __init__(self, names: Sequence[str]) -> None:
         self._names, self._is_hiding = names, False
-        self._unprinted: list[Mapping[str, Any]] = []
+        self._unprinted: list[Row] = []
 
     def metrics(self, episodes: Sequence[Episode]) -> dict[str, float]:
         """The rewards first. A metric that no episode has is left out."""
@@ -124,7 +124,7 @@ def _mean(values: Iterable[float | None]) -> float | None:
     return fmean(present) if present else None
 
 
-def _cells(row: Mapping[str, Any]) -> tuple[str, str, str]:
+def _cells(row: Row) -> tuple[str, str, str]:
     numbers = {**row["rewards"], "advantage": row["advantage"]}
     lines = [f"{name}: {'None' if value is None else format(value, '.3g')}" for name, value in numbers.items()]
     lines += [f"{name}: {value}" for name, value in row.get("extra", {}).items()]
@@ -132,7 +132,7 @@ def _cells(row: Mapping[str, Any]) -> tuple[str, str, str]:
     return _as_text(row["prompt"]), _as_text(completion), "\n".join(lines)
 
 
-def _as_text(content: str | Sequence[Mapping[str, Any]]) -> str:
+def _as_text(content: str | Sequence[Row]) -> str:
     if isinstance(content, str):
         return content
     lines = []

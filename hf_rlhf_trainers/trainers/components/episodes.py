@@ -46,7 +46,7 @@ class StaleEngineError(EngineError):
 class EpisodeSampler:
     """Plays with the `actor`, and measures with the policy's `runner`, the `reference` and the `critic`.
 
-    All processes call each method together, also those that have no episode.
+    All processes call each method together, also those that have no episode to measure.
     """
 
     actor: Actor
@@ -69,7 +69,7 @@ class EpisodeSampler:
 
     def play(self, prompts: Sequence[Prompt], seeds: Seeds) -> list[Episode]:
         """One episode for each prompt, still without its reward and with only the engine's numbers."""
-        self._seed, self._turns = next(iter(seeds), [0]), 0
+        self._seed, self._turns = seeds[0], 0
         with torch.no_grad(), in_eval_mode(self.runner.model):
             return self.actor(prompts, seeds)
 

@@ -117,9 +117,9 @@ class RolloutManager(CheckpointPart):
         order = sorted(range(len(prompts)), key=lambda index: len(prompts[index].ids))
         groups = torch.tensor(order).view(-1, gcd(group_size, -(-len(order) // args.world_size)))
         own = groups[args.process_index :: args.world_size].flatten().tolist()
-        episodes = sampler.play(
-            [prompts[index] for index in own], [[args.seed, state.global_step, index] for index in own]
-        )
+        played = own or order[:1]  # A sharded model needs every process in every pass.
+        seeds = [[args.seed, state.global_step, index] for index in played]
+        episodes = sampler.play([prompts[index] for index in played], seeds)[: len(own)]
         sampler.engine.sleep()
         self.reward(episodes, sampler, state)
 
