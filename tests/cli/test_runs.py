@@ -112,7 +112,7 @@ def test_without_evaluation_data_a_reward_models_pictures_are_of_training_rows(m
 def test_curves_show_what_was_logged():
     logs = [{"step": step, "loss": 1 / step, "reward": float("nan") if step == 9 else step} for step in range(1, 61)]
     figure = plots.curves([*logs, {"step": 60, "eval_loss": -3.0, "eval_reward": 3.0}])
-    loss, reward = figure.axes
+    reward, loss = figure.axes
     assert (loss.get_title(), reward.get_title()) == ("loss", "reward")
     assert loss.lines[0].get_xydata().tolist() == [[step, 1 / step] for step in range(1, 61)]
     assert len(loss.lines) == 2  # An online run's evaluation loss is no such loss.
