@@ -70,6 +70,7 @@ def test_running_kernels_take_blocks_that_are_ruled_out_and_logits_near_1000(ker
 
 
 @pytest.mark.skipif(IS_INTERPRETED, reason="is the run in the interpreter")
+@pytest.mark.launch
 def test_the_interpreter_runs_them(monkeypatch):
     """Triton reads the setting when it is imported. This has no `launch` mark, so that the oldest Triton gets it."""
     monkeypatch.setenv("TRITON_INTERPRET", "1")
