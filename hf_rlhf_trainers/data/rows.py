@@ -1,6 +1,5 @@
 """Datasets as rows that can say where they came from."""
 
-import random
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -11,6 +10,7 @@ import numpy as np
 import torch
 from datasets.features.features import FeatureType
 
+from ..random_state import keeping_random_state
 from .columns import ColumnMapping
 from .errors import DataError
 from .fields import Row
@@ -92,18 +92,11 @@ class RowSource:
         if self.is_stream and not isinstance(self.rows, datasets.IterableDataset):
             return UNREAD
         # A dataset that draws random numbers must give training the rows that it would have given without this look.
-        python_state, numpy_state = random.getstate(), np.random.get_state()
-        try:
-            with torch.random.fork_rng(devices=[]):
-                rows = (
-                    self
-                    if self.is_stream or self.is_file or self.parts
-                    else (self.rows[0] for _ in range(len(self.rows)))
-                )
-                return next((row for row in rows if not isinstance(row, DataError)), UNREAD)
-        finally:
-            random.setstate(python_state)
-            np.random.set_state(numpy_state)
+        with keeping_random_state(with_accelerator=False):
+            rows = (
+                self if self.is_stream or self.is_file or self.parts else (self.rows[0] for _ in range(len(self.rows)))
+            )
+            return next((row for row in rows if not isinstance(row, DataError)), UNREAD)
 
 
 class MixedRows(torch.utils.data.Dataset[Any]):

@@ -10,7 +10,7 @@ import torch
 
 from ..data.chat.calls import Call, CallReader
 from ..data.chat.messages import message
-from ..data.chat.replies import Reply, ReplyReader
+from ..data.chat.replies import ReplyReader
 from ..data.errors import short
 from ..data.fields import Row
 from ..data.processors.prompt import Prompt, PromptProcessor
@@ -160,7 +160,7 @@ class Actor:
         is_seq2seq = is_encoder_decoder(self.model)
         if isinstance(prompt.content, str):
             # On its own, SentencePiece would drop the space that joins a completion to its prompt.
-            answer, reasoning = Reply(self._text(trajectory, () if is_seq2seq else prompt.ids[-4:]))
+            answer, reasoning = self._text(trajectory, () if is_seq2seq else prompt.ids[-4:]), ""
         else:
             answer, reasoning = self.reader.reply(self._text(trajectory), prompt.ids)
         return Episode(

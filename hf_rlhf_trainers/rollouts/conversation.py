@@ -35,7 +35,7 @@ class ContextWriter:
     def whole(self, text: str, spent: int) -> list[int]:
         """The tokens of a context. Its start is cut to a prompt's limit plus what the episode has `spent`."""
         ids = self._processor.records.branches(Written([Passage(text)], is_conversation=True))[-1].input_ids
-        limit, opening = self._processor.limits.max_length, {self._processor.records.tokenizer.bos_token_id}
+        limit, opening = self.prompt_limit, {self._processor.records.tokenizer.bos_token_id}
         return keep_end(ids, limit and limit + spent, opening)
 
     def following(self, before: str, text: str) -> list[int]:

@@ -152,7 +152,7 @@ class Episode:
         prompt = self.prompt.content
         if not isinstance(prompt, str):
             earlier = [] if self.turns is None else self.turns.messages[:-1]
-            return [*prompt, *earlier, {"role": "assistant", "content": self.text}]
+            return [*prompt, *earlier, message("assistant", self.text)]
         return prompt + ("" if prompt[-1:].isspace() else self.joint) + self.text
 
     @property

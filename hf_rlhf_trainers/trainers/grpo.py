@@ -146,18 +146,22 @@ def _step_size(args: GRPOArguments) -> int:
     return args.per_device_train_batch_size * args.world_size * args.gradient_accumulation_steps
 
 
+def _size_in_batches(args: GRPOArguments) -> int:
+    """The completions that `steps_per_generation` asks for, or 0."""
+    return (args.steps_per_generation or 0) * args.per_device_train_batch_size * args.world_size
+
+
 def _generation_size(args: GRPOArguments) -> int:
     """The completions that count as sampled together. A step that holds several such sets is still one rollout."""
-    in_batches = (args.steps_per_generation or 0) * args.per_device_train_batch_size * args.world_size
-    return args.generation_batch_size or in_batches or args.num_mini_batches * _step_size(args)
+    return args.generation_batch_size or _size_in_batches(args) or args.num_mini_batches * _step_size(args)
 
 
 def _check_generation_size(args: GRPOArguments) -> None:
     size, step_size = _generation_size(args), _step_size(args)
     if args.generation_batch_size is args.steps_per_generation is None:
         return
-    in_batches = (args.steps_per_generation or 0) * args.per_device_train_batch_size * args.world_size
-    if in_batches not in (0, size) or (args.num_mini_batches > 1 and args.num_mini_batches * step_size != size):
+    in_steps = args.num_mini_batches * step_size
+    if _size_in_batches(args) not in (0, size) or (args.num_mini_batches > 1 and in_steps != size):
         raise ValueError("Set only one of generation_batch_size, steps_per_generation and num_mini_batches.")
     if size % args.num_generations or (size % step_size and (step_size % size or args.num_iterations > 1)):
         raise ValueError(

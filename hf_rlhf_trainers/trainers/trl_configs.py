@@ -16,11 +16,8 @@ def unread_trl_options(args: TrainingArguments, arguments_class: type) -> str:
     if config is None:
         return ""
     read = {each.name for each in fields(arguments_class)} - _READ_FROM_OUR_CLASSES_ONLY | _HARMLESS
-    also_fine = {
-        "assistant_only_loss": True,
-        "disable_dropout": True,
-        "num_generations_eval": 1,
-    }  # What is done here anyway.
+    # What is done here anyway.
+    also_fine = {"assistant_only_loss": True, "disable_dropout": True, "num_generations_eval": 1}
     also_fine |= {"shuffle_dataset": False} if args.train_sampling_strategy == "sequential" else {}
     unread = ((each, getattr(args, each.name)) for each in fields(config) if each.name not in read)
     return ", ".join(

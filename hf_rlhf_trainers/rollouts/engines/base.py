@@ -1,11 +1,8 @@
 """What a trainer asks of whatever samples for it."""
 
-import random
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 
-import numpy as np
 import torch
 from torch import nn
 
@@ -57,16 +54,3 @@ def up_to_stop(
     stop = reader.length_to_stop(ids[:at_token], request.stop_strings) or at_token
     end = stop or len(ids)
     return Trajectory(ids[:end], [True] * end, logprobs[:end], stop is not None, entropy and entropy[:end])
-
-
-@contextmanager
-def keeping_random_state() -> Iterator[None]:
-    """Engines seed the global generators, which a resumed run must find as it left them."""
-    python, numpy = random.getstate(), np.random.get_state()
-    devices = [torch.accelerator.current_device_index()] if torch.accelerator.is_available() else []
-    try:
-        with torch.random.fork_rng(devices):
-            yield
-    finally:
-        random.setstate(python)
-        np.random.set_state(numpy)

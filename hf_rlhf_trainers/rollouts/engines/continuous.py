@@ -32,8 +32,8 @@ from ...introspection import (
     unwrap_peft,
     virtual_tokens,
 )
+from ...random_state import keeping_random_state
 from ..types import RolloutRequest, Trajectory
-from .base import keeping_random_state
 from .draws import TokenDraws
 from .local import LocalEngine
 

@@ -14,8 +14,9 @@ from transformers import PreTrainedTokenizerBase
 from ...data.chat.replies import ReplyReader
 from ...errors import require
 from ...introspection import unwrap_peft
+from ...random_state import keeping_random_state
 from ..types import RolloutRequest, Trajectory
-from .base import RolloutEngine, keeping_random_state, up_to_stop
+from .base import RolloutEngine, up_to_stop
 from .weights import adapter_config, checkpoint_layers, write_lora
 
 _LORA_RANKS = (8, 16, 32, 64, 128, 256, 320, 512)  # The sizes that vLLM has room for.

@@ -75,13 +75,12 @@ def built_in_engine(
     if runner.continuous_reason is None:
         with evaluating(runner.model):
             runner.continuous_reason = engine.fallback_reason(like)
-    if runner.continuous_reason and is_asked:
-        raise ValueError(
-            f"use_transformers_continuous_batching cannot be honoured, because {runner.continuous_reason}."
-        )
-    if runner.continuous_reason:
-        runner.warn(f"Sampling waits for each batch's longest completion, because {runner.continuous_reason}.")
-    return LocalEngine(runner, reader, accelerator) if runner.continuous_reason else engine
+    if not (reason := runner.continuous_reason):
+        return engine
+    if is_asked:
+        raise ValueError(f"use_transformers_continuous_batching cannot be honoured, because {reason}.")
+    runner.warn(f"Sampling waits for each batch's longest completion, because {reason}.")
+    return LocalEngine(runner, reader, accelerator)
 
 
 def vllm_engine(
@@ -110,10 +109,8 @@ def _filters(args: OnlineArguments) -> SimpleNamespace:
     if unknown := [name for name in given if name not in _FILTERS]:
         raise ValueError(f"generation_kwargs takes only {', '.join(_FILTERS)}; got {unknown[0]}.")
     filters = SimpleNamespace(**{name: getattr(args, name) for name in _FILTERS} | given)
-    filters.top_k, filters.min_p, strings = (
-        0 if filters.top_k in (None, -1) else filters.top_k,
-        filters.min_p or 0.0,
-        filters.stop_strings or (),
-    )
+    filters.top_k = 0 if filters.top_k in (None, -1) else filters.top_k
+    filters.min_p = filters.min_p or 0.0
+    strings = filters.stop_strings or ()
     filters.stop_strings = (strings,) if isinstance(strings, str) else tuple(strings)
     return filters
