@@ -1,71 +1,15 @@
-"""The trainers' arguments. Each class only adds fields, which their `help` describes. A trainer works without it."""
+"""The options of the trainers that sample."""
 
-import inspect
-import json
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass
 
-from transformers import Seq2SeqTrainingArguments, TrainingArguments
+from ...losses.policy import IMPORTANCE_SAMPLING_MODES
+from .base import BaseArguments, option
 
-from ..data.options import MAX_LENGTH_STRATEGIES, TRAIN_ON
-from ..losses.policy import IMPORTANCE_SAMPLING_MODES
-from ..losses.preference import PAIRWISE_LOSSES
-
-DPO_LOSSES = (*PAIRWISE_LOSSES, "sft")
 ESTIMATORS = ("group_mean", "rloo")
 REWARD_SCALINGS = ("group", "batch", "none")
 GRPO_LOSSES = ("dapo", "grpo", "dr_grpo", "bnpo", "cispo", "sapo")
 RATIO_LEVELS = ("token", "sequence")
 VLLM_MODES = ("colocate", "server")
-
-
-def option(default: object, description: str, **metadata: object) -> Any:
-    """A dataclass field with its line of help."""
-    return field(default=default, metadata={"help": description, **metadata})
-
-
-@dataclass
-class BaseArguments(TrainingArguments):
-    """`TrainingArguments` with the options that every trainer has. Subclass it for a method of your own."""
-
-    max_length: int | None = option(None, "The most tokens in a row. By default the model's context.")
-    max_length_strategy: str = option("truncate", "What to do with a longer row.", choices=MAX_LENGTH_STRATEGIES)
-    fast_path: bool = option(True, "Compute each distinct token once, where that is exact.")
-    max_tokens_per_forward: int | None = option(None, "Run batches in passes of at most this many tokens.")
-    activation_offloading: bool = option(False, "Keep activations in the host's memory until the backward pass.")
-    dataset_num_proc: int | None = option(None, "The number of processes that tokenise a dataset.")
-    eval_split: float | None = option(None, "The share or number of training rows to hold out for evaluation.")
-    columns: dict | str | None = option(None, "Other names for columns, as in prompt=question,completion=answer.")
-    skip_bad_rows: bool = option(False, "Skip and count the rows that cannot be read, instead of stopping.")
-    data_encoding: str | None = option(None, "The encoding of files that are not Unicode, such as cp1251.")
-    chat_template_path: str | None = option(None, "A .jinja file, or a tokenizer whose chat template to use.")
-    save_only_trainable: bool = option(False, "Leave frozen weights out of checkpoints, and name their base.")
-    ring_attention_size: int = option(1, "How many processes share each batch, each computing a slice of its tokens.")
-    model_init_kwargs: dict | str | None = option(None, "Keywords for loading a model that is given by its name.")
-
-    if TYPE_CHECKING:
-        output_dir: str = ""  # `__post_init__` leaves no None.
-
-
-@dataclass
-class RewardArguments(BaseArguments):
-    """`BaseArguments` for `RewardTrainer`.
-
-    The inherited `label_smoothing_factor` is the probability that a preference is the wrong way round.
-    """
-
-    margin: float = option(0.0, "How far ahead the better response should score. A row's `margin` is added.")
-    center_rewards_coefficient: float | None = option(None, "Weight of a penalty that pulls the mean score to zero.")
-    router_aux_loss_coef: float | None = option(None, "Weight of a mixture of experts' load-balancing loss.")
-    normalize_reward: bool = option(False, "After training, measure the rewards' mean and deviation and apply them.")
-
-
-@dataclass
-class SFTArguments(BaseArguments, Seq2SeqTrainingArguments):
-    """`Seq2SeqTrainingArguments` and `BaseArguments` for `SFTTrainer`."""
-
-    train_on: str = option("answers", "Which tokens are learnt.", choices=TRAIN_ON)
-    max_new_tokens: int | None = option(None, "The longest prediction under predict_with_generate.")
 
 
 @dataclass
@@ -164,53 +108,3 @@ class GRPOArguments(OnlineArguments):
     beta: float = option(0.0, "The weight of the KL divergence from the reference. At 0 there is no reference.")
     use_bias_correction_kl: bool = option(True, "Weigh the KL term by the probability ratio.")
     mask_truncated_completions: bool = option(False, "Give no loss to a completion that reaches the length limit.")
-
-
-@dataclass
-class DPOArguments(BaseArguments):
-    """`BaseArguments` for `DPOTrainer`."""
-
-    loss_type: list[str] | None = option(None, "One or several losses. By default sigmoid.", choices=DPO_LOSSES)
-    loss_weights: list[float] | None = option(None, "One weight for each loss. By default all are 1.")
-    beta: float = option(0.1, "What a log-ratio is multiplied by to give a reward.")
-    label_smoothing: float = option(0.0, "The probability that a preference is the wrong way round.")
-    simpo_gamma: float = option(0.5, "How far ahead the better response's reward should be, for simpo.")
-    precompute_ref_log_probs: bool = option(False, "Run the reference once beforehand, and keep no model for it.")
-
-
-@dataclass
-class ILQLArguments(SFTArguments):
-    """`SFTArguments` for `ILQLTrainer`."""
-
-    gamma: float = option(0.99, "The discount for each action.")
-    tau: float = option(0.7, "The expectile of Q that V learns: at 0.5 the data's mean action, towards 1 its best.")
-    cql_coef: float = option(0.1, "The weight of the loss that keeps the Q values of unseen actions low.")
-    awac_coef: float = option(1.0, "The weight of the language model's own loss.")
-    awac_beta: float = option(0.0, "How far that loss favours actions with an advantage. At 0 it is imitation.")
-    target_update_rate: float = option(0.005, "The share of the way that the targets move after each step.")
-    beta: float | None = option(None, "How far generation follows the advantages. By default the model's.")
-
-
-def own_options(args: TrainingArguments) -> dict[str, object]:
-    """The defaults of the fields that `args` has from the classes here, by name."""
-    classes = [each for each in reversed(type(args).__mro__) if each.__module__ == __name__]
-    return {name: getattr(each, name) for each in classes for name in inspect.get_annotations(each)}
-
-
-def own_value(args: TrainingArguments, name: str) -> Any:
-    """One of our options, or None: a field of that name in a script's own class is that script's business."""
-    return getattr(args, name) if name in own_options(args) else None
-
-
-def keywords(args: TrainingArguments, name: str) -> dict[str, Any]:
-    """An option that is a dict, or on a command line its JSON."""
-    value = getattr(args, name) or {}
-    return dict(json.loads(value) if isinstance(value, str) else value)
-
-
-def loading_options(args: BaseArguments) -> dict[str, Any]:
-    """The keywords for loading a model that is given by its name."""
-    options = keywords(args, "model_init_kwargs")
-    if isinstance(options.get("token"), str):
-        raise ValueError("model_init_kwargs is saved and logged, so it takes no token. Log in, or set HF_TOKEN.")
-    return options

@@ -1,0 +1,63 @@
+"""The options that every trainer has, and how options are read."""
+
+import inspect
+import json
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from transformers import TrainingArguments
+
+from ...data.options import MAX_LENGTH_STRATEGIES
+
+
+def option(default: object, description: str, **metadata: object) -> Any:
+    """A dataclass field with its line of help."""
+    return field(default=default, metadata={"help": description, **metadata})
+
+
+@dataclass
+class BaseArguments(TrainingArguments):
+    """`TrainingArguments` with the options that every trainer has. Subclass it for a method of your own."""
+
+    max_length: int | None = option(None, "The most tokens in a row. By default the model's context.")
+    max_length_strategy: str = option("truncate", "What to do with a longer row.", choices=MAX_LENGTH_STRATEGIES)
+    fast_path: bool = option(True, "Compute each distinct token once, where that is exact.")
+    max_tokens_per_forward: int | None = option(None, "Run batches in passes of at most this many tokens.")
+    activation_offloading: bool = option(False, "Keep activations in the host's memory until the backward pass.")
+    dataset_num_proc: int | None = option(None, "The number of processes that tokenise a dataset.")
+    eval_split: float | None = option(None, "The share or number of training rows to hold out for evaluation.")
+    columns: dict | str | None = option(None, "Other names for columns, as in prompt=question,completion=answer.")
+    skip_bad_rows: bool = option(False, "Skip and count the rows that cannot be read, instead of stopping.")
+    data_encoding: str | None = option(None, "The encoding of files that are not Unicode, such as cp1251.")
+    chat_template_path: str | None = option(None, "A .jinja file, or a tokenizer whose chat template to use.")
+    save_only_trainable: bool = option(False, "Leave frozen weights out of checkpoints, and name their base.")
+    ring_attention_size: int = option(1, "How many processes share each batch, each computing a slice of its tokens.")
+    model_init_kwargs: dict | str | None = option(None, "Keywords for loading a model that is given by its name.")
+
+    if TYPE_CHECKING:
+        output_dir: str = ""  # `__post_init__` leaves no None.
+
+
+def own_options(args: TrainingArguments) -> dict[str, object]:
+    """The defaults of the fields that `args` has from the classes here, by name."""
+    classes = [each for each in reversed(type(args).__mro__) if each.__module__.startswith(f"{__package__}.")]
+    return {name: getattr(each, name) for each in classes for name in inspect.get_annotations(each)}
+
+
+def own_value(args: TrainingArguments, name: str) -> Any:
+    """One of our options, or None: a field of that name in a script's own class is that script's business."""
+    return getattr(args, name) if name in own_options(args) else None
+
+
+def keywords(args: TrainingArguments, name: str) -> dict[str, Any]:
+    """An option that is a dict, or on a command line its JSON."""
+    value = getattr(args, name) or {}
+    return dict(json.loads(value) if isinstance(value, str) else value)
+
+
+def loading_options(args: BaseArguments) -> dict[str, Any]:
+    """The keywords for loading a model that is given by its name."""
+    options = keywords(args, "model_init_kwargs")
+    if isinstance(options.get("token"), str):
+        raise ValueError("model_init_kwargs is saved and logged, so it takes no token. Log in, or set HF_TOKEN.")
+    return options

@@ -1,0 +1,33 @@
+"""The options of the trainers that learn from pairs and rankings."""
+
+from dataclasses import dataclass
+
+from ...losses.preference import PAIRWISE_LOSSES
+from .base import BaseArguments, option
+
+DPO_LOSSES = (*PAIRWISE_LOSSES, "sft")
+
+
+@dataclass
+class RewardArguments(BaseArguments):
+    """`BaseArguments` for `RewardTrainer`.
+
+    The inherited `label_smoothing_factor` is the probability that a preference is the wrong way round.
+    """
+
+    margin: float = option(0.0, "How far ahead the better response should score. A row's `margin` is added.")
+    center_rewards_coefficient: float | None = option(None, "Weight of a penalty that pulls the mean score to zero.")
+    router_aux_loss_coef: float | None = option(None, "Weight of a mixture of experts' load-balancing loss.")
+    normalize_reward: bool = option(False, "After training, measure the rewards' mean and deviation and apply them.")
+
+
+@dataclass
+class DPOArguments(BaseArguments):
+    """`BaseArguments` for `DPOTrainer`."""
+
+    loss_type: list[str] | None = option(None, "One or several losses. By default sigmoid.", choices=DPO_LOSSES)
+    loss_weights: list[float] | None = option(None, "One weight for each loss. By default all are 1.")
+    beta: float = option(0.1, "What a log-ratio is multiplied by to give a reward.")
+    label_smoothing: float = option(0.0, "The probability that a preference is the wrong way round.")
+    simpo_gamma: float = option(0.5, "How far ahead the better response's reward should be, for simpo.")
+    precompute_ref_log_probs: bool = option(False, "Run the reference once beforehand, and keep no model for it.")
