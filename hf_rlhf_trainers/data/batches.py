@@ -37,6 +37,7 @@ class TokenBatch:
         branch_counts: [examples] how many adjacent rows each has, if a conversation has branches. Otherwise an
             example is a row.
         groups: [examples] on the host, the same number for those that belong in one pass, such as a comparison's.
+        token_weights: Like `loss_mask`, what `summed` multiplies each token by, if not by 1.
     """
 
     inputs: Mapping[str, Tensor]
@@ -45,6 +46,7 @@ class TokenBatch:
     share_prefixes: bool = True
     branch_counts: Tensor | None = None
     groups: Tensor | None = None
+    token_weights: Tensor | None = None
 
     @property
     def input_ids(self) -> Tensor:
@@ -93,6 +95,10 @@ class TokenBatch:
     def loss_mask(self) -> Tensor:
         """[examples, the most targets in one], true for as many columns as the example has targets."""
         return via_host(lambda counts: torch.arange(int(counts.max())) < counts[:, None], self.target_counts)
+
+    def summed(self, logprobs: Tensor) -> Tensor:
+        """[examples] the sums of `logprobs`, which are like `loss_mask`, under the `token_weights`."""
+        return (logprobs if self.token_weights is None else logprobs * self.token_weights).sum(1)
 
     def packed(self, pack: Callable[[Tensor, Tensor, bool], PackedBatch] = PackedBatch) -> PackedBatch:
         """Its distinct tokens, which a policy and its reference thus work out only once."""
@@ -259,11 +265,14 @@ def response_batch(batch: Mapping[str, Tensor], encoder_decoder: bool) -> dict[s
 
 
 def row_digests(batch: TokenBatch) -> list[int]:
-    """For each example, 64 bits that depend on its tokens and labels, and not on its padding."""
+    """For each example, 64 bits that depend on its tokens, labels and `token_weights`, and not on its padding."""
     mask = batch.attention_mask
     labels = _rows(batch.labels, batch.has_target if batch.encoder_decoder else mask)
     rows = [repr(row).encode() for row in zip(_rows(batch.input_ids, mask), labels, strict=True)]
     contents = rows if batch.branch_counts is None else map(b"".join, cut(rows, on_host(batch.branch_counts).tolist()))
+    if batch.token_weights is not None:
+        weights = _rows(batch.token_weights, batch.loss_mask)
+        contents = [row + repr(each).encode() for row, each in zip(contents, weights, strict=True)]
     return [int.from_bytes(hashlib.blake2b(each, digest_size=8).digest(), signed=True) for each in contents]
 
 
