@@ -35,10 +35,10 @@ def chunked_scores(
     run = partial(checkpoint, score, use_reentrant=False) if calls > 1 and torch.is_grad_enabled() else score
     with _without_autocast_cache():
         chunks = [run(*chunk) for chunk in zip(hidden.tensor_split(calls), targets.tensor_split(calls), strict=True)]
-    likelihood, entropy, log_prob = (torch.cat(parts) for parts in zip(*chunks, strict=True))
+    likelihood, *rest = (torch.cat(parts) for parts in zip(*chunks, strict=True))
     if counts is not None:
         likelihood = (likelihood * counts.to(likelihood.device, non_blocking=counts.is_cpu)).sum()
-    return Scores(likelihood, entropy, log_prob)
+    return Scores(likelihood, *rest)
 
 
 @contextmanager
@@ -60,17 +60,18 @@ class _Context(FunctionCtx):
 class _LogitScores(torch.autograd.Function):
     @staticmethod
     def forward(ctx: _Context, logits: Tensor, targets: Tensor, softmax: Softmax) -> tuple[Tensor, ...]:
-        (tokens, vocabulary), backend, statistics = logits.shape, backend_for(logits), initial_statistics(targets)
+        (tokens, vocabulary), backend = logits.shape, backend_for(logits)
+        statistics = initial_statistics(targets, softmax.summary)
         for tile in backend.sizes.tiles(vocabulary, tokens):
             backend.update_statistics_(softmax, statistics, logits[:, tile], targets - tile.start)
         scores, ctx.softmax = softmax.scores(statistics, vocabulary), softmax
         ctx.save_for_backward(logits, targets, statistics)
-        ctx.mark_non_differentiable(scores.log_prob)
+        ctx.mark_non_differentiable(scores.log_prob, scores.summary)
         return tuple(scores)
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: _Context, to_likelihood: Tensor, to_entropy: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: _Context, to_likelihood: Tensor, to_entropy: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
         logits, targets, statistics = ctx.saved_tensors
         (tokens, vocabulary), backend = logits.shape, backend_for(logits)
         coefficients = ctx.softmax.coefficients(statistics, vocabulary, to_likelihood, to_entropy)

@@ -119,9 +119,11 @@ def _trial(backend: Backend, device: torch.device, dtype: torch.dtype) -> list[T
     logits, targets = ((columns + rows[:, None]).sin() * (2 + columns / 1000) + 1).to(dtype), 1380 * rows
     results = []
     for cap in (None, 5.0):
-        softmax = Softmax(1.5, cap, temperature=0.7, smoothing=0.3, entropy=True, entropy_gradient=True)
+        softmax = Softmax(
+            1.5, cap, temperature=0.7, smoothing=0.3, entropy=True, entropy_gradient=True, summary=cap is None
+        )
         tiles = list(zip(map(torch.clone, logits.split(widths, 1)), (targets, targets - widths[0]), strict=True))
-        statistics = initial_statistics(targets)
+        statistics = initial_statistics(targets, softmax.summary)
         for tile, places in tiles:
             backend.update_statistics_(softmax, statistics, tile, places)
         coefficients = softmax.coefficients(statistics, len(columns), rows + 1.0, 9.0 - rows)

@@ -73,8 +73,8 @@ class _Projection:
         )
 
     def forward(self, hidden: Tensor, targets: Tensor, buffers: list[_Buffer]) -> Tensor:
-        """The softmax's statistics [n, 5]. The first tiles are left in `buffers`."""
-        softmax, statistics = self.softmax, initial_statistics(targets)
+        """The softmax's statistics [n, 5 or 7]. The first tiles are left in `buffers`."""
+        softmax, statistics = self.softmax, initial_statistics(targets, self.softmax.summary)
         # A CPU would notice taking them twice, and only fp32 holds them well enough.
         keeps_exponentials = hidden.is_cpu and hidden.dtype == torch.float32
         keeps_exponentials &= softmax.cap is None and not softmax.entropy_gradient
@@ -150,13 +150,13 @@ class _LinearScores(torch.autograd.Function):
             statistics = projection.forward(hidden, targets, ctx.buffers)
         # The weight itself, not a copy or a view: ZeRO-3 and FSDP free it, and gather it again for backward.
         ctx.save_for_backward(hidden, weight, bias, targets, counts, statistics)  # type: ignore[arg-type]
-        likelihood, entropy, log_prob = softmax.scores(statistics, len(weight))
-        ctx.mark_non_differentiable(log_prob)
-        return likelihood if counts is None else (likelihood * counts).sum(), entropy, log_prob
+        likelihood, entropy, log_prob, summary = softmax.scores(statistics, len(weight))
+        ctx.mark_non_differentiable(log_prob, summary)
+        return likelihood if counts is None else (likelihood * counts).sum(), entropy, log_prob, summary
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: _Context, to_likelihood: Tensor, to_entropy: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: _Context, to_likelihood: Tensor, to_entropy: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
         # With no other reference to a gradient, autograd stores it in `.grad` without a copy.
         buffers, gradients, ctx.buffers, ctx.gradients = ctx.buffers, ctx.gradients, [], None
         if gradients is not None:
@@ -200,7 +200,7 @@ def _eager_pass(
     needs: tuple[bool, ...],
     blocks: int,
 ) -> tuple[Tensor, _Gradients]:
-    """The statistics [n, 5], and the gradients of the likelihood summed with `counts`, which default to 1."""
+    """The statistics [n, 5 or 7], and the gradients of the likelihood summed with `counts`, which default to 1."""
     tokens = -(-len(hidden) // blocks)
     projection = _Projection(hidden, weight, bias, softmax, tokens)
     buffers, gradients = projection.new_buffers(hidden[:tokens]), projection.new_gradients(hidden, needs, True)

@@ -6,7 +6,12 @@ With z a token's logits after the scale, the soft cap and the temperature, five 
     mass     sum(exp(z - peak))
     moment   sum(exp(z - peak) * (z - peak)), for the entropy
     picked   z[target]
-    total    sum(z), for label smoothing
+    total    sum(z), for label smoothing and the mean logit
+
+A summary takes two more:
+
+    squares  sum(exp(z - peak) ** 2)
+    offset   argmax(z) - target, where the first of equal logits wins
 
 The peak is never added to log(mass), which would lose three digits at logits near 1,000.
 """
@@ -22,17 +27,20 @@ _LOGITS_PER_CORE = 1 << 17
 
 
 class Scores(NamedTuple):
-    """What is read from the softmax of n tokens, each [n] in fp32.
+    """What is read from the softmax of n tokens, in fp32 and [n] unless said otherwise.
 
     Attributes:
         likelihood: The log-likelihood of the smoothed target.
         entropy: Meaningful only if it was asked for.
         log_prob: Of the target itself. It has no gradient.
+        summary: [n, 3] without gradient: whether the target is the likeliest token, mean(z), and log(sum(p ** 2)).
+            It is [n, 0] unless it was asked for.
     """
 
     likelihood: Tensor
     entropy: Tensor
     log_prob: Tensor
+    summary: Tensor
 
 
 @dataclass(frozen=True)
@@ -45,6 +53,7 @@ class Softmax:
     smoothing: float = 0.0
     entropy: bool = False
     entropy_gradient: bool = False
+    summary: bool = False
 
     @property
     def factors(self) -> tuple[float, float]:
@@ -54,12 +63,16 @@ class Softmax:
         return self.scale / self.cap, self.cap / self.temperature
 
     def scores(self, statistics: Tensor, vocabulary: int) -> Scores:
-        """The result, once `statistics` [n, 5] has seen every tile."""
-        peak, mass, moment, picked, total = statistics.unbind(1)
+        """The result, once `statistics` [n, 5 or 7] has seen every tile."""
+        peak, mass, moment, picked, total, *more = statistics.unbind(1)
         likelihood, log_mass = picked - peak, mass.log()
         if self.smoothing:
             likelihood = (1 - self.smoothing) * likelihood + self.smoothing * (total / vocabulary - peak)
-        return Scores(likelihood - log_mass, log_mass - moment / mass, picked - peak - log_mass)
+        summary = statistics.new_empty(len(statistics), 0)
+        if self.summary:
+            squares, offset = more
+            summary = torch.stack([(offset == 0).float(), total / vocabulary, squares.log() - 2 * log_mass], 1)
+        return Scores(likelihood - log_mass, log_mass - moment / mass, picked - peak - log_mass, summary)
 
     def coefficients(
         self, statistics: Tensor, vocabulary: int, to_likelihood: Tensor, to_entropy: Tensor | None = None
@@ -69,7 +82,7 @@ class Softmax:
         But for the derivative of the cap's tanh, the gradient of a logit is then
         `exp(z - peak) * (base + slope * (z - peak)) + at_target * is_target + everywhere`.
         """
-        (peak, mass, moment, _, _), (inner, outer) = statistics.unbind(1), self.factors
+        (peak, mass, moment, *_), (inner, outer) = statistics.unbind(1), self.factors
         weight, slope = to_likelihood.float() * (inner * outer), torch.zeros_like(mass)
         if self.entropy_gradient and to_entropy is not None:
             slope = to_entropy * (-inner * outer) / mass
@@ -77,9 +90,9 @@ class Softmax:
         return torch.stack([peak, base, slope, weight * (1 - self.smoothing), weight * self.smoothing / vocabulary], 1)
 
 
-def initial_statistics(targets: Tensor) -> Tensor:
-    """[n, 5] for `targets` [n], before the first tile."""
-    statistics = targets.new_zeros(len(targets), 5, dtype=torch.float32)
+def initial_statistics(targets: Tensor, summary: bool = False) -> Tensor:
+    """[n, 5], or [n, 7] with a `summary`, for `targets` [n], before the first tile."""
+    statistics = targets.new_zeros(len(targets), 7 if summary else 5, dtype=torch.float32)
     statistics[:, 0].fill_(torch.finfo(torch.float32).min)  # Finite, so that a tile of -inf gives no NaN.
     return statistics
 
@@ -92,21 +105,23 @@ def checked_targets(targets: Tensor, vocabulary: int, device: torch.device) -> T
 def update_statistics_(
     softmax: Softmax, statistics: Tensor, logits: Tensor, targets: Tensor, exponentiate: bool = False
 ) -> None:
-    """Add a tile of `logits` [n, columns] to `statistics` [n, 5]. `targets` [n] count from the tile's first column.
+    """Add a tile of `logits` [n, columns] to their `statistics`. `targets` [n] count from the tile's first column.
 
     With `exponentiate`, fp32 `logits` are overwritten with exp(z - peak), for the peak so far.
     """
-    peak, mass, moment, picked, total = statistics.split(1, dim=1)
+    peak, mass, moment, picked, total, *more = statistics.split(1, dim=1)
     places, is_here = _places(targets, logits)
     picked += _transformed(softmax, logits.gather(1, places)).where(is_here, 0)
-    old_peak, old_mass, old_moment = peak.clone(), mass.clone(), moment.clone()
-    for block in _row_blocks(logits, peak, mass, moment, total):
+    old_peak, old_mass, old_moment, *old_more = (each.clone() for each in (peak, mass, moment, *more))
+    for block in _row_blocks(logits, targets[:, None], peak, mass, moment, total, *more):
         _reduce_rows_(softmax, exponentiate, *block)
     shift = old_peak - peak
     decay = shift.exp()
     mass.addcmul_(decay, old_mass)
     if softmax.entropy:
         moment.addcmul_(decay, old_moment).addcmul_(decay * shift, old_mass)
+    if softmax.summary:
+        more[0].addcmul_(decay.square(), old_more[0])
 
 
 def write_gradient_(softmax: Softmax, coefficients: Tensor, logits: Tensor, targets: Tensor, out: Tensor) -> None:
@@ -135,18 +150,25 @@ def _row_blocks(logits: Tensor, *others: Tensor) -> Iterator[tuple[Tensor, ...]]
 
 
 def _reduce_rows_(softmax: Softmax, exponentiate: bool, logits: Tensor, *by_row: Tensor) -> None:
-    """Update the peak and the total, and set the mass and the moment to those of `logits` alone."""
-    peak, mass, moment, total = by_row
+    """Set the mass, the moment and the squares to those of `logits` alone, and update the rest."""
+    targets, peak, mass, moment, total, *more = by_row
     z = _transformed(softmax, logits)
-    if softmax.smoothing:
+    if softmax.smoothing or softmax.summary:
         total += z.sum(1, keepdim=True)
-    peak.clamp_(min=z.amax(1, keepdim=True))
+    if softmax.summary:
+        (squares, offset), (highest, place) = more, z.max(1, keepdim=True)
+        offset.copy_(torch.where(highest > peak, place - targets, offset))
+    else:
+        highest = z.amax(1, keepdim=True)
+    peak.clamp_(min=highest)
     weights = logits if exponentiate else torch.empty_like(z)
     shifted = torch.sub(z, peak, out=None if softmax.entropy else weights)
     torch.exp(shifted, out=weights)
     torch.sum(weights, 1, keepdim=True, out=mass)
     if softmax.entropy:  # A word that the model rules out gives 0 x -inf, and adds nothing.
         torch.nansum(shifted.mul_(weights), 1, keepdim=True, out=moment)
+    if softmax.summary:
+        torch.sum(weights.square(), 1, keepdim=True, out=squares)
 
 
 def _differentiate_rows_(softmax: Softmax, logits: Tensor, out: Tensor, *by_row: Tensor) -> None:

@@ -1,7 +1,7 @@
 """The two steps of `softmax.py` as Triton kernels, which read each logit once and make no fp32 copy.
 
-A program takes one token. Memory bounds both kernels, so they compute every term whether or not it is wanted. With
-that, and with no argument that counts tokens, there is next to nothing to compile a second time.
+A program takes one token. Memory bounds both kernels, so they compute every term but the summary's whether or not it
+is wanted. With that, and with no argument that counts tokens, there is next to nothing to compile a second time.
 """
 
 import torch
@@ -17,7 +17,7 @@ WARPS = 8
 
 def update_statistics_(softmax: Softmax, statistics: Tensor, logits: Tensor, targets: Tensor) -> None:
     """See `softmax.update_statistics_`."""
-    _launch(statistics_kernel, softmax, statistics, logits, targets)
+    _launch(statistics_kernel, softmax, statistics, logits, targets, int(softmax.summary))
 
 
 def write_gradient_(softmax: Softmax, coefficients: Tensor, logits: Tensor, targets: Tensor, out: Tensor) -> None:
@@ -44,7 +44,7 @@ def _squashed(logits: tl.tensor, inner: float, CAPPED: tl.constexpr) -> tl.tenso
     return values
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["summary"])
 def statistics_kernel(
     statistics: tl.tensor,
     logits: tl.tensor,
@@ -53,15 +53,17 @@ def statistics_kernel(
     targets: tl.tensor,
     inner: float,
     outer: float,
+    summary: int,
     CAPPED: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Update one token's (peak, mass, moment, picked, total)."""
+    """Update one token's (peak, mass, moment, picked, total), and with a `summary` its (squares, offset)."""
     token = tl.program_id(0).to(tl.int64)
-    statistics += 5 * token
+    statistics += (5 + 2 * summary) * token
     logits += stride * token
     peak, mass, moment = tl.load(statistics), tl.load(statistics + 1), tl.load(statistics + 2)
-    total = tl.load(statistics + 4)
+    total, target = tl.load(statistics + 4), tl.load(targets + token)
+    squares, offset = tl.load(statistics + 5, summary != 0, 0.0), tl.load(statistics + 6, summary != 0, 0.0)
     for start in range(0, columns, BLOCK):
         places = start + tl.arange(0, BLOCK)
         inside = places < columns
@@ -73,12 +75,16 @@ def statistics_kernel(
         weights, decay = tl.exp(shifted), tl.exp(shift)
         moment = decay * moment + decay * shift * mass + tl.sum(weights * tl.maximum(shifted, -1e3))
         mass = decay * mass + tl.sum(weights)
+        if summary != 0:
+            squares = decay * decay * squares + tl.sum(weights * weights)
+            offset = tl.where(new_peak > peak, (start + tl.argmax(z, 0) - target).to(tl.float32), offset)
         peak = new_peak
     tl.store(statistics, peak)
     tl.store(statistics + 1, mass)
     tl.store(statistics + 2, moment)
     tl.store(statistics + 4, total)
-    target = tl.load(targets + token)
+    tl.store(statistics + 5, squares, summary != 0)
+    tl.store(statistics + 6, offset, summary != 0)
     if (target >= 0) & (target < columns):
         tl.store(statistics + 3, outer * _squashed(tl.load(logits + target), inner, CAPPED))
 

@@ -46,6 +46,7 @@ def token_scores(
     rule: LogitRule = LogitRule(),
     temperature: float = 1.0,
     entropy_gradient: bool = False,
+    statistics: bool = False,
     sized_for: int = 0,
 ) -> Tensor:
     """The log-probability of each target, and the entropy there.
@@ -57,14 +58,16 @@ def token_scores(
         rule: What the model does to the head's output.
         temperature: What the logits are then divided by.
         entropy_gradient: If False, the entropy counts as a constant, which is cheaper.
+        statistics: Also give, as constants: 1 if the target is the likeliest token, the mean logit, and the log of the
+            sum of the squared probabilities.
         sized_for: A head that is called is called as often as it would be for this many tokens, if those are more.
 
     Returns:
-        [2, n] in fp32, on the head's device.
+        [2, n] in fp32, or [5, n] with `statistics`, on the head's device.
     """
-    softmax = Softmax(*rule, temperature, entropy=True, entropy_gradient=entropy_gradient)
+    softmax = Softmax(*rule, temperature, entropy=True, entropy_gradient=entropy_gradient, summary=statistics)
     scores = _scores(hidden, head, targets, None, softmax, sized_for)
-    return torch.stack([scores.likelihood, scores.entropy])
+    return torch.stack([scores.likelihood, scores.entropy, *scores.summary.T])
 
 
 def summed_cross_entropy(
@@ -75,15 +78,19 @@ def summed_cross_entropy(
     *,
     rule: LogitRule = LogitRule(),
     label_smoothing: float = 0.0,
+    statistics: bool = False,
     sized_for: int = 0,
-) -> tuple[Tensor, Tensor]:
+) -> tuple[Tensor, ...]:
     """The cross-entropy, in which each token counts `counts` [n] times. The other arguments are `token_scores`'s.
 
     Returns:
-        The summed loss, and each token's unsmoothed negative log-likelihood [n], which has no gradient.
+        The summed loss, and each token's unsmoothed negative log-likelihood [n], which has no gradient. With
+        `statistics`, then also its entropy [n], and [n] 1 if its target is the likeliest token.
     """
-    scores = _scores(hidden, head, targets, counts, Softmax(*rule, smoothing=label_smoothing), sized_for)
-    return -scores.likelihood, -scores.log_prob
+    softmax = Softmax(*rule, smoothing=label_smoothing, entropy=statistics, summary=statistics)
+    scores = _scores(hidden, head, targets, counts, softmax, sized_for)
+    more = (scores.entropy.detach(), scores.summary[:, 0]) if statistics else ()
+    return -scores.likelihood, -scores.log_prob, *more
 
 
 def _scores(

@@ -45,6 +45,29 @@ def test_each_readout_on_each_path_equals_one_row_at_a_time(build, readout, read
     assert tiny.relative_error(tiny.gradients(model, found.sum()), tiny.gradients(model, expected.sum())) < 1e-4
 
 
+@pytest.mark.parametrize(("reason", "max_tokens"), [(None, None), (None, 20), ("asked", None), ("asked", 20)])
+def test_statistics_on_each_path_equal_those_of_one_row_at_a_time(reason, max_tokens):
+    model, rows = tiny.language_model().eval(), [list(row) for row in ROWS]
+    for row in rows:  # One label that the model would choose, at least.
+        row.append(int(model(torch.tensor([row])).logits[0, -1].argmax()))
+    inputs, expected = tiny.padded(rows), []
+    for row in rows:
+        probs = (logits := model(torch.tensor([row])).logits[0, :-1].detach()).softmax(1)
+        is_top1, entropy = logits.argmax(1) == torch.tensor(row[1:]), -(probs * probs.log()).sum(1)
+        expected.append(torch.stack([entropy, is_top1, logits.mean(1), probs.square().sum(1).log()], 1))
+    expected = torch.nn.utils.rnn.pad_sequence(expected, batch_first=True).unbind(-1)
+    tokens = TokenBatch({**inputs, "labels": inputs["input_ids"].masked_fill(inputs["attention_mask"] == 0, -100)})
+    runner = ModelRunner(model, LogProbs())
+    runner.test_model(CPU, reason)
+    runner.max_tokens = max_tokens
+    with torch.set_grad_enabled(max_tokens is None):
+        policy, loss = (runner.forward(tokens, readout(statistics=True)) for readout in (LogProbs, CrossEntropy))
+        assert runner.forward(tokens, LogProbs()).is_top1 is runner.forward(tokens, CrossEntropy()).row_top1 is None
+    found = (policy.is_top1, policy.mean_logits, policy.log_sum_sq_probs, loss.row_entropy, loss.row_top1)
+    torch.testing.assert_close(found, (*expected[1:], expected[0].sum(1), expected[1].sum(1)), rtol=1e-4, atol=1e-4)
+    assert not any(each.requires_grad for each in found)
+
+
 def test_packing_and_attention_plug_in_separately():
     sizes = []
 

@@ -13,7 +13,7 @@ import torch
 from hf_rlhf_trainers.kernels import any_head, devices, linear_head, softmax
 
 from .. import launching
-from .test_vocabulary import HEADS, TASKS, Problem, error
+from .test_vocabulary import HEADS, TASKS, Problem, assert_statistics_are_right, error
 
 pytestmark = pytest.mark.skipif(importlib.util.find_spec("triton") is None, reason="needs Triton")
 
@@ -69,13 +69,22 @@ def test_running_kernels_take_blocks_that_are_ruled_out_and_logits_near_1000(ker
     assert notices() == []
 
 
+@runs_kernels
+def test_running_kernels_give_the_statistics(kernels, monkeypatch, notices):
+    with DEVICE:
+        devices.tested_backend(torch.empty(0).device, torch.float32)
+        monkeypatch.setattr(kernels, "BLOCK", 4)
+        assert_statistics_are_right("trained")
+    assert notices() == []
+
+
 @pytest.mark.skipif(IS_INTERPRETED, reason="is the run in the interpreter")
 @pytest.mark.launch
 def test_the_interpreter_runs_them(monkeypatch):
     """Triton reads the setting when it is imported. This has no `launch` mark, so that the oldest Triton gets it."""
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     monkeypatch.delenv("PYTEST_ADDOPTS", raising=False)
-    assert "4 passed" in launching.run(
+    assert "5 passed" in launching.run(
         "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__, "-k", "running_kernels"
     )
 

@@ -99,6 +99,46 @@ def test_values_and_gradients_equal_torchs_also_in_a_second_backward(task, head)
             torch.testing.assert_close(problem.ours(), outputs)
 
 
+def assert_statistics_are_right(head):
+    for task in ("sum", "smoothed sum", "scores", "capped scores and entropy"):
+        problem = Problem(task, head)
+        for each in (problem.hidden, problem.weight, problem.bias):
+            each.data = each.data.mul(4).round() / 4  # So that equal logits stay equal.
+        for each in (problem.weight, problem.bias):  # The likeliest token always has a twin, in its tile or another.
+            each.data = each.data[[0, 0, 1, 1, 2, 3, 4, 5, 6, 7, 8, 2, 3, 4, 5, 6, 7, 8, 8]]
+        logits = linear(problem.hidden, problem.weight, problem.bias).detach().double()
+        logits = problem.options.get("rule", LogitRule())(logits) / problem.options.get("temperature", 1)
+        problem.targets[:4] = logits[:4].argmax(1)
+        problem.targets[4:8] = VOCABULARY - 1 - logits[4:8].flip(1).argmax(1)
+        plain = problem.results(problem.naive())
+        problem.options = {**problem.options, "statistics": True}
+        outputs, is_top1, probs = problem.ours(), logits.argmax(1) == problem.targets, logits.softmax(1)
+        assert is_top1[:8].tolist() == [True] * 4 + [False] * 4
+        if problem.is_sum:
+            outputs, found, expected = outputs[:2], outputs[2:], [-(probs * probs.log()).sum(1), is_top1]
+            assert not any(each.requires_grad for each in found)
+        else:
+            outputs, found = [outputs[0][:2]], outputs[0][2:]
+            expected = [is_top1, logits.mean(1), probs.square().sum(1).log()]
+        torch.testing.assert_close(list(found), [each.float() for each in expected])
+        torch.testing.assert_close(problem.results(outputs), plain)
+
+
+@pytest.mark.parametrize("head", HEADS)
+def test_statistics_equal_torchs_and_change_no_gradient(head):
+    assert_statistics_are_right(head)
+
+
+def test_statistics_cost_nothing_unless_asked_for_and_never_hold_all_logits():
+    problem = Problem("scores", "trained", tokens=40)
+    for statistics in (False, True):
+        problem.options = {"statistics": statistics}
+        with Operations() as operations:
+            problem.ours()
+        assert ("max" in operations.names, "pow" in operations.names) == (statistics, statistics)
+        assert max(shape.numel() for shape in operations.results) <= 40 * 7
+
+
 @pytest.mark.parametrize("task", ["sum", "scores and entropy"])
 @pytest.mark.parametrize("head", HEADS)
 def test_whole_tiles_may_be_ruled_out_and_the_other_logits_be_near_1000(task, head):

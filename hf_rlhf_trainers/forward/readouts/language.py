@@ -1,10 +1,10 @@
 """What is read from a language model's vocabulary projection, which runs only where a label is."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any, NamedTuple, Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -44,6 +44,10 @@ class TokenOutputs:
         entropy: Like `loss_mask`, of the distributions that predict the tokens, in fp32.
         token_ids: [n], row after row.
         hidden_states: [n, width] the final states that predict them.
+        is_top1: Like `loss_mask`, 1.0 where the token is the likeliest one. This and the next two have no gradient,
+            and are None unless the readout asks for `statistics`.
+        mean_logits: Like `loss_mask`, the mean over the vocabulary.
+        log_sum_sq_probs: Like `loss_mask`, the log of the sum of the squared probabilities.
     """
 
     loss_mask: Tensor
@@ -51,13 +55,17 @@ class TokenOutputs:
     entropy: Tensor
     token_ids: Tensor
     hidden_states: Tensor
+    is_top1: Tensor | None = None
+    mean_logits: Tensor | None = None
+    log_sum_sq_probs: Tensor | None = None
 
     def by_row(self, values: Tensor) -> Tensor:
         """`values` [..., n] as [..., rows, the most tokens], like `logprobs`."""
         return spread(values, self.loss_mask)
 
 
-class SummedLoss(NamedTuple):
+@dataclass(frozen=True)
+class SummedLoss:
     """A batch's cross-entropy, as the model itself would compute it.
 
     Attributes:
@@ -65,12 +73,19 @@ class SummedLoss(NamedTuple):
         router_loss: A mixture of experts' weighted auxiliary loss, if that is not in `total`; or else 0.
         row_nll: [rows] each row's negative log-likelihood without gradient, unless there is an `output`.
         output: The model's output, if it computed the loss itself.
+        row_entropy: [rows] the entropy summed over each row's labels, if `statistics` were asked for.
+        row_top1: [rows] likewise, how many of a row's labels are the likeliest token.
     """
 
     total: Tensor
     router_loss: Tensor
     row_nll: Tensor | None = None
     output: ModelOutput | None = None
+    row_entropy: Tensor | None = None
+    row_top1: Tensor | None = None
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter((self.total, self.router_loss, self.row_nll, self.output))
 
 
 class _LanguageReadout(Readout[Result]):
@@ -139,10 +154,12 @@ class LogProbs(_LanguageReadout[TokenOutputs]):
     Attributes:
         temperature: What the logits are divided by.
         entropy_gradient: If False, the entropy counts as a constant, which is cheaper.
+        statistics: Whether to read `is_top1`, `mean_logits` and `log_sum_sq_probs` too.
     """
 
     temperature: float = 1.0
     entropy_gradient: bool = False
+    statistics: bool = False
 
     def sample(self, model: Model, batch: TokenBatch) -> TokenBatch:
         decoder = {"decoder_input_ids": decoder_inputs(model, batch.labels)[:, :-1]} if batch.encoder_decoder else {}
@@ -194,13 +211,18 @@ class LogProbs(_LanguageReadout[TokenOutputs]):
         outputs, counts = [run(part.batch, self) for part in parts], on_host(batch.target_counts).tolist()
         tokens = cut(range(sum(counts)), counts)
         places = [[token for example in part.examples for token in tokens[example]] for part in parts]
-        scores = [select(torch.stack([each.logprobs, each.entropy], -1), each.loss_mask) for each in outputs]
+        scores = [_token_scores(each) for each in outputs]
         states = in_order([each.hidden_states for each in outputs], places)
         return _token_outputs(batch, in_order(scores, places).T, select(batch.targets, batch.has_target), states)
 
     @property
     def _scores(self) -> Callable[..., Tensor]:
-        return partial(token_scores, temperature=self.temperature, entropy_gradient=self.entropy_gradient)
+        return partial(
+            token_scores,
+            temperature=self.temperature,
+            entropy_gradient=self.entropy_gradient,
+            statistics=self.statistics,
+        )
 
 
 @dataclass(frozen=True)
@@ -211,12 +233,14 @@ class CrossEntropy(_LanguageReadout[SummedLoss]):
         count: What the model's mean is a mean over. By default the labels that something predicts.
         label_smoother: As in `Trainer`, it takes the place of the model's whole loss, the router's term included.
         takes_count: Whether the model accepts `num_items_in_batch`.
+        statistics: Whether to read `row_entropy` and `row_top1` too.
     """
 
     count: Tensor | None = None
     label_smoother: LabelSmoother | None = None
     takes_count: bool = False
     needs_model_output: bool = False
+    statistics: bool = False
 
     def fallback_reason(self, batch: TokenBatch) -> str | None:
         reason = super().fallback_reason(batch)
@@ -232,25 +256,27 @@ class CrossEntropy(_LanguageReadout[SummedLoss]):
         keys, label_to_key, counts = keys.unique(return_inverse=True, return_counts=True)
         is_held, places = tokens.held(keys >> 32)
         targets, counts = (keys & 0xFFFFFFFF)[is_held], counts[is_held]
-        head, held_nll = _projection(model), []
+        head, held_scores = _projection(model), []
         smoothing = 0.0 if self.label_smoother is None else self.label_smoother.epsilon
         tiling = _Tiling(packed.call, len(targets), batch.device)
 
         def summed_loss(states: Tensor) -> Tensor:
             states = states.squeeze(0).index_select(0, to_device(places, states.device))
             given = (states, tiling.head, to_device(targets, states.device), to_device(counts, states.device))
-            total, nll = summed_cross_entropy(*given, rule=rule, label_smoothing=smoothing, sized_for=tiling.sized_for)
-            held_nll.append(nll.to(batch.device))
+            total, *scores = summed_cross_entropy(
+                *given, rule=rule, label_smoothing=smoothing, statistics=self.statistics, sized_for=tiling.sized_for
+            )
+            held_scores.append(torch.stack(scores).to(batch.device))
             return total
 
         def read(total: Tensor, output: ModelOutput) -> dict[str, Tensor]:
             return {"total": total.to(batch.device), "router_loss": _router_loss(model, output, batch.device, tokens)}
 
         output = packed.run(HeadPatch(head, summed_loss, read))
-        label_nll = tokens.summed(spread(held_nll[0], is_held))[to_device(label_to_key, batch.device)]
-        by_row = label_nll.new_zeros(len(batch.labels)).index_add_(0, to_device(rows, batch.device), label_nll)
+        by_key = tokens.summed(spread(held_scores[0], is_held))
+        nll, *statistics = _row_sums(by_key.index_select(1, to_device(label_to_key, batch.device)), batch)
         router_loss = torch.zeros_like(output["router_loss"]) if smoothing else output["router_loss"]
-        return SummedLoss(tokens.summed(output["total"]), router_loss, by_row)
+        return SummedLoss(tokens.summed(output["total"]), router_loss, nll, None, *statistics)
 
     def from_padded(self, call: ModelCall, batch: TokenBatch) -> SummedLoss:
         if (tiled := self._tiled_pass(call, batch, call.pads_right)) is not None:
@@ -268,21 +294,23 @@ class CrossEntropy(_LanguageReadout[SummedLoss]):
             output = call.forward(**inputs, **({"num_items_in_batch": items} if self.takes_count else {}))
             mean = output["loss"] if isinstance(output, Mapping) else output[0]
         count = count.to(mean.device)
-        return SummedLoss(torch.where(count > 0, mean, 0) * count, torch.zeros_like(mean), output=output)
+        statistics = _statistics_of(output, batch) if self.statistics else ()
+        return SummedLoss(torch.where(count > 0, mean, 0) * count, torch.zeros_like(mean), None, output, *statistics)
 
     def in_parts(
         self, batch: TokenBatch, parts: Sequence[Part], run: Callable[[TokenBatch, Self], SummedLoss]
     ) -> SummedLoss:
-        def summed(part: TokenBatch) -> tuple[Tensor, Tensor, Tensor]:
-            total, router_loss, nll, output = run(part, replace(self, count=None))
-            if nll is None:
-                assert output is not None
-                nll = row_nll(output["logits"][:, -part.labels.shape[1] :], part.targets)
-            return total, router_loss, nll
+        def summed(part: TokenBatch) -> list[Tensor]:
+            loss = run(part, replace(self, count=None))
+            if (nll := loss.row_nll) is None:
+                assert loss.output is not None
+                nll = row_nll(loss.output["logits"][:, -part.labels.shape[1] :], part.targets)
+            statistics = [each for each in (loss.row_entropy, loss.row_top1) if each is not None]
+            return [loss.total, loss.router_loss, nll, *statistics]
 
-        totals, router_losses, nll = zip(*(summed(part.batch) for part in parts), strict=True)
-        by_row = in_order(nll, [part.rows for part in parts])
-        return SummedLoss(torch.stack(totals).sum(), torch.stack(router_losses).mean(), by_row)
+        totals, router_losses, *by_row = zip(*(summed(part.batch) for part in parts), strict=True)
+        nll, *statistics = (in_order(each, [part.rows for part in parts]) for each in by_row)
+        return SummedLoss(torch.stack(totals).sum(), torch.stack(router_losses).mean(), nll, None, *statistics)
 
     def check_head(self, probe: Probe) -> None:
         (rule, output), batch = self._measure_head(probe), probe.batch
@@ -321,8 +349,29 @@ class _Tiling:
 
 
 def _token_outputs(batch: TokenBatch, scores: Tensor, token_ids: Tensor, states: Tensor) -> TokenOutputs:
-    logprobs, entropy = spread(scores.to(batch.device), batch.loss_mask)
-    return TokenOutputs(batch.loss_mask, logprobs, entropy, token_ids, states)
+    logprobs, entropy, *statistics = spread(scores.to(batch.device), batch.loss_mask)
+    return TokenOutputs(batch.loss_mask, logprobs, entropy, token_ids, states, *map(Tensor.detach, statistics))
+
+
+def _token_scores(outputs: TokenOutputs) -> Tensor:
+    """[n, 2 or 5] the scores that `_token_outputs` was given."""
+    scores = (outputs.logprobs, outputs.entropy, outputs.is_top1, outputs.mean_logits, outputs.log_sum_sq_probs)
+    return select(torch.stack([each for each in scores if each is not None], -1), outputs.loss_mask)
+
+
+def _row_sums(by_label: Tensor, batch: TokenBatch) -> tuple[Tensor, ...]:
+    """k tensors [rows] from [k, n], which has a column for each label."""
+    return spread(by_label, batch.has_target).sum(-1).unbind()
+
+
+def _statistics_of(output: object, batch: TokenBatch) -> tuple[Tensor, ...]:
+    """`row_entropy` and `row_top1` from a model's output; or nothing, if a fused loss has left its logits out."""
+    logits = output.get("logits") if isinstance(output, Mapping) else None
+    if logits is None or logits.shape[1] < batch.labels.shape[1]:
+        return ()
+    labelled = select(logits.detach()[:, -batch.labels.shape[1] :], batch.has_target)
+    scores = token_scores(labelled, torch.clone, select(batch.targets, batch.has_target), statistics=True)
+    return _row_sums(scores[1:3].to(batch.device), batch)
 
 
 def _projection(model: Model) -> Any:
