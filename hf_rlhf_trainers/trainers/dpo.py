@@ -1,17 +1,21 @@
 """Direct preference optimisation, and its relatives."""
 
 from collections.abc import Iterator, Sized
+from dataclasses import replace
+from functools import partial
 
 import torch
 from accelerate.utils import tqdm
 from torch import Tensor
 
 from ..data.batches import PreferenceBatch, TokenBatch, by_example
-from ..host import on_host, select, to_device
-from ..losses.preference import PAIRWISE_LOSSES, PairwiseOptions, Responses, comparisons
+from ..host import on_host, select, to_device, via_host
+from ..losses.log_ratios import length_discounts, on_policy_weights
+from ..losses.preference import PAIRWISE_LOSSES, Responses, comparisons
 from ..losses.terms import Loss
 from ..metrics.records import EvalRecord
-from .arguments import DPO_LOSSES, DPOArguments
+from .arguments import DPOArguments
+from .components.loss_mix import LossMix
 from .components.reference import PrecomputedReference
 from .preference import PreferenceOutputs, PreferenceTrainer, recorded
 from .validation import check_ranges
@@ -42,26 +46,37 @@ class DPOTrainer(PreferenceTrainer[PreferenceOutputs]):
 
     @property
     def needs_reference(self) -> bool:  # type: ignore[override]
-        return any(loss.needs_reference for loss, _ in self._losses)
+        return self.loss_mix.needs_reference
+
+    @property
+    def needs_statistics(self) -> bool:  # type: ignore[override]
+        return self.args.use_weighting
 
     def loss(self, batch: PreferenceBatch, outputs: PreferenceOutputs, /) -> Loss:
-        args, ranks = self.args, batch.ranks
-        if not all(loss.takes_margin for loss, _ in self._losses) and torch.as_tensor(batch.margin).any():
-            raise ValueError("The ipo and orpo losses have no place for a row's `margin`. Remove that column.")
         sides = map(batch.pair, (outputs.log_probs, outputs.reference_log_probs, outputs.lengths.clamp(min=1)))
         chosen, rejected = (Responses(*side) for side in zip(*sides, strict=True))
-        smoothing = args.label_smoothing or args.label_smoothing_factor
-        options = PairwiseOptions(args.beta, batch.margin, smoothing, args.simpo_gamma)
-        values = torch.stack([weight * loss.function(chosen, rejected, options) for loss, weight in self._losses])
+        values, ranks = self.loss_mix(chosen, rejected, batch.margin), batch.ranks
 
-        log_probs, lengths = by_example(outputs.log_probs, ranks), by_example(on_host(outputs.lengths), ranks)
-        nll = -torch.where(ranks == 0, log_probs, 0).sum(1)
-        terms = {"chosen_tokens": self._sft_weight * nll} if self._sft_weight else {}
-        return Loss(values.sum(0), _likelihoods(log_probs, lengths, ranks), terms)
+        log_probs, lengths = by_example(outputs.token_log_probs.sum(1), ranks), on_host(self.response_lengths(batch))
+        sft = self.loss_mix.sft_weight * -torch.where(ranks == 0, log_probs, 0).sum(1)
+        if self.args.use_weighting:
+            typical = on_policy_weights(outputs.token_log_probs, outputs.log_sum_sq_probs, outputs.lengths)
+            weights = torch.mul(*batch.pair(typical))
+            values, sft = values * weights, sft * weights.sum() / max(len(weights), 1)
+        terms = {"chosen_tokens": sft} if self.loss_mix.sft_weight else {}
+        return Loss(values, _likelihoods(log_probs, by_example(lengths, ranks), ranks), terms)
+
+    def scored_tokens(self, batch: PreferenceBatch) -> TokenBatch:
+        if (alpha := self.args.ld_alpha) is None:
+            return batch.tokens
+        if len(batch.owners) != 2 * len(batch.ranks) or batch.ranks.shape[1] != 2:
+            raise ValueError("ld_alpha compares the two lengths of a pair, so every row must have two responses.")
+        discounts = via_host(partial(length_discounts, alpha=alpha), batch.tokens.target_counts)
+        return replace(batch.tokens, token_weights=discounts)
 
     def denominators(self, batch: PreferenceBatch, /) -> dict[str, Tensor]:
         counts = super().denominators(batch)
-        if self._sft_weight:  # That term is a mean over the best responses' tokens.
+        if self.loss_mix.sft_weight:  # That term is a mean over the best responses' tokens.
             lengths = by_example(self.response_lengths(batch), batch.ranks)
             counts["chosen_tokens"] = (lengths * (batch.ranks == 0)).sum(1)
         return counts
@@ -70,7 +85,7 @@ class DPOTrainer(PreferenceTrainer[PreferenceOutputs]):
         return self.args.beta * super().implicit_rewards(outputs)
 
     def response_records(self, batch: PreferenceBatch, outputs: PreferenceOutputs) -> dict[str, Tensor]:
-        own = {"log_probs": outputs["log_probs"], "lengths": self.response_lengths(batch)}
+        own = {"log_probs": outputs.token_log_probs.sum(1), "lengths": self.response_lengths(batch)}
         return super().response_records(batch, outputs) | own
 
     def summarize(self, records: list[EvalRecord]) -> dict[str, float | None]:
@@ -89,32 +104,43 @@ class DPOTrainer(PreferenceTrainer[PreferenceOutputs]):
         def batches(dataset: object) -> Iterator[TokenBatch]:
             loader = self.get_test_dataloader(self.prepare_dataset(dataset, "eval"))
             for inputs in tqdm(loader, desc="Reference", disable=self.args.disable_tqdm):
-                yield self.read_batch(self.prepare_inputs(inputs)).tokens
+                yield self.scored_tokens(self.read_batch(self.prepare_inputs(inputs)))
 
         with self.compute_loss_context_manager():
             runner = self.runner_for(self.model_wrapped)
             self.reference.precompute(runner, map(batches, datasets), keep_given=self.model_init is not None)
 
+    def choose_losses(self) -> LossMix:
+        """The losses that the arguments ask for. An option that they would not read is an error."""
+        args = self.args
+        if len(smoothing := {args.label_smoothing, args.label_smoothing_factor} - {0}) > 1:
+            raise ValueError(f"label_smoothing must be one value of at least 0 and below 0.5; got {sorted(smoothing)}.")
+        mix = LossMix(args, PAIRWISE_LOSSES, sum(smoothing))
+        if len({*mix.names}) < len(mix.names) or mix.names == ["sft"]:
+            raise ValueError(f"loss_type takes each loss once, and sft not alone; got {mix.names}.")
+        if unused := mix.unused_options():
+            raise ValueError(" ".join(unused))
+        is_plain = (mix.names, args.loss_weights or [1], args.f_divergence_type) == (["sigmoid"], [1], "reverse_kl")
+        if self.compute_loss_func is not None and (smoothing or args.use_weighting or not is_plain):
+            raise ValueError("compute_loss_func replaces the built-in losses, so their options would have no effect.")
+        return mix
+
     def configure_method(self) -> None:
         super().configure_method()
-        args, weights = self.args, _loss_weights(self.args)
-        self._losses = [(PAIRWISE_LOSSES[name], weight) for name, weight in weights.items() if name != "sft"]
-        self._sft_weight = weights.get("sft", 0.0) + weights.get("orpo", 0.0)
-
-        check_ranges(args, positive=("beta",), not_negative=("simpo_gamma",))
-        smoothing = {args.label_smoothing, args.label_smoothing_factor} - {0}
-        if len(smoothing) > 1 or not all(0 < each < 0.5 for each in smoothing):
-            raise ValueError(f"label_smoothing must be one value of at least 0 and below 0.5; got {sorted(smoothing)}.")
-        if smoothing and not any(loss.takes_smoothing for loss, _ in self._losses):
-            raise ValueError("label_smoothing is for the sigmoid and simpo losses.")
-        if args.simpo_gamma != DPOArguments.simpo_gamma and "simpo" not in weights:
-            raise ValueError("simpo_gamma is for the simpo loss.")
-        if self.compute_loss_func is not None and (smoothing or weights != {"sigmoid": 1.0}):
-            raise ValueError("compute_loss_func replaces the built-in losses, so their options would have no effect.")
+        args, self.loss_mix = self.args, self.choose_losses()
+        check_ranges(args, positive=["ref_model_sync_steps"], shares=["ref_model_mixup_alpha"])
+        options = [name for name in ("precompute_ref_log_probs", "sync_ref_model") if getattr(args, name)]
+        if options and not self.needs_reference:
+            raise ValueError(f"These losses use no reference, so leave out {options[0]}.")
+        if len(options) > 1:
+            raise ValueError("sync_ref_model moves the reference, so precompute_ref_log_probs cannot run it first.")
         if args.precompute_ref_log_probs:
-            if not self.needs_reference:
-                raise ValueError("These losses use no reference, so leave out precompute_ref_log_probs.")
             self.reference_class = PrecomputedReference
+
+    def finish_setup(self) -> None:
+        super().finish_setup()
+        if (args := self.args).sync_ref_model and self.reference is not None:
+            self.add_callback(self.reference.synced(self.model, args.ref_model_sync_steps, args.ref_model_mixup_alpha))
 
 
 def _likelihoods(log_probs: Tensor, lengths: Tensor, ranks: Tensor) -> dict[str, Tensor]:
@@ -127,15 +153,3 @@ def _likelihoods(log_probs: Tensor, lengths: Tensor, ranks: Tensor) -> dict[str,
     chosen, rejected = comparisons(ranks).sides(log_probs)
     sft_loss = (-select(log_probs, is_best) / tokens).repeat_interleave(tokens, output_size=int(lengths[is_best].sum()))
     return {"chosen_log_prob": chosen, "rejected_log_prob": rejected, "sft_loss": sft_loss}
-
-
-def _loss_weights(args: DPOArguments) -> dict[str, float]:
-    names = [args.loss_type] if isinstance(args.loss_type, str) else list(args.loss_type or ["sigmoid"])
-    weights = [1.0] * len(names) if args.loss_weights is None else args.loss_weights
-    if len({*names} & {*DPO_LOSSES}) < len(names) or names == ["sft"]:
-        raise ValueError(
-            f"loss_type takes one or several of {', '.join(DPO_LOSSES)}, each once and sft not alone; got {names}."
-        )
-    if len(weights) != len(names) or not all(0 <= weight < torch.inf for weight in weights):
-        raise ValueError(f"loss_weights must be {len(names)} numbers of 0 or more, as loss_type is; got {weights}.")
-    return dict(zip(names, weights, strict=True))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from ..data.batches import TOKEN_INPUTS, PreferenceBatch, by_example, split_columns
+from ..data.batches import TOKEN_INPUTS, PreferenceBatch, TokenBatch, by_example, split_columns
 from ..data.branches import BRANCH_COUNTS
 from ..data.ranking import CUT_COLUMN
 from ..forward.readouts.language import LogProbs
@@ -24,6 +24,7 @@ from .components.model_setup import ModelKind, PolicyKind
 from .components.pipeline import DataPipeline
 
 Scores = TypeVar("Scores", bound=Mapping[str, Tensor])
+_STATISTICS = ("entropy", "is_top1", "mean_logits", "log_sum_sq_probs")
 
 
 class PreferenceOutputs(dict[str, Tensor]):
@@ -31,15 +32,26 @@ class PreferenceOutputs(dict[str, Tensor]):
 
     Attributes:
         logits: [rows, 1] the implicit rewards.
-        log_probs: [rows] summed over each response's tokens.
+        log_probs: [rows] summed over each response's tokens, under any weights that `scored_tokens` gave them.
         reference_log_probs: [rows] the same under the reference, or 0 if the trainer needs none.
         lengths: [rows] the number of those tokens.
+        token_log_probs: [rows, the most tokens] each token's own, from column 0 on, and 0 after them.
+        entropy: Like `token_log_probs`, without gradient. This and the next three are as in `TokenOutputs`, and
+            are there if the trainer `needs_statistics`.
+        is_top1: 1.0 where a token is the likeliest.
+        mean_logits: The mean over the vocabulary.
+        log_sum_sq_probs: The log of the sum of the squared probabilities.
     """
 
     logits: Tensor
     log_probs: Tensor
     reference_log_probs: Tensor
     lengths: Tensor
+    token_log_probs: Tensor
+    entropy: Tensor
+    is_top1: Tensor
+    mean_logits: Tensor
+    log_sum_sq_probs: Tensor
 
     if not TYPE_CHECKING:
 
@@ -54,12 +66,16 @@ class PreferenceTrainer(BaseTrainer[PreferenceBatch, Scores]):
 
     A subclass writes `loss(batch, outputs)`, which gets a `PreferenceBatch` and `PreferenceOutputs`, and has a value
     for each comparison. `compute_metrics` gets scores as `predictions` and ranks as `label_ids`, both [examples, K].
+
+    Attributes:
+        needs_statistics: Whether `loss` reads the statistics of each token's distribution.
     """
 
     supported_options: tuple[str, ...] = ("compute_loss_func",)
     pipeline_class: type[DataPipeline] = PreferencePipeline
     model_kind: ModelKind = PolicyKind()
     needs_reference = True
+    needs_statistics = False
 
     def configure_method(self) -> None:
         if "inputs" in self.args.include_for_metrics:
@@ -73,20 +89,27 @@ class PreferenceTrainer(BaseTrainer[PreferenceBatch, Scores]):
         read = {*TOKEN_INPUTS, "completion_mask", "ranks", "margin", CUT_COLUMN, BRANCH_COUNTS}
         if unknown := sorted(batch.inputs.keys() - read):
             raise ValueError(f"The batch holds {', '.join(unknown)}, which the trainer would not read.")
-        tokens, runner, reference = batch.tokens, self.runner, self.reference
+        tokens, runner, reference = self.scored_tokens(batch), self.runner, self.reference
         cached = None if reference is None else reference.cached(tokens, self.model)
+        readout = LogProbs(statistics=self.needs_statistics)
 
         def summed() -> dict[str, Tensor]:
             if reference is not None and cached is None:
-                policy, by_token = reference.with_policy(runner, tokens, LogProbs())
-                sums = by_token.sum(1)
+                policy, by_token = reference.with_policy(runner, tokens, readout)
+                sums = tokens.summed(by_token)
             else:
-                policy = runner.forward(tokens, LogProbs())
+                policy = runner.forward(tokens, readout)
                 sums = policy.logprobs.new_zeros(len(policy.logprobs)) if cached is None else cached
-            return {"log_probs": policy.logprobs.sum(1), "reference_log_probs": sums}
+            found = {name: getattr(policy, name).detach() for name in _STATISTICS if readout.statistics}
+            found |= {"token_log_probs": policy.logprobs, "log_probs": tokens.summed(policy.logprobs)}
+            return found | {"reference_log_probs": sums}
 
         outputs = PreferenceOutputs(runner.redirect(summed), lengths=self.response_lengths(batch))
         return cast(Scores, PreferenceOutputs(logits=self.implicit_rewards(outputs)[:, None], **outputs))
+
+    def scored_tokens(self, batch: PreferenceBatch) -> TokenBatch:
+        """What the model and its reference run on. Give it `token_weights` to change how their sums are taken."""
+        return batch.tokens
 
     def implicit_rewards(self, outputs: PreferenceOutputs) -> Tensor:
         """[rows] the scores that metrics rank by: log-ratios, or without a reference mean log-probabilities."""

@@ -32,6 +32,7 @@ from ..online import base, dpo, gradients, preferences
 Causal = AutoModelForCausalLMWithValueHead
 LN2, IDS = math.log(2), torch.tensor([[5, 6, 7]])
 PRECOMPUTED = {"precompute_ref_log_probs": True}
+SYNCED = {"sync_ref_model": True, "ref_model_sync_steps": 2, "ref_model_mixup_alpha": 0.25}
 SIMPO = {"label_smoothing_factor": 0.1, "simpo_gamma": 0.7}
 NEW_LORA = {"r": 2, "target_modules": "all-linear", "lora_dropout": 0.3}
 SETUPS = {
@@ -121,6 +122,7 @@ def test_loss_gradients_and_metrics_equal_those_written_out_one_comparison_at_a_
         ({}, {}),
         ({"loss_type": ["ipo"]}, {}),
         ({"loss_type": ["hinge", "sft"], "loss_weights": [1.0, 0.2]}, {}),
+        ({"loss_type": ["discopop", "sft"], "ld_alpha": 0.3, "use_weighting": True, "discopop_tau": 0.5}, {}),
         # TRL's sigmoid ignores smoothing. With one pair a batch, its aot is the smoothed sigmoid.
         ({"label_smoothing": 0.2, "per_device_train_batch_size": 1}, {"loss_type": ["aot"]}),
     ],
@@ -141,7 +143,8 @@ def test_losses_and_gradients_equal_trls(settings, their_settings, explicit):
     ours = dpo(model, {"train_dataset": rows, "processing_class": tiny.tokenizer(), "ref_model": reference}, **settings)
     for found, expected in zip(gradients(ours), gradients(theirs), strict=True):
         assert tiny.relative_error({name: found[f"pretrained_model.{name}"] for name in expected}, expected) < 1e-4
-    for own, peer in (("loss", "loss"), ("chosen_reward", "rewards/chosen"), ("chosen_log_prob", "logps/chosen")):
+    whole = [("chosen_log_prob", "logps/chosen")] * ("ld_alpha" not in settings)  # TRL's are discounted.
+    for own, peer in (("loss", "loss"), ("chosen_reward", "rewards/chosen"), *whole):
         assert tiny.logged(ours, own) == pytest.approx(tiny.logged(theirs, peer), abs=1e-4)
 
 
@@ -221,6 +224,7 @@ def test_a_precomputed_run_that_resumes_with_new_rows_scores_them_or_stops_befor
         ("frozen_copy", PRECOMPUTED, True),
         ("given_reference", PRECOMPUTED, False),
         ("lora", PRECOMPUTED, True),
+        *((name, SYNCED, False) for name in ("frozen_copy", "given_reference", "hydra")),
     ],
     ids=str,
 )
@@ -249,6 +253,63 @@ def test_a_batch_of_eight_equals_four_of_two_with_a_short_last_step(loss_type):
     assert [len(run) for run in runs] == [2, 2]
     assert max(map(tiny.relative_error, *runs)) < 1e-4
     assert tiny.logged(trainers[0]) == pytest.approx(tiny.logged(trainers[1]), abs=1e-4)
+
+
+@pytest.mark.parametrize("settings", [{}, PRECOMPUTED, {"max_tokens_per_forward": 24}], ids=str)
+@pytest.mark.parametrize("kind", ["llama", "t5"])
+def test_ld_alpha_discounts_what_one_response_has_beyond_the_other(kind, settings):
+    model, reference = tiny.language_model(kind).eval(), tiny.language_model(kind, initializer_factor=0.5).eval()
+    for weight in reference.parameters():
+        weight.data += 0.05 * torch.randn_like(weight)
+    # One response is discounted in one row and whole in the other, which a precomputed reference must tell apart.
+    rows = [{"prompt": "the cat", "chosen": " sat on the mat", "rejected": each} for each in (" ran", " dog" * 7)]
+    rewards = []
+    for row in rows:
+        texts = [(row["prompt"], row[side]) for side in ("chosen", "rejected")]
+        ratios = [token_log_probs(model, *each) - token_log_probs(reference, *each) for each in texts]
+        shared = min(map(len, ratios))
+        rewards.append(torch.stack([0.1 * (each[:shared].sum() + 0.25 * each[shared:].sum()) for each in ratios]))
+    expected = tiny.gradients(model, loss := torch.stack([-logsigmoid(a - b) for a, b in rewards]).mean())
+
+    model.zero_grad()
+    options = {"train_dataset": rows, "eval_dataset": None, "processing_class": tiny.tokenizer()}
+    trainer = dpo(model, options | {"ref_model": reference}, ld_alpha=0.25, max_steps=1, max_grad_norm=0.0, **settings)
+    (found,) = gradients(trainer)
+    assert tiny.logged(trainer) == [pytest.approx(loss.item(), abs=1e-4)]
+    assert tiny.relative_error({key: found[f"pretrained_model.{key}"] for key in expected}, expected) < 1e-4
+    with pytest.raises(ValueError, match="every row must have two responses"):
+        trainer.evaluate(preferences(3))
+
+
+def test_use_weighting_weighs_each_comparison_of_ranked_responses_whatever_the_batch():
+    rows, model = preferences(4), AutoModelForCausalLM.from_pretrained(base())
+
+    def typicality(prompt, response):
+        ids = tiny.tokenizer().encode(prompt + response + "</s>")
+        start = len(tiny.tokenizer().encode(prompt))
+        probs = model(torch.tensor([ids])).logits[0, start - 1 : -1].softmax(-1)
+        return (probs[range(len(probs)), ids[start:]] / probs.square().sum(1)).log().mean().exp().item()
+
+    ranked = [
+        [*zip(row["scores"], (typicality(row["prompt"], x) for x in row["responses"]), strict=True)] for row in rows
+    ]
+    weights = [a * b for each in ranked for s, a in each for t, b in each if s > t]
+    sizes = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": 4}
+    (trainer := dpo("base", {"train_dataset": rows}, use_weighting=True, max_steps=1, **sizes)).train()
+    assert tiny.logged(trainer) == [pytest.approx(LN2 * sum(weights) / len(weights), abs=1e-4)]
+    assert trainer.compute_path.fast
+
+
+@pytest.mark.parametrize("is_given", [False, True])
+def test_a_synced_reference_moves_its_share_of_the_way_to_the_policy(is_given):
+    options = {"ref_model": tiny.language_model(initializer_range=0.2)} if is_given else {}
+    trainer = dpo(None, options, max_steps=2, learning_rate=1e-2, **SYNCED)
+    before = tiny.weights(reference := trainer.model.companions["reference"])
+    trainer.train()
+    policy = tiny.weights(trainer.model.pretrained_model)
+    torch.testing.assert_close(tiny.weights(reference), {k: 0.75 * before[k] + 0.25 * policy[k] for k in before})
+    with pytest.raises(ValueError, match="must have the model's architecture"):
+        dpo("base", {"ref_model": tiny.language_model(num_hidden_layers=1)}, **SYNCED)
 
 
 def test_a_precomputed_reference_runs_once_is_freed_and_changes_no_number():
@@ -448,6 +509,20 @@ def test_the_collator_and_the_metrics_are_the_reward_trainers():
         ({"compute_loss_func": sum}, {"loss_type": "ipo"}, "would have no effect"),
         ({"train_dataset": tiny.completions()}, {}, "it has one response"),
         ({}, {"neftune_noise_alpha": 5.0}, "takes no NEFTune"),
+        ({}, {"loss_type": "exo_pair"}, "greater than 0.0 for exo_pair"),
+        ({}, {"discopop_tau": 0.1}, "for the discopop loss"),
+        ({}, {"f_divergence_type": "kl"}, "f_divergence_type is one of"),
+        ({}, {"f_divergence_type": "forward_kl", "loss_type": ["sigmoid", "apo_zero"]}, "only supported for"),
+        ({}, {"f_alpha_divergence_coef": 0.3}, "is for f_divergence_type='alpha_divergence'"),
+        ({}, {"ld_alpha": 1.5}, "ld_alpha must be between"),
+        ({}, {"ld_alpha": 0.5, "loss_type": "simpo"}, "not for simpo and orpo"),
+        ({}, {"use_weighting": True, "loss_type": "aot"}, "takes the pairs apart"),
+        ({}, {"max_tokens_per_forward": 64, "loss_type": "aot_unpaired"}, "depends on a batch's rows"),
+        ({}, {"max_tokens_per_forward": 64, "loss_type": "orpo", "use_weighting": True}, "depends on a batch's rows"),
+        ({"compute_loss_func": sum}, {"use_weighting": True}, "would have no effect"),
+        ({}, {**SYNCED, **PRECOMPUTED}, "cannot run it first"),
+        ({}, {**SYNCED, "loss_type": "simpo"}, "leave out sync_ref_model"),
+        ({"peft_config": NEW_LORA}, SYNCED, "takes no adapter"),
     ],
 )
 def test_what_cannot_be_honoured_raises(options, settings, message):
@@ -480,8 +555,8 @@ def test_trls_config_works_unless_it_asks_for_what_would_be_ignored(notices):
     trl = pytest.importorskip("trl")
     config = tiny.arguments(trl.DPOConfig, bf16=False, loss_type="ipo", beta=0.25, dataset_num_proc=1)
     assert DPOTrainer(base(), config).evaluate(tiny.pairs())["eval_loss"] == pytest.approx(4)
-    with pytest.raises(ValueError, match=r"TRL's ld_alpha=0.5, sync_ref_model=True would have no effect"):
-        DPOTrainer("base", tiny.arguments(trl.DPOConfig, bf16=False, ld_alpha=0.5, sync_ref_model=True))
+    with pytest.raises(ValueError, match=r"TRL's disable_dropout=False would have no effect"):
+        DPOTrainer("base", tiny.arguments(trl.DPOConfig, bf16=False, ld_alpha=0.5, disable_dropout=False))
     with pytest.raises(ValueError, match="Leave out data_collator"):
         dpo(None, {"data_collator": trl.trainer.dpo_trainer.DataCollatorForPreference(0)})
 

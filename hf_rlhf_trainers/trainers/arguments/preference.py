@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from ...losses.log_ratios import F_DIVERGENCES
 from ...losses.preference import PAIRWISE_LOSSES
 from .base import BaseArguments, option
 
@@ -31,3 +32,11 @@ class DPOArguments(BaseArguments):
     label_smoothing: float = option(0.0, "The probability that a preference is the wrong way round.")
     simpo_gamma: float = option(0.5, "How far ahead the better response's reward should be, for simpo.")
     precompute_ref_log_probs: bool = option(False, "Run the reference once beforehand, and keep no model for it.")
+    f_divergence_type: str = option("reverse_kl", "What keeps the model near the reference.", choices=F_DIVERGENCES)
+    f_alpha_divergence_coef: float = option(0.5, "For alpha_divergence: 0 is forward_kl, and 1 is reverse_kl.")
+    ld_alpha: float | None = option(None, "The weight of the tokens by which a response is the longer of its pair.")
+    use_weighting: bool = option(False, "Weigh each comparison by how likely the model is to give its responses.")
+    discopop_tau: float = option(0.05, "Over how wide a gap discopop blends its two losses.")
+    sync_ref_model: bool = option(False, "Move the reference towards the policy now and then.")
+    ref_model_sync_steps: int = option(512, "The steps between two such moves.")
+    ref_model_mixup_alpha: float = option(0.6, "The share of the way that the reference moves.")
