@@ -14,7 +14,7 @@ import pytest
 import torch
 
 torch.set_num_threads(1)
-pytest.register_assert_rewrite("tests.distributed.runs")
+pytest.register_assert_rewrite("tests.distributed.runs", "tests.trl.parity")
 
 
 def pytest_addoption(parser):

@@ -9,7 +9,7 @@ from typing import Any, get_args, get_origin, get_type_hints
 from transformers import TrainingArguments
 
 from ..data.errors import short
-from ..trainers.trl_configs import default_of
+from ..trl.configs import default_of
 from .usage import UsageError, not_a_choice
 
 _BOOLEANS = dict.fromkeys(("true", "t", "yes", "y", "on", "1"), True)

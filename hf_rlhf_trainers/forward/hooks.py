@@ -36,7 +36,7 @@ def patch_forward(module: nn.Module, forward: Callable[..., object]) -> Abstract
 
 
 @contextmanager
-def patch_method(module: nn.Module, name: str, method: Callable[..., object]) -> Iterator[None]:
+def patch_method(module: object, name: str, method: Callable[..., object]) -> Iterator[None]:
     """Give this one module another method of that `name` for a while."""
     replaced = vars(module).get(name)  # accelerate puts a `forward` there for a device map.
     vars(module)[name] = method

@@ -1,7 +1,7 @@
 """The router's auxiliary loss for models that, unlike language models, do not compute it themselves."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from transformers.utils import ModelOutput
 from ..introspection import Model, is_checkpointing, text_config, unwrap_peft
 from ..losses.moe import router_aux_loss
 from ..packing.packed_batch import PackedBatch
+from .hooks import overriding
 
 
 def has_experts(model: Model) -> bool:
@@ -41,12 +42,26 @@ def packed_router_loss(model: Model, router_logits: Sequence[Tensor], packed: Pa
 
 
 @contextmanager
-def router_losses(model: Model, wanted: bool) -> Iterator[list[Tensor]]:
-    """If `wanted`, collect the unweighted loss of each pass through the model's backbone, be it padded or packed."""
-    losses: list[Tensor] = []
-    if not wanted:
+def router_losses(model: Model, wanted: bool, replaces_own: bool = False) -> Iterator[list[Tensor]]:
+    """If `wanted`, collect the unweighted loss of each pass through the model's backbone, be it padded or packed.
+
+    With `replaces_own`, a language model adds none to its own loss meanwhile.
+    """
+    is_switched_off = replaces_own and has_experts(model)
+    switch = overriding(text_config(model), output_router_logits=False) if is_switched_off else nullcontext()
+    with switch, _collecting(model) if wanted else nullcontext([]) as losses:
         yield losses
-        return
+
+
+def trained_router_loss(losses: Sequence[Tensor]) -> Tensor:
+    """The mean over the passes with a gradient. Without any it is the last, since a reference runs first."""
+    trained = [each for each in losses if each.requires_grad] or losses[-1:]
+    return torch.stack([each.to(trained[0].device) for each in trained]).mean()
+
+
+@contextmanager
+def _collecting(model: Model) -> Iterator[list[Tensor]]:
+    losses: list[Tensor] = []
     backbone = unwrap_peft(model).base_model
 
     def ask_for_routing(_module: nn.Module, args: object, kwargs: dict[str, Any]) -> tuple[object, dict[str, Any]]:

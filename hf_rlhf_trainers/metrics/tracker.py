@@ -26,6 +26,11 @@ class MetricTracker:
             sums = torch.stack([total, torch.full_like(total, entries.numel())])
             self._totals[name] = self._totals.get(name, 0) + sums
 
+    @property
+    def has_entries(self) -> bool:
+        """Whether anything was added since the last read."""
+        return bool(self._totals)
+
     def read(self, gather: Callable[[Tensor], Tensor], device: torch.device) -> dict[str, float]:
         """Return the means over all processes since the last read."""
         totals, self._totals = self._totals, {}

@@ -3,7 +3,7 @@
 import inspect
 import logging
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from os import PathLike
@@ -27,13 +27,13 @@ from ..data.preprocess import EncodedStream
 from ..data.rows import Rows
 from ..distributed.context import ParallelContext
 from ..errors import naming_failed_write
-from ..forward.hooks import overriding
+from ..forward.hooks import overriding, patch_method
 from ..forward.memory import advising_on_memory, offloading_activations
 from ..forward.modes import sparing_train, without_dropout
 from ..forward.paths import ComputePath, Strategy
 from ..forward.readouts.base import Readout
 from ..forward.readouts.language import LogProbs, TokenOutputs
-from ..forward.router_loss import router_loss_coefficient
+from ..forward.router_loss import router_loss_coefficient, router_losses, trained_router_loss
 from ..forward.runner import DIRECT_CALL, ModelRunner
 from ..host import fetch, to_device
 from ..introspection import Model, check_reentrant_checkpointing, forward_parameters, is_encoder_decoder, with_valid_ids
@@ -45,10 +45,12 @@ from ..models.heads.policy import PolicyWithValueHead
 from ..models.migration import match_checkpoint
 from ..models.neftune import neftune
 from ..models.options import AdapterConfig
+from ..models.policy_wrapper import PolicyWrapper
 from ..models.precision import check_finite
 from ..models.processor_files import share_template
 from ..models.towers import tower_names
 from ..module_tree import forget_tree
+from ..trl.configs import dropout_is_disabled, trl_settings
 from ..wrapper import ModelWrapper
 from .arguments import BaseArguments, own_value
 from .components.batch_transfer import on_device, take_batches
@@ -96,6 +98,7 @@ class BaseTrainer(Trainer, Generic[Batch, Outputs]):
         needs_reference: Whether the loss reads a reference's log-probabilities.
         supported_options: Which of `compute_loss_func`, `NEFTune`, `label smoothing`, `ring attention` and
             `parallelism_config` the trainer honours. The others raise.
+        shows_wrapper: Whether `model` is a policy's `PolicyWrapper`, or the language model in it. See `full_model`.
         strict_arguments: Whether an option of a TRL config that has no effect is an error, or a warning.
     """
 
@@ -103,6 +106,7 @@ class BaseTrainer(Trainer, Generic[Batch, Outputs]):
     loss_columns: tuple[str, ...] = ()
     supported_options: tuple[str, ...] = ("NEFTune",)
     needs_reference = strict_arguments = False
+    shows_wrapper = True
     pipeline_class: type[DataPipeline] = SFTPipeline
     reference_class = Reference
 
@@ -137,8 +141,8 @@ class BaseTrainer(Trainer, Generic[Batch, Outputs]):
             raise TypeError(
                 "The second argument is args, as in Trainer, and not TRL's ref_model. Pass them by keyword."
             )
-        self.args = args = complete_arguments(args, self.arguments_class, self.strict_arguments)
-        self.compute_loss_func, self._peft_config = compute_loss_func, peft_config
+        self.args = args = self.read_arguments(args)
+        self.compute_loss_func, self.peft_config = compute_loss_func, peft_config
         self._create_components(data_collator, ref_model)
         data = self.data_pipeline
 
@@ -161,6 +165,7 @@ class BaseTrainer(Trainer, Generic[Batch, Outputs]):
         ready = None if model is None else self.prepare_model(model)
         super().__init__(ready, args, data_collator, rows_of(train), rows_of(evaluation), processing_class, **stock)
         self.divergence_guard = DivergenceGuard(self.accelerator)
+        self._hide_wrapper()
 
         # Now rather than in `train`, so that a bad row stops the script before any long work.
         self.train_dataset, self.eval_dataset = self._encode(train, "train"), self._encode(evaluation, "eval")
@@ -172,15 +177,16 @@ class BaseTrainer(Trainer, Generic[Batch, Outputs]):
             self.eval_dataset = eval_dataset  # It may be a `DatasetDict`, or be changed later.
         if data_collator is None:
             data.collator = self.data_collator = data.default_collator(self.model)
-        self._saver.check(self.model, model)
+        self._saver.check(self.full_model, model)
         if optimizers[0] is not None and given:
-            check_optimizer(optimizers[0], self.model, [*given, *self._unused_weights()])
+            check_optimizer(optimizers[0], self.full_model, [*given, *self._unused_weights()])
         self.finish_setup()
 
     def _create_components(self, collator: DataCollator | None, ref_model: GivenModel | None) -> None:
         args, name = self.args, type(self).__name__
         self.warning_once = partial(_warn_once, set(), args.process_index)  # A method would tie us into a cycle.
         self._runner: ModelRunner | None = None
+        self._hidden_wrapper: PolicyWrapper | None = None
         self._resumed: SavedFolder | None = None
         self._noise_alpha: float | None = None
         self._unloaded_random_state: str | None = None
@@ -235,7 +241,7 @@ class BaseTrainer(Trainer, Generic[Batch, Outputs]):
             name = type(self).__name__
             if self.args.n_gpu > 1:  # Only now does `Trainer` count the GPUs under a device map as one.
                 raise ValueError(f"{name} takes no DataParallel; use `accelerate launch`, or show it one GPU.")
-            if router_loss_coefficient(self.model, None):
+            if router_loss_coefficient(self.model, None) and self.router_loss_weight is None:
                 self.warning_once(f"{name} adds no load-balancing loss, although the config asks for one.")
 
     def start_training(self) -> None:
@@ -244,6 +250,10 @@ class BaseTrainer(Trainer, Generic[Batch, Outputs]):
     def summarize(self, records: list[EvalRecord]) -> dict[str, float | None]:
         """An evaluation's metrics, from its `eval_records`. None removes one that the stock loop reports."""
         return {"loss": mean_loss(records)}
+
+    def training_metrics(self) -> dict[str, float]:
+        """What is logged beside the loss: the means of its `metrics` since the last log, and the speed."""
+        return self.metric_tracker.read(self.accelerator.gather, self.args.device) | self.throughput.read()
 
     def prediction_row(self, record: EvalRecord) -> Mapping[str, object]:
         """A record as the predictions file has it."""
@@ -259,9 +269,24 @@ class BaseTrainer(Trainer, Generic[Batch, Outputs]):
         return PolicyKind() if self.needs_reference else ModelKind()
 
     @property
+    def disables_dropout(self) -> bool:
+        """Whether the model trains without dropout, which would make a policy differ from itself."""
+        return dropout_is_disabled(self.args, by_default=isinstance(self.model_kind, PolicyKind))
+
+    @property
+    def router_loss_weight(self) -> float | None:
+        """The weight with which `balanced` adds a mixture of experts' router loss, or None to leave that alone."""
+        asked = trl_settings(self.args).get("router_aux_loss_coef")
+        return None if asked is None else router_loss_coefficient(self.model, asked)
+
+    @property
     def uses_model_loss(self) -> bool:
         """Whether the whole batch goes to the model, which computes the loss, as in `Trainer`."""
         return False
+
+    def read_arguments(self, args: TrainingArguments | None) -> BaseArguments:
+        """What was given as `args`, with every field of the `arguments_class`."""
+        return complete_arguments(args, self.arguments_class, self.strict_arguments)
 
     def create_parts(self) -> list[CheckpointPart]:
         """Create the family's own components, and return those whose state checkpoints hold."""
@@ -269,12 +294,12 @@ class BaseTrainer(Trainer, Generic[Batch, Outputs]):
 
     def prepare_model(self, source: ModelSource) -> Model:
         """From what was given as `model`, or by `model_init`, to the model to train, with its reference and critic."""
-        model = prepare_model(source, self.model_kind, self.args, self._peft_config, self.data_pipeline)
+        model = prepare_model(source, self.model_kind, self.args, self.peft_config, self.data_pipeline)
         earlier_critic = None if self.critic is None else self.critic.trained_with(model, source)
         if self.reference is not None:
             # Without trained values the model is new to the method, and may have been fine-tuned since.
             is_new = self.critic is None or (earlier_critic is None and cast(PolicyWithValueHead, model).head_is_new)
-            self.reference.attach(cast(Policy, model), renew=is_new and self._peft_config is None)
+            self.reference.attach(cast(Policy, model), renew=is_new and self.peft_config is None)
         if self.critic is not None:
             tokens = len(self.data_pipeline.tokenizer or ())
             self.critic.attach(cast(PolicyWithValueHead, model), earlier_critic, tokens)
@@ -336,10 +361,16 @@ class BaseTrainer(Trainer, Generic[Batch, Outputs]):
     # What a method can use.
 
     @property
+    def full_model(self) -> Model:
+        """`model` with the wrapper that holds its auxiliary models. It is what a distributed backend gets."""
+        wrapper = self._hidden_wrapper
+        return wrapper if wrapper is not None and wrapper.pretrained_model is self.model else self.model
+
+    @property
     def runner(self) -> ModelRunner:
-        """Runs batches through `self.model`."""
-        if self._runner is None or self._runner.model is not self.model:
-            self._runner = ModelRunner(self.model, self.readout(), self.warning_once)
+        """Runs batches through the `full_model`."""
+        if self._runner is None or self._runner.model is not self.full_model:
+            self._runner = ModelRunner(self.full_model, self.readout(), self.warning_once)
         return self._runner
 
     def runner_for(self, model: nn.Module, alone: bool = False) -> ModelRunner:
@@ -350,7 +381,7 @@ class BaseTrainer(Trainer, Generic[Batch, Outputs]):
         runner, backend, ring = self.runner, self.parallel.backend, self.parallel.ring_group
         if runner.findings is None:
             # Only a sharded model needs its wrapper; without it the test involves no other process.
-            runner.wrapped, device = model if backend else self.model, next(self.model.parameters()).device
+            runner.wrapped, device = model if backend else runner.model, next(self.model.parameters()).device
             device = self.args.device if backend or device.type == "meta" else device
             runner.test_model(device, reason := self.fallback_reason(), self.args.fast_path)
             runner.compiler = self._compilation.compiler(is_whole=reason is not None)
@@ -413,6 +444,28 @@ class BaseTrainer(Trainer, Generic[Batch, Outputs]):
             loss = loss * getattr(self, "current_gradient_accumulation_steps", 1)
         return loss
 
+    @contextmanager
+    def balancing(self, num_items_in_batch: object) -> Iterator[Callable[[Tensor], Tensor]]:
+        """Around a batch's passes. Yields what adds the router's loss to the batch's, if it has a weight."""
+        weight = self.router_loss_weight
+
+        def add(loss: Tensor) -> Tensor:
+            if not passes:
+                return loss
+            mean = trained_router_loss(passes).to(loss.device)
+            self.record_router_loss(mean)
+            batches = getattr(self, "current_gradient_accumulation_steps", 1) if self.model.training else 1
+            in_step = None if num_items_in_batch is None else batches * self.parallel.averaged_processes
+            return loss + weight * self.normalize_loss(mean, mean.new_ones(()), in_step)
+
+        with router_losses(self.model, wanted=bool(weight), replaces_own=weight is not None) as passes:
+            yield add
+
+    def record_router_loss(self, loss: Tensor) -> None:
+        """Log a batch's router loss, before its weight."""
+        if self.model.training:
+            self.metric_tracker.add({"aux_loss": loss})
+
     def prepare_dataset(self, dataset: object, split: Split) -> Any:
         """A dataset, a file or a Hub name as the rows that the collator takes."""
         return self._encode(self.data_pipeline.open(dataset, f"{split}_dataset"), split)
@@ -442,10 +495,10 @@ class BaseTrainer(Trainer, Generic[Batch, Outputs]):
                 "load the model again for a new trainer."
             )
         self._update_components()
-        checkpoint = self._checkpointer.find(resume_from_checkpoint, self.model)
+        checkpoint = self._checkpointer.find(resume_from_checkpoint, self.full_model)
         self._resumed = None if checkpoint is None else SavedFolder(checkpoint)
         if self.model_init is None:
-            self._match_checkpoint(self.model)
+            self._match_checkpoint(self.full_model)
         # `Trainer.train` would install its own noise, and Liger's loss, if it saw them asked for.
         noise = overriding(self, _noise_alpha=self.neftune_noise_alpha, neftune_noise_alpha=None)
         self._until_prepared.enter_context(overriding(self.args, use_liger_kernel=False))
@@ -453,7 +506,7 @@ class BaseTrainer(Trainer, Generic[Batch, Outputs]):
             with self._until_prepared, noise, self._advising_on_memory(is_training=True):
                 output = super().train(checkpoint, *args, **kwargs)
         finally:
-            self._frozen_weights.release(self.model)
+            self._frozen_weights.release(self.full_model)
         return output._replace(training_loss=output.metrics["train_loss"])
 
     def call_model_init(self, trial: Any = None) -> nn.Module:
@@ -537,7 +590,8 @@ class BaseTrainer(Trainer, Generic[Batch, Outputs]):
         self.runner_for(model)
         fetch(inputs.values())
         batch = self.read_batch({name: value for name, value in inputs.items() if not name.startswith(_STEP_TOTAL)})
-        (loss, outputs), counts = self.forward_batch(batch), self.denominators(batch)
+        with self.balancing(num_items_in_batch) as add_router_loss:
+            (loss, outputs), counts = self.forward_batch(batch), self.denominators(batch)
         sums = loss.by_denominator(counts)
         if self.model.training:
             self.metric_tracker.add(loss.metrics)
@@ -545,12 +599,13 @@ class BaseTrainer(Trainer, Generic[Batch, Outputs]):
             self.eval_records.add_loss(sums, counts)
         in_step = {next(iter(counts)): num_items_in_batch, **under(_STEP_TOTAL, inputs)}
         total = sum(self.normalize_loss(sums[name].sum(), counts[name].sum(), in_step.get(name)) for name in sums)
+        total = add_router_loss(cast(Tensor, total))
         return (total, outputs) if return_outputs else total
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         """Log as `Trainer` does, adding the metrics since the last log, and leaving skipped steps out of the loss."""
         if "loss" in logs:
-            logs.update(self.metric_tracker.read(self.accelerator.gather, self.args.device) | self.throughput.read())
+            logs.update(self.training_metrics())
         self.divergence_guard.correct(logs)
         super().log(logs, start_time)
 
@@ -568,7 +623,8 @@ class BaseTrainer(Trainer, Generic[Batch, Outputs]):
         compiling = self._compilation.preparing(is_whole=self.fallback_reason() is not None)
         with overriding(self, _is_evaluating=True), compiling, self._advising_on_memory(is_training=False):
             settings = (prediction_loss_only, ignore_keys, metric_key_prefix)
-            output = super().evaluation_loop(dataloader, description, *settings)
+            with self._showing_wrapper():
+                output = super().evaluation_loop(dataloader, description, *settings)
         records, metrics = self.eval_records.records, cast(dict[str, float], output.metrics)
         for name, value in (self.summarize(records) if records else {}).items():
             if value is None:
@@ -581,6 +637,7 @@ class BaseTrainer(Trainer, Generic[Batch, Outputs]):
         self, model: nn.Module, inputs: Inputs, prediction_loss_only: bool, ignore_keys: list[str] | None = None
     ) -> StepResult:
         """Return what `evaluate_batch` gives, and keep a record of each example."""
+        self._hide_wrapper()  # The loop has prepared its model by now.
         result = self.evaluate_batch(model, self.prepare_inputs(inputs), prediction_loss_only, ignore_keys)
         return self.end_eval_batch(inputs, result)
 
@@ -631,13 +688,13 @@ class BaseTrainer(Trainer, Generic[Batch, Outputs]):
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """Save as the stock class does, but whole under any backend, and only finite weights. All processes call it."""
-        check_finite(self.model, f"at step {self.state.global_step}")
+        check_finite(model := self.full_model, f"at step {self.state.global_step}")
         if isinstance(self.train_dataset, EncodedStream):
             self.train_dataset.take_workers_template()
         if not self.parallel.can_gather_weights:
             return super().save_model(output_dir, _internal_call)
         self._empty_partition_cache()
-        self._save(output_dir, self._saver.gather(self.model, is_checkpoint=self._checkpointer.staging is not None))
+        self._save(output_dir, self._saver.gather(model, is_checkpoint=self._checkpointer.staging is not None))
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
         return None
@@ -709,7 +766,7 @@ class BaseTrainer(Trainer, Generic[Batch, Outputs]):
     def _prepare_for_training(
         self, max_steps: int, train_dataloader: DataLoader, resume_from_checkpoint: str | None
     ) -> tuple[nn.Module, DataLoader]:
-        model, data, frozen = self.model, self.data_pipeline, self._frozen_weights
+        model, data, frozen = self.full_model, self.data_pipeline, self._frozen_weights
         self.metric_tracker, self._unloaded_random_state = MetricTracker(), resume_from_checkpoint
         self.throughput = Throughput(self.parallel)
         self._until_prepared.close()
@@ -727,10 +784,12 @@ class BaseTrainer(Trainer, Generic[Batch, Outputs]):
             self._restore(resume_from_checkpoint)  # `Trainer` asks only DeepSpeed, which has no frozen reference.
 
         with self._saver.allowing_absent_base(model), self._compilation.preparing(is_left_alone):
-            prepared = super()._prepare_for_training(max_steps, train_dataloader, resume_from_checkpoint)
+            creating = patch_method(self, "create_optimizer", self._hiding_wrapper()(self.create_optimizer))
+            with self._showing_wrapper(), creating if self._hidden_wrapper else nullcontext():
+                prepared = super()._prepare_for_training(max_steps, train_dataloader, resume_from_checkpoint)
 
-        forget_tree(self.model)  # A backend may have sharded it, and `train` may now have more to do.
-        check_precision(self.model, self.accelerator, self.warning_once)
+        forget_tree(self.full_model)  # A backend may have sharded it, and `train` may now have more to do.
+        check_precision(self.full_model, self.accelerator, self.warning_once)
         check_reentrant_checkpointing(self.model)
         if not self.is_deepspeed_enabled:
             frozen.check_updates(cast(Optimizer, self.optimizer))
@@ -762,21 +821,22 @@ class BaseTrainer(Trainer, Generic[Batch, Outputs]):
     def _save(self, output_dir: str | None = None, state_dict: dict[str, Tensor] | None = None) -> None:
         if not self.args.should_save:
             return super()._save(output_dir, state_dict)
-        folder, arguments, model = Path(output_dir or self.args.output_dir), self.args.to_dict(), self.model
+        folder, arguments, model = Path(output_dir or self.args.output_dir), self.args.to_dict(), self.full_model
         arguments["neftune_noise_alpha"] = self._noise_alpha or self.neftune_noise_alpha
         self._update_components()
         with self._frozen_weights.released(model), self._saver.replacing(folder, model, arguments) as staging:
             return self._saver.write(staging, model, state_dict, super()._save)
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
-        if not self._saver.hides_adapter(self.model):
-            return super()._save_optimizer_and_scheduler(output_dir)
+        if not self._saver.hides_adapter(self.full_model):
+            with self._showing_wrapper():
+                return super()._save_optimizer_and_scheduler(output_dir)
         return self._saver.write_optimizer(output_dir, self.model_wrapped, self.optimizer, self.lr_scheduler)
 
     def _save_rng_state(self, output_dir: str) -> None:
         super()._save_rng_state(output_dir)  # The last hook that every process reaches, unless `save_only_model`.
         for part in self._checkpointer.parts:
-            part.save(Path(output_dir), self.model)
+            part.save(Path(output_dir), self.full_model)
 
     def _push_from_checkpoint(self, checkpoint_folder: str) -> None:
         is_busy = not self.args.hub_always_push and self.push_in_progress and not self.push_in_progress.is_done()
@@ -791,7 +851,7 @@ class BaseTrainer(Trainer, Generic[Batch, Outputs]):
 
     def _load_best_model(self) -> None:
         self._empty_partition_cache()
-        with self._saver.allowing_absent_base(self.model):
+        with self._saver.allowing_absent_base(self.full_model), self._showing_wrapper():
             if not self._restore(str(self.state.best_model_checkpoint)):
                 super()._load_best_model()
 
@@ -805,7 +865,32 @@ class BaseTrainer(Trainer, Generic[Batch, Outputs]):
     def _overrides(self, method: str) -> bool:
         """Whether a class from outside this package and transformers has written the method."""
         owner = next(each for each in type(self).__mro__ if method in vars(each))
-        return not owner.__module__.startswith((f"{__package__}.", "transformers."))
+        return not owner.__module__.startswith((f"{__name__.partition('.')[0]}.", "transformers."))
+
+    def _hide_wrapper(self) -> None:
+        if not self.shows_wrapper and isinstance(self.model, PolicyWrapper):
+            self._hidden_wrapper = self.model
+            self.model = self.callback_handler.model = self.model.pretrained_model
+
+    @contextmanager
+    def _showing_wrapper(self) -> Iterator[None]:
+        """For stock code that hands `self.model` to a distributed backend."""
+        if self.model_wrapped is self.model:
+            self.model_wrapped = self.full_model
+        self.model = self.full_model
+        try:
+            yield
+        finally:
+            self._hide_wrapper()
+
+    @contextmanager
+    def _hiding_wrapper(self) -> Iterator[None]:
+        """Within that, for a script's own code."""
+        self._hide_wrapper()
+        try:
+            yield
+        finally:
+            self.model = self.full_model
 
     def _train_on(self, model: nn.Module, inputs: Inputs, num_items_in_batch: Tensor | int | None) -> Tensor:
         self._frozen_weights.check_batch(self.model, inputs)
@@ -815,8 +900,7 @@ class BaseTrainer(Trainer, Generic[Batch, Outputs]):
                 stack.enter_context(self.runner_for(model).watching())
             if self._noise_alpha:
                 stack.enter_context(neftune(self.model, self._noise_alpha))
-            is_policy = isinstance(self.model_kind, PolicyKind)  # Dropout would make it differ from itself.
-            stack.enter_context((without_dropout if is_policy else sparing_train)(self.model))
+            stack.enter_context((without_dropout if self.disables_dropout else sparing_train)(self.model))
             stack.enter_context(self.divergence_guard.guarding_backward())
             loss = super().training_step(model, inputs, num_items_in_batch)
         self.divergence_guard.add_batch(loss)
@@ -841,11 +925,11 @@ class BaseTrainer(Trainer, Generic[Batch, Outputs]):
         return rows
 
     def _unused_weights(self) -> list[nn.Parameter]:
-        return self.model_kind.unused_weights(self.model, self.has_custom_loss)
+        return self.model_kind.unused_weights(self.full_model, self.has_custom_loss)
 
     def _place_auxiliary_models(self) -> None:
         """`Trainer` moves no part of a model that has a device map."""
-        for auxiliary in getattr(self.model, "companions", {}).values() if self.is_model_parallel else ():
+        for auxiliary in getattr(self.full_model, "companions", {}).values() if self.is_model_parallel else ():
             if getattr(auxiliary, "hf_device_map", None) is None:
                 auxiliary.to(self.args.device)
 
@@ -855,7 +939,7 @@ class BaseTrainer(Trainer, Generic[Batch, Outputs]):
         return model
 
     def _restore(self, folder: str) -> bool:
-        return self._saver.restore(folder, self.model, deepspeed_is_running=self.deepspeed is not None)
+        return self._saver.restore(folder, self.full_model, deepspeed_is_running=self.deepspeed is not None)
 
     def _empty_partition_cache(self) -> None:
         if self.deepspeed is not None:

@@ -45,7 +45,6 @@ from .components.engine_setup import built_in_engine, check_sampling, request_se
 from .components.episode_report import is_reward
 from .components.episodes import EpisodeSampler
 from .components.model_setup import ModelKind, ModelSource, PolicyKind
-from .components.reference import ReferenceSync
 from .components.rollout_manager import RolloutManager
 from .components.token_budget import EXAMPLES, Carried
 from .validation import check_ranges
@@ -230,7 +229,7 @@ class OnlineTrainer(BaseTrainer[RolloutBatch, TokenOutputs]):
                 raise ValueError(
                     "sync_ref_model moves a frozen copy, so it needs a KL term, no ref_model and no adapter."
                 )
-            self.add_callback(ReferenceSync(args.ref_model_sync_steps, args.ref_model_mixup_alpha))
+            self.add_callback(self.reference.synced(args.ref_model_sync_steps, args.ref_model_mixup_alpha))
 
     def readout(self) -> LogProbs:
         return LogProbs(self.args.temperature, entropy_gradient=self.has_custom_loss)

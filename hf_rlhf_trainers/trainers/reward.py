@@ -13,7 +13,7 @@ from ..checkpoints.folder import is_name
 from ..data.batches import PreferenceBatch, TokenBatch
 from ..forward.readouts.base import Readout
 from ..forward.readouts.scalar import row_scores, score_readout
-from ..forward.router_loss import router_loss_coefficient, router_losses
+from ..forward.router_loss import router_loss_coefficient, router_losses, trained_router_loss
 from ..introspection import Model, forward_parameters
 from ..losses.preference import ABSENT, bradley_terry_loss
 from ..losses.terms import Loss
@@ -75,7 +75,7 @@ class RewardTrainer(PreferenceTrainer[SequenceClassifierOutput]):
             loss, outputs = super().forward_batch(batch)
         if not passes:
             return loss, outputs
-        mean = torch.stack([each.to(loss.values.device) for each in passes]).mean()
+        mean = trained_router_loss(passes).to(loss.values.device)
         count = next(iter(self.denominators(batch).values()))
         return replace(loss, values=loss.values + coefficient * count * mean), outputs
 

@@ -16,10 +16,11 @@ from transformers.trainer_utils import EvalLoopOutput
 
 from ..data.batches import TokenBatch, join_labels, labels_stand_apart
 from ..data.branches import BRANCH_COUNTS, cut
+from ..data.options import check_choice
 from ..data.processors.sft import SOURCE_COLUMN, Source
 from ..forward.hooks import overriding
 from ..forward.readouts.base import Readout
-from ..forward.readouts.language import CrossEntropy, TokenOutputs
+from ..forward.readouts.language import CrossEntropy, SummedLoss, TokenOutputs
 from ..host import fetch
 from ..introspection import is_encoder_decoder, is_language_model, with_valid_ids
 from ..kernels.cross_entropy import IGNORE_INDEX, row_nll
@@ -27,6 +28,7 @@ from ..losses.terms import Loss
 from ..metrics.records import EvalRecord, Predictions, perplexity
 from ..models.heads.policy import PolicyWithValueHead
 from ..models.options import AdapterConfig
+from ..trl.configs import sft_loss_type
 from ..wrapper import ModelWrapper
 from .arguments import SFTArguments
 from .base import BaseTrainer, Inputs, StepResult
@@ -86,12 +88,17 @@ class SFTTrainer(BaseTrainer[TokenBatch, TokenOutputs], Seq2SeqTrainer):
 
     def loss(self, batch: TokenBatch, policy: TokenOutputs, /) -> Loss:
         """Each label's cross-entropy. Unless this is overridden, the model's own loss is computed in its place."""
-        return Loss(-policy.logprobs)
+        weights = policy.logprobs.detach().exp() if self._is_dft else 1  # arXiv 2508.05629.
+        return Loss(-weights * policy.logprobs)
+
+    def model_loss(self, batch: TokenBatch, readout: CrossEntropy) -> SummedLoss:
+        """The pass that gives the model's own loss."""
+        return self.runner.forward(batch, readout)
 
     @property
     def uses_model_loss(self) -> bool:
         is_helper = self.bypasses_loss and "loss" in type(self).compute_loss.__code__.co_names  # Of that override.
-        return type(self).loss is SFTTrainer.loss or is_helper
+        return (type(self).loss is SFTTrainer.loss and not self._is_dft) or is_helper
 
     def readout(self) -> Readout[Any]:
         return CrossEntropy() if self.uses_model_loss else super().readout()
@@ -117,15 +124,18 @@ class SFTTrainer(BaseTrainer[TokenBatch, TokenOutputs], Seq2SeqTrainer):
             return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
         fetch(inputs.values())
         runner, batch = self.runner_for(model), self.read_batch(with_valid_ids(self.model, inputs))
-        if counts := self.denominators(batch):
-            # Outside a step it is the model's own mean, as `Trainer` would return.
-            count = (batch.has_target if num_items_in_batch is None else next(iter(counts.values()))).sum()
-            readout = CrossEntropy(count, self.label_smoother, self.model_accepts_loss_kwargs, return_outputs)
-            total, router_loss, nll, outputs = runner.forward(batch, readout)
-            loss = self.normalize_loss(total + count * router_loss, count, num_items_in_batch)
-        else:
-            runner.plan(batch, CrossEntropy())
-            (loss, outputs), nll = self._stock_loss(model, dict(batch.inputs), num_items_in_batch), None
+        with self.balancing(num_items_in_batch) as add_router_loss:
+            if counts := self.denominators(batch):
+                # Outside a step it is the model's own mean, as `Trainer` would return.
+                count = (batch.has_target if num_items_in_batch is None else next(iter(counts.values()))).sum()
+                readout = CrossEntropy(count, self.label_smoother, self.model_accepts_loss_kwargs, return_outputs)
+                summed = self.model_loss(batch, readout)
+                loss = self.normalize_loss(summed.total + count * summed.router_loss, count, num_items_in_batch)
+                nll, outputs = summed.row_nll, summed.output
+            else:
+                runner.plan(batch, CrossEntropy())
+                (loss, outputs), nll = self._stock_loss(model, dict(batch.inputs), num_items_in_batch), None
+        loss = add_router_loss(loss)
 
         if not self.model.training and batch.inputs.get("labels") is not None and self._has_row_logits:
             if isinstance(outputs, Mapping) and (logits := outputs.get("logits")) is not None:
@@ -256,6 +266,7 @@ class SFTTrainer(BaseTrainer[TokenBatch, TokenOutputs], Seq2SeqTrainer):
 
     def configure_method(self) -> None:
         args = self.args
+        check_choice("loss_type", sft_loss_type(args), ("nll", "dft"))
         self.supported_options = OPTIONS if self.uses_model_loss else self.supported_options
         alphas = {alpha for alpha in (self._given_noise_alpha, args.neftune_noise_alpha) if alpha is not None}
         if len(alphas) > 1 or any(alpha < 0 for alpha in alphas):
@@ -287,6 +298,10 @@ class SFTTrainer(BaseTrainer[TokenBatch, TokenOutputs], Seq2SeqTrainer):
             )
         if config.sp_enabled:
             self.warning_once("Under Ulysses, as in Trainer, a step's loss is the mean of its batches' means.")
+
+    @property
+    def _is_dft(self) -> bool:
+        return sft_loss_type(self.args) == "dft"
 
     @property
     def _has_row_logits(self) -> bool:

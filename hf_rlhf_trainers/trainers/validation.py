@@ -9,8 +9,8 @@ from typing import cast
 from transformers import TrainingArguments
 
 from ..data.options import check_max_length
+from ..trl.configs import default_of, implied_options, import_advice, unread_options
 from .arguments import BaseArguments, own_options
-from .trl_configs import default_of, implied_by_trl_config, unread_trl_options
 
 logger = logging.getLogger(__name__)
 
@@ -58,21 +58,26 @@ def complete_arguments(args: object, arguments_class: type[BaseArguments], stric
             f"{', '.join(others)} is set in {type(args).__name__}, and has no effect in this trainer. "
             f"{arguments_class.__name__} has the options that do."
         )
-    args = _with_defaults(args, arguments_class)
-    if unread := unread_trl_options(args, arguments_class):
+    args = with_defaults(args, arguments_class)
+    advice = import_advice(args)
+    if unread := unread_options(args, arguments_class):
         message = f"TRL's {unread} would have no effect. Use {arguments_class.__name__}, which has the options that do."
+        advice = f"{message} {advice or ''}".strip()
         if strict:
-            raise ValueError(message)
-        if args.process_index == 0:
-            logger.warning(message)
+            raise ValueError(advice)
+    if advice and args.process_index == 0:
+        logger.warning(advice)
     if isinstance(args, BaseArguments):
         check_max_length(args.max_length)
     return cast(BaseArguments, args)
 
 
-def _with_defaults(args: TrainingArguments, arguments_class: type[BaseArguments]) -> TrainingArguments:
-    """A copy is made only if an earlier trainer filled in other defaults under the same names, and still needs them."""
-    defaults = {each.name: default_of(each) for each in fields(arguments_class)} | implied_by_trl_config(args)
+def with_defaults(args: TrainingArguments, arguments_class: type[BaseArguments]) -> TrainingArguments:
+    """`args` with the defaults of the fields that it lacks.
+
+    A copy is made only if an earlier trainer filled in other defaults under the same names, and still needs them.
+    """
+    defaults = {each.name: default_of(each) for each in fields(arguments_class)} | implied_options(args)
     filled = getattr(args, "_filled_defaults", {})
     stale = {name for name in filled.keys() & defaults.keys() if getattr(args, name) == filled[name] != defaults[name]}
     args = copy.copy(args) if stale else args

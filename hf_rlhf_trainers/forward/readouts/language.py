@@ -1,7 +1,7 @@
 """What is read from a language model's vocabulary projection, which runs only where a label is."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Self
@@ -83,9 +83,6 @@ class SummedLoss:
     output: ModelOutput | None = None
     row_entropy: Tensor | None = None
     row_top1: Tensor | None = None
-
-    def __iter__(self) -> Iterator[Any]:
-        return iter((self.total, self.router_loss, self.row_nll, self.output))
 
 
 class _LanguageReadout(Readout[Result]):
@@ -294,7 +291,7 @@ class CrossEntropy(_LanguageReadout[SummedLoss]):
             output = call.forward(**inputs, **({"num_items_in_batch": items} if self.takes_count else {}))
             mean = output["loss"] if isinstance(output, Mapping) else output[0]
         count = count.to(mean.device)
-        statistics = _statistics_of(output, batch) if self.statistics else ()
+        statistics = statistics_of(output, batch) if self.statistics else ()
         return SummedLoss(torch.where(count > 0, mean, 0) * count, torch.zeros_like(mean), None, output, *statistics)
 
     def in_parts(
@@ -364,7 +361,7 @@ def _row_sums(by_label: Tensor, batch: TokenBatch) -> tuple[Tensor, ...]:
     return spread(by_label, batch.has_target).sum(-1).unbind()
 
 
-def _statistics_of(output: object, batch: TokenBatch) -> tuple[Tensor, ...]:
+def statistics_of(output: object, batch: TokenBatch) -> tuple[Tensor, ...]:
     """`row_entropy` and `row_top1` from a model's output; or nothing, if a fused loss has left its logits out."""
     logits = output.get("logits") if isinstance(output, Mapping) else None
     if logits is None or logits.shape[1] < batch.labels.shape[1]:

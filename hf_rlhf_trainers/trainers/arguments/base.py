@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from transformers import TrainingArguments
 
 from ...data.options import MAX_LENGTH_STRATEGIES
+from ...trl.configs import as_our_options, trl_settings
 
 
 def option(default: object, description: str, **metadata: object) -> Any:
@@ -46,7 +47,7 @@ def own_options(args: TrainingArguments) -> dict[str, object]:
 
 def own_value(args: TrainingArguments, name: str) -> Any:
     """One of our options, or None: a field of that name in a script's own class is that script's business."""
-    return getattr(args, name) if name in own_options(args) else None
+    return getattr(args, name) if name in own_options(args) else as_our_options(args).get(name)
 
 
 def keywords(args: TrainingArguments, name: str) -> dict[str, Any]:
@@ -60,4 +61,4 @@ def loading_options(args: BaseArguments) -> dict[str, Any]:
     options = keywords(args, "model_init_kwargs")
     if isinstance(options.get("token"), str):
         raise ValueError("model_init_kwargs is saved and logged, so it takes no token. Log in, or set HF_TOKEN.")
-    return options
+    return {"trust_remote_code": True, **options} if trl_settings(args).get("trust_remote_code") else options

@@ -15,8 +15,11 @@ from ...data.processors.preference import PreferenceProcessor, TrainingPreferenc
 from ...data.processors.prompt import PromptProcessor, collate_prompts
 from ...data.processors.reward import RewardProcessor, TrainingRewardProcessor
 from ...data.processors.sft import LABEL_MASKS, SOURCE_COLUMN, ILQLProcessor, SFTProcessor
+from ...data.rows import Rows
 from ...forward.hooks import overriding
 from ...introspection import Model, is_encoder_decoder, is_language_model
+from ...trl.configs import is_from_trl, skips_preparation
+from ...trl.packing import arranged_branches, arranges_rows, cuts_rows
 from ..arguments import OnlineArguments, keywords
 from .pipeline import DataPipeline, Sources, Split
 
@@ -31,12 +34,18 @@ class SFTPipeline(DataPipeline):
     def processor(self, model: Model, split: Split, is_file: bool) -> RowProcessor:
         return self.processor_class(
             self.tokenizer,
-            self.limits(model),
+            replace(self.limits(model), max_length=None) if cuts_rows(self.args) else self.limits(model),
             encoder_decoder=is_encoder_decoder(model),
             training=split == "train",
             cut_tokenized=self.checks_token_ids(is_file),
             train_on=self.options.train_on,
         )
+
+    def arrange(self, encoded: Rows, split: Split) -> Rows:
+        if not arranges_rows(self.args):
+            return encoded
+        with self.main_process_first():
+            return arranged_branches(encoded, self.args, split)
 
     def default_collator(self, model: Model) -> DataCollator:
         if not is_language_model(model) or model.main_input_name != "input_ids":
@@ -44,6 +53,8 @@ class SFTPipeline(DataPipeline):
         return SFTDataCollator(self.tokenizer, label_inputs=not is_encoder_decoder(model))
 
     def passes_unchanged(self, model: Model, row: object, is_file: bool) -> bool:
+        if skips_preparation(self.args):
+            return True
         if SFTProcessor.is_tokenized(row):
             return not self.checks_token_ids(is_file)
         has_model_input = isinstance(row, Mapping) and getattr(model, "main_input_name", None) in row
@@ -55,7 +66,8 @@ class SFTPipeline(DataPipeline):
 
     def checks_token_ids(self, is_file: bool) -> bool:
         """A stock script's tokenised rows stay as they are. It has no files and none of our options."""
-        return bool((is_file and self.args.remove_unused_columns) or self._row_options_in_use())
+        is_asked = self._row_options_in_use() or arranges_rows(self.args)
+        return bool((is_file and self.args.remove_unused_columns) or is_asked)
 
     def holds_text_alone(self, model: Model) -> bool:
         return self._rows_are_text(model)
@@ -119,7 +131,7 @@ class PreferencePipeline(RewardPipeline):
 
     def open_training_set(self, dataset: object) -> Sources:
         source = super().open_training_set(dataset)
-        if self.may_tokenize_training_rows and type(self.collator).__module__.startswith("trl."):
+        if self.may_tokenize_training_rows and is_from_trl(self.collator):
             raise ValueError("TRL's collator takes only rows that are tokenised for it. Leave out data_collator.")
         return source
 

@@ -38,6 +38,7 @@ from ...models.quantization import keep_4bit_layout
 from ...models.towers import tower_names
 from ...models.vocabulary import embed_new_tokens, foreign_token_ids, stop_at
 from ...module_tree import forget_tree
+from ...trl.special_tokens import set_named_tokens
 from ..arguments import BaseArguments, loading_options, own_value
 from .critic import critic_of
 from .pipeline import DataPipeline
@@ -154,23 +155,29 @@ def tokenizer_of(source: ModelSource | None, args: BaseArguments) -> PreTrainedT
     return load_tokenizer(source.name_or_path or "") if isinstance(source, PreTrainedConfig) else None
 
 
+def load_model(source: ModelSource, kind: ModelKind, args: BaseArguments, has_adapter: bool) -> nn.Module:
+    """The model of a name or a config. A live one stays as it is."""
+    if isinstance(source, str | os.PathLike):
+        name, loading = os.fspath(source), Loading.parse(options := loading_options(args))
+        dtype = loading.dtype or loading_dtype(has_adapter or bool(loading.folder(name).adapter_config), args.device)
+        return kind.load(name, **options | {"dtype": dtype})
+    if own_value(args, "model_init_kwargs"):
+        raise ValueError("model_init_kwargs can be applied only to a model that is given by its name.")
+    if isinstance(source, PreTrainedConfig):
+        return kind.build(source, loading_dtype(has_adapter, args.device))
+    return source
+
+
 def prepare_model(
     source: ModelSource, kind: ModelKind, args: BaseArguments, peft_config: AdapterConfig | None, data: DataPipeline
 ) -> Model:
     """Load or build the model, and give it its kind's heads, the template's tokens, its adapter and its precision."""
     has_adapter = peft_config is not None
-    if isinstance(source, str | os.PathLike):
-        name, loading = os.fspath(source), Loading.parse(options := loading_options(args))
-        dtype = loading.dtype or loading_dtype(has_adapter or bool(loading.folder(name).adapter_config), args.device)
-        source = kind.load(name, **options | {"dtype": dtype})
-    elif own_value(args, "model_init_kwargs"):
-        raise ValueError("model_init_kwargs can be applied only to a model that is given by its name.")
-    elif isinstance(source, PreTrainedConfig):
-        source = kind.build(source, loading_dtype(has_adapter, args.device))
-    model = kind.wrap(unwrap_policy(cast(Model, source)))
+    model = kind.wrap(unwrap_policy(cast(Model, load_model(source, kind, args, has_adapter))))
     keep_4bit_layout(model)
 
-    new_token_ids, adapts_towers = _fit_vocabulary(model, args, data, has_adapter), not data.holds_text_alone(model)
+    new_token_ids = _fit_vocabulary(model, args, data, has_adapter) if data.fits_vocabulary else []
+    adapts_towers = not data.holds_text_alone(model)
     if peft_config is not None and isinstance(model, SavableWrapper):
         model.add_peft_adapter(peft_config, new_token_ids, adapts_towers)
     elif peft_config is not None:
@@ -189,6 +196,7 @@ def prepare_model(
 
 def _fit_vocabulary(model: Model, args: BaseArguments, data: DataPipeline, gets_adapter: bool) -> list[int]:
     """Give the template's tokens embeddings that train, and return the ids that a new adapter has to learn."""
+    set_named_tokens(model, args, data.tokenizer_for)
     template_path = own_value(args, "chat_template_path")
     if template_path is None and not data.may_tokenize_training_rows:  # The script does its own tokenising.
         return []

@@ -31,6 +31,7 @@ from ...forward.hooks import overriding
 from ...introspection import Model, forward_parameters, row_limits
 from ...models.loading import own_tokenizer
 from ...models.towers import TEXT_INPUTS, tower_names
+from ...trl.configs import is_from_trl
 from ..arguments import BaseArguments, own_value
 
 logger = logging.getLogger(__name__)
@@ -52,6 +53,7 @@ class DataPipeline(ABC):
         rows_are_model_inputs: If so, `Trainer` prunes their columns. If not, the collator makes a batch's rows from
             columns that the model does not know, and a batch cannot be divided by row.
         learns_labels: Whether a batch's `labels` are tokens from the data that the model is to learn.
+        fits_vocabulary: Whether the model gets embeddings and stop tokens for the chat template.
         loaded_tokenizer: The one that was saved with the model, if none was given and one was needed.
         groups_branches: Whether a training batch says which of its rows are branches of one conversation.
         default_max_length: The length to cut to without `max_length`, if that is not the model's context.
@@ -60,6 +62,7 @@ class DataPipeline(ABC):
     collator_class: ClassVar[type]
     rows_are_model_inputs = False
     learns_labels = False
+    fits_vocabulary = True
 
     def __init__(
         self,
@@ -97,6 +100,10 @@ class DataPipeline(ABC):
     def passes_unchanged(self, model: Model, row: object, is_file: bool) -> bool:
         """Whether a dataset with this first row goes to the collator as it is."""
         return False
+
+    def arrange(self, encoded: Rows, split: Split) -> Rows:
+        """What is done to a dataset once its rows are encoded."""
+        return encoded
 
     def holds_text_alone(self, model: Model) -> bool:
         """Whether no training batch can hold an image or a sound for `model`."""
@@ -142,7 +149,7 @@ class DataPipeline(ABC):
         if dataset is None:
             return None
         any_rows = not self._collator_only_pads
-        with self._main_process_first(isinstance(dataset, str | os.PathLike) or is_mix(dataset, any_rows)):
+        with self.main_process_first(isinstance(dataset, str | os.PathLike) or is_mix(dataset, any_rows)):
             return open_source(dataset, name, self.options, self.args.process_index != 0, any_rows)
 
     def open_splits(self, train_dataset: object, eval_dataset: object) -> tuple[Sources, Sources]:
@@ -153,7 +160,7 @@ class DataPipeline(ABC):
         if eval_dataset is not None or not isinstance(train, RowSource):
             raise ValueError("eval_split takes the evaluation rows from train_dataset, so pass no eval_dataset.")
         train, held = hold_out(train, size, self.options)
-        self._say(f"{train.name}: {len(held.rows)} rows are held out for evaluation, and {len(train.rows)} are left.")
+        self.say(f"{train.name}: {len(held.rows)} rows are held out for evaluation, and {len(train.rows)} are left.")
         return train, held
 
     def open_training_set(self, dataset: object) -> Sources:
@@ -169,7 +176,7 @@ class DataPipeline(ABC):
         """The rows that the collator takes. What this has returned before stays as it is."""
         if isinstance(source, dict):
             return {key: self.encode(part, split, model) for key, part in source.items()}
-        if source is None or self._encoded.get(id(source.rows)) is source.rows:
+        if source is None or self.is_encoded(source.rows):
             return rows_of(source)
         if isinstance(source.rows, Sized) and len(source.rows) == 0:
             if split == "train":
@@ -187,16 +194,23 @@ class DataPipeline(ABC):
         self.processing_class = self.processing_class or self.loaded_tokenizer  # So that it is saved.
         processor, quiet = self.processor(model, split, source.is_file), self.args.process_index != 0
         preprocessor = Preprocessor(processor, self.options, split == "test", quiet, self.loss_columns)
-        with self._main_process_first():
+        with self.main_process_first():
             encoded = preprocessor.apply(source, self.args.dataset_num_proc, shared=self.args.world_size > 1)
-        self._encoded[id(encoded)] = encoded
-        return encoded
+        return self.mark_encoded(self.arrange(encoded, split))
+
+    def mark_encoded(self, rows: Rows) -> Any:
+        """Have `encode` leave these rows as they are, and return them."""
+        self._encoded[id(rows)] = rows
+        return rows
+
+    def is_encoded(self, rows: Rows) -> bool:
+        """Whether they have been marked so."""
+        return self._encoded.get(id(rows)) is rows
 
     def sample(self, encoded: Any, size: int) -> EncodedRows:
         """Up to `size` rows from all over an `encoded` dataset."""
-        sample = EncodedRows(encoded[index] for index in range(0, len(encoded), -(-len(encoded) // size)))
-        self._encoded[id(sample)] = sample
-        return sample
+        indices = range(0, len(encoded), -(-len(encoded) // size))
+        return self.mark_encoded(EncodedRows(encoded[index] for index in indices))
 
     def as_samplers_see(self, dataset: Any) -> Any:
         """Samplers that go by length measure `input_ids`, so they get stand-ins as wide as each example's batch."""
@@ -225,6 +239,15 @@ class DataPipeline(ABC):
                 stack.enter_context(overriding(self.args, dataloader_drop_last=False, dataloader_in_order=True))
             yield dataset
 
+    def say(self, notice: str) -> None:
+        """Log something about the data, from one process."""
+        if self.args.process_index == 0:
+            logger.warning(printable(notice))
+
+    def main_process_first(self, applies: bool = True) -> AbstractContextManager[None]:
+        """One process on each machine does the work, and the others then find it in the cache."""
+        return self.args.main_process_first(desc="preparing data") if applies else nullcontext()
+
     @property
     def _collator_reads_text(self) -> bool:
         """A collator sees raw columns only with `remove_unused_columns=False`, or through a script's own loader."""
@@ -232,7 +255,8 @@ class DataPipeline(ABC):
 
     @property
     def _collator_only_pads(self) -> bool:
-        return self.uses_our_collator or type(self.collator).__module__.startswith(("transformers.", "trl."))
+        is_stock = type(self.collator).__module__.startswith("transformers.")
+        return self.uses_our_collator or is_stock or is_from_trl(self.collator)
 
     def _rows_are_text(self, model: Model) -> bool:
         """Whether the model has no towers, or the training rows show that no batch will reach them."""
@@ -261,18 +285,13 @@ class DataPipeline(ABC):
         if split == "test" and set(weights) != {1}:
             raise DataError(f"{source.name} has weights, and predictions line up with their rows; leave them out.")
         parts: list[Any] = [self.encode(part, split, model) for part in source.parts]
-        mixed = MixedRows(parts, weights, self.options.seed)
-        self._encoded[id(mixed)] = mixed
+        mixed = self.mark_encoded(MixedRows(parts, weights, self.options.seed))
         counts = (
             f"{len(rows)} from {part.name}" + f" with weight {part.weight:g}" * (part.weight != 1)
             for part, rows in zip(source.parts, parts, strict=True)
         )
-        self._say(f"{source.name} has {len(mixed)} rows: {', '.join(counts)}.")
+        self.say(f"{source.name} has {len(mixed)} rows: {', '.join(counts)}.")
         return mixed
-
-    def _say(self, notice: str) -> None:
-        if self.args.process_index == 0:
-            logger.warning(printable(notice))
 
     def _unchanged(self, source: RowSource) -> Rows:
         if unused := self._row_options_in_use() or ["columns"] * bool(source.columns and source.columns.pairs):
@@ -281,10 +300,6 @@ class DataPipeline(ABC):
             if isinstance(row, DataError):
                 raise DataError(f"{source.place(index)}: {row}.")
         return source.rows
-
-    def _main_process_first(self, applies: bool = True) -> AbstractContextManager[None]:
-        """One process on each machine does the work, and the others then find it in the cache."""
-        return self.args.main_process_first(desc="preparing data") if applies else nullcontext()
 
 
 def rows_of(source: Sources) -> Rows:

@@ -48,7 +48,7 @@ class Reference(CheckpointPart):
     """Gives the log-probabilities of a given model, or else of the policy's own reference, or else of a frozen copy.
 
     A whole model goes among the policy's auxiliary models, where every distributed backend finds it. Checkpoints hold
-    a copy, and neither they nor saves hold a given model.
+    a copy. Saves never hold a given model, and checkpoints only if `synced` moves it.
     """
 
     def __init__(
@@ -58,17 +58,38 @@ class Reference(CheckpointPart):
         self.is_given = given is not None
         self._given_name = str(given) if is_name(given) else getattr(given, "name_or_path", "")
         self._runner: ModelRunner | None = None
+        self._is_synced = False
 
     def attach(self, policy: Policy, renew: bool) -> None:
         """Give the policy its reference. With `renew`, its own becomes the policy as it is now."""
+        self._policy = policy
         if renew and not self.is_given:
             policy.renew_reference()
         if self.is_given or policy.reference.kind is None:
             self._runner = ModelRunner(self._whole_model(policy), LogProbs())
 
+    @property
+    def whole_model(self) -> Model | None:
+        """The reference if it is a model of its own, and not a part of the policy."""
+        model = None if self._runner is None else self._runner.model
+        return None if model is self._policy.pretrained_model else model
+
+    def synced(self, interval: int, share: float) -> "ReferenceSync":
+        """The callback for `sync_ref_model`. Raises unless the reference has a weight for each of the policy's."""
+        if is_peft_model(self._policy):
+            raise ValueError("sync_ref_model moves a whole reference towards the model, so it takes no adapter.")
+        if self._runner is not None:
+            models = (self._runner.model, self._policy.pretrained_model)
+            own, others = ([each.shape for each in meta_state_dict(model).values()] for model in models)
+            if own != others:
+                raise ValueError("sync_ref_model blends weights, so ref_model must have the model's architecture.")
+        self._is_synced = True
+        return ReferenceSync(interval, partial(self._blend, share))
+
     def release(self) -> None:
-        """Let go of a whole model, before the next one is built."""
+        """Let go of the models, before the next ones are built."""
         self._runner = None
+        vars(self).pop("_policy", None)
 
     def logprobs(self, policy: ModelRunner, batch: TokenBatch, temperature: float = 1.0) -> Tensor:
         """Like `batch.loss_mask`, without gradient. Call it inside the `redirect` of the policy's runner."""
@@ -96,7 +117,7 @@ class Reference(CheckpointPart):
             return policy.forward(batch, readout), reference
 
     def cached(self, batch: TokenBatch, model: Model) -> Tensor | None:
-        """[rows] the sums of `logprobs` if they are known without a pass, or else None."""
+        """[rows] `batch.summed` of `logprobs` if they are known without a pass, or else None."""
         return None
 
     def required_files(self, model: Model) -> list[tuple[str, ...]]:
@@ -127,6 +148,14 @@ class Reference(CheckpointPart):
             self._restore(saved, model)
         elif not self.is_given:
             self._warn(f"{saved} holds only the model, so the reference is the model that the trainer got.")
+
+    def _blend(self, share: float) -> None:
+        policy = self._policy
+        if isinstance(policy.reference, Hydra) and "reference" not in policy.companions:
+            for name, frozen in zip(policy.reference.names, policy.reference.copies, strict=True):
+                blend(frozen, policy.pretrained_model.get_submodule(name), share)
+        else:
+            blend(policy.companions["reference"], policy.pretrained_model, share)
 
     def _restore(self, saved: SavedFolder, model: Model) -> None:
         """The trainer may have been given the checkpoint's policy, and taken that for the reference."""
@@ -159,7 +188,8 @@ class Reference(CheckpointPart):
     def _frozen_copy(self, model: Model) -> nn.Module | None:
         """The copy that checkpoints hold, unless it is in the backend's files."""
         is_in_backend_files = self._parallel.backend and not is_peft_model(model)
-        return None if self.is_given or is_in_backend_files else dict(cast(Policy, model).companions).get("reference")
+        is_passed_again = self.is_given and not self._is_synced
+        return None if is_passed_again or is_in_backend_files else dict(cast(Policy, model).companions).get("reference")
 
     def _adapter_holder(self, model: Model) -> PolicyWrapper | None:
         """The policy, if checkpoints hold its reference adapter. A model with a value head saves its own itself."""
@@ -168,20 +198,14 @@ class Reference(CheckpointPart):
 
 @dataclass
 class ReferenceSync(TrainerCallback):
-    """Every `interval` steps, moves the reference that `share` of the way to the policy (arXiv 2404.09656)."""
+    """Every `interval` steps, moves the reference a part of the way to the policy (arXiv 2404.09656)."""
 
     interval: int
-    share: float
+    move: Callable[[], None]
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **parts: Any) -> None:
-        policy = parts["model"]
-        if state.global_step % self.interval:
-            return
-        if isinstance(policy.reference, Hydra):
-            for name, frozen in zip(policy.reference.names, policy.reference.copies, strict=True):
-                blend(frozen, policy.pretrained_model.get_submodule(name), self.share)
-        else:
-            blend(policy.companions["reference"], policy.pretrained_model, self.share)
+        if state.global_step % self.interval == 0:
+            self.move()
 
 
 class PrecomputedReference(Reference):
@@ -216,7 +240,7 @@ class PrecomputedReference(Reference):
         """Run the batches whose numbers are not known yet, and then let go of a whole model."""
 
         def summed(batch: TokenBatch) -> dict[str, Tensor]:
-            return {"sums": self.logprobs(policy, batch).sum(1)}
+            return {"sums": batch.summed(self.logprobs(policy, batch))}
 
         for batches in datasets:
             found: dict[int, float] = {}

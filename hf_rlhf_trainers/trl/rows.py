@@ -1,0 +1,38 @@
+"""Steps over a `datasets` table or stream."""
+
+import logging
+from collections.abc import Callable, Mapping
+from typing import Any, TypeAlias
+
+import datasets
+from transformers import TrainingArguments
+
+from ..data.fields import Row
+
+logger = logging.getLogger(__name__)
+
+Dataset: TypeAlias = datasets.Dataset | datasets.IterableDataset
+
+
+def first_row(dataset: Dataset) -> Row:
+    """The row from which a dataset's columns and format are told."""
+    return next(iter(dataset), {})
+
+
+def mapped(
+    dataset: Dataset, function: Callable[..., Mapping[str, Any]], args: TrainingArguments, **options: Any
+) -> Dataset:
+    """`dataset.map`, in `dataset_num_proc` processes. The function is hashed and pickled, with all that it holds."""
+    return dataset.map(function, **_processes(dataset, args), **options)
+
+
+def kept(dataset: Dataset, is_kept: Callable[[Row], bool], args: TrainingArguments, reason: str) -> Dataset:
+    """`dataset.filter`. The other rows are counted in a notice that ends with `because {reason}`."""
+    rest = dataset.filter(is_kept, **_processes(dataset, args))
+    if isinstance(dataset, datasets.Dataset) and len(rest) < len(dataset) and args.process_index == 0:
+        logger.warning(f"{len(dataset) - len(rest)} of {len(dataset)} rows are dropped, because {reason}.")
+    return rest
+
+
+def _processes(dataset: Dataset, args: TrainingArguments) -> dict[str, int | None]:
+    return {"num_proc": getattr(args, "dataset_num_proc", None)} if isinstance(dataset, datasets.Dataset) else {}

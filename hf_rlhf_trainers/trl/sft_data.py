@@ -1,0 +1,161 @@
+"""The rows of TRL's `SFTTrainer`."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property, partial
+from typing import Any
+
+from transformers.data.data_collator import DataCollator
+from trl.chat_template_utils import get_training_chat_template
+
+from ..data.branches import BRANCH_LENGTHS
+from ..data.collators import SFTDataCollator
+from ..data.errors import DataError
+from ..data.fields import Row
+from ..data.ranking import common_start
+from ..data.rows import RowSource
+from ..introspection import Model
+from ..kernels.cross_entropy import IGNORE_INDEX
+from ..trainers.components import data_kinds
+from ..trainers.components.pipeline import Sources, Split
+from .configs import is_from_trl, skips_preparation
+from .packing import SEQUENCE_LENGTHS, arranged
+from .rows import Dataset, first_row, mapped
+from .tokenizing import RowTokenizer, TrlPipeline
+
+FormattingFunction = Callable[[dict[str, Any]], str]
+
+_CONVERSATION_COLUMNS = ("messages", "conversations", "prompt", "completion")
+_IMAGE_COLUMNS = ("image", "images")
+_SHAREGPT_KEYS = {"from": "role", "value": "content"}
+
+
+class SFTPipeline(TrlPipeline, data_kinds.SFTPipeline):
+    """Gives rows `input_ids` and `labels`, and then cuts or packs them.
+
+    Attributes:
+        completion_only_loss: The option of that name, or whether the training rows have a prompt and a completion.
+        has_conversations: Whether the training rows are messages.
+    """
+
+    formatting_func: FormattingFunction | None = None
+    args: Any
+
+    def open_training_set(self, dataset: object) -> Sources:
+        """Also raises if the options do not fit the rows."""
+        source, args = super().open_training_set(dataset), self.args
+        assert isinstance(source, RowSource)
+        row = first_row(source.rows)
+        self._has_images = any(name in row for name in _IMAGE_COLUMNS)
+        self.has_conversations = any(isinstance(row.get(name), list) for name in _CONVERSATION_COLUMNS)
+        asked = args.completion_only_loss
+        self.completion_only_loss = {"prompt", "completion"} <= row.keys() if asked is None else asked
+        self._is_skipped = self._has_images or skips_preparation(args)
+        packs_apart = args.packing and args.packing_strategy != "wrapped"
+        conflicts = {
+            "Rows with images need a data_collator that processes them, such as TRL's "
+            "DataCollatorForVisionLanguageModeling, and no packing.": (
+                self._has_images and (self.collator is None or args.packing)
+            ),
+            "padding_free and packing make their own batches, so they take no data_collator.": (
+                self.collator is not None and (args.padding_free or packs_apart)
+            ),
+            "assistant_only_loss is for conversational rows, and these are not.": (
+                args.assistant_only_loss and not self.has_conversations
+            ),
+            "A formatting_func makes one text of a row, so completion_only_loss must be False.": (
+                self.formatting_func is not None and self.completion_only_loss and not self._is_skipped
+            ),
+        }
+        if message := next((message for message, applies in conflicts.items() if applies), None):
+            raise ValueError(message)
+        return source
+
+    def prepare(self, dataset: Dataset, split: Split) -> Dataset:
+        args, row = self.args, first_row(dataset)
+        masks = ["completion_mask"] * self.completion_only_loss + ["assistant_masks"]
+        if self._is_skipped:
+            only_pads = self.uses_our_collator or is_from_trl(self.collator)
+            if only_pads and "labels" not in row and {"completion_mask", "assistant_masks"} & row.keys():
+                raise ValueError("With skip_prepare_dataset nothing turns masks into labels, so add a `labels` column.")
+            return dataset
+        if getattr(dataset, "format", {}).get("type") == "custom":
+            raise ValueError(
+                "Tokenising would freeze one result of the dataset's with_transform. Use `map` instead, or have the "
+                "transform tokenise and set dataset_kwargs={'skip_prepare_dataset': True}."
+            )
+        dataset = dataset.with_format(None)
+        if "input_ids" not in row:
+            options = (args.dataset_text_field, args.assistant_only_loss, self.formatting_func)
+            dataset = mapped(dataset, _Tokenizing(self.row_tokenizer, *options), args)
+        elif self.formatting_func is not None:
+            self.say("The rows have input_ids already, so formatting_func is not applied.")
+        if "labels" not in (row := first_row(dataset)):
+            masks = [name for name in masks if name in row]
+            dataset = mapped(dataset, partial(_labels, masks=masks), args, remove_columns=masks)
+        return arranged(dataset, args, split)
+
+    @cached_property
+    def row_tokenizer(self) -> RowTokenizer:
+        """With `assistant_only_loss`, it uses TRL's version of a published template, which marks the answers."""
+        assert self.tokenizer is not None
+        if not self.args.assistant_only_loss:
+            return RowTokenizer(self.tokenizer)
+        return RowTokenizer(
+            self.tokenizer, get_training_chat_template(self.tokenizer, require_prefix_preservation=False)
+        )
+
+    def default_collator(self, model: Model) -> DataCollator:
+        return SFTDataCollator(self.tokenizer, pad_to_multiple_of=self.width_multiple)
+
+    def collated_columns(self) -> Mapping[str, str]:
+        names = (*_CONVERSATION_COLUMNS, *_IMAGE_COLUMNS) if self._has_images else ("input_ids", "labels")
+        lengths = BRANCH_LENGTHS if self.uses_our_collator else SEQUENCE_LENGTHS
+        return {name: name for name in names} | {SEQUENCE_LENGTHS: lengths}
+
+    def holds_text_alone(self, model: Model) -> bool:
+        return self.uses_our_collator or not self._is_skipped
+
+
+@dataclass(frozen=True)
+class _Tokenizing:
+    tokenizer: RowTokenizer
+    text_column: str
+    marks_answers: bool
+    formatting_func: FormattingFunction | None
+
+    def __call__(self, given: Row) -> Row:
+        row = {name: _as_messages(given[name]) if name in _CONVERSATION_COLUMNS else given[name] for name in given}
+        if self.formatting_func is not None:
+            row = {self.text_column: self.formatting_func(dict(given))}
+        columns = ["completion"] if "prompt" in row and "completion" in row else []
+        columns += [name for name in ("messages", "conversations") if isinstance(row.get(name), list)]
+        column = next(iter(columns), self.text_column)
+        if column not in row:
+            raise DataError(
+                f"A row needs `{column}`, `messages`, or `prompt` and `completion`; it has {sorted(given)}. Set "
+                "dataset_text_field, or pass a formatting_func."
+            )
+        row = row if column == "completion" else {**row, "prompt": None}
+        whole = self.tokenizer.whole(row, column, return_assistant_tokens_mask=self.marks_answers)
+        result = {name: whole[name] for name in ("input_ids", "assistant_masks") if name in whole}
+        if 1 not in result.get("assistant_masks", [1]):
+            raise RuntimeError(
+                "With assistant_only_loss a row has no assistant token. It needs an assistant turn, and the chat "
+                "template a {% generation %} block around it."
+            )
+        if column == "completion":
+            start = common_start(self.tokenizer.prompt_ids(row), ids := result["input_ids"])
+            result["completion_mask"] = [0] * start + [1] * (len(ids) - start)
+        return result
+
+
+def _as_messages(value: object) -> object:
+    if not isinstance(value, list):
+        return value
+    return [{_SHAREGPT_KEYS.get(key, key): entry for key, entry in message.items()} for message in value]
+
+
+def _labels(row: Row, masks: list[str]) -> Row:
+    marked = zip(row["input_ids"], *(row[name] for name in masks), strict=True)
+    return {"labels": [token if all(marks) else IGNORE_INDEX for token, *marks in marked]}
