@@ -32,6 +32,8 @@ def episode_tokens(episodes: Sequence[Episode], encoder_decoder: bool) -> TokenB
 
 def _rows(episode: Episode, encoder_decoder: bool) -> list[Branch]:
     prompt, trajectory = episode.prompt.ids, episode.trajectory
+    if episode.prompt.branches:
+        return list(episode.prompt.branches)
     if episode.turns is not None:
         return episode.turns.branches
     if not encoder_decoder:
@@ -127,11 +129,12 @@ def read_episodes(inputs: Mapping[str, Tensor], encoder_decoder: bool, columns: 
         returns=inputs.get("returns"),
         weights=inputs.get("weights"),
         importance_weights=inputs.get("importance_weights"),
+        old_entropy=inputs.get("entropy"),
     )
 
 
 def outputs_where_advantaged(batch: RolloutBatch, run: Callable[[TokenBatch], TokenOutputs]) -> TokenOutputs:
-    """Run only the episodes that have an advantage. The others get their `old_logprobs`, and zeros for the rest."""
+    """Run only the episodes that have an advantage. The others get the batch's old numbers, and else zeros."""
     mask = on_host(batch.loss_mask)
     if (is_run := on_host(batch.advantages).any(1)).all():
         return run(batch)
@@ -141,6 +144,8 @@ def outputs_where_advantaged(batch: RolloutBatch, run: Callable[[TokenBatch], To
         part = run(batch_on(episode_tokens([], batch.encoder_decoder), batch.device))
     places, count = mask & is_run[:, None], int(mask[is_run].sum())
     logprobs, entropy = (spread(select(each, part.loss_mask)[:count], places) for each in (part.logprobs, part.entropy))
-    logprobs = torch.where(to_device(places, batch.device), logprobs, batch.old_logprobs)
+    is_new = to_device(places, batch.device)
+    logprobs = logprobs.where(is_new, batch.old_logprobs)
+    entropy = entropy if batch.old_entropy is None else entropy.where(is_new, batch.old_entropy)
     states = spread(part.hidden_states[:count].detach().T, places[mask]).T
     return TokenOutputs(batch.loss_mask, logprobs, entropy, select(batch.targets, batch.has_target), states)

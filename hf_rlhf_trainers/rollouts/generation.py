@@ -16,7 +16,16 @@ from ..forward.paths import Strategy
 from ..forward.prompt_cache import PromptCache
 from ..forward.runner import ModelRunner
 from ..forward.shared_prefill import prefill_fallback_reason, shared_prefill
-from ..introspection import Model, context_length, id_list, is_encoder_decoder, text_config, unwrap_peft, virtual_tokens
+from ..introspection import (
+    Model,
+    context_length,
+    id_list,
+    is_encoder_decoder,
+    row_limits,
+    text_config,
+    unwrap_peft,
+    virtual_tokens,
+)
 
 Options = dict[str, Any]
 """Keywords for `generate`."""
@@ -35,6 +44,7 @@ def complete(
     stop_ids: Sequence[int] = (),
     row_options: Callable[[list[int]], Options] = lambda _rows: {},
     prefill: PromptCache | ModelRunner | None = None,
+    beyond_context: bool = False,
     **options: Any,
 ) -> list[list[int]]:
     """Return the new tokens for each prompt, up to and including its stop token.
@@ -46,12 +56,14 @@ def complete(
         stop_ids: Tokens that end a completion, besides the generation config's. `eos_token_id` overrides both.
         row_options: More options for a call of `generate`, given the indices of the prompts that it takes.
         prefill: From `prefill_for`, to compute once what the prompts share.
+        beyond_context: Go on past the model's context, if its positions are rotary and so have no end.
         **options: Passed to `generate`. `max_length` counts a row's own prompt, never its padding.
     """
     if setting(model, options, "num_return_sequences") not in (None, 1):
         raise ValueError("Predictions hold one completion for each prompt, so num_return_sequences must be 1.")
     is_seq2seq = is_encoder_decoder(model)
-    budgets = [_budget(model, options, 1 if is_seq2seq else len(prompt)) for prompt in prompts]
+    context = row_limits(model, None, None).positions if beyond_context else context_length(model)
+    budgets = [_budget(model, options, 1 if is_seq2seq else len(prompt), context) for prompt in prompts]
     stops = id_list(setting(model, options, "eos_token_id"))
     stops = list(dict.fromkeys(stops if "eos_token_id" in options else [*stops, *stop_ids]))
     pad_id = stops[0] if stops else setting(model, options, "pad_token_id")
@@ -61,7 +73,7 @@ def complete(
     options["synced_gpus"] = is_seq2seq and has_shards(model)  # One call in each process, and no position to overrun.
 
     batches: dict[int, list[int]] = {}
-    together = is_seq2seq or _can_batch(model, options, prompts, budgets)
+    together = is_seq2seq or _can_batch(model, options, prompts, budgets, context)
     alone = model.config.model_type == "rwkv"  # Its cached step mixes the rows of a batch.
     for row, prompt in enumerate(prompts):  # Prompts of one length need no padding.
         batches.setdefault(row if alone else 0 if together else len(prompt), []).append(row)
@@ -112,7 +124,7 @@ def _shares(runner: object, prompts: list[list[int]], device: torch.device) -> b
 
 def longest_completion(model: Model, options: Options) -> int:
     """No completion under these options is longer than this."""
-    return _budget(model, options, prompt_length=0)
+    return _budget(model, options, 0, context_length(model))
 
 
 def setting(model: Model, options: Options, name: str) -> Any:
@@ -139,13 +151,13 @@ def _in_step_with_other_processes(model: Any, device: torch.device) -> Iterator[
             yield
 
 
-def _budget(model: Model, options: Options, prompt_length: int) -> int:
+def _budget(model: Model, options: Options, prompt_length: int, context: int | None) -> int:
     asked_for_total = options.get("max_length") is not None and options.get("max_new_tokens") is None
     new_tokens = None if asked_for_total else setting(model, options, "max_new_tokens")
     total = setting(model, options, "max_length") if new_tokens is None else None
     if new_tokens is None and total is None:
         new_tokens = DEFAULT_NEW_TOKENS
-    totals = [limit for limit in (total, context_length(model)) if limit is not None]
+    totals = [limit for limit in (total, context) if limit is not None]
     if totals and prompt_length >= min(totals):
         raise ValueError(
             f"A prompt of {prompt_length} tokens leaves no room to generate within {min(totals)} tokens. Set "
@@ -154,8 +166,10 @@ def _budget(model: Model, options: Options, prompt_length: int) -> int:
     return min(limit for limit in (new_tokens, *(total - prompt_length for total in totals)) if limit is not None)
 
 
-def _can_batch(model: Model, options: Options, prompts: Sequence[list[int]], budgets: list[int]) -> bool:
-    lengths, context = {len(prompt) for prompt in prompts}, context_length(model)
+def _can_batch(
+    model: Model, options: Options, prompts: Sequence[list[int]], budgets: list[int], context: int | None
+) -> bool:
+    lengths = {len(prompt) for prompt in prompts}
     if len(lengths) <= 1:
         return True
     # Finished rows keep advancing, and would run past the last position.

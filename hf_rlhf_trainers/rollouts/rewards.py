@@ -40,6 +40,7 @@ class Rewards:
 
     Attributes:
         names: What each is called in logs and errors.
+        weights: One for each name.
     """
 
     def __init__(
@@ -52,11 +53,7 @@ class Rewards:
         environment_classes: Sequence[type] = (),
         timeout: float | None = None,
     ) -> None:
-        sources, tokenizers = _listed(reward_funcs), _listed(tokenizers)
-        if not sources and not environment_classes:
-            raise ValueError(
-                "Pass reward_funcs: a function f(prompts, completions), a RewardScorer or a reward model's path."
-            )
+        sources, tokenizers = listed(reward_funcs), listed(tokenizers)
         if weights is not None and (len(weights) != len(sources) or not all(map(math.isfinite, weights))):
             raise ValueError(
                 f"reward_weights must be {len(sources)} finite numbers, one for each of reward_funcs; got {weights}."
@@ -65,8 +62,8 @@ class Rewards:
             raise ValueError(
                 f"reward_processing_classes must have {len(sources)} entries, one for each of reward_funcs."
             )
-        self._weights = [*([1.0] * len(sources) if weights is None else weights), *[1.0] * len(environment_classes)]
-        names = [_name(source) for source in (*sources, *environment_classes)]
+        self.weights = [*([1.0] * len(sources) if weights is None else weights), *[1.0] * len(environment_classes)]
+        names = [source_name(source) for source in (*sources, *environment_classes)]
         self.names = [name if names.count(name) == 1 else f"{name}_{number}" for number, name in enumerate(names)]
         self._functions = [_as_function(*each, device) for each in zip_longest(sources, tokenizers)]
         self._caller, self._timeout = caller, timeout
@@ -74,7 +71,7 @@ class Rewards:
 
     def __call__(self, episodes: Sequence[Episode], context: Mapping[str, object]) -> None:
         """Give the episodes their rewards. A function may also take anything in `context` by its name."""
-        if not episodes:
+        if not episodes or not self.names:
             return
         calls = [
             partial(self._results, *each, episodes, context) for each in zip(self.names, self._functions, strict=True)
@@ -83,9 +80,15 @@ class Rewards:
         started = {at: in_background(calls[at]) for at, each in enumerate(self._functions) if is_async(each)}
         results = [started[at].result() if at in started else call() for at, call in enumerate(calls)]
         for episode, rewards in zip(episodes, zip(*results, strict=True), strict=True):
-            weighed = [weight * each for weight, each in zip(self._weights, rewards, strict=True) if each is not None]
+            weighed = [weight * each for weight, each in zip(self.weights, rewards, strict=True) if each is not None]
             episode.rewards, episode.reward = list(rewards), sum(weighed) if weighed else None
         _checked("that reward_weights make of them all", [each.reward for each in episodes], episodes)
+
+    def call(
+        self, name: str, function: Callable[..., object], episodes: Sequence[Episode], context: Mapping[str, object]
+    ) -> object:
+        """What one function returns for the episodes, unchecked."""
+        return self._caller(_bound(name, function, episodes, context), self._timeout)
 
     def _results(
         self, name: str, function: Callable[..., object], episodes: Sequence[Episode], context: Mapping[str, object]
@@ -96,7 +99,7 @@ class Rewards:
         context = {**context, "log_metric": lambda key, value: episodes[0].logged_metrics.append((key, float(value)))}
         context["log_extra"] = lambda column, values: columns.setdefault(column, []).extend(values)
         try:
-            result = self._caller(_bound(name, function, episodes, context), self._timeout)
+            result = self.call(name, function, episodes, context)
         except HungError as error:
             raise RewardError(f"The reward function {name} hung: it gave {error} (reward_timeout).") from None
         for column, values in columns.items():
@@ -183,11 +186,13 @@ def _checked(name: str, result: Any, episodes: Sequence[Episode]) -> list[float 
     return [None if row in absent else reward for row, reward in enumerate(rewards.tolist())]
 
 
-def _listed(value: object) -> list[Any]:
+def listed(value: object) -> list[Any]:
+    """An argument that may be None, one thing or several."""
     return list(value) if isinstance(value, list | tuple) else [] if value is None else [value]
 
 
-def _name(source: object) -> str:
+def source_name(source: object) -> str:
+    """What a function, a model or a model's path is called."""
     source = getattr(source, "name_or_path", "") or source if isinstance(source, nn.Module) else source
     if isinstance(source, str | os.PathLike):
         return os.path.basename(os.path.normpath(source))  # noqa: PTH119
@@ -218,9 +223,9 @@ def _as_scorer(model: Any, tokenizer: PreTrainedTokenizerBase | None, device: to
         )
     if has_shards(model):
         raise ValueError(
-            f"The reward model {_name(model)} is sharded, and each process needs all of it. Pass its name."
+            f"The reward model {source_name(model)} is sharded, and each process needs all of it. Pass its name."
         )
     if (tokenizer := tokenizer or own_tokenizer(model)) is None:
-        raise ValueError(f"The reward model {_name(model)} needs its tokenizer in reward_processing_classes.")
+        raise ValueError(f"The reward model {source_name(model)} needs its tokenizer in reward_processing_classes.")
     is_placed = model.device.type != "cpu" or is_quantized(model) or getattr(model, "hf_device_map", None)
     return RewardScorer(model if is_placed else model.to(device), tokenizer)

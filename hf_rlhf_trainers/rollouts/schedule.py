@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from math import gcd
-from typing import NamedTuple
 
 import numpy as np
 from torch.utils.data import IterableDataset
@@ -11,7 +10,8 @@ from torch.utils.data import IterableDataset
 from ..data.processors.prompt import Prompt
 
 
-class BatchPlan(NamedTuple):
+@dataclass(frozen=True)
+class BatchPlan:
     """One batch of one process, planned before any completion exists.
 
     Attributes:

@@ -12,6 +12,7 @@ from ..data.chat.messages import Message, message
 from ..data.processors.prompt import Prompt
 from ..data.records import Content
 from ..data.tokenizing import Branch
+from ..host import via_host
 from ..kernels.cross_entropy import IGNORE_INDEX
 
 
@@ -217,7 +218,8 @@ class RolloutBatch(TokenBatch):
     """Some of a rollout's episodes. Each field here is like `loss_mask`, and is as the rollout had it.
 
     `old_logprobs` are the `Rollout`'s `logprobs`. `importance_weights` correct for an engine that samples a little
-    otherwise than the trainer's model would. The others have the names of `Rollout` and of `Advantages`.
+    otherwise than the trainer's model would. `old_entropy` is that at sampling, if it was kept. The others have the
+    names of `Rollout` and of `Advantages`.
     """
 
     advantages: Tensor
@@ -228,6 +230,12 @@ class RolloutBatch(TokenBatch):
     returns: Tensor | None
     weights: Tensor | None
     importance_weights: Tensor | None = None
+    old_entropy: Tensor | None = None
+
+    @property
+    def counted(self) -> Tensor:
+        """`loss_mask` without the tokens whose `weights` are 0."""
+        return self.loss_mask if self.weights is None else via_host(lambda weights: weights > 0, self.weights)
 
     def corrected(self, losses: Tensor) -> Tensor:
         """`losses`, like `loss_mask`, times any `importance_weights`."""

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..data.options import check_choice
 from ..forward.readouts.language import TokenOutputs
-from ..host import select, via_host
+from ..host import select
 from ..losses.advantages import differ, group_advantages
 from ..losses.policy import cispo_loss, clipped_policy_loss, kl_estimate, sapo_loss, sequence_log_ratio, update_metrics
 from ..losses.terms import Loss
@@ -35,6 +35,7 @@ class GRPOTrainer(OnlineTrainer):
 
     arguments_class = GRPOArguments
     strict_arguments = True
+    loss_types: tuple[str, ...] = GRPO_LOSSES
     args: GRPOArguments
 
     @property
@@ -64,32 +65,49 @@ class GRPOTrainer(OnlineTrainer):
         return Advantages(advantages.view(-1, 1) * mask, weights=weights, metrics=metrics)
 
     def loss(self, batch: RolloutBatch, policy: TokenOutputs, /) -> Loss:
-        args, logprobs, counts = self.args, policy.logprobs, _counted(batch)
-        old = logprobs.detach() if self.rollout_shape.is_on_policy else batch.old_logprobs
-        log_ratio = logprobs - old
-        if args.importance_sampling_level == "sequence":
-            log_ratio = sequence_log_ratio(log_ratio, policy.loss_mask)
-        loss, is_clipped = self._policy_loss(logprobs, log_ratio, batch.advantages)
-        if args.top_entropy_quantile < 1:
-            entropies = torch.cat(gather_object([select(policy.entropy.detach(), counts).cpu()]))
-            loss = loss * (
-                policy.entropy >= (entropies.quantile(1 - args.top_entropy_quantile) if len(entropies) else 0)
-            )
-        loss = batch.corrected(loss)
+        logprobs, counted = policy.logprobs, batch.counted
+        old = logprobs.detach() if self.is_on_policy else batch.old_logprobs
+        loss, is_clipped = self.policy_loss(batch, logprobs, old)
+        loss = loss * self.high_entropy(batch, policy)
         metrics = {"policy_loss": loss, "clip_fraction": is_clipped, **update_metrics(logprobs, old)}
-        if args.beta:
-            assert batch.reference_logprobs is not None
-            kl = kl_estimate(logprobs, batch.reference_logprobs)
-            metrics["kl_loss"] = kl * (logprobs - old).exp() if args.use_bias_correction_kl else kl
-            loss = loss + args.beta * metrics["kl_loss"]
-        return Loss(self._weights(batch) * loss, {name: select(values, counts) for name, values in metrics.items()})
+        if self.args.beta:
+            metrics["kl_loss"] = self.kl_loss(batch, logprobs, old)
+            loss = loss + self.args.beta * metrics["kl_loss"]
+        return Loss(self._weights(batch) * loss, {name: select(values, counted) for name, values in metrics.items()})
+
+    def policy_loss(self, batch: RolloutBatch, logprobs: Tensor, old_logprobs: Tensor) -> tuple[Tensor, Tensor]:
+        """Each token's loss for its advantage, and whether its ratio was clipped. All are like `loss_mask`."""
+        args, log_ratio, advantages = self.args, logprobs - old_logprobs, batch.advantages
+        if args.importance_sampling_level == "sequence":
+            log_ratio = sequence_log_ratio(log_ratio, batch.loss_mask)
+        if args.loss_type == "cispo":
+            loss, is_clipped = cispo_loss(logprobs, log_ratio, advantages, args.epsilon_high or _CISPO_CAP)
+        elif args.loss_type == "sapo":
+            loss = sapo_loss(log_ratio, advantages, args.sapo_temperature_pos, args.sapo_temperature_neg)
+            is_clipped = torch.zeros_like(batch.loss_mask)
+        else:
+            loss, is_clipped = clipped_policy_loss(log_ratio, advantages, args.epsilon, args.epsilon_high, args.delta)
+        return batch.corrected(loss), is_clipped
+
+    def kl_loss(self, batch: RolloutBatch, logprobs: Tensor, old_logprobs: Tensor) -> Tensor:
+        """Each token's estimate of the KL divergence from the reference, before `beta`."""
+        assert batch.reference_logprobs is not None
+        kl = kl_estimate(logprobs, batch.reference_logprobs)
+        return kl * (logprobs - old_logprobs).exp() if self.args.use_bias_correction_kl else kl
+
+    def high_entropy(self, batch: RolloutBatch, policy: TokenOutputs) -> Tensor:
+        """The tokens within `top_entropy_quantile` of all processes' batches, which alone have a policy loss."""
+        if self.args.top_entropy_quantile == 1:
+            return batch.loss_mask
+        entropies = torch.cat(gather_object([select(policy.entropy.detach(), batch.counted).cpu()]))
+        return policy.entropy >= (entropies.quantile(1 - self.args.top_entropy_quantile) if len(entropies) else 0)
 
     def denominators(self, batch: RolloutBatch, /) -> dict[str, Tensor]:
         has_tokens = batch.target_counts > 0
         if self.args.loss_type == "bnpo":
             return {"batches": has_tokens & (has_tokens.cumsum(0) == 1)}
         is_per_token = self.args.loss_type in _PER_TOKEN and not self._divides_by_generation
-        return {"tokens": _counted(batch).sum(1)} if is_per_token else {"completions": has_tokens}
+        return {"tokens": batch.counted.sum(1)} if is_per_token else {"completions": has_tokens}
 
     def configure_method(self) -> None:
         args = self.args
@@ -98,7 +116,7 @@ class GRPOTrainer(OnlineTrainer):
         check_ranges(args, positive=("generation_batch_size", "steps_per_generation"), not_negative=["beta"])
         check_choice("advantage_estimator", args.advantage_estimator, ESTIMATORS)
         check_choice("scale_rewards", _scaling(args), REWARD_SCALINGS)
-        check_choice("loss_type", args.loss_type, GRPO_LOSSES)
+        check_choice("loss_type", args.loss_type, self.loss_types)
         check_choice("importance_sampling_level", args.importance_sampling_level, RATIO_LEVELS)
         if (size := args.num_generations) < 2:
             raise ValueError(f"A group needs completions to compare, so num_generations={size} is too few.")
@@ -108,22 +126,26 @@ class GRPOTrainer(OnlineTrainer):
             raise ValueError(
                 "bnpo and top_entropy_quantile depend on each batch, which max_tokens_per_forward regroups."
             )
-        _check_generation_size(args)
         super().configure_method()
+
+    def check_rollout_size(self) -> None:
+        args, size, step_size = self.args, _generation_size(self.args), _step_size(self.args)
+        in_steps = args.num_mini_batches * step_size
+        if _size_in_batches(args) not in (0, size) or (args.num_mini_batches > 1 and in_steps != size):
+            raise ValueError("Set only one of generation_batch_size, steps_per_generation and num_mini_batches.")
+        is_misaligned = size % step_size and (step_size % size or args.num_iterations > 1)
+        if (args.generation_batch_size or args.steps_per_generation) and (size % args.num_generations or is_misaligned):
+            raise ValueError(
+                f"generation_batch_size or steps_per_generation gives {size} completions. That must be a multiple of "
+                f"num_generations={args.num_generations}, and of the {step_size} in an optimizer step. With "
+                "num_iterations=1 it may also divide those."
+            )
+        super().check_rollout_size()
 
     @property
     def _divides_by_generation(self) -> bool:
         """Whether a mean over tokens is one over all that were sampled together, as in TRL, and not over a step's."""
         return self.args.num_mini_batches == 1 and _generation_size(self.args) != _step_size(self.args)
-
-    def _policy_loss(self, logprobs: Tensor, log_ratio: Tensor, advantages: Tensor) -> tuple[Tensor, Tensor]:
-        args = self.args
-        if args.loss_type == "cispo":
-            return cispo_loss(logprobs, log_ratio, advantages, args.epsilon_high or _CISPO_CAP)
-        if args.loss_type == "sapo":
-            loss = sapo_loss(log_ratio, advantages, args.sapo_temperature_pos, args.sapo_temperature_neg)
-            return loss, torch.zeros_like(loss)
-        return clipped_policy_loss(log_ratio, advantages, args.epsilon, args.epsilon_high, args.delta)
 
     def _weights(self, batch: RolloutBatch) -> Tensor:
         """What each token's loss is multiplied by, before the step's sum is divided by its denominator."""
@@ -138,10 +160,6 @@ class GRPOTrainer(OnlineTrainer):
         )
 
 
-def _counted(batch: RolloutBatch) -> Tensor:
-    return batch.loss_mask if batch.weights is None else via_host(lambda weights: weights > 0, batch.weights)
-
-
 def _step_size(args: GRPOArguments) -> int:
     return args.per_device_train_batch_size * args.world_size * args.gradient_accumulation_steps
 
@@ -154,21 +172,6 @@ def _size_in_batches(args: GRPOArguments) -> int:
 def _generation_size(args: GRPOArguments) -> int:
     """The completions that count as sampled together. A step that holds several such sets is still one rollout."""
     return args.generation_batch_size or _size_in_batches(args) or args.num_mini_batches * _step_size(args)
-
-
-def _check_generation_size(args: GRPOArguments) -> None:
-    size, step_size = _generation_size(args), _step_size(args)
-    if args.generation_batch_size is args.steps_per_generation is None:
-        return
-    in_steps = args.num_mini_batches * step_size
-    if _size_in_batches(args) not in (0, size) or (args.num_mini_batches > 1 and in_steps != size):
-        raise ValueError("Set only one of generation_batch_size, steps_per_generation and num_mini_batches.")
-    if size % args.num_generations or (size % step_size and (step_size % size or args.num_iterations > 1)):
-        raise ValueError(
-            f"generation_batch_size or steps_per_generation gives {size} completions. That must be a multiple of "
-            f"num_generations={args.num_generations}, and of the {step_size} in an optimizer step. With "
-            "num_iterations=1 it may also divide those."
-        )
 
 
 def _scaling(args: GRPOArguments) -> str:

@@ -8,6 +8,7 @@ from itertools import islice, repeat
 from typing import Any
 
 import torch
+from accelerate.utils import gather_object
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from torch.optim import Optimizer
@@ -21,21 +22,23 @@ from ..data.chat.messages import message
 from ..data.chat.rendering import ChatRenderer
 from ..data.chat.replies import ReplyReader
 from ..data.fields import Row
+from ..data.processors.prompt import Prompt, PromptProcessor
 from ..forward.hooks import overriding
 from ..forward.readouts.language import LogProbs, TokenOutputs
+from ..forward.runner import ModelRunner
 from ..introspection import is_encoder_decoder, is_peft_model, unwrap_head
 from ..kernels.cross_entropy import IGNORE_INDEX
-from ..metrics.records import EvalRecord
+from ..metrics.records import EvalRecord, mean_loss
 from ..models.loading import VALUE_HEAD_CLASSES
 from ..models.options import AdapterConfig
-from ..rollouts.actor import Actor
+from ..rollouts.actor import Actor, Seeds
 from ..rollouts.background import Caller
 from ..rollouts.buffer import episode_rewards, outputs_where_advantaged, read_episodes, select_episodes
 from ..rollouts.engines.base import RolloutEngine
 from ..rollouts.rewards import Rewards
 from ..rollouts.schedule import BatchPlan, SizedSchedule
 from ..rollouts.tools import EnvironmentFactory, Tool, Toolbox
-from ..rollouts.types import Advantages, Rollout, RolloutBatch, RolloutShape, Trajectory
+from ..rollouts.types import Advantages, Episode, Rollout, RolloutBatch, RolloutRequest, RolloutShape, Trajectory
 from .arguments import OnlineArguments
 from .base import BaseTrainer, Inputs, StepResult
 from .components.checkpointer import CheckpointPart
@@ -72,6 +75,7 @@ class OnlineTrainer(BaseTrainer[RolloutBatch, TokenOutputs]):
         rollout_engine: What samples. By default the model itself, or vLLM with `use_vllm`.
 
     Attributes:
+        needs_rewards: If False, the method needs no `reward_funcs` and no `advantages`, and evaluates its own `loss`.
         needs_values: Whether the policy gets a value head, and rollouts get `values`.
         rollout_shape: By default a rollout has one completion for each prompt, holds one step, and is trained on once.
         skips_equal_groups: Whether equal rewards give a group advantages of 0, and those leave an episode without a
@@ -81,7 +85,8 @@ class OnlineTrainer(BaseTrainer[RolloutBatch, TokenOutputs]):
     arguments_class = OnlineArguments
     supported_options = ()
     pipeline_class = PromptPipeline
-    needs_values, skips_equal_groups, rollout_shape = False, False, RolloutShape()
+    rewards_class, rollout_manager_class = Rewards, RolloutManager
+    needs_rewards, needs_values, skips_equal_groups, rollout_shape = True, False, False, RolloutShape()
 
     args: OnlineArguments
     data_pipeline: PromptPipeline
@@ -139,7 +144,13 @@ class OnlineTrainer(BaseTrainer[RolloutBatch, TokenOutputs]):
 
     def advantages(self, rollout: Rollout) -> Tensor | Advantages:
         """How much better than expected each chosen token was, like `rollout.loss_mask`. It runs once a rollout."""
-        raise NotImplementedError(f"{type(self).__name__} needs an advantages(rollout) that returns a tensor.")
+        if self.needs_rewards:
+            raise NotImplementedError(f"{type(self).__name__} needs an advantages(rollout) that returns a tensor.")
+        return torch.zeros_like(rollout.logprobs)
+
+    def play(self, actor: Actor, prompts: Sequence[Prompt], seeds: Seeds) -> list[Episode]:
+        """One episode for each of this process's prompts. Every process must call the `actor`, if only with none."""
+        return actor(prompts, seeds)
 
     def values(self, batch: RolloutBatch, policy: TokenOutputs) -> Tensor:
         """Inside a `loss` that `needs_values`: the critic's values now, with a gradient, like `policy.logprobs`."""
@@ -163,6 +174,11 @@ class OnlineTrainer(BaseTrainer[RolloutBatch, TokenOutputs]):
     def model_kind(self) -> ModelKind:
         return PolicyKind(VALUE_HEAD_CLASSES if self.needs_values else None)
 
+    @property
+    def is_on_policy(self) -> bool:
+        """Whether every update is of the very policy that sampled, so that its probability ratios are 1."""
+        return self.rollout_shape.is_on_policy
+
     def configure_method(self) -> None:
         args, shape = self.args, self.rollout_shape
         vars(self).setdefault("num_generations", shape.group_size)  # A `rollout_func` for TRL may read it.
@@ -181,6 +197,11 @@ class OnlineTrainer(BaseTrainer[RolloutBatch, TokenOutputs]):
             name = type(self).__name__
             raise ValueError(f"{name} takes no auto_find_batch_size, which would leave a rollout with parts of groups.")
         check_ranges(shape, positive=("group_size", "mini_batches", "epochs"))
+        self.check_rollout_size()
+
+    def check_rollout_size(self) -> None:
+        """Raise unless a rollout holds whole groups."""
+        args, shape = self.args, self.rollout_shape
         step_size = args.per_device_train_batch_size * args.gradient_accumulation_steps * args.world_size
         if step_size * shape.mini_batches % shape.group_size:
             raise ValueError(
@@ -195,7 +216,7 @@ class OnlineTrainer(BaseTrainer[RolloutBatch, TokenOutputs]):
             warn = partial(self.warning_once, in_any_process=True)
             self._toolbox = Toolbox(self._tools, self._environment_factory, caller, *limits, warn)
         self.data_pipeline.needs_prompt = self._environment_factory is None
-        rewards = Rewards(
+        rewards = self.rewards_class(
             self._reward_funcs,
             args.reward_weights,
             args.device,
@@ -204,8 +225,12 @@ class OnlineTrainer(BaseTrainer[RolloutBatch, TokenOutputs]):
             environment_classes=() if self._toolbox is None else self._toolbox.rewarding_classes,
             timeout=args.reward_timeout,
         )
+        if self.needs_rewards and not rewards.names:
+            raise ValueError(
+                "Pass reward_funcs: a function f(prompts, completions), a RewardScorer or a reward model's path."
+            )
         state = (self.method_state, self.load_method_state)
-        self.rollout_manager = RolloutManager(args, rewards, *state, self.warning_once)
+        self.rollout_manager = self.rollout_manager_class(args, rewards, *state, self.warning_once)
         self.load_method_state({})
         if self.needs_values:
             self.critic = Critic(self._value_model, self.args, self.parallel, self.warning_once)
@@ -216,7 +241,7 @@ class OnlineTrainer(BaseTrainer[RolloutBatch, TokenOutputs]):
         args, model = self.args, self.model
         if (tokenizer := self.data_pipeline.tokenizer_for(model)) is None:
             raise ValueError(
-                "Rewards are given for text, so the trainer needs a tokenizer. Pass it as processing_class."
+                "Completions are read as text, so the trainer needs a tokenizer. Pass it as processing_class."
             )
         if self._toolbox is not None and is_encoder_decoder(model):
             raise ValueError("Tools and environments need a decoder-only model.")
@@ -268,19 +293,36 @@ class OnlineTrainer(BaseTrainer[RolloutBatch, TokenOutputs]):
     ) -> tuple[list[Inputs], Tensor | int | None]:
         """The batches of one optimizer step, and their first denominator. The rollout is made first if it is due."""
         manager, encoder_decoder, batches = self.rollout_manager, is_encoder_decoder(self.model), []
-        plans, group_size = list(islice(epoch_iterator, num_batches)), self.rollout_shape.group_size
+        plans = list(islice(epoch_iterator, num_batches))
         self.throughput.start()
         self.restore_random_state()  # Reward functions may draw from it.
         for plan in plans:
             if plan.starts_rollout:
-                sampler = self._new_sampler(self.model_wrapped, self.critic)
-                with self.compute_loss_context_manager(), overriding(self, _sampler=sampler):
-                    episodes = manager.sample(plan.prompts, group_size, self.state, sampler, self.skips_equal_groups)
-                manager.store(episodes, self.state.global_step, encoder_decoder, self.loss_columns, self.advantages)
+                self.roll_out(plan)
             examples = {} if self.token_budget is None else {EXAMPLES: Carried(plan.episodes)}
             batches.append(manager.batch(plan, encoder_decoder) | examples)
         self.metric_tracker.add({name: torch.tensor(value) for name, value in manager.metrics.items()})
         return super().get_batch_samples(iter(batches), len(batches), device)
+
+    def roll_out(self, plan: BatchPlan) -> list[Episode]:
+        """Make the rollout that `plan` starts the pending one, and return all processes' episodes."""
+        manager, group_size = self.rollout_manager, self.rollout_shape.group_size
+        sampler = self._new_sampler(self.model_wrapped, self.critic)
+        with self.compute_loss_context_manager(), overriding(self, _sampler=sampler):
+            episodes = manager.sample(plan.prompts, group_size, self.state, sampler, self.skips_equal_groups)
+        if self.needs_rewards:
+            manager.watch_signal(episodes, group_size)
+        manager.store(episodes, self.state.global_step, *self._tabulate(episodes))
+        return episodes
+
+    def request_settings(self) -> RolloutRequest:
+        """What every request of a rollout is like."""
+        return request_settings(self.args, self.model, self._processor().records.tokenizer)
+
+    def default_engine(self, runner: ModelRunner, reader: ReplyReader, settings: RolloutRequest) -> RolloutEngine:
+        """What samples a rollout or an evaluation if there is no `rollout_engine`."""
+        size = self.get_total_train_batch_size(self.args) * self.rollout_shape.mini_batches // self.args.world_size
+        return built_in_engine(self.args, runner, reader, self.accelerator, settings, size)
 
     def train(self, *args: Any, **kwargs: Any) -> TrainOutput:
         """Train as `BaseTrainer` does. If checkpoints are uploaded, the file of completions is hidden meanwhile."""
@@ -316,8 +358,23 @@ class OnlineTrainer(BaseTrainer[RolloutBatch, TokenOutputs]):
     def evaluate_batch(
         self, model: nn.Module, inputs: Inputs, loss_only: bool, ignore_keys: list[str] | None = None
     ) -> StepResult:
-        """Return minus the batch's mean reward, its completions [rows, length] filled with -100, and their rewards."""
-        prompts, done = inputs["prompts"], len(self.eval_records.records)
+        """Return the batch's loss, its completions [rows, length] filled with -100, and their rewards.
+
+        The loss is minus the mean reward, if the trainer `needs_rewards`.
+        """
+        episodes = self.evaluation_episodes(model, inputs["prompts"])
+        if self.needs_rewards:
+            loss = -episode_rewards(episodes).float().to(self.args.device).nanmean()
+        else:
+            loss = super().evaluate_batch(model, self.evaluation_inputs(episodes)[0], loss_only=True)[0]
+        if loss_only:
+            return loss, None, None
+        ids = pad_sequence([torch.tensor(each.trajectory.token_ids) for each in episodes], True, IGNORE_INDEX)
+        return loss, ids.to(self.args.device), episode_rewards(episodes).float().to(self.args.device)
+
+    def evaluation_episodes(self, model: nn.Module, prompts: Sequence[Prompt]) -> list[Episode]:
+        """A rewarded episode for each of this process's prompts in an evaluated batch. They enter `eval_records`."""
+        done = len(self.eval_records.records)
         if self._sampler is None or not done:
             self._sampler = self._new_sampler(model, None)
             self._sampler.sync()
@@ -328,26 +385,35 @@ class OnlineTrainer(BaseTrainer[RolloutBatch, TokenOutputs]):
             episodes = sampler.repeating_if_stale(lambda: sampler.measure(sampler.play(prompts, seeds)))
         self.rollout_manager.reward(episodes, sampler, self.state)
         self.eval_records.add(episode=episodes)
-        rewards = episode_rewards(episodes).float().to(self.args.device)
-        ids = pad_sequence([torch.tensor(each.trajectory.token_ids) for each in episodes], True, IGNORE_INDEX)
-        return (-rewards.nanmean(), None, None) if loss_only else (-rewards.nanmean(), ids.to(rewards.device), rewards)
+        return episodes
+
+    def evaluation_inputs(self, episodes: list[Episode]) -> tuple[Inputs, dict[str, float]]:
+        """These episodes as a batch for `compute_loss`, and the metrics of their rollout with all other processes'."""
+        tensors, metrics = self._tabulate(gather_object(episodes))
+        own = [self.args.process_index * len(episodes) + row for row in range(len(episodes))]
+        return self.prepare_inputs(select_episodes(tensors, own, is_encoder_decoder(self.model))), metrics
 
     def summarize(self, records: list[EvalRecord]) -> dict[str, float | None]:
         metrics = self.rollout_manager.report.metrics([record["episode"] for record in records])
-        return {"loss": -metrics.get("reward", math.nan), **metrics}
+        return {"loss": -metrics.get("reward", math.nan) if self.needs_rewards else mean_loss(records), **metrics}
 
     def prediction_row(self, record: EvalRecord) -> Mapping[str, object]:
         return self.rollout_manager.report.describe(record["episode"])
 
+    def _tabulate(self, episodes: list[Episode]) -> tuple[dict[str, Tensor], dict[str, float]]:
+        encoder_decoder = is_encoder_decoder(self.model)
+        return self.rollout_manager.tabulate(episodes, encoder_decoder, self.loss_columns, self.advantages)
+
+    def _processor(self) -> PromptProcessor:
+        return self.data_pipeline.processor(self.model, "train", is_file=False)
+
     def _new_sampler(self, model: nn.Module, critic: Critic | None) -> EpisodeSampler:
         args, runner = self.args, self.runner_for(model)
         runner.announce()
-        processor = self.data_pipeline.processor(self.model, "train", is_file=False)
-        tokenizer, rollout_func = processor.records.tokenizer, self._rollout_func
-        reader, settings = ReplyReader(tokenizer), request_settings(args, self.model, tokenizer)
-        size = self.get_total_train_batch_size(args) * self.rollout_shape.mini_batches // args.world_size
+        processor, settings, rollout_func = self._processor(), self.request_settings(), self._rollout_func
+        reader = ReplyReader(processor.records.tokenizer)
         actor = Actor(
-            self.rollout_engine or built_in_engine(args, runner, reader, self.accelerator, settings, size),
+            self.rollout_engine or self.default_engine(runner, reader, settings),
             self.model,
             args.device,
             processor,
@@ -358,7 +424,7 @@ class OnlineTrainer(BaseTrainer[RolloutBatch, TokenOutputs]):
             max_tool_turns=args.max_tool_calling_iterations,
             rollout_func=None if rollout_func is None else lambda prompts: rollout_func(prompts, self),
         )
-        return EpisodeSampler(actor, runner, self.reference, critic, args, self.rollout_shape.is_on_policy)
+        return EpisodeSampler(actor, self.play, runner, self.reference, critic, args, self.is_on_policy)
 
 
 class _EndlessPrompts(IterableDataset):

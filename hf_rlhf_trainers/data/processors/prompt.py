@@ -13,7 +13,7 @@ from ..fields import Row
 from ..formats import PROMPT_COLUMNS, RESPONSE_COLUMNS, before_last_answer, in_a_format, read_record
 from ..ranking import unpadded
 from ..records import Content, Record
-from ..tokenizing import Draft, Written
+from ..tokenizing import Branch, Draft, Written
 from ..truncation import keep_end, keep_start
 from ..unused import CONTEXT_COLUMNS, is_left_out, unused_warnings
 from .base import Encoded, Limits, RowProcessor, joined_warnings
@@ -30,12 +30,14 @@ class Prompt:
         content: The whole prompt as the dataset has it: text, or messages.
         columns: The row's other fields.
         template_options: The keywords that the chat template got for it.
+        branches: The row with its own answers, if an episode is to train on those in place of a sample.
     """
 
     ids: list[int]
     content: Content
     columns: Row
     template_options: Row = field(default_factory=dict)
+    branches: Sequence[Branch] = ()
 
 
 class PromptProcessor(RowProcessor):
@@ -115,7 +117,9 @@ def _without_responses(record: Record, question: str = "") -> Record:
 
 def collate_prompts(rows: Sequence[Row]) -> dict[str, list[Prompt]]:
     """Encoded rows as a batch. Nothing is padded, since prompts are sampled for in batches of their own."""
-    parts = (
-        (list(row["input_ids"]), copy.deepcopy(row["content"]), row["columns"], row["template_options"]) for row in rows
-    )
-    return {"prompts": [Prompt(*each) for each in parts]}
+    return {"prompts": list(map(_prompt, rows))}
+
+
+def _prompt(row: Row) -> Prompt:
+    ids, content = list(row["input_ids"]), copy.deepcopy(row["content"])
+    return Prompt(ids, content, row["columns"], row["template_options"], row.get("branches", ()))

@@ -35,6 +35,8 @@ def check_sampling(args: OnlineArguments, has_engine: bool) -> None:
     if args.max_completion_length is None:
         raise ValueError("max_completion_length must be a number, so that prompts can be cut to leave room.")
     check_ranges(args, positive=("per_device_rollout_batch_size", "max_completion_length", "temperature"))
+    if unknown := [name for name in keywords(args, "generation_kwargs") if name not in (*_FILTERS, "stop")]:
+        raise ValueError(f"generation_kwargs takes only {', '.join(_FILTERS)}; got {unknown[0]}.")
     filters = _filters(args)
     check_ranges(filters, positive=("top_p", "repetition_penalty"), not_negative=["top_k"], shares=("top_p", "min_p"))
     if not all(isinstance(each, str) and each for each in filters.stop_strings):
@@ -106,9 +108,7 @@ def vllm_engine(
 def _filters(args: OnlineArguments) -> SimpleNamespace:
     given = keywords(args, "generation_kwargs")
     given |= {"stop_strings": given.pop("stop")} if "stop" in given else {}  # vLLM's name for them.
-    if unknown := [name for name in given if name not in _FILTERS]:
-        raise ValueError(f"generation_kwargs takes only {', '.join(_FILTERS)}; got {unknown[0]}.")
-    filters = SimpleNamespace(**{name: getattr(args, name) for name in _FILTERS} | given)
+    filters = SimpleNamespace(**{name: given.get(name, getattr(args, name)) for name in _FILTERS})
     filters.top_k = 0 if filters.top_k in (None, -1) else filters.top_k
     filters.min_p = filters.min_p or 0.0
     strings = filters.stop_strings or ()

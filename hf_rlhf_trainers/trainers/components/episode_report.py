@@ -70,7 +70,7 @@ class EpisodeReport:
         row: dict[str, object] = {"prompt": episode.prompt.content, "predict": episode.text}
         row |= {"reasoning": episode.reasoning} if episode.reasoning else {}
         row |= {"messages": as_json(episode.turns.messages)} if episode.turns is not None else {}
-        row["reward"] = episode.reward
+        row |= {"reward": episode.reward} if self._names else {}
         row |= {"rewards": dict(zip(self._names, episode.rewards, strict=True))} if len(self._names) > 1 else {}
         row |= {"kl": episode.kl} if "reference_log_probs" in episode.measures else {}
         return row | ({"extra": as_json(episode.logged_columns)} if episode.logged_columns else {})

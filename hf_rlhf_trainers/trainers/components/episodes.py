@@ -44,12 +44,13 @@ class StaleEngineError(EngineError):
 
 @dataclass
 class EpisodeSampler:
-    """Plays with the `actor`, and measures with the policy's `runner`, the `reference` and the `critic`.
+    """Has the `player` use the `actor`, and measures with the policy's `runner`, the `reference` and the `critic`.
 
     All processes call each method together, also those that have no episode to measure.
     """
 
     actor: Actor
+    player: Callable[[Actor, Sequence[Prompt], Seeds], list[Episode]]
     runner: ModelRunner
     reference: Reference | None
     critic: Critic | None
@@ -71,7 +72,7 @@ class EpisodeSampler:
         """One episode for each prompt, still without its reward and with only the engine's numbers."""
         self._seed, self._turns = seeds[0], 0
         with torch.no_grad(), in_eval_mode(self.runner.model):
-            return self.actor(prompts, seeds)
+            return self.player(self.actor, prompts, seeds)
 
     def sample(self, contexts: Sequence[Sequence[int]], max_new_tokens: int | None) -> list[Trajectory]:
         """For a `rollout_func` that is playing: one turn for each context."""

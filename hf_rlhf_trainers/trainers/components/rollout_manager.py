@@ -49,6 +49,7 @@ class RolloutManager(CheckpointPart):
     Attributes:
         tensors: The pending rollout's, or nothing.
         metrics: What is logged of it.
+        rewards: Scores episodes.
         report: Turns episodes into metrics, lines of a file and tables.
     """
 
@@ -60,7 +61,7 @@ class RolloutManager(CheckpointPart):
         set_state: Callable[[Mapping[str, Any]], None],
         warn: Callable[[str], None],
     ) -> None:
-        self.args, self._rewards, self._get_state, self._set_state = args, rewards, get_state, set_state
+        self.args, self.rewards, self._get_state, self._set_state = args, rewards, get_state, set_state
         self._warn, self._rollouts_without_signal, self.report = warn, 0, EpisodeReport(rewards.names)
         self._first_gap: float | None = None
         self.tensors: dict[str, Tensor] = {}
@@ -100,7 +101,6 @@ class RolloutManager(CheckpointPart):
         """
         sampler.sync()
         episodes = sampler.repeating_if_stale(lambda: self._sample(prompts, group_size, state, sampler, skips_equal))
-        self._watch_signal(episode_rewards(episodes).view(-1, group_size if group_size > 1 else len(episodes)))
         if (gap := mean_logprob_gap(episodes)) is not None:
             self._first_gap = gap if self._first_gap is None else self._first_gap
             if gap > _GAP_GROWTH * max(self._first_gap, 1e-3):
@@ -112,13 +112,9 @@ class RolloutManager(CheckpointPart):
     def _sample(
         self, prompts: list[Prompt], group_size: int, state: TrainerState, sampler: EpisodeSampler, skips_equal: bool
     ) -> list[Episode]:
-        args = self.args
-        # Neighbours in length are padded little, and the stride gives each process its share of the long ones.
-        order = sorted(range(len(prompts)), key=lambda index: len(prompts[index].ids))
-        groups = torch.tensor(order).view(-1, gcd(group_size, -(-len(order) // args.world_size)))
-        own = groups[args.process_index :: args.world_size].flatten().tolist()
-        played = own or order[:1]  # A sharded model needs every process in every pass.
-        seeds = [[args.seed, state.global_step, index] for index in played]
+        own = self.share(prompts, group_size)
+        played = own or [0]  # A sharded model needs every process in every pass.
+        seeds = [[self.args.seed, state.global_step, index] for index in played]
         episodes = sampler.play([prompts[index] for index in played], seeds)[: len(own)]
         sampler.engine.sleep()
         self.reward(episodes, sampler, state)
@@ -129,12 +125,21 @@ class RolloutManager(CheckpointPart):
         sampler.measure(needed or episodes[:1])  # One is enough to see whether the engine is stale.
         return _in_order(own, episodes)
 
+    def share(self, prompts: list[Prompt], group_size: int) -> list[int]:
+        """The indices of the episodes that this process samples, in that order."""
+        # Neighbours in length are padded little, and the stride gives each process its share of the long ones.
+        order = sorted(range(len(prompts)), key=lambda index: len(prompts[index].ids))
+        groups = torch.tensor(order).view(-1, gcd(group_size, -(-len(order) // self.args.world_size)))
+        return groups[self.args.process_index :: self.args.world_size].flatten().tolist()
+
     def reward(self, episodes: list[Episode], sampler: EpisodeSampler, state: TrainerState) -> None:
         """Give their rewards to the episodes that the `sampler` has just played."""
         environments = {"environments": sampler.actor.environments} if sampler.actor.environments else {}
-        self._rewards(episodes, {"trainer_state": state, **environments})
+        self.rewards(episodes, {"trainer_state": state, **environments})
 
-    def _watch_signal(self, rewards: Tensor) -> None:
+    def watch_signal(self, episodes: list[Episode], group_size: int) -> None:
+        """Warn if rewards are missing from this rollout, or have taught nothing for long."""
+        rewards = episode_rewards(episodes).view(-1, group_size if group_size > 1 else len(episodes))
         if rewards.isnan().any():
             self._warn("Every reward function gave None for some completions. Nothing is learnt from those.")
         self._rollouts_without_signal = (
@@ -147,15 +152,14 @@ class RolloutManager(CheckpointPart):
                 "may be cut at max_completion_length, or a reward function may not find the answer."
             )
 
-    def store(
+    def tabulate(
         self,
         episodes: list[Episode],
-        step: int,
         encoder_decoder: bool,
         columns: Sequence[str],
         estimate: Callable[[Rollout], Tensor | Advantages],
-    ) -> None:
-        """Make these episodes the pending rollout, with the advantages that `estimate` gives."""
+    ) -> tuple[dict[str, Tensor], dict[str, float]]:
+        """The episodes as the tensors that batches are cut from, with `estimate`'s advantages; and their metrics."""
         args, tokens = self.args, episode_tokens(episodes, encoder_decoder)
         advantages = estimate(rollout := make_rollout(episodes, tokens.loss_mask, columns))
         advantages = advantages if isinstance(advantages, Advantages) else Advantages(advantages)
@@ -165,11 +169,14 @@ class RolloutManager(CheckpointPart):
             log_ratio = rollout.logprobs - rollout.sampler_logprobs
             weights = importance_weights(log_ratio, args.vllm_importance_sampling_mode, *bounds)
             metrics["sampling/importance_weight"] = weights[rollout.loss_mask].mean().item()
-        self.tensors = rollout_tensors(tokens, rollout, advantages, weights)
-        self.metrics = {**self.report.metrics(episodes), **metrics}
-        if args.process_index == 0:
-            means = self.tensors["advantages"].sum(1) / rollout.loss_mask.sum(1)
-            self.report.keep(step, episodes, means.tolist(), args)
+        return rollout_tensors(tokens, rollout, advantages, weights), self.report.metrics(episodes) | metrics
+
+    def store(self, episodes: list[Episode], step: int, tensors: dict[str, Tensor], metrics: dict[str, float]) -> None:
+        """Make these episodes the pending rollout, given what `tabulate` makes of them."""
+        self.tensors, self.metrics = tensors, metrics
+        if self.args.process_index == 0:
+            means = tensors["advantages"].sum(1) / torch.tensor([each.length for each in episodes])
+            self.report.keep(step, episodes, means.tolist(), self.args)
 
     def batch(self, plan: BatchPlan, encoder_decoder: bool) -> dict[str, Tensor]:
         """The batch of the pending rollout that `plan` names."""
