@@ -33,7 +33,7 @@ def chunked_scores(
     calls = -(-max(len(targets), sized_for, 1) // sizes_for(hidden).chunk_tokens)
     # Backward forms each chunk's logits again, unless that would save no memory.
     run = partial(checkpoint, score, use_reentrant=False) if calls > 1 and torch.is_grad_enabled() else score
-    with _without_autocast_cache():
+    with without_autocast_cache():
         chunks = [run(*chunk) for chunk in zip(hidden.tensor_split(calls), targets.tensor_split(calls), strict=True)]
     likelihood, *rest = (torch.cat(parts) for parts in zip(*chunks, strict=True))
     if counts is not None:
@@ -42,7 +42,7 @@ def chunked_scores(
 
 
 @contextmanager
-def _without_autocast_cache() -> Iterator[None]:
+def without_autocast_cache() -> Iterator[None]:
     """If chunks shared one half-precision copy of an fp32 weight, their gradients would add up in half precision."""
     was_enabled = torch.is_autocast_cache_enabled()
     torch.set_autocast_cache_enabled(False)

@@ -113,7 +113,7 @@ def update_statistics_(
     places, is_here = _places(targets, logits)
     picked += _transformed(softmax, logits.gather(1, places)).where(is_here, 0)
     old_peak, old_mass, old_moment, *old_more = (each.clone() for each in (peak, mass, moment, *more))
-    for block in _row_blocks(logits, targets[:, None], peak, mass, moment, total, *more):
+    for block in row_blocks(logits, targets[:, None], peak, mass, moment, total, *more):
         _reduce_rows_(softmax, exponentiate, *block)
     shift = old_peak - peak
     decay = shift.exp()
@@ -128,7 +128,7 @@ def write_gradient_(softmax: Softmax, coefficients: Tensor, logits: Tensor, targ
     """Write the gradient of a tile of `logits` [n, columns] to `out`, which may be `logits` itself."""
     peak, base, slope, at_target, everywhere = coefficients.split(1, dim=1)
     places, is_here = _places(targets, logits)
-    for block in _row_blocks(logits, out, peak, base, slope, places, at_target.where(is_here, 0), everywhere):
+    for block in row_blocks(logits, out, peak, base, slope, places, at_target.where(is_here, 0), everywhere):
         _differentiate_rows_(softmax, *block)
 
 
@@ -143,7 +143,7 @@ def exponentials_to_gradient_(
         tile += everywhere
 
 
-def _row_blocks(logits: Tensor, *others: Tensor) -> Iterator[tuple[Tensor, ...]]:
+def row_blocks(logits: Tensor, *others: Tensor) -> Iterator[tuple[Tensor, ...]]:
     """The tensors in blocks of rows. On a CPU, each of several passes over a block then finds it in the cache."""
     rows = _LOGITS_PER_CORE * torch.get_num_threads() // logits.shape[1] if logits.is_cpu else len(logits)
     return zip(*(each.split(max(rows, 1)) for each in (logits, *others)), strict=True)

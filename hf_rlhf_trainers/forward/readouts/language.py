@@ -1,9 +1,9 @@
 """What is read from a language model's vocabulary projection, which runs only where a label is."""
 
 import math
+from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any, Self
 
 import torch
@@ -144,19 +144,16 @@ class _LanguageReadout(Readout[Result]):
         return PaddedPass(call, batch, inputs)
 
 
-@dataclass(frozen=True)
-class LogProbs(_LanguageReadout[TokenOutputs]):
-    """Reads the log-probability of each labelled token.
+class LabelReadout(_LanguageReadout[Result]):
+    """Reads something for each of a batch's n labelled tokens, from what the head would be given there."""
 
-    Attributes:
-        temperature: What the logits are divided by.
-        entropy_gradient: If False, the entropy counts as a constant, which is cheaper.
-        statistics: Whether to read `is_top1`, `mean_logits` and `log_sum_sq_probs` too.
-    """
+    @abstractmethod
+    def scores(self, hidden: Tensor, head: Head, targets: Tensor, rule: LogitRule, sized_for: int) -> Tensor:
+        """What takes the place of the head's output. The arguments are those of `token_scores`."""
 
-    temperature: float = 1.0
-    entropy_gradient: bool = False
-    statistics: bool = False
+    @abstractmethod
+    def result(self, batch: TokenBatch, scores: Tensor, states: Tensor) -> Result:
+        """The result, from those `scores` and the final `states` [n, width]."""
 
     def sample(self, model: Model, batch: TokenBatch) -> TokenBatch:
         decoder = {"decoder_input_ids": decoder_inputs(model, batch.labels)[:, :-1]} if batch.encoder_decoder else {}
@@ -166,7 +163,7 @@ class LogProbs(_LanguageReadout[TokenOutputs]):
         if "shift_labels" in batch.inputs:
             raise ValueError("A loss on log-probabilities reads `labels`, so leave `shift_labels` out of the batch.")
 
-    def from_tokens(self, packed: PackedPass | PaddedPass, batch: TokenBatch) -> TokenOutputs:
+    def from_tokens(self, packed: PackedPass | PaddedPass, batch: TokenBatch) -> Result:
         model, places = packed.call.model, select(packed.tokens.token_index, batch.has_target)
         head, token_ids = _projection(model), select(batch.targets, batch.has_target)
         tiling, rule = _Tiling(packed.call, len(places), batch.device), packed.call.logits or LogitRule()
@@ -175,16 +172,16 @@ class LogProbs(_LanguageReadout[TokenOutputs]):
             return states.squeeze(0).index_select(0, places.to(states.device))
 
         def score(states: Tensor) -> Tensor:
-            return self._scores(labelled(states), tiling.head, token_ids, rule=rule, sized_for=tiling.sized_for)
+            return self.scores(labelled(states), tiling.head, token_ids, rule, tiling.sized_for)
 
         def read(scores: Tensor, _output: ModelOutput) -> dict[str, Tensor]:
             return {"scores": scores, "states": labelled(packed.distinct(read_states()))}
 
         with last_hidden_state(unwrap_peft(model)) as read_states:
             output = packed.run(HeadPatch(head, score, read))
-        return _token_outputs(batch, output["scores"], token_ids, output["states"])
+        return self.result(batch, output["scores"], output["states"])
 
-    def from_padded(self, call: ModelCall, batch: TokenBatch) -> TokenOutputs:
+    def from_padded(self, call: ModelCall, batch: TokenBatch) -> Result:
         if (tiled := self._tiled_pass(call, batch, moves_padding=True)) is not None:
             return self.from_tokens(tiled, batch)
         inputs, places, token_ids = (
@@ -200,26 +197,46 @@ class LogProbs(_LanguageReadout[TokenOutputs]):
             logits = call.forward(**inputs, return_dict=True).logits
         # Prompt tuning puts its own tokens in front.
         logits, states = (select(each[:, -places.shape[1] :], places) for each in (logits, read_states()))
-        return _token_outputs(batch, self._scores(logits, torch.clone, token_ids), token_ids, states)
+        return self.result(batch, self.scores(logits, torch.clone, token_ids, LogitRule(), 0), states)
+
+
+@dataclass(frozen=True)
+class LogProbs(LabelReadout[TokenOutputs]):
+    """Reads the log-probability of each labelled token.
+
+    Attributes:
+        temperature: What the logits are divided by.
+        entropy_gradient: If False, the entropy counts as a constant, which is cheaper.
+        statistics: Whether to read `is_top1`, `mean_logits` and `log_sum_sq_probs` too.
+    """
+
+    temperature: float = 1.0
+    entropy_gradient: bool = False
+    statistics: bool = False
+
+    def scores(self, hidden: Tensor, head: Head, targets: Tensor, rule: LogitRule, sized_for: int) -> Tensor:
+        return token_scores(
+            hidden,
+            head,
+            targets,
+            rule=rule,
+            temperature=self.temperature,
+            entropy_gradient=self.entropy_gradient,
+            statistics=self.statistics,
+            sized_for=sized_for,
+        )
+
+    def result(self, batch: TokenBatch, scores: Tensor, states: Tensor) -> TokenOutputs:
+        logprobs, entropy, *statistics = spread(scores.to(batch.device), batch.loss_mask)
+        token_ids = select(batch.targets, batch.has_target)
+        return TokenOutputs(batch.loss_mask, logprobs, entropy, token_ids, states, *map(Tensor.detach, statistics))
 
     def in_parts(
         self, batch: TokenBatch, parts: Sequence[Part], run: Callable[[TokenBatch, Self], TokenOutputs]
     ) -> TokenOutputs:
-        outputs, counts = [run(part.batch, self) for part in parts], on_host(batch.target_counts).tolist()
-        tokens = cut(range(sum(counts)), counts)
-        places = [[token for example in part.examples for token in tokens[example]] for part in parts]
-        scores = [_token_scores(each) for each in outputs]
-        states = in_order([each.hidden_states for each in outputs], places)
-        return _token_outputs(batch, in_order(scores, places).T, select(batch.targets, batch.has_target), states)
-
-    @property
-    def _scores(self) -> Callable[..., Tensor]:
-        return partial(
-            token_scores,
-            temperature=self.temperature,
-            entropy_gradient=self.entropy_gradient,
-            statistics=self.statistics,
-        )
+        outputs, places = [run(part.batch, self) for part in parts], label_places(batch, parts)
+        scores = in_order([_token_scores(each) for each in outputs], places)
+        return self.result(batch, scores.T, in_order([each.hidden_states for each in outputs], places))
 
 
 @dataclass(frozen=True)
@@ -345,13 +362,15 @@ class _Tiling:
         return LinearHead(self._module.weight, self._module.bias) if self._is_linear else self._forward
 
 
-def _token_outputs(batch: TokenBatch, scores: Tensor, token_ids: Tensor, states: Tensor) -> TokenOutputs:
-    logprobs, entropy, *statistics = spread(scores.to(batch.device), batch.loss_mask)
-    return TokenOutputs(batch.loss_mask, logprobs, entropy, token_ids, states, *map(Tensor.detach, statistics))
+def label_places(batch: TokenBatch, parts: Sequence[Part]) -> list[list[int]]:
+    """For each part, where its labelled tokens lie among those of the whole batch."""
+    counts = on_host(batch.target_counts).tolist()
+    tokens = cut(range(sum(counts)), counts)
+    return [[token for example in part.examples for token in tokens[example]] for part in parts]
 
 
 def _token_scores(outputs: TokenOutputs) -> Tensor:
-    """[n, 2 or 5] the scores that `_token_outputs` was given."""
+    """[n, 2 or 5] the scores that `LogProbs.result` was given."""
     scores = (outputs.logprobs, outputs.entropy, outputs.is_top1, outputs.mean_logits, outputs.log_sum_sq_probs)
     return select(torch.stack([each for each in scores if each is not None], -1), outputs.loss_mask)
 
