@@ -49,7 +49,7 @@ def router_losses(model: Model, wanted: bool, replaces_own: bool = False) -> Ite
     """
     is_switched_off = replaces_own and has_experts(model)
     switch = overriding(text_config(model), output_router_logits=False) if is_switched_off else nullcontext()
-    with switch, _collecting(model) if wanted else nullcontext([]) as losses:
+    with switch, _collecting(model, replaces_own) if wanted else nullcontext([]) as losses:
         yield losses
 
 
@@ -60,7 +60,7 @@ def trained_router_loss(losses: Sequence[Tensor]) -> Tensor:
 
 
 @contextmanager
-def _collecting(model: Model) -> Iterator[list[Tensor]]:
+def _collecting(model: Model, hides_routing: bool) -> Iterator[list[Tensor]]:
     losses: list[Tensor] = []
     backbone = unwrap_peft(model).base_model
 
@@ -71,6 +71,8 @@ def _collecting(model: Model) -> Iterator[list[Tensor]]:
         if not (router_logits := getattr(output, "router_logits", None)):
             raise ValueError(f"{type(backbone).__name__} returns no router_logits, so its load cannot be balanced.")
         states, mask = output[0], kwargs.get("attention_mask")
+        if hides_routing:  # Some language models add their loss whenever they see it.
+            output["router_logits"] = None
         if states.requires_grad and not router_logits[-1].requires_grad and is_checkpointing(backbone):
             raise ValueError(
                 "The load-balancing loss gets no gradient from reentrant checkpointing. Pass use_reentrant=False."

@@ -7,6 +7,7 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any, ClassVar, cast
 
+from datasets import IterableDataset
 from peft import PeftConfig
 from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor, nn
@@ -67,7 +68,10 @@ class TrlTrainer(BaseTrainer[Any, Any]):
             raise TypeError("`processing_class` must be a tokenizer or a processor.")
         self._quantization_config, self._evaluated = quantization_config, MetricTracker()
         self._tokens = self._tokens_since_log = 0
-        super().__init__(model=model, args=self._as_config(args, model), **rest)
+        args = self._as_config(args, model)
+        if isinstance(rest.get("train_dataset"), IterableDataset):
+            cast(Any, args.accelerator_config).dispatch_batches = False  # Its batches differ in width.
+        super().__init__(model=model, args=args, **rest)
 
     @property
     def ref_model(self) -> Model | None:

@@ -122,6 +122,7 @@ class SFTTrainer(TrlTrainer, sft.SFTTrainer):
     def compute_loss(
         self, model: nn.Module, inputs: Inputs, return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Any:
+        num_items_in_batch = num_items_in_batch if self.model.training else None
         if self.compute_loss_func is None or "labels" not in inputs:
             return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
         batch = self.read_batch(inputs)

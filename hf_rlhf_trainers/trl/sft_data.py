@@ -47,7 +47,7 @@ class SFTPipeline(TrlPipeline, data_kinds.SFTPipeline):
         assert isinstance(source, RowSource)
         row = first_row(source.rows)
         self._has_images = any(name in row for name in _IMAGE_COLUMNS)
-        self.has_conversations = any(isinstance(row.get(name), list) for name in _CONVERSATION_COLUMNS)
+        self.has_conversations = _is_conversation(row)
         asked = args.completion_only_loss
         self.completion_only_loss = {"prompt", "completion"} <= row.keys() if asked is None else asked
         self._is_skipped = self._has_images or skips_preparation(args)
@@ -85,11 +85,12 @@ class SFTPipeline(TrlPipeline, data_kinds.SFTPipeline):
                 "transform tokenise and set dataset_kwargs={'skip_prepare_dataset': True}."
             )
         dataset = dataset.with_format(None)
+        formatting_func = None if "input_ids" in row or _is_conversation(row) else self.formatting_func
+        if formatting_func is not self.formatting_func:
+            self.say("As in TRL, formatting_func is not applied to rows that have input_ids or messages.")
         if "input_ids" not in row:
-            options = (args.dataset_text_field, args.assistant_only_loss, self.formatting_func)
+            options = (args.dataset_text_field, args.assistant_only_loss, formatting_func)
             dataset = mapped(dataset, _Tokenizing(self.row_tokenizer, *options), args)
-        elif self.formatting_func is not None:
-            self.say("The rows have input_ids already, so formatting_func is not applied.")
         if "labels" not in (row := first_row(dataset)):
             masks = [name for name in masks if name in row]
             dataset = mapped(dataset, partial(_labels, masks=masks), args, remove_columns=masks)
@@ -148,6 +149,10 @@ class _Tokenizing:
             start = common_start(self.tokenizer.prompt_ids(row), ids := result["input_ids"])
             result["completion_mask"] = [0] * start + [1] * (len(ids) - start)
         return result
+
+
+def _is_conversation(row: Row) -> bool:
+    return any(isinstance(row.get(name), list) for name in _CONVERSATION_COLUMNS)
 
 
 def _as_messages(value: object) -> object:

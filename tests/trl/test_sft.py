@@ -60,12 +60,12 @@ MORE_CASES = {
     "wrapped": (CHATS, {"packing": True, "packing_strategy": "wrapped", "max_length": 32}),
     "padding_free": (TEXTS, {"padding_free": True}),
     "formatting": (
-        COMPLETIONS[:8],
-        {"completion_only_loss": False, "extras": lambda: {"formatting_func": lambda row: row["completion"]}},
+        [{"answer": row["completion"]} for row in COMPLETIONS],
+        {"completion_only_loss": False, "extras": lambda: {"formatting_func": lambda row: row["answer"]}},
     ),
     "skipped": (tiny.tokenized(), {"dataset_kwargs": {"skip_prepare_dataset": True}}),
     "stream": (Dataset.from_list(CHATS).to_iterable_dataset(), {}),
-    "smoothing": (TEXTS, {"label_smoothing_factor": 0.1, "model": EXPERTS}),
+    "smoothing": (TEXTS, {"label_smoothing_factor": 0.1, "model": EXPERTS, "unlike": ["aux_loss"]}),
     "loss function": (
         TEXTS,
         {
