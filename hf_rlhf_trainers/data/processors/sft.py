@@ -101,8 +101,11 @@ class SFTProcessor(RowProcessor):
 
     def read_tokenized(self, row: Row) -> tuple[list[int], list[int]]:
         """A tokenised row's prompt and last answer, uncut and without padding."""
-        ids, labels, _ = self._unpadded(_token_lists(split_branches(row)[-1]))
-        return self._prompt_and_answer(ids, labels)
+        return self._prompt_and_answer(*self.read_labelled(split_branches(row)[-1]))
+
+    def read_labelled(self, row: Row) -> tuple[list[int], list[int]]:
+        """A tokenised row's ids and labels, uncut and without padding."""
+        return self._unpadded(_token_lists(row))[:2]
 
     def features(self) -> dict[str, FeatureType]:
         """Lists of ids, and the `Source`."""
