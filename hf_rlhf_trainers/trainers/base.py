@@ -54,6 +54,7 @@ from ..trl.configs import dropout_is_disabled, trl_settings
 from ..wrapper import ModelWrapper
 from .arguments import BaseArguments, own_value
 from .components.batch_transfer import on_device, take_batches
+from .components.best_metric import check_best_metric, may_add_metrics
 from .components.checkpointer import Checkpointer, CheckpointPart, stream_position
 from .components.critic import Critic, GivenModel
 from .components.data_kinds import SFTPipeline
@@ -99,13 +100,14 @@ class BaseTrainer(Trainer, Generic[Batch, Outputs]):
         supported_options: Which of `compute_loss_func`, `NEFTune`, `label smoothing`, `ring attention` and
             `parallelism_config` the trainer honours. The others raise.
         shows_wrapper: Whether `model` is a policy's `PolicyWrapper`, or the language model in it. See `full_model`.
+        tries_compute_metrics: Whether `compute_metrics` may be called once more, to check `metric_for_best_model`.
         strict_arguments: Whether an option of a TRL config that has no effect is an error, or a warning.
     """
 
     arguments_class: type[BaseArguments] = BaseArguments
     loss_columns: tuple[str, ...] = ()
     supported_options: tuple[str, ...] = ("NEFTune",)
-    needs_reference = strict_arguments = False
+    needs_reference = strict_arguments = tries_compute_metrics = False
     shows_wrapper = True
     pipeline_class: type[DataPipeline] = SFTPipeline
     reference_class = Reference
@@ -795,6 +797,8 @@ class BaseTrainer(Trainer, Generic[Batch, Outputs]):
             frozen.check_updates(cast(Optimizer, self.optimizer))
         self.divergence_guard = DivergenceGuard(self.accelerator, self.deepspeed)
         self.start_training()
+        if resume_from_checkpoint is None and self.args.metric_for_best_model and self.args.eval_strategy != "no":
+            self._check_best_metric()
         if data.learns_labels:
             frozen.watch_labels(self.model, data.tokenizer)
         return prepared
@@ -866,6 +870,15 @@ class BaseTrainer(Trainer, Generic[Batch, Outputs]):
         """Whether a class from outside this package and transformers has written the method."""
         owner = next(each for each in type(self).__mro__ if method in vars(each))
         return not owner.__module__.startswith((f"{__name__.partition('.')[0]}.", "transformers."))
+
+    def _check_best_metric(self) -> None:
+        handler, has_function = self.callback_handler, self.compute_metrics is not None
+        is_hidden = may_add_metrics(handler.callbacks) or self._overrides("evaluate") or self._overrides("log")
+        if is_hidden or (has_function and not self.tries_compute_metrics):
+            return
+        with patch_method(self, "log", lambda *_: None), overriding(handler, callbacks=[]):
+            dataset = self.prepare_dataset(self.eval_dataset, "eval")
+            check_best_metric(self.args, self.data_pipeline, dataset, self.evaluate, needs_all_rows=has_function)
 
     def _hide_wrapper(self) -> None:
         if not self.shows_wrapper and isinstance(self.model, PolicyWrapper):

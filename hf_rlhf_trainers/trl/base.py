@@ -29,6 +29,7 @@ from ..trainers.base import BaseTrainer, Inputs
 from ..trainers.components.model_setup import ModelSource, load_model
 from ..trainers.validation import with_defaults
 from .card import model_card
+from .configs import config_class
 from .loading import as_trl_loads, learning_tokens, round_quantized_adapter
 from .options import Options
 from .special_tokens import set_named_tokens, set_pad_token, take_template
@@ -51,6 +52,7 @@ class TrlTrainer(BaseTrainer[Any, Any]):
     tag: ClassVar[str]
     options: ClassVar[Options]
     averages_each_batch = takes_adapted_head = shows_wrapper = False
+    tries_compute_metrics = True
     args: Any  # TRL's config, with the fields of the `arguments_class` added.
 
     def __init__(
@@ -101,7 +103,7 @@ class TrlTrainer(BaseTrainer[Any, Any]):
 
     @property
     def router_loss_weight(self) -> float | None:
-        if not hasattr(self.args, "router_aux_loss_coef"):
+        if not hasattr(config_class(self.args), "router_aux_loss_coef"):
             return 0.0
         if self.args.router_aux_loss_coef is None and has_experts(self.model):
             return getattr(text_config(self.model), "router_aux_loss_coef", 0.0)
