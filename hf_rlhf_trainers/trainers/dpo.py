@@ -57,14 +57,14 @@ class DPOTrainer(PreferenceTrainer[PreferenceOutputs]):
         chosen, rejected = (Responses(*side) for side in zip(*sides, strict=True))
         values, ranks = self.loss_mix(chosen, rejected, batch.margin), batch.ranks
 
-        log_probs, lengths = by_example(outputs.token_log_probs.sum(1), ranks), on_host(self.response_lengths(batch))
+        log_probs, lengths = by_example(outputs.token_log_probs.sum(1), ranks), self.response_lengths(batch)
         sft = self.loss_mix.sft_weight * -torch.where(ranks == 0, log_probs, 0).sum(1)
         if self.args.use_weighting:
-            typical = on_policy_weights(outputs.token_log_probs, outputs.log_sum_sq_probs, outputs.lengths)
+            typical = on_policy_weights(outputs.token_log_probs, outputs.log_sum_sq_probs, lengths)
             weights = torch.mul(*batch.pair(typical))
             values, sft = values * weights, sft * weights.sum() / max(len(weights), 1)
         terms = {"chosen_tokens": sft} if self.loss_mix.sft_weight else {}
-        return Loss(values, _likelihoods(log_probs, by_example(lengths, ranks), ranks), terms)
+        return Loss(values, _likelihoods(log_probs, by_example(on_host(lengths), ranks), ranks), terms)
 
     def scored_tokens(self, batch: PreferenceBatch) -> TokenBatch:
         if (alpha := self.args.ld_alpha) is None:
@@ -132,15 +132,15 @@ class DPOTrainer(PreferenceTrainer[PreferenceOutputs]):
         options = [name for name in ("precompute_ref_log_probs", "sync_ref_model") if getattr(args, name)]
         if options and not self.needs_reference:
             raise ValueError(f"These losses use no reference, so leave out {options[0]}.")
-        if len(options) > 1:
-            raise ValueError("sync_ref_model moves the reference, so precompute_ref_log_probs cannot run it first.")
+        if args.sync_ref_model and (args.precompute_ref_log_probs or self.peft_config is not None):
+            raise ValueError("sync_ref_model moves a whole model, so it takes no adapter or precompute_ref_log_probs.")
         if args.precompute_ref_log_probs:
             self.reference_class = PrecomputedReference
 
     def finish_setup(self) -> None:
         super().finish_setup()
         if (args := self.args).sync_ref_model and self.reference is not None:
-            self.add_callback(self.reference.synced(self.model, args.ref_model_sync_steps, args.ref_model_mixup_alpha))
+            self.add_callback(self.reference.synced(args.ref_model_sync_steps, args.ref_model_mixup_alpha))
 
 
 def _likelihoods(log_probs: Tensor, lengths: Tensor, ranks: Tensor) -> dict[str, Tensor]:

@@ -520,7 +520,7 @@ def test_the_collator_and_the_metrics_are_the_reward_trainers():
         ({}, {"max_tokens_per_forward": 64, "loss_type": "aot_unpaired"}, "depends on a batch's rows"),
         ({}, {"max_tokens_per_forward": 64, "loss_type": "orpo", "use_weighting": True}, "depends on a batch's rows"),
         ({"compute_loss_func": sum}, {"use_weighting": True}, "would have no effect"),
-        ({}, {**SYNCED, **PRECOMPUTED}, "cannot run it first"),
+        ({}, {**SYNCED, **PRECOMPUTED}, "no adapter or precompute"),
         ({}, {**SYNCED, "loss_type": "simpo"}, "leave out sync_ref_model"),
         ({"peft_config": NEW_LORA}, SYNCED, "takes no adapter"),
     ],

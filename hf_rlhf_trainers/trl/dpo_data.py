@@ -1,0 +1,112 @@
+"""Pairs as TRL's `DPOTrainer` tokenises, drops and cuts them."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import Any
+
+from torch import Tensor
+from transformers.data.data_collator import DataCollator
+
+from ..data.collators import SFTDataCollator
+from ..data.errors import DataError
+from ..data.fields import Row
+from ..data.ranking import common_start
+from ..introspection import Model
+from ..kernels.cross_entropy import IGNORE_INDEX
+from ..trainers.components.data_kinds import RewardPipeline
+from ..trainers.components.pipeline import Split
+from .rows import Dataset, first_row, kept, mapped
+from .tokenizing import RowTokenizer, TrlPipeline
+
+logger = logging.getLogger(__name__)
+
+_SIDES = ("chosen", "rejected")
+_IDS = ("prompt_ids", "chosen_ids", "rejected_ids")
+
+
+@dataclass
+class PairCollator:
+    """Gives n pairs as `input_ids`, `attention_mask` and `completion_mask` [2n, width], chosen rows first.
+
+    Each side is cut to `max_length` by itself, so with `keep_end` the two may keep different parts of their prompt.
+    """
+
+    pad_token_id: int | None
+    max_length: int | None = None
+    truncation_mode: str = "keep_start"
+    pad_to_multiple_of: int | None = None
+
+    def __call__(self, features: Sequence[Row]) -> dict[str, Tensor]:
+        rows = [self._row(row["prompt_ids"], row[f"{side}_ids"]) for side in _SIDES for row in features]
+        batch = SFTDataCollator(pad_token_id=self.pad_token_id, pad_to_multiple_of=self.pad_to_multiple_of)(rows)
+        batch["completion_mask"] = (batch.pop("labels") != IGNORE_INDEX).long()
+        return batch
+
+    def _row(self, prompt: Sequence[int], response: Sequence[int]) -> Row:
+        limit = self.max_length
+        part = slice(-limit, None) if limit and self.truncation_mode == "keep_end" else slice(limit)
+        return {"input_ids": [*prompt, *response][part], "labels": [*[IGNORE_INDEX] * len(prompt), *response][part]}
+
+
+class PairPipeline(TrlPipeline, RewardPipeline):
+    """Gives rows `prompt_ids`, `chosen_ids` and `rejected_ids`, which stay whole until a collator cuts them."""
+
+    collator_class = PairCollator
+    learns_labels = True
+    args: Any
+
+    def prepare(self, dataset: Dataset, split: Split) -> Dataset:
+        dataset, args = dataset.with_format(None), self.args
+        if {*_SIDES} <= (columns := first_row(dataset).keys()):
+            dataset = mapped(dataset, partial(_tokenized, tokenizer=self.row_tokenizer), args)
+        elif not {*_IDS} <= columns:
+            raise DataError(f"A row needs `chosen` and `rejected`, or {', '.join(_IDS)}; it has {sorted(columns)}.")
+        if args.max_length is None or args.truncation_mode == "keep_end" or split == "test":
+            return dataset
+        reason = f"the prompt alone fills max_length={args.max_length}"
+        return kept(dataset, partial(_leaves_room, limit=args.max_length), args, reason)
+
+    def collated_columns(self) -> Mapping[str, str]:
+        return {name: name for name in _IDS}
+
+    def default_collator(self, model: Model) -> DataCollator:
+        pad_token_id = getattr(self.tokenizer, "pad_token_id", None)
+        return PairCollator(pad_token_id, self.args.max_length, self.args.truncation_mode, self.width_multiple)
+
+    def holds_text_alone(self, model: Model) -> bool:
+        return True
+
+
+def _tokenized(row: Row, tokenizer: RowTokenizer) -> Row:
+    parts = {} if "prompt" in row else _with_prompt(row["chosen"], row["rejected"])
+    if (row := {**row, **parts})["prompt"] in (None, []):
+        raise DataError("A row has no `prompt`, or its two conversations differ from their first message on.")
+    chosen, rejected = (tokenizer.whole(row, side)["input_ids"] for side in _SIDES)
+    start = common_start(prompt := tokenizer.prompt_ids(row), chosen, rejected)
+    if start < len(prompt) and not parts:
+        _warn_of_boundary()
+    return {**parts, "prompt_ids": prompt[:start], "chosen_ids": chosen[start:], "rejected_ids": rejected[start:]}
+
+
+def _with_prompt(chosen: Sequence[object], rejected: Sequence[object]) -> Row:
+    """Two texts or conversations, divided where they part."""
+    if not chosen or not rejected:
+        raise DataError("A row has no `prompt`, and nothing in `chosen` or in `rejected`.")
+    start = common_start(chosen, rejected)
+    if start == min(len(chosen), len(rejected)) or chosen[:start][-1:] == " ":
+        start -= 1  # No response is left empty, and a word keeps the space before it.
+    return {"prompt": chosen[:start], "chosen": chosen[start:], "rejected": rejected[start:]}
+
+
+def _leaves_room(row: Row, limit: int) -> bool:
+    return len(row["prompt_ids"]) < limit
+
+
+@cache
+def _warn_of_boundary() -> None:
+    logger.warning(
+        "A prompt's last tokens change once a response follows it, so the response is scored from the first token "
+        "that changes. Look at the chat template, or move the prompt's last space to the responses."
+    )
