@@ -1,6 +1,7 @@
 """The trainers' arguments. Each class only adds fields, which their `help` describes. A trainer works without it."""
 
 from .base import BaseArguments, keywords, loading_options, option, own_options, own_value
+from .distillation import DistillationArguments
 from .online import (
     ESTIMATORS,
     GRPO_LOSSES,

@@ -1,0 +1,134 @@
+"""Distillation: a student learns a teacher's distribution over the next token."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import cast
+
+from torch import nn
+from torch.optim import Optimizer
+from transformers import TrainerCallback, TrainingArguments
+
+from ..data.batches import TokenBatch
+from ..data.processors.prompt import Prompt
+from ..forward.readouts.divergence import Divergence, StudentOutputs
+from ..forward.readouts.language import TokenOutputs
+from ..introspection import Model
+from ..losses.terms import Loss
+from ..metrics.records import EvalRecord, mean_loss
+from ..models.options import AdapterConfig
+from ..rollouts.actor import Actor, Seeds
+from ..rollouts.engines.base import RolloutEngine
+from ..rollouts.tools import EnvironmentFactory, Tool
+from ..rollouts.types import Episode, RolloutBatch
+from .arguments import DistillationArguments
+from .components.critic import GivenModel
+from .components.distillation_data import DistillationPipeline, sample_or_replay
+from .components.model_setup import ModelSource, Policy
+from .components.teacher import TEACHER_COLUMN, Teachers
+from .online import OnlineTrainer
+from .validation import check_ranges
+
+
+class DistillationTrainer(OnlineTrainer):
+    """A `Trainer` that brings a student's predictions close to a teacher's, on its own samples or on given text.
+
+    It takes the stock arguments in the stock order, and those of `OnlineTrainer` that are not about rewards. A
+    subclass's `loss` finds each token's `divergence` in its `policy`, beside the `logprobs`.
+
+    Args:
+        model: The student: a causal or encoder-decoder language model, with or without an adapter; a name or a config.
+        args: `TrainingArguments` or `DistillationArguments`.
+        train_dataset: Prompts. With an `lmbda` below 1, rows as for `SFTTrainer`.
+        teacher_model: A model or its name, of any architecture that has the student's vocabulary. It is never saved.
+            A dict of several is indexed by the column `teacher_id`.
+    """
+
+    arguments_class = DistillationArguments
+    pipeline_class = DistillationPipeline
+    needs_rewards, strict_arguments = False, True
+    args: DistillationArguments
+
+    def __init__(
+        self,
+        model: ModelSource | None = None,
+        args: TrainingArguments | None = None,
+        data_collator: None = None,
+        train_dataset: object = None,
+        eval_dataset: object = None,
+        processing_class: object = None,
+        model_init: Callable[..., nn.Module] | None = None,
+        compute_loss_func: None = None,
+        compute_metrics: Callable[..., dict[str, float]] | None = None,
+        callbacks: list[TrainerCallback] | None = None,
+        optimizers: tuple[Optimizer | None, object] = (None, None),
+        optimizer_cls_and_kwargs: tuple[type[Optimizer], dict[str, object]] | None = None,
+        preprocess_logits_for_metrics: Callable[..., object] | None = None,
+        *,
+        teacher_model: GivenModel | Mapping[str, GivenModel] | None = None,
+        peft_config: AdapterConfig | None = None,
+        rollout_engine: RolloutEngine | None = None,
+        tools: Sequence[Tool] | None = None,
+        environment_factory: EnvironmentFactory | Mapping[str, EnvironmentFactory] | None = None,
+    ) -> None:
+        if teacher_model in (None, "", {}):
+            raise ValueError("Pass teacher_model: a language model with the student's vocabulary, or its name.")
+        self._teacher_model, self._has_tools = teacher_model, bool(tools or environment_factory)
+        super().__init__(
+            *(model, args, data_collator, train_dataset, eval_dataset, processing_class),
+            *(model_init, compute_loss_func, compute_metrics, callbacks),
+            *(optimizers, optimizer_cls_and_kwargs, preprocess_logits_for_metrics),
+            peft_config=peft_config,
+            rollout_engine=rollout_engine,
+            tools=tools,
+            environment_factory=environment_factory,
+        )
+
+    def loss(self, batch: RolloutBatch, policy: TokenOutputs, /) -> Loss:
+        return Loss(batch.corrected(cast(StudentOutputs, policy).divergence))
+
+    def token_outputs(self, batch: TokenBatch) -> StudentOutputs:
+        # The teacher goes first, so that its activations are gone when the student's are made.
+        teacher, sized_for = self.teachers.logits(self.runner, batch), self.teachers.sized_for(batch)
+        readout = Divergence(teacher, self.args.beta, self.args.temperature, self.has_custom_loss, sized_for)
+        return self.runner.forward(batch, readout)
+
+    def play(self, actor: Actor, prompts: Sequence[Prompt], seeds: Seeds) -> list[Episode]:
+        if not self.teachers.ids:
+            return sample_or_replay(actor, prompts, seeds, self.args.lmbda)
+        numbers = [self.teachers.number_of(each.columns) for each in prompts]
+        # An environment's `reset` gets a row's columns, and knows nothing of teachers.
+        bare = [
+            replace(each, columns={k: v for k, v in each.columns.items() if k != TEACHER_COLUMN}) for each in prompts
+        ]
+        episodes = sample_or_replay(actor, bare, seeds, self.args.lmbda)
+        for episode, number in zip(episodes, numbers, strict=True):
+            episode.prompt = replace(episode.prompt, columns={**episode.prompt.columns, TEACHER_COLUMN: number})
+        return episodes
+
+    def configure_method(self) -> None:
+        args = self.args
+        check_ranges(args, shares=("lmbda", "beta"))
+        if args.lmbda < 1 and self._has_tools:
+            raise ValueError("Tools and environments take part in the student's own episodes, so they need lmbda=1.")
+        if args.lmbda == 1 and args.train_on != "answers":
+            raise ValueError("train_on is for given text, and with lmbda=1 the student samples all of it.")
+        if args.lmbda == 0 and (args.use_vllm or self.rollout_engine is not None):
+            raise ValueError("With lmbda=0 nothing is sampled, so leave out use_vllm and rollout_engine.")
+        self.teachers = Teachers(self._teacher_model, args, self.warning_once)
+        super().configure_method()
+
+    def prepare_model(self, source: ModelSource) -> Model:
+        student = super().prepare_model(source)
+        self.teachers.attach(cast(Policy, student), self.data_pipeline.tokenizer_for(student))
+        return student
+
+    def finish_setup(self) -> None:
+        super().finish_setup()
+        if self.teachers.ids:  # Only now, because the rows hold ids there, and it is `play` that numbers them.
+            self.loss_columns = (*self.loss_columns, TEACHER_COLUMN)
+
+    def prediction_row(self, record: EvalRecord) -> Mapping[str, object]:
+        row = dict(super().prediction_row(record))
+        if record["episode"].prompt.branches:  # A row of the trainer's own datasets, which kept its text.
+            row["label"] = row.pop("predict")
+        return row | {"loss": mean_loss([record])}
