@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
 
+from datasets import IterableDataset
 from torch import Tensor
 from transformers.data.data_collator import DataCollator
 
@@ -16,7 +17,7 @@ from ..data.ranking import common_start
 from ..introspection import Model
 from ..kernels.cross_entropy import IGNORE_INDEX
 from ..trainers.components.data_kinds import RewardPipeline
-from ..trainers.components.pipeline import Split
+from ..trainers.components.pipeline import Sources, Split
 from .rows import Dataset, first_row, kept, mapped
 from .tokenizing import RowTokenizer, TrlPipeline
 
@@ -56,6 +57,11 @@ class PairPipeline(TrlPipeline, RewardPipeline):
     collator_class = PairCollator
     learns_labels = True
     args: Any
+
+    def open(self, dataset: object, name: str) -> Sources:
+        if self.args.precompute_ref_log_probs and isinstance(dataset, IterableDataset):
+            raise ValueError(f"precompute_ref_log_probs is not supported with IterableDataset, and `{name}` is one.")
+        return super().open(dataset, name)
 
     def prepare(self, dataset: Dataset, split: Split) -> Dataset:
         dataset, args = dataset.with_format(None), self.args

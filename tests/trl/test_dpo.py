@@ -193,7 +193,9 @@ def test_what_trl_refuses_is_refused_before_a_model_loads(extras, options, messa
         build(PAIRS, lambda: "no-such-model", lambda: extras, **options)
 
 
-def test_rows_with_images_are_refused_before_a_model_loads():
+def test_rows_with_images_and_a_stream_to_precompute_are_refused_before_a_model_loads():
+    with pytest.raises(ValueError, match="not supported with IterableDataset"):
+        build(Dataset.from_list(PAIRS).to_iterable_dataset(), lambda: "no-such-model", precompute_ref_log_probs=True)
     with pytest.raises(ValueError, match="has images"):
         build([{**PAIRS[0], "images": ["cat.png"]}], lambda: "no-such-model")
 
