@@ -44,8 +44,22 @@ def group_advantages(rewards: Tensor, leave_one_out: bool, scaling: str) -> Tens
     advantages, sizes = shifted - shifted.nanmean(1, keepdim=True), (~rewards.isnan()).sum(1, keepdim=True)
     advantages = advantages * sizes / (sizes - 1) if leave_one_out else advantages
     if scaling != "none":
-        advantages = advantages / (_deviation(shifted if scaling == "group" else rewards.reshape(1, -1)) + 1e-4)
+        advantages = advantages / (deviation(shifted if scaling == "group" else rewards.reshape(1, -1)) + 1e-4)
     return advantages.nan_to_num(0.0).float()
+
+
+def standardized(values: Tensor) -> Tensor:
+    """`values` [n] minus their mean, over their sample deviation plus 1e-4. NaN does not count, and gives 0."""
+    return group_advantages(values[None], leave_one_out=False, scaling="group")[0]
+
+
+def decoupled_rewards(rewards: Tensor, weights: Tensor) -> Tensor:
+    """GDPO's reward (arXiv 2601.05242): the weighted sum of what each source gave, standardised within its group.
+
+    `rewards` is [sources, groups, completions], and `weights` [sources]. It is NaN where every source gave NaN.
+    """
+    each = group_advantages(rewards.flatten(0, 1), leave_one_out=False, scaling="group").view_as(rewards)
+    return (weights[:, None, None] * each).sum(0).where(~rewards.isnan().all(0), torch.nan)
 
 
 def differ(rewards: Tensor) -> Tensor:
@@ -53,9 +67,10 @@ def differ(rewards: Tensor) -> Tensor:
     return rewards.nan_to_num(-torch.inf).amax(1) > rewards.nan_to_num(torch.inf).amin(1)
 
 
-def _deviation(rows: Tensor) -> Tensor:
+def deviation(rows: Tensor) -> Tensor:
+    """[rows, 1] the sample deviation of each of `rows` [rows, n], in which NaN does not count."""
     squares = (rows - rows.nanmean(1, keepdim=True)).square()
-    return (squares.nansum(1, keepdim=True) / ((~rows.isnan()).sum(1, keepdim=True) - 1)).sqrt()
+    return (squares.nansum(1, keepdim=True) / ((~rows.isnan()).sum(1, keepdim=True) - 1).clamp(min=0)).sqrt()
 
 
 def explained_variance(values: Tensor, returns: Tensor) -> Tensor:

@@ -1,9 +1,12 @@
 """A policy's losses. Tensors have an entry for each action, and a `log_ratio` is to the policy that sampled."""
 
+import math
+
 import torch
 from torch import Tensor
 
 IMPORTANCE_SAMPLING_MODES = ("sequence_mask", "sequence_truncate", "token_mask", "token_truncate")
+_SMALLEST_LOG_RATIO, _LARGEST_LOG_RATIO = math.log(1e-8), 20.0
 
 
 def clipped_policy_loss(
@@ -29,6 +32,21 @@ def sapo_loss(log_ratio: Tensor, advantages: Tensor, positive: float, negative: 
     """A sigmoid in place of the clip (arXiv 2511.20347), as steep as the temperature for the advantage's sign."""
     temperature = torch.where(advantages > 0, positive, negative)
     return -advantages * 4 / temperature * torch.sigmoid(temperature * log_ratio.float().expm1())
+
+
+def vespo_weights(log_ratio: Tensor, power: Tensor, decay: Tensor) -> Tensor:
+    """VESPO's constant weight for REINFORCE (arXiv 2602.10693): `w ** power * exp(decay * (1 - w))`.
+
+    `w` is a row's whole ratio. `log_ratio` is [rows, actions] with 0 at padding, and the rest [rows, 1].
+    """
+    each = log_ratio.detach().float().clamp(-_LARGEST_LOG_RATIO, _LARGEST_LOG_RATIO)
+    whole = each.sum(1, keepdim=True).clamp(_SMALLEST_LOG_RATIO, _LARGEST_LOG_RATIO)
+    return (power * whole - decay.clamp(min=1e-4) * whole.expm1()).exp()
+
+
+def is_near_sampler(log_ratio: Tensor, advantages: Tensor, mask: Tensor, threshold: float) -> Tensor:
+    """False for a bad action in a row whose mean log-ratio has fallen below `-threshold` (arXiv 2512.02556)."""
+    return (advantages >= 0) | (-sequence_log_ratio(log_ratio.detach(), mask) <= threshold)
 
 
 def sequence_log_ratio(log_ratio: Tensor, mask: Tensor) -> Tensor:

@@ -41,6 +41,7 @@ class Rewards:
     Attributes:
         names: What each is called in logs and errors.
         weights: One for each name.
+        functions: What is called for each name.
     """
 
     def __init__(
@@ -53,34 +54,32 @@ class Rewards:
         environment_classes: Sequence[type] = (),
         timeout: float | None = None,
     ) -> None:
-        sources, tokenizers = listed(reward_funcs), listed(tokenizers)
+        sources = with_tokenizers(reward_funcs, tokenizers)
         if weights is not None and (len(weights) != len(sources) or not all(map(math.isfinite, weights))):
             raise ValueError(
                 f"reward_weights must be {len(sources)} finite numbers, one for each of reward_funcs; got {weights}."
             )
-        if tokenizers and len(tokenizers) != len(sources):
-            raise ValueError(
-                f"reward_processing_classes must have {len(sources)} entries, one for each of reward_funcs."
-            )
         self.weights = [*([1.0] * len(sources) if weights is None else weights), *[1.0] * len(environment_classes)]
-        names = [source_name(source) for source in (*sources, *environment_classes)]
+        names = [source_name(source) for source in (*(each for each, _ in sources), *environment_classes)]
         self.names = [name if names.count(name) == 1 else f"{name}_{number}" for number, name in enumerate(names)]
-        self._functions = [_as_function(*each, device) for each in zip_longest(sources, tokenizers)]
+        self.functions = [_as_function(*each, device) for each in sources]
         self._caller, self._timeout = caller, timeout
-        self._functions += [partial(_environment_rewards, each, self._caller) for each in environment_classes]
+        self.functions += [partial(_environment_rewards, each, self._caller) for each in environment_classes]
 
     def __call__(self, episodes: Sequence[Episode], context: Mapping[str, object]) -> None:
         """Give the episodes their rewards. A function may also take anything in `context` by its name."""
         if not episodes or not self.names:
             return
         calls = [
-            partial(self._results, *each, episodes, context) for each in zip(self.names, self._functions, strict=True)
+            partial(self._results, *each, episodes, context) for each in zip(self.names, self.functions, strict=True)
         ]
         # Coroutines wait side by side, while the others run here in their order.
-        started = {at: in_background(calls[at]) for at, each in enumerate(self._functions) if is_async(each)}
+        started = {at: in_background(calls[at]) for at, each in enumerate(self.functions) if is_async(each)}
         results = [started[at].result() if at in started else call() for at, call in enumerate(calls)]
         for episode, rewards in zip(episodes, zip(*results, strict=True), strict=True):
-            weighed = [weight * each for weight, each in zip(self.weights, rewards, strict=True) if each is not None]
+            weighed = [
+                float(weight) * each for weight, each in zip(self.weights, rewards, strict=True) if each is not None
+            ]
             episode.rewards, episode.reward = list(rewards), sum(weighed) if weighed else None
         _checked("that reward_weights make of them all", [each.reward for each in episodes], episodes)
 
@@ -186,8 +185,15 @@ def _checked(name: str, result: Any, episodes: Sequence[Episode]) -> list[float 
     return [None if row in absent else reward for row, reward in enumerate(rewards.tolist())]
 
 
-def listed(value: object) -> list[Any]:
-    """An argument that may be None, one thing or several."""
+def with_tokenizers(reward_funcs: object, tokenizers: object) -> list[tuple[Any, Any]]:
+    """Each source with its tokenizer or None. Either argument may be None, one thing or several."""
+    sources, given = _listed(reward_funcs), _listed(tokenizers)
+    if given and len(given) != len(sources):
+        raise ValueError(f"reward_processing_classes must have {len(sources)} entries, one for each of reward_funcs.")
+    return list(zip_longest(sources, given))
+
+
+def _listed(value: object) -> list[Any]:
     return list(value) if isinstance(value, list | tuple) else [] if value is None else [value]
 
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from math import gcd
+from typing import NamedTuple
 
 import numpy as np
 from torch.utils.data import IterableDataset
@@ -10,8 +11,7 @@ from torch.utils.data import IterableDataset
 from ..data.processors.prompt import Prompt
 
 
-@dataclass(frozen=True)
-class BatchPlan:
+class BatchPlan(NamedTuple):
     """One batch of one process, planned before any completion exists.
 
     Attributes:

@@ -85,7 +85,7 @@ class OnlineTrainer(BaseTrainer[RolloutBatch, TokenOutputs]):
     arguments_class = OnlineArguments
     supported_options = ()
     pipeline_class = PromptPipeline
-    rewards_class, rollout_manager_class = Rewards, RolloutManager
+    rollout_manager_class = RolloutManager
     needs_rewards, needs_values, skips_equal_groups, rollout_shape = True, False, False, RolloutShape()
 
     args: OnlineArguments
@@ -132,7 +132,7 @@ class OnlineTrainer(BaseTrainer[RolloutBatch, TokenOutputs]):
                 raise ValueError(
                     "With several environments, pass a train_dataset whose column `environment` names one."
                 )
-            train_dataset = _EndlessPrompts()
+            train_dataset = EndlessPrompts()
         self._reward_funcs, self._reward_tokenizers = reward_funcs, reward_processing_classes
         self._tools, self._environment_factory, self._rollout_func = tools, environment_factory, rollout_func
         self._value_model, self.rollout_engine = value_model, rollout_engine
@@ -216,15 +216,8 @@ class OnlineTrainer(BaseTrainer[RolloutBatch, TokenOutputs]):
             warn = partial(self.warning_once, in_any_process=True)
             self._toolbox = Toolbox(self._tools, self._environment_factory, caller, *limits, warn)
         self.data_pipeline.needs_prompt = self._environment_factory is None
-        rewards = self.rewards_class(
-            self._reward_funcs,
-            args.reward_weights,
-            args.device,
-            caller,
-            tokenizers=self._reward_tokenizers,
-            environment_classes=() if self._toolbox is None else self._toolbox.rewarding_classes,
-            timeout=args.reward_timeout,
-        )
+        environments = () if self._toolbox is None else self._toolbox.rewarding_classes
+        rewards = self.create_rewards(self._reward_funcs, self._reward_tokenizers, environments, caller)
         if self.needs_rewards and not rewards.names:
             raise ValueError(
                 "Pass reward_funcs: a function f(prompts, completions), a RewardScorer or a reward model's path."
@@ -235,6 +228,15 @@ class OnlineTrainer(BaseTrainer[RolloutBatch, TokenOutputs]):
         if self.needs_values:
             self.critic = Critic(self._value_model, self.args, self.parallel, self.warning_once)
         return [self.rollout_manager, *filter(None, [self.critic])]
+
+    def create_rewards(
+        self, reward_funcs: object, tokenizers: object, environment_classes: Sequence[type], caller: Caller
+    ) -> Rewards:
+        """What scores episodes, given the constructor's arguments and the environments that have a `get_reward`."""
+        args = self.args
+        return Rewards(
+            reward_funcs, args.reward_weights, args.device, caller, tokenizers, environment_classes, args.reward_timeout
+        )
 
     def finish_setup(self) -> None:
         super().finish_setup()
@@ -414,7 +416,7 @@ class OnlineTrainer(BaseTrainer[RolloutBatch, TokenOutputs]):
         reader = ReplyReader(processor.records.tokenizer)
         actor = Actor(
             self.rollout_engine or self.default_engine(runner, reader, settings),
-            self.model,
+            runner.model,
             args.device,
             processor,
             reader,
@@ -427,7 +429,7 @@ class OnlineTrainer(BaseTrainer[RolloutBatch, TokenOutputs]):
         return EpisodeSampler(actor, self.play, runner, self.reference, critic, args, self.is_on_policy)
 
 
-class _EndlessPrompts(IterableDataset):
+class EndlessPrompts(IterableDataset):
     """The rows of a run whose environment gives the prompts."""
 
     def __iter__(self) -> Iterator[Row]:

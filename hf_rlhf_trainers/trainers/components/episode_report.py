@@ -39,14 +39,22 @@ class EpisodeReport:
     """Reports on episodes whose rewards come from the sources with these `names`."""
 
     def __init__(self, names: Sequence[str]) -> None:
-        self._names, self._is_hiding = names, False
+        self.names, self._is_hiding = names, False
         self._unprinted: list[Row] = []
 
     def metrics(self, episodes: Sequence[Episode]) -> dict[str, float]:
-        """The rewards first. A metric that no episode has is left out."""
+        """The `statistics` that have a value, and the means of what reward functions have logged."""
+        found, logged = self.statistics(episodes), [pair for each in episodes for pair in each.logged_metrics]
+        for name in dict(logged):
+            is_taken = name in found or name in ("loss", "epoch", "step", "grad_norm", "learning_rate")
+            found[f"custom/{name}" if is_taken else name] = _mean(value for key, value in logged if key == name)
+        return {name: value for name, value in found.items() if value is not None}
+
+    def statistics(self, episodes: Sequence[Episode]) -> dict[str, float | None]:
+        """The rewards first. One that no episode has is None."""
         rewards = [each.reward for each in episodes if each.reward is not None]
         found = {"reward": _mean(rewards), "reward_std": pstdev(rewards) if rewards else None}
-        for part, name in enumerate(self._names if len(self._names) > 1 else ()):
+        for part, name in enumerate(self.names if len(self.names) > 1 else ()):
             found[f"rewards/{name}"] = _mean(each.rewards[part] for each in episodes)
         found["kl"] = _mean(each.kl for each in episodes if "reference_log_probs" in each.measures)
         found["entropy"] = _mean(entropy for each in episodes for entropy in each.measures["entropy"])
@@ -58,20 +66,15 @@ class EpisodeReport:
             found["tools/call_frequency"] = calls / len(turns)
             found["tools/failure_frequency"] = sum(each.failures for each in turns) / max(calls, 1)
             found["tools/cut_frequency"] = _mean(each.is_cut for each in turns)
-
-        logged = [pair for each in episodes for pair in each.logged_metrics]
-        for name in dict(logged):
-            is_taken = name in found or name in ("loss", "epoch", "step", "grad_norm", "learning_rate")
-            found[f"custom/{name}" if is_taken else name] = _mean(value for key, value in logged if key == name)
-        return {name: value for name, value in found.items() if value is not None}
+        return found
 
     def describe(self, episode: Episode) -> dict[str, object]:
         """An episode as the file of predictions has it."""
         row: dict[str, object] = {"prompt": episode.prompt.content, "predict": episode.text}
         row |= {"reasoning": episode.reasoning} if episode.reasoning else {}
         row |= {"messages": as_json(episode.turns.messages)} if episode.turns is not None else {}
-        row |= {"reward": episode.reward} if self._names else {}
-        row |= {"rewards": dict(zip(self._names, episode.rewards, strict=True))} if len(self._names) > 1 else {}
+        row |= {"reward": episode.reward} if self.names else {}
+        row |= {"rewards": dict(zip(self.names, episode.rewards, strict=True))} if len(self.names) > 1 else {}
         row |= {"kl": episode.kl} if "reference_log_probs" in episode.measures else {}
         return row | ({"extra": as_json(episode.logged_columns)} if episode.logged_columns else {})
 
@@ -80,7 +83,7 @@ class EpisodeReport:
         printed = _ROWS if args.num_completions_to_print is None else args.num_completions_to_print
         rows = []
         for episode, advantage in zip(episodes[: max(printed, args.num_logged_completions)], advantages, strict=False):
-            rewards, columns = dict(zip(self._names, episode.rewards, strict=True)), as_json(episode.prompt.columns)
+            rewards, columns = dict(zip(self.names, episode.rewards, strict=True)), as_json(episode.prompt.columns)
             rows.append(
                 {"step": step, **self.describe(episode), "rewards": rewards, "advantage": advantage, "columns": columns}
             )

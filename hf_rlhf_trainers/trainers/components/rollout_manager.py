@@ -53,6 +53,8 @@ class RolloutManager(CheckpointPart):
         report: Turns episodes into metrics, lines of a file and tables.
     """
 
+    report_class = EpisodeReport
+
     def __init__(
         self,
         args: OnlineArguments,
@@ -62,7 +64,7 @@ class RolloutManager(CheckpointPart):
         warn: Callable[[str], None],
     ) -> None:
         self.args, self.rewards, self._get_state, self._set_state = args, rewards, get_state, set_state
-        self._warn, self._rollouts_without_signal, self.report = warn, 0, EpisodeReport(rewards.names)
+        self._warn, self._rollouts_without_signal, self.report = warn, 0, self.report_class(rewards.names)
         self._first_gap: float | None = None
         self.tensors: dict[str, Tensor] = {}
         self.metrics: dict[str, float] = {}

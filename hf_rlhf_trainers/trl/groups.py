@@ -1,0 +1,118 @@
+"""What TRL's GRPO and RLOO share: groups of rewarded completions, and a clipped ratio."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..introspection import Model, is_peft_model
+from ..losses.advantages import deviation
+from ..rollouts.types import Rollout, RolloutBatch
+from ..trainers.components.model_setup import ModelSource
+from .online import SAMPLING_OPTIONS, TrlOnlineTrainer, extended
+
+GROUP_OPTIONS = extended(
+    SAMPLING_OPTIONS,
+    honoured={
+        *("num_generations", "num_generations_eval", "generation_batch_size", "steps_per_generation"),
+        *("num_iterations", "beta", "epsilon", "epsilon_high", "reward_weights", "mask_truncated_completions"),
+        *("sync_ref_model", "ref_model_mixup_alpha", "ref_model_sync_steps"),
+    },
+)
+
+
+class Setting:
+    """A trainer's attribute that is a field of its config, so that a callback may change it during training.
+
+    Args:
+        fields: By default the attribute's own name. Of several, the first that is not None is read.
+    """
+
+    def __init__(self, *fields: str) -> None:
+        self._fields = fields
+
+    def __set_name__(self, _owner: type, name: str) -> None:
+        self._fields = self._fields or (name,)
+
+    def __get__(self, trainer: TrlOnlineTrainer | None, _owner: type | None = None) -> Any:
+        values = (self if trainer is None else getattr(trainer.args, name) for name in self._fields)
+        return next((value for value in values if value is not None), None)
+
+    def __set__(self, trainer: TrlOnlineTrainer, value: object) -> None:
+        setattr(trainer.args, self._fields[0], value)
+
+
+class TrlGroupTrainer(TrlOnlineTrainer):
+    """A step's loss is the mean over its completions, of which every batch has equally many.
+
+    Attributes:
+        reward_funcs: The functions and the loaded reward models.
+        reward_func_names: Their names in the logs.
+        reward_processing_classes: The reward models' tokenizers, with None for each function.
+    """
+
+    beta, mask_truncated_completions = Setting(), Setting()
+    epsilon_low, epsilon_high = Setting("epsilon"), Setting("epsilon_high", "epsilon")
+
+    @property
+    def needs_reference(self) -> bool:  # type: ignore[override]
+        return self.args.beta != 0
+
+    @property
+    def reward_weights(self) -> Tensor:
+        """[sources]. They may be changed during training."""
+        return self.rollout_manager.rewards.weights
+
+    @reward_weights.setter
+    def reward_weights(self, weights: Tensor) -> None:
+        self.rollout_manager.rewards.weights = torch.as_tensor(weights, dtype=torch.float32, device="cpu")
+
+    def configure_method(self) -> None:
+        if self.args.sync_ref_model and not self.args.beta:
+            raise ValueError("With beta=0.0 there is no reference, so sync_ref_model has nothing to move.")
+        self.num_iterations, self.shuffle_dataset = self.args.num_iterations, self.args.shuffle_dataset
+        super().configure_method()
+
+    def prepare_model(self, source: ModelSource) -> Model:
+        if self.args.sync_ref_model and (self.peft_config is not None or is_peft_model(source)):
+            raise NotImplementedError("sync_ref_model moves a whole reference, and a PEFT model has none.")
+        return super().prepare_model(source)
+
+    def finish_setup(self) -> None:
+        rewards = self.rollout_manager.rewards
+        self.reward_funcs, self.reward_func_names = rewards.sources, rewards.names
+        self.reward_processing_classes = rewards.tokenizers
+        super().finish_setup()
+
+    def denominators(self, batch: RolloutBatch, /) -> dict[str, Tensor]:
+        return {"completions": batch.target_counts > 0}
+
+    def grouped_rewards(self, rollout: Rollout) -> Tensor:
+        """[groups, completions], with NaN where no source gave a reward."""
+        return rollout.rewards.where(rollout.scored, torch.nan).view(-1, self.group_size)
+
+    def counted_tokens(self, rollout: Rollout) -> Tensor:
+        """The rollout's `loss_mask`, under `mask_truncated_completions` without those."""
+        return rollout.loss_mask & rollout.stopped[:, None] if self.mask_truncated_completions else rollout.loss_mask
+
+    def batch_mean(self, values: Tensor, mask: Tensor | None = None) -> Tensor:
+        """The mean of `values`, under a `mask` of their shape, over the batches that all processes are running."""
+        mask = torch.ones_like(values, dtype=torch.bool) if mask is None else mask
+        sums = torch.stack([values.detach().float().where(mask, 0).sum(), mask.sum()])
+        total, count = self.accelerator.reduce(sums, "sum")
+        return total / count.clamp(min=1)
+
+    def record_clipping(self, is_clipped: Tensor, advantages: Tensor, mask: Tensor | None = None) -> None:
+        """Log the shares of clipped ratios. The tensors are [completions, ratios], and a row has one or a token's."""
+        mask = torch.ones_like(is_clipped) if mask is None else mask
+        low, high = is_clipped & mask & (advantages < 0), is_clipped & mask & (advantages > 0)
+        sides = {"low": low, "high": high, "region": low | high}
+        self.record({f"clip_ratio/{name}_mean": self.batch_mean(each, mask) for name, each in sides.items()})
+        shares = self.accelerator.gather(torch.stack([low.sum(1), high.sum(1)], 1) / mask.sum(1, keepdim=True))
+        lowest = shares[:, 0].nan_to_num(torch.inf).min().nan_to_num(posinf=0)  # A masked completion has no share.
+        self.record({"clip_ratio/low_min": lowest, "clip_ratio/high_max": shares[:, 1].nan_to_num(0).max()})
+
+
+def share_without_spread(rewards: Tensor) -> float:
+    """`frac_reward_zero_std` of `rewards` [groups, completions]. A group of one has no spread."""
+    return (deviation(rewards.double()) <= 1e-8).double().mean().item() if rewards.shape[1] > 1 else 1.0
