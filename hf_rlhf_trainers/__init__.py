@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 __version__ = "0.1.0"
 
-_ARGUMENT_KINDS = ("Base", "Online", "SFT", "Reward", "DPO", "GRPO", "PPO", "ILQL")
+_ARGUMENT_KINDS = ("Base", "Online", "SFT", "Reward", "DPO", "KTO", "GRPO", "PPO", "ILQL", "Distillation")
 # Names load on first use, so that importing the package does not import torch.
 _NAMES = {
     ".checking.check": ["check_data"],
@@ -25,9 +25,11 @@ _NAMES = {
     ".rollouts.types": ["Advantages", "Rollout", "RolloutBatch", "RolloutRequest", "RolloutShape", "Trajectory"],
     ".trainers.arguments": [f"{kind}Arguments" for kind in _ARGUMENT_KINDS],
     ".trainers.base": ["BaseTrainer"],
+    ".trainers.distillation": ["DistillationTrainer"],
     ".trainers.dpo": ["DPOTrainer"],
     ".trainers.grpo": ["GRPOTrainer"],
     ".trainers.ilql": ["ILQLTrainer"],
+    ".trainers.kto": ["KTOTrainer"],
     ".trainers.online": ["OnlineTrainer"],
     ".trainers.ppo": ["PPOTrainer"],
     ".trainers.preference": ["PreferenceOutputs", "PreferenceTrainer"],
@@ -54,18 +56,22 @@ if TYPE_CHECKING:
     from .rollouts.types import Advantages, Rollout, RolloutBatch, RolloutRequest, RolloutShape, Trajectory
     from .trainers.arguments import (
         BaseArguments,
+        DistillationArguments,
         DPOArguments,
         GRPOArguments,
         ILQLArguments,
+        KTOArguments,
         OnlineArguments,
         PPOArguments,
         RewardArguments,
         SFTArguments,
     )
     from .trainers.base import BaseTrainer
+    from .trainers.distillation import DistillationTrainer
     from .trainers.dpo import DPOTrainer
     from .trainers.grpo import GRPOTrainer
     from .trainers.ilql import ILQLTrainer
+    from .trainers.kto import KTOTrainer
     from .trainers.online import OnlineTrainer
     from .trainers.ppo import PPOTrainer
     from .trainers.preference import PreferenceOutputs, PreferenceTrainer

@@ -10,7 +10,7 @@ from hf_rlhf_trainers.cli import main
 from . import online, tiny
 
 ROWS = {"sft": tiny.completions(12), "reward": tiny.pairs(12), "dpo": tiny.pairs(12), "ilql": online.EPISODES}
-ROWS |= {"ppo": online.PROMPTS, "grpo": online.PROMPTS}
+ROWS |= {"kto": tiny.pairs(12), "ppo": online.PROMPTS, "grpo": online.PROMPTS}
 _SAMPLING = ["--reward_funcs", "tests.online:letters", "--max_completion_length", "6"]
 
 

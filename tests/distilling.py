@@ -3,8 +3,7 @@
 import torch
 import transformers
 
-from hf_rlhf_trainers.trainers.arguments import DistillationArguments
-from hf_rlhf_trainers.trainers.distillation import DistillationTrainer
+from hf_rlhf_trainers import DistillationArguments, DistillationTrainer
 
 from . import online, tiny
 

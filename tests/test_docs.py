@@ -40,7 +40,7 @@ def run_page(page, model, _backend=None):
         else:
             for line in code.replace("\\\n", "").splitlines():
                 _, command, *flags = shlex.split(line.partition(" > ")[0], comments=True)
-                assert main([command, *flags, *["--max_steps", "2"] * (command in commands.ROWS)]) == 0
+                assert main([command, *flags, *["--max_steps", "2"] * (command in (*commands.ROWS, "distill"))]) == 0
     return namespace["rewards"].tolist() if page == ON_RANKS else None
 
 

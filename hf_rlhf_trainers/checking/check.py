@@ -16,6 +16,8 @@ from ..data.holding_out import hold_out
 from ..data.options import DataOptions, check_choice, check_max_length
 from ..data.preprocess import Preprocessor
 from ..data.processors.base import Limits, RowProcessor
+from ..data.processors.distillation import GivenTextProcessor
+from ..data.processors.feedback import LABEL_COLUMN, FeedbackProcessor
 from ..data.processors.preference import PreferenceProcessor, TrainingPreferenceProcessor
 from ..data.processors.prompt import PromptProcessor
 from ..data.processors.reward import RewardProcessor, ScoringProcessor, TrainingRewardProcessor
@@ -30,9 +32,9 @@ from .marking import marked
 from .report import DataReport, SourceCount
 from .survey import Survey
 
-TASKS = ("sft", "reward", "dpo", "grpo", "ppo", "ilql", "predict", "score")
+TASKS = ("sft", "reward", "dpo", "kto", "grpo", "ppo", "ilql", "distill", "predict", "score")
 _FINE_TUNING = ("sft", "ilql", "predict")
-_SAMPLING = ("grpo", "ppo")
+_SAMPLING = ("grpo", "ppo", "distill")
 _INFERENCE = ("predict", "score")
 
 
@@ -53,6 +55,7 @@ def check_data(
     max_completion_length: int | None = None,
     eval_split: float | None = None,
     seed: int = 42,
+    lmbda: float = 1.0,
 ) -> DataReport:
     """Report what a trainer would make of `data`. No weights are loaded, and a bad row is reported, not raised.
 
@@ -65,9 +68,10 @@ def check_data(
         eval_data: Evaluation data, which is checked too and searched for the prompts of `data`.
         batch_size: The batch size for which to estimate what computing each token once saves.
         show: How many rows to show with their trained tokens marked.
-        max_completion_length: For `grpo` and `ppo`, the room that a prompt must leave. By default the trainers'.
+        max_completion_length: For a task that samples, the room that a prompt must leave. By default the trainers'.
         eval_split: In place of `eval_data`, the share or number of rows to hold out.
         seed: The trainer's `data_seed`, or else its `seed`.
+        lmbda: For `distill`, the share of rows that are sampled for.
 
     Raises:
         DataError: If a dataset cannot be opened at all.
@@ -76,12 +80,14 @@ def check_data(
     check_max_length(max_length)
     if batch_size < 1 or show < 0:
         raise ValueError(f"batch_size must be 1 or more and show 0 or more; got {batch_size} and {show}.")
-    if train_on != "answers" and task not in _FINE_TUNING:
+    if lmbda != 1 and (task != "distill" or not 0 <= lmbda < 1):
+        raise ValueError("lmbda is for distill, and must be between 0 and 1.")
+    if train_on != "answers" and task not in _FINE_TUNING and lmbda == 1:
         raise ValueError(f"train_on is for fine-tuning, and not for {task}.")
     if max_completion_length is not None and (task not in _SAMPLING or max_completion_length < 1):
-        raise ValueError("max_completion_length is for grpo and ppo, and must be 1 or more.")
+        raise ValueError("max_completion_length is for grpo, ppo and distill, and must be 1 or more.")
     options = DataOptions(
-        ColumnMapping.parse(columns),
+        ColumnMapping.parse(columns, [LABEL_COLUMN] * (task == "kto")),
         data_encoding,
         max_length_strategy=max_length_strategy,
         train_on=train_on,
@@ -103,11 +109,16 @@ def check_data(
     if limits.embeddings and max(template_tokens(tokenizer).values(), default=0) >= limits.embeddings:
         limits = replace(limits, embeddings=len(tokenizer))  # As a trainer would resize them.
     encoder_decoder = is_encoder_decoder(skeleton)
-    if task in _SAMPLING and not encoder_decoder:
+    whole_rows = limits
+    if task in _SAMPLING and lmbda and not encoder_decoder:
         limits = limits.leaving(max_completion_length or OnlineArguments.max_completion_length)
 
     def survey(source: RowSource, training: bool, show: int) -> Survey:
-        processor = _processor(task, tokenizer, limits, encoder_decoder, training, train_on)
+        if lmbda == 1:
+            processor = _processor(task, tokenizer, limits, encoder_decoder, training, train_on)
+        else:
+            text = SFTProcessor(tokenizer, whole_rows, encoder_decoder=encoder_decoder, train_on=train_on)
+            processor = GivenTextProcessor(text, limits) if lmbda else text
         return Survey(source, Preprocessor(processor, options, keep_every_row=task in _INFERENCE), show)
 
     surveyed = survey(source, training=task not in _INFERENCE, show=show)
@@ -123,6 +134,7 @@ def _processor(
     classes: dict[str, type[RowProcessor]] = {
         "reward": TrainingRewardProcessor if training else RewardProcessor,
         "dpo": TrainingPreferenceProcessor if training else PreferenceProcessor,
+        "kto": FeedbackProcessor,
         "score": ScoringProcessor,
     }
     return classes.get(task, PromptProcessor)(tokenizer, limits, encoder_decoder)

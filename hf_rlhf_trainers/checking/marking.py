@@ -9,6 +9,8 @@ from ..data.collators import SFTDataCollator
 from ..data.errors import printable
 from ..data.fields import Row
 from ..data.processors.base import RowProcessor
+from ..data.processors.distillation import GivenTextProcessor
+from ..data.processors.feedback import LABEL_COLUMN
 from ..data.processors.preference import PreferenceProcessor
 from ..data.processors.prompt import PromptProcessor
 from ..data.processors.reward import RewardProcessor
@@ -28,6 +30,9 @@ def marked(row: Row, processor: RowProcessor) -> str:
         return _marked_preference(row, tokenizer, processor.encoder_decoder)
     if isinstance(processor, RewardProcessor):
         return _marked_ranking(row, tokenizer)
+    if isinstance(processor, GivenTextProcessor):
+        examples = (_marked_example(each._asdict(), tokenizer, processor.encoder_decoder) for each in row["branches"])
+        return "\n".join(examples)
     if isinstance(processor, PromptProcessor):  # Empty marks stand where the completion will be.
         return _text(row["input_ids"], tokenizer) + OPEN + CLOSE
     if len(branches := split_branches(row)) > 1:
@@ -70,7 +75,8 @@ def _marked_preference(row: Row, tokenizer: PreTrainedTokenizerBase, encoder_dec
     """Each response whole, best first, with the tokens that are scored in marks."""
     ranking = Ranking.from_row(row)
     lengths = row.get(RESPONSES_BRANCH_LENGTHS) or [None] * len(ranking.ranks)
-    responses = zip(ranking.ranks, _names(ranking), ranking.sequences, row[LABELS_COLUMN], lengths, strict=True)
+    names = ["good:" if row[LABEL_COLUMN] else "bad:"] if row.get(LABEL_COLUMN) is not None else _names(ranking)
+    responses = zip(ranking.ranks, names, ranking.sequences, row[LABELS_COLUMN], lengths, strict=True)
     lines = []
     for _, name, ids, labels, sizes in sorted(responses, key=lambda response: response[:3]):
         branches = ({"input_ids": a, "labels": b} for a, b in zip(cut(ids, sizes), cut(labels, sizes), strict=True))

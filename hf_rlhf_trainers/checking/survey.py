@@ -14,6 +14,7 @@ from ..data.errors import printable
 from ..data.fields import Row
 from ..data.preprocess import Preprocessor, PreprocessStats
 from ..data.processors.base import Encoded, RowProcessor
+from ..data.processors.feedback import FeedbackProcessor
 from ..data.processors.prompt import PromptProcessor
 from ..data.processors.sft import SFTProcessor
 from ..data.ranking import Ranking, common_start
@@ -116,7 +117,7 @@ def _token_record(row: Row, processor: RowProcessor) -> Record:
     if isinstance(processor, SFTProcessor):
         prompt, answer = processor.read_tokenized(row)
         return Record(prompt, (answer,), format="tokenised")
-    ranking = Ranking.from_row(row)
+    ranking = Ranking.from_row(processor.as_ranking(row) if isinstance(processor, FeedbackProcessor) else row)
     if isinstance(processor, PromptProcessor):
         return Record(ranking.sequences[0], (), format="tokenised")
     first, *others = ranking.sequences

@@ -111,12 +111,25 @@ class PolicyInputs(TrainingInputs):
 
 
 @dataclass(kw_only=True)
-class OnlineInputs(PolicyInputs):
+class SamplingInputs(TrainingInputs):
     """For a method that samples."""
 
-    reward_funcs: list[str] | None = option(None, "Each a module:function, a file.py:function, or a reward model.")
-    tools: list[str] | None = option(None, "Functions that the policy may call, each named in the same way.")
+    tools: list[str] | None = option(None, "What the policy may call, each a module:function or a file.py:function.")
     environment_factory: str | None = option(None, "What makes an episode's environment, named in the same way.")
+
+
+@dataclass(kw_only=True)
+class OnlineInputs(SamplingInputs, PolicyInputs):
+    """For a method whose samples are rewarded."""
+
+    reward_funcs: list[str] | None = option(None, "Each a module:function, a file.py:function, or a reward model.")
+
+
+@dataclass(kw_only=True)
+class TeacherInputs(SamplingInputs):
+    """For distillation."""
+
+    teacher_model: str | dict = option(MISSING, "The teacher's name or folder, or a mapping of several by teacher_id.")
 
 
 @dataclass(kw_only=True)

@@ -19,6 +19,7 @@ from .inputs import ModelInputs
 from .options import Option, options_of
 from .usage import Parser, UsageError, nearest
 
+_SHOWN_FIRST = ("data", "reward_funcs", "teacher_model")
 _Built = TypeVar("_Built", bound=ModelInputs | BaseArguments)
 _NOT_WRITTEN = ("hub_token", "local_rank", "resume_from_checkpoint")  # A secret, and what holds for one start only.
 
@@ -42,7 +43,7 @@ class Settings:
         """Read the options of `inputs`, the command's own dataclass, and of `arguments`, its trainer's."""
         inputs_options = options_of(inputs)
         options = options_of(arguments) | inputs_options
-        own = ["model", *(name for name in inputs_options if name.endswith(("data", "reward_funcs"))), "output_dir"]
+        own = ["model", *(name for name in inputs_options if name.endswith(_SHOWN_FIRST)), "output_dir"]
         own += [name for name in inputs_options if name not in own]
         options = {name: options[name] for name in (*own, *options)}
         parsed = vars(_parser(command, description, options, own).parse_args(flags))

@@ -23,7 +23,15 @@ from ..trainers.arguments import BaseArguments
 from ..trainers.base import BaseTrainer
 from ..trainers.components.episode_report import is_reward
 from .card import card_path, write_card
-from .inputs import CriticInputs, OnlineInputs, PolicyInputs, TrainingInputs, reward_source
+from .inputs import (
+    CriticInputs,
+    OnlineInputs,
+    PolicyInputs,
+    SamplingInputs,
+    TeacherInputs,
+    TrainingInputs,
+    reward_source,
+)
 from .interruption import interruptible
 from .preflight import check_arguments, check_model, check_optimization
 from .resuming import CONFIG_NAME, checkpoint_to_resume
@@ -36,10 +44,13 @@ _METHODS: dict[str, tuple[str, type[TrainingInputs]]] = {
     "sft": ("SFT", TrainingInputs),
     "reward": ("Reward", TrainingInputs),
     "dpo": ("DPO", PolicyInputs),
+    "kto": ("KTO", PolicyInputs),
     "grpo": ("GRPO", OnlineInputs),
     "ppo": ("PPO", CriticInputs),
     "ilql": ("ILQL", TrainingInputs),
+    "distill": ("Distillation", TeacherInputs),
 }
+_MODELS = ("ref_model", "value_model", "teacher_model")
 
 
 def run(command: str, description: str, flags: Sequence[str]) -> int:
@@ -180,23 +191,25 @@ def _check(inputs: TrainingInputs, args: BaseArguments, trains: bool, loading: d
 
 def _trainer_options(inputs: TrainingInputs) -> dict[str, object]:
     data = {"train_dataset": inputs.train_data, "eval_dataset": inputs.eval_data or None}
-    models = {name: getattr(inputs, name) for name in ("ref_model", "value_model") if hasattr(inputs, name)}
-    online = _online_options(inputs) if isinstance(inputs, OnlineInputs) else {}
+    models = {name: getattr(inputs, name) for name in _MODELS if hasattr(inputs, name)}
+    online = _online_options(inputs) if isinstance(inputs, SamplingInputs) else {}
     for name in (*models.values(), *online.get("reward_funcs", ())):
         if isinstance(name, str):
             check_model(SavedFolder(name))
     return {**data, **models, **online, "peft_config": inputs.adapter}
 
 
-def _online_options(inputs: OnlineInputs) -> dict[str, Any]:
+def _online_options(inputs: SamplingInputs) -> dict[str, Any]:
     def function(name: str) -> object:
         if isinstance(found := reward_source(name), str):
             raise ValueError(f"Name a tool or an environment as module:function or file.py:function, not as {name}.")
         return found
 
-    if not (inputs.reward_funcs or inputs.environment_factory):
-        raise ValueError("--reward_funcs is required, unless an --environment_factory gives the rewards.")
-    options: dict[str, Any] = {"reward_funcs": list(map(reward_source, inputs.reward_funcs or ()))}
+    options: dict[str, Any] = {}
+    if isinstance(inputs, OnlineInputs):
+        if not (inputs.reward_funcs or inputs.environment_factory):
+            raise ValueError("--reward_funcs is required, unless an --environment_factory gives the rewards.")
+        options["reward_funcs"] = list(map(reward_source, inputs.reward_funcs or ()))
     options["tools"] = list(map(function, inputs.tools or ()))
     return options | {"environment_factory": inputs.environment_factory and function(inputs.environment_factory)}
 

@@ -29,6 +29,7 @@ _OUR_NAMES = {
     "load_in_4bit": ("quantization_bit",),
     "max_length": ("cutoff_len", "max_len", "max_seq_length"),
     "reward_funcs": ("reward_model", "reward_model_name_or_path", "reward_model_path", "reward_pretrain"),
+    "teacher_model": ("teacher_model_name_or_path", "teacher"),
     "learning_rate": ("lr",),
     "num_train_epochs": ("epochs", "max_epochs"),
     "per_device_train_batch_size": ("batch_size", "micro_train_batch_size"),

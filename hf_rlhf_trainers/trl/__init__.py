@@ -12,7 +12,12 @@ _MODULES |= {f"{method}Config": "trl" for method in _METHODS}
 if TYPE_CHECKING:
     from trl import DistillationConfig, DPOConfig, GRPOConfig, KTOConfig, RewardConfig, RLOOConfig, SFTConfig
 
+    from .distillation import DistillationTrainer
+    from .dpo import DPOTrainer
+    from .grpo import GRPOTrainer
+    from .kto import KTOTrainer
     from .reward import RewardTrainer
+    from .rloo import RLOOTrainer
     from .sft import SFTTrainer
 else:
     __all__ = sorted(_MODULES)

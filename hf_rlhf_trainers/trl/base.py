@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, ClassVar, cast
 
 from datasets import IterableDataset
-from peft import PeftConfig
+from peft import PeftConfig, PeftModel
 from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor, nn
 from transformers import PreTrainedTokenizerBase, ProcessorMixin, TrainingArguments
@@ -27,6 +27,7 @@ from ..metrics.tracker import MetricTracker
 from ..trainers.arguments import BaseArguments, loading_options
 from ..trainers.base import BaseTrainer, Inputs
 from ..trainers.components.model_setup import ModelSource, load_model
+from ..trainers.components.reference import PrecomputedReference
 from ..trainers.validation import with_defaults
 from .card import model_card
 from .configs import config_class
@@ -62,6 +63,12 @@ class TrlTrainer(BaseTrainer[Any, Any]):
         quantization_config: QuantizationConfigMixin | None = None,
         **rest: Any,
     ) -> None:
+        if isinstance(ref_model := rest.get("ref_model"), TrainingArguments):
+            raise TypeError("The second argument is ref_model, as in TRL. Pass args by keyword.")
+        if isinstance(ref_model, nn.Module) and ref_model is model:
+            raise ValueError("`model` and `ref_model` cannot be the same object. Without ref_model, a copy is made.")
+        if isinstance(ref_model, PeftModel):
+            raise ValueError("`ref_model` cannot be a `PeftModel`. Merge its adapter, or use the top-level trainer.")
         if rest.get("train_dataset") is None and rest.get("environment_factory") is None:
             raise ValueError(f"`train_dataset` is required by TRL's {self.method}Trainer, and so by this one.")
         if not isinstance(rest.get("peft_config"), PeftConfig | None):
@@ -136,6 +143,8 @@ class TrlTrainer(BaseTrainer[Any, Any]):
         if self.args.n_gpu > 1:
             raise ValueError(f"{type(self).__name__} takes no DataParallel; use `accelerate launch`, or one GPU.")
         router_loss_coefficient(self.model, self.router_loss_weight)  # It raises for a model without experts.
+        if isinstance(self.reference, PrecomputedReference):
+            self.reference.stays = True
         super().finish_setup()
 
     def normalize_loss(self, total: Tensor, count: Tensor, step_count: Tensor | int | None) -> Tensor:

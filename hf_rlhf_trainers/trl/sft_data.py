@@ -39,6 +39,7 @@ class SFTPipeline(TrlPipeline, data_kinds.SFTPipeline):
     """
 
     formatting_func: FormattingFunction | None = None
+    takes_images = True
     args: Any
 
     def open_training_set(self, dataset: object) -> Sources:

@@ -15,7 +15,7 @@ from ..data.fields import Row
 from ..data.rows import RowSource
 from ..introspection import Model
 from ..trainers.components.pipeline import DataPipeline, Sources, Split
-from .rows import Dataset
+from .rows import Dataset, first_row
 
 Content: TypeAlias = str | list[dict[str, Any]]
 """A text, or a list of messages."""
@@ -58,7 +58,7 @@ class RowTokenizer:
 class TrlPipeline(DataPipeline):
     """Takes `datasets` objects only, and leaves them such, with TRL's columns. Put it before a method's pipeline."""
 
-    fits_vocabulary = False
+    fits_vocabulary = takes_images = False
 
     @abstractmethod
     def prepare(self, dataset: Dataset, split: Split) -> Dataset:
@@ -82,11 +82,15 @@ class TrlPipeline(DataPipeline):
     def open(self, dataset: object, name: str) -> Sources:
         if isinstance(dataset, dict) and name.startswith("eval_dataset"):
             return {key: self.open(part, f"{name}[{key!r}]") for key, part in dataset.items()}
+        if self.is_encoded(dataset):
+            return RowSource(name, dataset)
         if dataset is not None and not isinstance(dataset, Dataset):
             raise TypeError(
                 f"`{name}` must be a `Dataset` or `IterableDataset`, not {type(dataset).__name__}. The top-level "
                 "trainers also take lists and files."
             )
+        if dataset is not None and not self.takes_images and {"image", "images"} & first_row(dataset).keys():
+            raise ValueError(f"`{name}` has images, and this trainer reads text alone. Use TRL's own trainer for them.")
         return None if dataset is None else RowSource(name, dataset)
 
     def encode(self, source: Sources, split: Split, model: Model) -> Any:

@@ -18,7 +18,7 @@ from hf_rlhf_trainers.cli.settings import Settings
 from .. import commands, launching, tiny
 
 REQUIRED = ["--model", "m", "--train_data", "d"]
-COMMANDS = ["sft", "reward", "dpo", "grpo", "ppo", "ilql", "predict", "score", "check", "export"]
+COMMANDS = ["sft", "reward", "dpo", "kto", "grpo", "ppo", "ilql", "distill", "predict", "score", "check", "export"]
 
 
 def parse(*flags, text=None, arguments=SFTArguments):
@@ -88,7 +88,7 @@ def test_flags_mean_what_they_mean_to_hf_argument_parser():
     assert parse(*flags, arguments=GRPOArguments).build(GRPOArguments).to_dict() == expected.to_dict()
 
 
-@pytest.mark.parametrize("name", ["SFT", "Reward", "DPO", "GRPO", "PPO", "ILQL"])
+@pytest.mark.parametrize("name", ["SFT", "Reward", "DPO", "KTO", "GRPO", "PPO", "ILQL", "Distillation"])
 def test_the_saved_settings_have_every_field_but_no_secret_and_read_back(name):
     arguments = getattr(hf_rlhf_trainers, f"{name}Arguments")
     settings = parse("--use_cpu", "--hub_token", "secret", "--run_name", "no", arguments=arguments)

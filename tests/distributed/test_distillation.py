@@ -7,8 +7,7 @@ from pathlib import Path
 import pytest
 from safetensors.torch import load_file
 
-from hf_rlhf_trainers.trainers.arguments import DistillationArguments
-from hf_rlhf_trainers.trainers.distillation import DistillationTrainer
+from hf_rlhf_trainers import DistillationArguments, DistillationTrainer
 
 from .. import distilling, online, tiny
 from . import backends

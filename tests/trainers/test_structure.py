@@ -11,7 +11,8 @@ import hf_rlhf_trainers as ours
 
 from .. import launching
 
-METHODS = [getattr(ours, f"{name}Trainer") for name in ("SFT", "Reward", "DPO", "GRPO", "PPO", "ILQL")]
+NAMES = ("SFT", "Reward", "DPO", "KTO", "GRPO", "PPO", "ILQL", "Distillation")
+METHODS = [getattr(ours, f"{name}Trainer") for name in NAMES]
 SUBCLASSES = [*METHODS, ours.PreferenceTrainer, ours.OnlineTrainer]
 COMPONENTS = Path(ours.__file__).parent / "trainers" / "components"
 

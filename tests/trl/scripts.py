@@ -20,4 +20,6 @@ def trainer(library, method, model=None, rows=None, options=None, **keywords):
     if method == "Distillation":
         keywords["teacher_model"] = tiny.language_model(initializer_range=0.2)
     model, options = model_for(method) if model is None else model, OPTIONS.get(method, {}) | (options or {})
-    return parity.trainer(library, method, rows or ROWS.get(method, PROMPTS), lambda: model, lambda: keywords, **options)
+    return parity.trainer(
+        library, method, rows or ROWS.get(method, PROMPTS), lambda: model, lambda: keywords, **options
+    )

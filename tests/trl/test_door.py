@@ -127,7 +127,11 @@ def test_an_optimizer_on_the_scripts_own_names_trains_those_weights():
 
 @pytest.mark.parametrize(
     ("name", "compute_metrics", "is_known"),
-    [("rewards/accuracies", None, True), ("own", lambda _: {"own": 1.0}, True), ("other", lambda _: {"own": 1.0}, False)],
+    [
+        ("rewards/accuracies", None, True),
+        ("own", lambda _: {"own": 1.0}, True),
+        ("other", lambda _: {"own": 1.0}, False),
+    ],
 )
 def test_metric_for_best_model_is_checked_before_the_first_step(name, compute_metrics, is_known):
     options = {"eval_strategy": "steps", "metric_for_best_model": name}

@@ -1,17 +1,9 @@
-import math
 from functools import partial
 
 import pytest
-import torch
-import trl
-from datasets import Dataset
 
-from hf_rlhf_trainers import trl as door
-
-from .. import tiny
 from ..online import PROMPTS
-from . import parity
-from .sampling import CHATS, EXPERTS, LONG, LORA, REUSED, assert_same_run, is_short, policy, sometimes, trainer, vowels
+from .sampling import CHATS, EXPERTS, LONG, LORA, REUSED, assert_same_run, is_short, sometimes, vowels
 
 slow = partial(pytest.param, marks=pytest.mark.exhaustive)
 # In a batch that is one token wide, TRL counts the masked completions in its mean entropy, with 0.

@@ -28,8 +28,18 @@ def dpo_runs(backend, ranks=2):
     """For a full model and an adapter: the losses of a run that loads its best model, and of its resumed end."""
     rows, losses = Dataset.from_list(tiny.pairs()), []
     settings = {"per_device_train_batch_size": 4 // ranks, "per_device_eval_batch_size": 4 // ranks, "bf16": False}
-    settings |= {"max_steps": 3, "save_strategy": "steps", "eval_strategy": "steps", "save_steps": 1, "adam_epsilon": 1e-3}
-    settings |= {"load_best_model_at_end": True, "metric_for_best_model": "rewards/margins", "gradient_checkpointing": False}
+    settings |= {
+        "max_steps": 3,
+        "save_strategy": "steps",
+        "eval_strategy": "steps",
+        "save_steps": 1,
+        "adam_epsilon": 1e-3,
+    }
+    settings |= {
+        "load_best_model_at_end": True,
+        "metric_for_best_model": "rewards/margins",
+        "gradient_checkpointing": False,
+    }
     for adapter, folder in ((None, f"full{ranks}"), (tiny.lora(), f"lora{ranks}")):
         for checkpoint in (None, f"{folder}/checkpoint-2"):
             args = backends.arguments(backend, trl.DPOConfig, output_dir=folder, **settings)

@@ -3,7 +3,7 @@ from functools import partial
 import pytest
 
 from ..online import PROMPTS
-from .sampling import CHATS, EXPERTS, LONG, LORA, REUSED, assert_same_run, is_short, sometimes, trainer, vowels
+from .sampling import CHATS, EXPERTS, LONG, LORA, REUSED, assert_same_run, is_short, sometimes, vowels
 
 slow = partial(pytest.param, marks=pytest.mark.exhaustive)
 

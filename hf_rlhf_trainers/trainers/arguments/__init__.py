@@ -2,6 +2,7 @@
 
 from .base import BaseArguments, keywords, loading_options, option, own_options, own_value
 from .distillation import DistillationArguments
+from .kto import KTO_LOSSES, KTOArguments
 from .online import (
     ESTIMATORS,
     GRPO_LOSSES,

@@ -203,9 +203,9 @@ class DataPipeline(ABC):
         self._encoded[id(rows)] = rows
         return rows
 
-    def is_encoded(self, rows: Rows) -> bool:
+    def is_encoded(self, rows: object) -> bool:
         """Whether they have been marked so."""
-        return self._encoded.get(id(rows)) is rows
+        return rows is not None and self._encoded.get(id(rows)) is rows
 
     def sample(self, encoded: Any, size: int) -> EncodedRows:
         """Up to `size` rows from all over an `encoded` dataset."""

@@ -213,7 +213,12 @@ class PrecomputedReference(Reference):
 
     No copy is made: until its first update the policy is that copy. A given model stays outside the distributed
     backend, which could not let go of it.
+
+    Attributes:
+        stays: Whether a given model is kept after all, to score rows that come later.
     """
+
+    stays = False
 
     def attach(self, policy: Policy, renew: bool) -> None:
         self._known: dict[int, float] = {}
@@ -250,7 +255,7 @@ class PrecomputedReference(Reference):
                         sums = policy.redirect(partial(summed, batch))["sums"].tolist()
                         found |= zip(row_digests(batch), sums, strict=True)
             self._known.update(gather_object(list(found.items())))
-        if self._runner is not None:
+        if self._runner is not None and not (self.is_given and self.stays):
             self._runner, self._is_gone, self._given = None, True, self._given if keep_given else None
 
     def required_files(self, model: Model) -> list[tuple[str, ...]]:
