@@ -56,9 +56,12 @@ class KTOTrainer(BaseTrainer[FeedbackBatch, FeedbackOutputs]):
         if self.args.loss_type == "kto" and not len(mismatched):
             raise ValueError("The kto loss needs a mismatched response for each real one, and the batch has none.")
         sums = torch.stack([mismatched.sum(), mismatched.new_full((), len(mismatched))])
-        if self.runner.in_lockstep and self.args.loss_type == "kto":
-            sums = self.accelerator.reduce(sums, "sum")
-        return self._loss_at(sums[0] / sums[1].clamp(min=1), batch.labels, outputs.log_probs, outputs.log_ratios)
+        total, count = self.summed_over_processes(sums) if len(mismatched) else sums
+        return self._loss_at(total / count.clamp(min=1), batch.labels, outputs.log_probs, outputs.log_ratios)
+
+    def summed_over_processes(self, values: Tensor) -> Tensor:
+        """Outside the loops a script may compute a loss in one process, which then gets its own `values`."""
+        return self.accelerator.reduce(values, "sum") if self.runner.in_lockstep else values
 
     def denominators(self, batch: FeedbackBatch, /) -> dict[str, Tensor]:
         return {"responses": batch.response_counts}

@@ -72,7 +72,7 @@ class PairPipeline(TrlPipeline, RewardPipeline):
         if args.max_length is None or args.truncation_mode == "keep_end" or split == "test":
             return dataset
         reason = f"the prompt alone fills max_length={args.max_length}"
-        return kept(dataset, partial(_leaves_room, limit=args.max_length), args, reason)
+        return kept(dataset, partial(leaves_room, limit=args.max_length), args, reason)
 
     def collated_columns(self) -> Mapping[str, str]:
         return {name: name for name in _IDS}
@@ -86,17 +86,17 @@ class PairPipeline(TrlPipeline, RewardPipeline):
 
 
 def _tokenized(row: Row, tokenizer: RowTokenizer) -> Row:
-    parts = {} if "prompt" in row else _with_prompt(row["chosen"], row["rejected"])
+    parts = {} if "prompt" in row else with_prompt(row["chosen"], row["rejected"])
     if (row := {**row, **parts})["prompt"] in (None, []):
         raise DataError("A row has no `prompt`, or its two conversations differ from their first message on.")
     chosen, rejected = (tokenizer.whole(row, side)["input_ids"] for side in _SIDES)
     start = common_start(prompt := tokenizer.prompt_ids(row), chosen, rejected)
     if start < len(prompt) and not parts:
-        _warn_of_boundary()
+        warn_of_boundary()
     return {**parts, "prompt_ids": prompt[:start], "chosen_ids": chosen[start:], "rejected_ids": rejected[start:]}
 
 
-def _with_prompt(chosen: Sequence[object], rejected: Sequence[object]) -> Row:
+def with_prompt(chosen: Sequence[object], rejected: Sequence[object]) -> Row:
     """Two texts or conversations, divided where they part."""
     if not chosen or not rejected:
         raise DataError("A row has no `prompt`, and nothing in `chosen` or in `rejected`.")
@@ -106,12 +106,14 @@ def _with_prompt(chosen: Sequence[object], rejected: Sequence[object]) -> Row:
     return {"prompt": chosen[:start], "chosen": chosen[start:], "rejected": rejected[start:]}
 
 
-def _leaves_room(row: Row, limit: int) -> bool:
+def leaves_room(row: Row, limit: int) -> bool:
+    """Whether a token of the response fits after the prompt."""
     return len(row["prompt_ids"]) < limit
 
 
 @cache
-def _warn_of_boundary() -> None:
+def warn_of_boundary() -> None:
+    """Say once that a prompt's tokens are not the start of the whole row's."""
     logger.warning(
         "A prompt's last tokens change once a response follows it, so the response is scored from the first token "
         "that changes. Look at the chat template, or move the prompt's last space to the responses."

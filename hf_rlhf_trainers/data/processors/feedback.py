@@ -32,10 +32,11 @@ class FeedbackProcessor(PreferenceProcessor):
 
     def read(self, row: Row) -> Record:
         """A raw row's record. With a label, that is its single response if it has one."""
-        if not isinstance(row, Mapping) or is_blank(row.get(column := _label_column(row))):
+        if not isinstance(row, Mapping) or not _has_label(row):
             return super().read(row)
         if len((record := read_record(row, ranking=False)).responses) != 1:
             return record
+        column = _label_column(row)
         others = {name: value for name, value in record.other_columns.items() if name != column}
         return replace(record, format=f"{record.format} + {column}", other_columns=others)
 
@@ -43,7 +44,12 @@ class FeedbackProcessor(PreferenceProcessor):
         encoded = super().encode(row if draft else self.as_ranking(row), draft)
         ranks = Ranking.from_row(encoded.row).ranks
         if len(ranks) == 1:
-            return encoded._replace(row={**encoded.row, LABEL_COLUMN: self._label(row)})
+            if self.needs_label and not _has_label(row):
+                raise DataError(
+                    "it has no `label` that says whether its response is desirable. If another column holds it, set "
+                    "`columns`, as in label=thumbs_up"
+                )
+            return encoded._replace(row={**encoded.row, LABEL_COLUMN: read_label(row) if _has_label(row) else None})
         if len(set(ranks)) > 2:
             raise DataError("it ranks its responses on more than two levels; give each its own row and a `label`")
         unused = "have a `margin`, which only DPO and reward models use" if read_margin(row) else ""
@@ -65,25 +71,20 @@ class FeedbackProcessor(PreferenceProcessor):
         (ids, labels), lengths = reader.read_labelled(row), row.get(BRANCH_LENGTHS)
         return {"input_ids": ids, LABELS_COLUMN: [labels], RESPONSES_BRANCH_LENGTHS: lengths and [lengths]}
 
-    def _label(self, row: Row) -> bool | None:
-        value = row.get(column := _label_column(row))
-        value = value.tolist() if hasattr(value, "tolist") else value
-        if is_blank(value) or value != value:  # pandas has NaN for an empty cell.
-            if self.needs_label:
-                raise DataError(
-                    "it has no `label` that says whether its response is desirable. If another column holds it, set "
-                    "`columns`, as in label=thumbs_up"
-                )
-            return None
-        if (label := _SPELLINGS.get(str(value).strip().lower().removesuffix(".0"))) is None:
-            raise unexpected(column, value, "true or false, yes or no, or 1 or 0")
-        return label
-
 
 class OptionalFeedbackProcessor(FeedbackProcessor):
     """A `FeedbackProcessor` for rows to predict, which may lack their label."""
 
     needs_label = False
+
+
+def read_label(row: Row) -> bool:
+    """Whether the row's response is desirable."""
+    value = row.get(column := _label_column(row))
+    text = str(value.tolist() if hasattr(value, "tolist") else value)
+    if (label := _SPELLINGS.get(text.strip().lower().removesuffix(".0"))) is None:
+        raise unexpected(column, value, "true or false, yes or no, or 1 or 0")
+    return label
 
 
 def responses_of(row: Row) -> list[Row]:
@@ -93,6 +94,11 @@ def responses_of(row: Row) -> list[Row]:
         sequences, row[LABELS_COLUMN], row.get(RESPONSES_BRANCH_LENGTHS) or [None] * len(sequences), strict=True
     )
     return [{"input_ids": ids, "labels": labels, BRANCH_LENGTHS: lengths} for ids, labels, lengths in responses]
+
+
+def _has_label(row: Row) -> bool:
+    value = row.get(_label_column(row))
+    return not is_blank(value) and str(value) != "nan"  # pandas has NaN for an empty cell.
 
 
 def _label_column(row: Row) -> str:

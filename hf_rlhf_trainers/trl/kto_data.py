@@ -1,0 +1,150 @@
+"""Rows as TRL's `KTOTrainer` unpairs, tokenises, shuffles, mismatches and cuts them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import datasets
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+from transformers.data.data_collator import DataCollator
+
+from ..data.batches import TOKEN_INPUTS
+from ..data.collators import SFTDataCollator
+from ..data.errors import DataError
+from ..data.fields import Row
+from ..data.processors.feedback import LABEL_COLUMN, read_label
+from ..data.ranking import common_start
+from ..host import on_host, to_device
+from ..introspection import Model
+from ..kernels.cross_entropy import IGNORE_INDEX
+from ..trainers.components.pipeline import Split
+from .dpo_data import PairPipeline, leaves_room, warn_of_boundary, with_prompt
+from .rows import Dataset, first_row, kept, mapped
+from .tokenizing import RowTokenizer
+
+_SIDES = ("chosen", "rejected")
+_IDS = ("prompt_ids", "completion_ids")
+_PREFIXES = ("", "KL_")
+_TENSORS = ("input_ids", "attention_mask", "completion_mask")
+_BEST_BALANCE = (1, 1.33)  # Equation 8 of the paper.
+
+
+@dataclass
+class UnpairedCollator:
+    """Gives `input_ids`, `attention_mask` and `completion_mask` [n, width], cut to `max_length`, and `label` [n].
+
+    Rows with `KL_completion_ids` give the first three again, with the prefix `KL_`.
+    """
+
+    pad_token_id: int | None
+    max_length: int | None = None
+    pad_to_multiple_of: int | None = None
+
+    def __call__(self, features: Sequence[Row]) -> dict[str, Tensor]:
+        collate = SFTDataCollator(pad_token_id=self.pad_token_id, pad_to_multiple_of=self.pad_to_multiple_of)
+        batch = {}
+        for prefix in (each for each in _PREFIXES if f"{each}completion_ids" in features[0]):
+            padded = collate([self._row(row["prompt_ids"], row[f"{prefix}completion_ids"]) for row in features])
+            padded["completion_mask"] = (padded.pop("labels") != IGNORE_INDEX).long()
+            batch |= {prefix + name: each for name, each in padded.items()}
+        return batch | {LABEL_COLUMN: torch.tensor([read_label(row) for row in features])}
+
+    def _row(self, prompt: Sequence[int], completion: Sequence[int]) -> Row:
+        labels = [*[IGNORE_INDEX] * len(prompt), *completion]
+        return {"input_ids": [*prompt, *completion][: self.max_length], "labels": labels[: self.max_length]}
+
+
+def as_one_batch(inputs: Mapping[str, Tensor], with_mismatched: bool) -> dict[str, Tensor]:
+    """A batch like `UnpairedCollator`'s as `FeedbackBatch` takes it, so that its two halves share their prompts."""
+    prefixes, known = _PREFIXES[: 1 + with_mismatched], {prefix + name for prefix in _PREFIXES for name in _TENSORS}
+    needed = [*(prefix + name for prefix in prefixes for name in _TENSORS), LABEL_COLUMN]
+    if not {*needed} <= inputs.keys() <= {*known, LABEL_COLUMN}:
+        raise ValueError(f"A batch needs {', '.join(needed)}, and no more; this one has {list(inputs)}.")
+    width = max(inputs[f"{prefix}input_ids"].shape[1] for prefix in prefixes)
+    ids, mask, is_scored = (
+        torch.cat([pad(each := on_host(inputs[prefix + name]), (0, width - each.shape[1])) for prefix in prefixes])
+        for name in _TENSORS
+    )
+    is_scored = (is_scored != 0) & (mask.cumsum(1) > 1)  # Nothing predicts a row's first token.
+    joined = zip(TOKEN_INPUTS, (ids, mask, ids.masked_fill(~is_scored, IGNORE_INDEX)), strict=True)
+    device = inputs["input_ids"].device
+    return {LABEL_COLUMN: inputs[LABEL_COLUMN], **{name: to_device(each, device) for name, each in joined}}
+
+
+class UnpairedPipeline(PairPipeline):
+    """Gives rows `prompt_ids` and `completion_ids`, and for the `kto` loss their neighbour's as `KL_completion_ids`."""
+
+    collator_class = UnpairedCollator
+
+    def prepare(self, dataset: Dataset, split: Split) -> Dataset:
+        args, dataset = self.args, self._tokenized(dataset.with_format(None))
+        if args.max_length is not None and split != "test":
+            reason = f"the prompt alone fills max_length={args.max_length}"
+            dataset = kept(dataset, partial(leaves_room, limit=args.max_length), args, reason)
+        if split == "train" and isinstance(dataset, datasets.Dataset):
+            dataset = dataset.shuffle(seed=args.seed)  # Once, since batches are then taken in order.
+            self._advise_on_weights([read_label({LABEL_COLUMN: each}) for each in dataset[LABEL_COLUMN]])
+        if args.loss_type != "kto":
+            return dataset
+        return mapped(dataset, _rotated, args, batched=True, batch_size=args.per_device_train_batch_size)
+
+    def collated_columns(self) -> Mapping[str, str]:
+        return {name: name for name in (*_IDS, "KL_completion_ids", LABEL_COLUMN)}
+
+    def default_collator(self, model: Model) -> DataCollator:
+        return UnpairedCollator(
+            getattr(self.tokenizer, "pad_token_id", None), self.args.max_length, self.width_multiple
+        )
+
+    def _tokenized(self, dataset: Dataset) -> Dataset:
+        args, columns = self.args, list(first_row(dataset))
+        if {*_SIDES} <= {*columns}:
+            if "prompt" not in columns:
+                dataset, columns = mapped(dataset, _with_shared_prompt, args), [*columns, "prompt"]
+            dataset = mapped(dataset, _unpaired, args, batched=True, remove_columns=columns)
+        elif not {"prompt", "completion", LABEL_COLUMN} <= {*columns}:
+            if {*_IDS, LABEL_COLUMN} <= {*columns}:
+                return dataset
+            raise DataError(
+                f"A row needs `prompt`, `completion` and `label`, or `chosen` and `rejected`; it has {sorted(columns)}."
+            )
+        return mapped(dataset, partial(_with_ids, tokenizer=self.row_tokenizer), args)
+
+    def _advise_on_weights(self, labels: Sequence[bool]) -> None:
+        good, bad = sum(labels), len(labels) - sum(labels)
+        if good in (0, bad, len(labels)) or not self.args.undesirable_weight:
+            return
+        lowest, highest = (round(each * self.args.undesirable_weight * bad / good, 2) for each in _BEST_BALANCE)
+        if not lowest <= self.args.desirable_weight <= highest:
+            self.say(
+                f"{good} rows are desirable and {bad} are not. For that, KTO's paper advises a desirable_weight from "
+                f"{lowest} to {highest}, or the same ratio by a change of undesirable_weight."
+            )
+
+
+def _with_shared_prompt(row: Row) -> Row:
+    return with_prompt(row["chosen"], row["rejected"])
+
+
+def _unpaired(pairs: Mapping[str, list[object]]) -> Row:
+    """All the chosen rows, and then all the rejected ones."""
+    count = len(pairs["chosen"])
+    sides = {"completion": pairs["chosen"] + pairs["rejected"], LABEL_COLUMN: [True] * count + [False] * count}
+    # A pair's own `label` or `completion` says nothing of its sides.
+    return sides | {name: 2 * pairs[name] for name in pairs if name not in (*_SIDES, *sides)}
+
+
+def _with_ids(row: Row, tokenizer: RowTokenizer) -> Row:
+    if row["prompt"] in (None, []):
+        raise DataError("A row has no `prompt`, or its two conversations differ from their first message on.")
+    read_label(row)
+    prompt, whole = tokenizer.prompt_ids(row), tokenizer.whole(row, "completion")["input_ids"]
+    if (start := common_start(prompt, whole)) < len(prompt):
+        warn_of_boundary()
+    return {"prompt_ids": prompt[:start], "completion_ids": whole[start:]}
+
+
+def _rotated(batch: Mapping[str, list[object]]) -> Row:
+    return {"KL_completion_ids": batch["completion_ids"][-1:] + batch["completion_ids"][:-1]}
