@@ -14,11 +14,14 @@ def model_for(method):
     return tiny.reward_model() if method == "Reward" else tiny.language_model()
 
 
-def trainer(library, method, model=None, rows=None, options=None, **keywords):
-    if method in ("GRPO", "RLOO"):
-        keywords["reward_funcs"] = online.letters
+def needs(method):
     if method == "Distillation":
-        keywords["teacher_model"] = tiny.language_model(initializer_range=0.2)
+        return {"teacher_model": tiny.language_model(initializer_range=0.2)}
+    return {"reward_funcs": online.letters} if method in ("GRPO", "RLOO") else {}
+
+
+def trainer(library, method, model=None, rows=None, options=None, **keywords):
+    keywords = needs(method) | keywords
     model, options = model_for(method) if model is None else model, OPTIONS.get(method, {}) | (options or {})
     return parity.trainer(
         library, method, rows or ROWS.get(method, PROMPTS), lambda: model, lambda: keywords, **options

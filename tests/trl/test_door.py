@@ -43,11 +43,12 @@ def test_every_field_is_honoured_harmless_or_refused(method):
 @every_method
 def test_a_refused_field_is_named_with_its_advice_before_any_weights_load(method):
     options, fields = getattr(door, f"{method}Trainer").options, added_fields(getattr(trl, f"{method}Config"))
+    keywords = scripts.needs(method) | {"train_dataset": Dataset.from_list(tiny.pairs())}
     for name in fields.keys() & options.refused:
         args = parity.config(method, **scripts.OPTIONS.get(method, {}))
         setattr(args, name, "changed")
         with pytest.raises(ValueError, match=f"{name}='changed' is not supported") as error:
-            getattr(door, f"{method}Trainer")("no-such-model", args=args, train_dataset=Dataset.from_list(tiny.pairs()))
+            getattr(door, f"{method}Trainer")("no-such-model", args=args, **keywords)
         assert options.refused[name] in str(error.value)
     assert all(advice.endswith(".") for advice in options.refused.values())
 
@@ -80,7 +81,7 @@ def test_a_script_sees_its_own_model_throughout(method, notices):
     assert type(model).from_pretrained("out/checkpoint-2").state_dict().keys() == model.state_dict().keys()
     assert notices() == []
 
-    theirs = scripts.trainer(trl, method)
+    theirs = scripts.trainer(trl, method, tiny.saved(scripts.model_for(method)))
     assert set(theirs.model.model_tags) <= set(model.model_tags)
     assert set(theirs.model.model_tags) <= set(ModelCard.load("out/README.md").data.tags)
 
@@ -141,7 +142,7 @@ def test_metric_for_best_model_is_checked_before_the_first_step(name, compute_me
         trainer.train()
         assert trainer.state.best_metric == max(tiny.logged(trainer, f"eval_{name}"))
     else:
-        with pytest.raises(ValueError, match="metric_for_best_model='other'.*eval_own"):
+        with pytest.raises(ValueError, match=r"metric_for_best_model='other'.*eval_own"):
             trainer.train()
         assert trainer.state.global_step == 0
 

@@ -20,8 +20,8 @@ def same_as_trl(_backend):
     settings = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2}
     parity.assert_same_run("SFT", tiny.completions(16), experts, **settings)
     parity.assert_same_run("Reward", tiny.pairs(16), tiny.reward_model, **settings)
-    parity.assert_same_run("DPO", tiny.pairs(16), experts, **settings)
-    parity.assert_same_run("KTO", tiny.pairs(16), **settings)
+    for method in ("DPO", "KTO"):
+        parity.assert_same_run(method, tiny.pairs(16), experts, lambda: {"ref_model": experts()}, **settings)
 
 
 def dpo_runs(backend, ranks=2):
