@@ -22,37 +22,29 @@ GROUP_OPTIONS = extended(
 
 
 class Setting:
-    """A trainer's attribute that is a field of its config, so that a callback may change it during training.
-
-    Args:
-        fields: By default the attribute's own name. Of several, the first that is not None is read.
-    """
-
-    def __init__(self, *fields: str) -> None:
-        self._fields = fields
+    """A trainer's attribute that is its config's field of that name, so that a callback may change it."""
 
     def __set_name__(self, _owner: type, name: str) -> None:
-        self._fields = self._fields or (name,)
+        self._name = name
 
     def __get__(self, trainer: TrlOnlineTrainer | None, _owner: type | None = None) -> Any:
-        values = (self if trainer is None else getattr(trainer.args, name) for name in self._fields)
-        return next((value for value in values if value is not None), None)
+        return self if trainer is None else getattr(trainer.args, self._name)
 
     def __set__(self, trainer: TrlOnlineTrainer, value: object) -> None:
-        setattr(trainer.args, self._fields[0], value)
+        setattr(trainer.args, self._name, value)
 
 
 class TrlGroupTrainer(TrlOnlineTrainer):
     """A step's loss is the mean over its completions, of which every batch has equally many.
 
     Attributes:
+        epsilon_low: How far a ratio may fall and still have a gradient. `epsilon_high` is the same upwards.
         reward_funcs: The functions and the loaded reward models.
         reward_func_names: Their names in the logs.
         reward_processing_classes: The reward models' tokenizers, with None for each function.
     """
 
     beta, mask_truncated_completions = Setting(), Setting()
-    epsilon_low, epsilon_high = Setting("epsilon"), Setting("epsilon_high", "epsilon")
 
     @property
     def needs_reference(self) -> bool:  # type: ignore[override]
@@ -68,9 +60,12 @@ class TrlGroupTrainer(TrlOnlineTrainer):
         self.rollout_manager.rewards.weights = torch.as_tensor(weights, dtype=torch.float32, device="cpu")
 
     def configure_method(self) -> None:
-        if self.args.sync_ref_model and not self.args.beta:
+        args = self.args
+        if args.sync_ref_model and not args.beta:
             raise ValueError("With beta=0.0 there is no reference, so sync_ref_model has nothing to move.")
-        self.num_iterations, self.shuffle_dataset = self.args.num_iterations, self.args.shuffle_dataset
+        self.num_iterations, self.shuffle_dataset = args.num_iterations, args.shuffle_dataset
+        self.epsilon_low = args.epsilon
+        self.epsilon_high = args.epsilon if args.epsilon_high is None else args.epsilon_high
         super().configure_method()
 
     def prepare_model(self, source: ModelSource) -> Model:

@@ -12,6 +12,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from ..data.fields import Row
 from ..data.options import check_choice
+from ..forward.hooks import overriding
 from ..forward.readouts.language import LogProbs, TokenOutputs
 from ..losses.advantages import decoupled_rewards, group_advantages, standardized
 from ..losses.policy import is_near_sampler, vespo_weights
@@ -20,6 +21,7 @@ from ..rollouts.tools import EnvironmentFactory, Tool
 from ..rollouts.types import Advantages, Rollout, RolloutBatch
 from ..trainers import grpo
 from ..trainers.components.model_setup import ModelSource
+from .fp32_head import project_in_fp32
 from .groups import GROUP_OPTIONS, Setting, TrlGroupTrainer, share_without_spread
 from .online import extended
 from .rollouts import correction_metrics
@@ -34,12 +36,10 @@ _OPTIONS = extended(
         *("vespo_k_pos", "vespo_lambda_pos", "vespo_k_neg", "vespo_lambda_neg", "top_entropy_quantile"),
         *(f"entropy_{name}" for name in ("coef", "coef_min", "coef_max", "coef_delta", "target")),
         *(f"vllm_importance_sampling_{name}" for name in ("correction", "mode", "clip_min", "clip_max", "cap")),
-        "use_adaptive_entropy",
+        *("use_adaptive_entropy", "cast_lm_head_to_fp32"),
     },
     refused={
-        "cast_lm_head_to_fp32": "Log-probabilities are normalised in fp32 anyway. For a product in fp32 too, load "
-        "the model in float32 and set bf16=False.",
-        "log_completions_hub_repo": "log_completions=True writes completions.jsonl in output_dir, for you to upload.",
+        "log_completions_hub_repo": "log_completions=True writes the same files to output_dir/completions.",
     },
 )
 
@@ -107,6 +107,11 @@ class GRPOTrainer(TrlGroupTrainer, grpo.GRPOTrainer):
         self._step_entropies: list[Tensor] = []
         super().configure_method()
 
+    def finish_setup(self) -> None:
+        for model in filter(None, [self.model, self.ref_model]) if self.args.cast_lm_head_to_fp32 else ():
+            project_in_fp32(model)
+        super().finish_setup()
+
     def method_state(self) -> dict[str, object]:
         return {"entropy_coef": self.entropy_coef, "entropy_was_low": self._entropy_was_low}
 
@@ -161,7 +166,8 @@ class GRPOTrainer(TrlGroupTrainer, grpo.GRPOTrainer):
             weights = vespo_weights(log_ratio, power, decay)
             self.record({"vespo/phi_seq_mean": self.batch_mean(weights)})
             return -weights * advantages * logprobs * (correction > 0)
-        loss, is_clipped = self.policy_loss(batch, logprobs, old_logprobs)
+        with overriding(args, epsilon=self.epsilon_low, epsilon_high=self.epsilon_high):
+            loss, is_clipped = self.policy_loss(batch, logprobs, old_logprobs)
         is_clipped, mask = is_clipped & batch.counted, batch.counted
         if self.importance_sampling_level == "sequence":
             is_clipped, mask = is_clipped[:, :1], batch.loss_mask[:, :1]

@@ -29,7 +29,7 @@ from ..trainers.base import Inputs, StepResult
 from ..trainers.online import OnlineTrainer
 from .base import TrlTrainer
 from .options import Options
-from .prompts import TrlPromptPipeline, batches_per_rollout, group_size, prompts_per_rollout, shuffled
+from .prompts import TrlPromptPipeline, batches_per_rollout, group_size, shuffled
 from .reward_funcs import TrlRewards
 from .rollouts import RolloutPrompts, TrlRolloutManager
 from .rows import first_row
@@ -43,11 +43,11 @@ SAMPLING_OPTIONS = Options(
         *("use_transformers_continuous_batching", "use_transformers_paged", "max_tool_calling_iterations"),
         *("vllm_mode", "vllm_enable_sleep_mode", "vllm_gpu_memory_utilization", "vllm_max_model_length"),
         *("vllm_server_base_url", "vllm_server_host", "vllm_server_port", "vllm_server_timeout"),
-        *("log_completions", "num_completions_to_print"),
+        *("log_completions", "num_completions_to_print", "log_unique_prompts"),
     },
     harmless={
         *("ds3_gather_for_generation", "transformers_continuous_batching_config", "vllm_model_impl"),
-        *("vllm_group_port", "log_multimodal", "log_unique_prompts"),
+        *("vllm_group_port", "log_multimodal"),
     },
     refused={
         "vllm_tensor_parallel_size": "Start `vllm serve --tensor-parallel-size`, and set vllm_mode='server'.",
@@ -97,10 +97,6 @@ class TrlOnlineTrainer(TrlTrainer, OnlineTrainer):
         self.chat_template_kwargs = args.chat_template_kwargs or {}
         if args.max_tokens_per_forward:
             raise ValueError("max_tokens_per_forward would regroup TRL's batches. Use the top-level trainer for it.")
-        if args.log_completions:
-            args.num_logged_completions = prompts_per_rollout(args) * group_size(args)
-            if tracker := {"wandb", "trackio"}.intersection(args.report_to or ()):
-                self.warning_once(f"log_completions sends no table to {min(tracker)}. Read completions.jsonl instead.")
         if self._uses_generate:
             check_generation_kwargs(args)
         with overriding(args, generation_kwargs=None if self._uses_generate else args.generation_kwargs):
@@ -193,6 +189,8 @@ class TrlOnlineTrainer(TrlTrainer, OnlineTrainer):
         while self._without_value:
             logs.setdefault(prefix + self._without_value.pop(), None)  # type: ignore[arg-type]
         super().log(logs, start_time)
+        if "loss" in logs:
+            self.rollout_manager.log_table(self.state.global_step)
 
     def get_eval_dataloader(self, eval_dataset: Any = None) -> DataLoader:
         """The prompts in a shuffled order, each `num_generations_eval` times in a row."""

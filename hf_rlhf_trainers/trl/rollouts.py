@@ -21,6 +21,7 @@ from ..trainers.arguments import OnlineArguments
 from ..trainers.components.episode_report import EpisodeReport
 from ..trainers.components.episodes import EpisodeSampler
 from ..trainers.components.rollout_manager import RolloutManager
+from .completions import write_table
 from .prompts import PromptCollator, batches_per_rollout, prompts_per_rollout, training_rows
 from .reward_funcs import TrlRewards
 from .rows import Dataset
@@ -61,6 +62,7 @@ class TrlRolloutManager(RolloutManager):
     rewards: TrlRewards
     report_class = TrlReport
     collator: PromptCollator
+    _unlogged: tuple[list[Episode], list[float]] = [], []
 
     def loader(self, dataset: Dataset, shape: RolloutShape, step_size: int, epoch_now: Callable[[], int]) -> DataLoader:
         """Plans that take a rollout's episodes in their order, into which `shuffle` has put them by then."""
@@ -97,6 +99,17 @@ class TrlRolloutManager(RolloutManager):
         tensors, metrics = super().tabulate(episodes, *rest)  # type: ignore[arg-type]
         entropy = pad_sequence([torch.tensor(each.measures["entropy"]) for each in episodes], batch_first=True)
         return tensors | {"entropy": entropy}, metrics
+
+    def store(self, episodes: list[Episode], step: int, tensors: dict[str, Tensor], metrics: dict[str, float]) -> None:
+        super().store(episodes, step, tensors, metrics)
+        if self.args.log_completions and self.args.process_index == 0:
+            self._unlogged = episodes, tensors["advantages"][:, 0].tolist()
+
+    def log_table(self, step: int) -> None:
+        """For `log_completions`, log the latest rollout unless it has been."""
+        (episodes, advantages), self._unlogged = self._unlogged, ([], [])
+        if episodes:
+            write_table(episodes, self.rewards.names, advantages, step, self.args)
 
     def shuffle(self, episodes: list[Episode], prompts: RolloutPrompts, iterations: int) -> None:
         """Deal the pending rollout's episodes to optimizer steps at random, and sort those of a step by length."""

@@ -1,9 +1,35 @@
+import itertools
+import math
 from functools import partial
 
+import pyarrow.parquet as pq
 import pytest
+import torch
+import trl
+from datasets import Dataset
+from transformers import TrainerCallback
 
-from ..online import PROMPTS
-from .sampling import CHATS, EXPERTS, LONG, LORA, REUSED, assert_same_run, is_short, sometimes, vowels
+from hf_rlhf_trainers import trl as door
+
+from .. import agents, tiny
+from ..distributed import backends
+from ..online import PROMPTS, stopping
+from ..rollouts.server import Server
+from . import parity
+from .sampling import (
+    CHATS,
+    EXPERTS,
+    LONG,
+    LORA,
+    REUSED,
+    assert_same_run,
+    is_short,
+    letters,
+    policy,
+    sometimes,
+    trainer,
+    vowels,
+)
 
 slow = partial(pytest.param, marks=pytest.mark.exhaustive)
 # In a batch that is one token wide, TRL counts the masked completions in its mean entropy, with 0.
@@ -68,3 +94,222 @@ def test_a_script_samples_trains_and_evaluates_as_under_trl(rows, options):
 )
 def test_each_option_means_what_it_means_in_trl(options):
     assert_same_run("GRPO", PROMPTS, **options)
+
+
+@pytest.mark.parametrize("is_stream", [False, slow(True)])
+def test_reward_functions_get_what_trl_gives_them_epoch_after_epoch(is_stream):
+    rows = Dataset.from_list([row | {"level": at, "completion": row["prompt"]} for at, row in enumerate(CHATS[:5])])
+    seen = {}
+    for library in (trl, door):
+        calls = seen[library] = []
+
+        async def judge(*args, calls=calls, **kwargs):
+            kwargs["log_metric"]("judged", len(calls))
+            steps = {"trainer_state": kwargs["trainer_state"].global_step}
+            calls.append(
+                (args, {name: "function" if callable(each) else each for name, each in kwargs.items()} | steps)
+            )
+            return [len(ids) for ids in kwargs["completion_ids"]]
+
+        dataset = rows.to_iterable_dataset() if is_stream else rows
+        (each := trainer(library, "GRPO", dataset, rewards=judge, max_steps=5, seed=5)).train()
+        assert tiny.logged(each, "judged") == [0, 1, 2, 3, 4]
+        assert each.train_dataset is dataset
+    assert seen[door] == seen[trl]
+
+
+@pytest.mark.parametrize("rows", [CHATS, slow(PROMPTS)])
+def test_a_reward_model_scores_as_under_trl(rows):
+    folder = tiny.saved(tiny.reward_model(), "judge", tiny.tokenizer("<s> $A"))
+    theirs, ours = assert_same_run("GRPO", rows, rewards=[folder, letters], reward_weights=[3.0, 0.5])
+    assert ours.reward_func_names == theirs.reward_func_names == ["judge", "letters"]
+    assert list(map(type, ours.reward_funcs)) == list(map(type, theirs.reward_funcs))
+    assert [each is None for each in ours.reward_processing_classes] == [False, True]
+
+
+def test_a_script_reads_and_changes_the_trainers_settings():
+    class Schedule(TrainerCallback):
+        def on_step_end(self, *_, **__):
+            self.trainer.beta, self.trainer.epsilon_low = 2 * self.trainer.beta, 0.01
+            self.trainer.reward_weights[0] += 1
+
+    trainers = []
+    for library in (trl, door):
+        trainers.append(each := trainer(library, "GRPO", beta=0.3, rewards=[letters, is_short], **REUSED))
+        each.add_callback(schedule := Schedule())
+        schedule.trainer = each
+        each.train()
+    theirs, ours = trainers
+    assert tiny.logged(ours, "grad_norm") == pytest.approx(tiny.logged(theirs, "grad_norm"), rel=1e-3)
+    names = ["beta", "num_generations", "num_generations_eval", "max_completion_length", "temperature", "loss_type"]
+    names += ["epsilon_low", "epsilon_high", "num_iterations", "reward_funcs", "scale_rewards", "generation_config"]
+    assert {name: getattr(ours, name) for name in names} == {name: getattr(theirs, name) for name in names}
+
+
+@pytest.mark.parametrize("is_stream", [False, slow(True)])
+@pytest.mark.parametrize("step", [3, slow(4)])
+def test_a_resumed_run_equals_an_uninterrupted_one(step, is_stream):
+    rows = Dataset.from_list(PROMPTS[:4])
+    options = {"use_adaptive_entropy": True, "entropy_target": 9.0, "entropy_coef_delta": 0.1, "beta": 0.1}
+    options |= {"num_iterations": 2, "max_steps": 7, "save_strategy": "steps", "save_steps": step}
+    whole, resumed = (trainer(door, "GRPO", rows.to_iterable_dataset() if is_stream else rows, **options) for _ in "ab")
+    whole.train()
+    resumed.train(f"out/checkpoint-{step}")
+    assert tiny.relative_error(tiny.weights(resumed.model), tiny.weights(whole.model)) < 1e-6
+    assert tiny.logged(resumed, "num_tokens") == tiny.logged(whole, "num_tokens")
+
+
+def test_a_prompt_is_computed_once_and_an_equal_group_costs_no_training_pass():
+    (ours := trainer(door, "GRPO", LONG, rewards=lambda completions, **_: [1.0] * len(completions))).compute_path  # noqa: B018
+    tokens = []
+    ours.model.model.layers[0].mlp.register_forward_hook(lambda _, __, out: tokens.append(out.shape[:-1].numel()))
+    ours.train()
+    assert sum(tokens) < 0.35 * ours.state.num_input_tokens_seen  # TRL's is 2, and a group has 4.
+
+
+def test_a_generate_that_the_script_has_replaced_is_trained_on():
+    def generate(input_ids, **_):
+        tokens = torch.tensor([[70 + row, 80, tiny.EOS if row % 2 else 90] for row in range(len(input_ids))])
+        return torch.cat([input_ids, tokens], 1)
+
+    def model():
+        model = tiny.language_model()
+        model.generate = generate
+        return model
+
+    assert_same_run("GRPO", PROMPTS, model=model, rewards=sometimes, mask_truncated_completions=True)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.filterwarnings("ignore:You are using")
+def test_a_rollout_func_is_trained_on_as_under_trl():
+    def rollout(prompts, trainer):
+        ids = [torch.randint(60, 300, (2 + row % 3,)).tolist() for row in range(len(prompts))]
+        given = {"prompt_ids": trainer.processing_class(prompts)["input_ids"], "completion_ids": ids}
+        given |= {"logprobs": [[-6.0] * len(each) for each in ids], "bonus": list(range(len(ids)))}
+        return given | {"env_mask": [[at != 1 for at in range(len(each))] for each in ids]}
+
+    options = {"rewards": lambda bonus, **_: bonus, "off_policy_mask_threshold": 0.0}
+    assert_same_run("GRPO", PROMPTS, extras=lambda: {"rollout_func": rollout}, **options)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("kind", ["qwen3_5_text", "gpt_oss", "gemma3_text", "granite"])
+def test_other_architectures_sample_and_train_as_under_trl(kind):
+    assert_same_run("GRPO", PROMPTS, model=partial(policy, kind), tolerance=1e-3)
+
+
+@pytest.mark.exhaustive
+def test_the_models_own_generation_config_counts_as_far_as_in_trl():
+    def model():
+        model = stopping(tiny.language_model())
+        model.generation_config.update(do_sample=True, top_k=2, repetition_penalty=2.0, min_p=0.3, suppress_tokens=[70])
+        return model
+
+    assert_same_run("GRPO", PROMPTS, model=model)
+
+
+@pytest.mark.parametrize("is_tied", [True, slow(False)])
+def test_a_head_in_fp32_gives_fp32_logits_in_a_bf16_model(is_tied):
+    options = {"model": partial(policy, tie_word_embeddings=is_tied), "model_init_kwargs": {"dtype": "bfloat16"}}
+    (ours := trainer(door, "GRPO", cast_lm_head_to_fp32=True, bf16=True, beta=0.1, **options)).train()
+    assert tiny.logged(ours, "kl")[0] == 0 < tiny.logged(ours, "kl")[1]
+    for model in (ours.model, ours.ref_model):
+        with torch.autocast("cpu"):
+            states = model.model(torch.tensor([[70, 80]])).last_hidden_state
+            logits = model.lm_head(states)
+        assert model.model.norm.weight.dtype == torch.bfloat16
+        torch.testing.assert_close(logits, states.float() @ model.lm_head.weight.T)
+
+
+def test_the_table_of_completions_is_trls_without_secrets(monkeypatch):
+    monkeypatch.setenv("JUDGE_API_KEY", "the judge's own")
+
+    def noted(completions, log_extra, **_):
+        log_extra("note", ["this is the judge's own"] * len(completions))
+        return [len(each[0]["content"]) for each in completions]
+
+    tables = []
+    for library in (trl, door):
+        trainer(library, "GRPO", CHATS, rewards=noted, log_completions=True, output_dir=library.__name__).train()
+        tables.append(pq.read_table(f"{library.__name__}/completions/completions_00002.parquet").to_pydict())
+    assert tables[1] == tables[0] | {"advantage": pytest.approx(tables[0]["advantage"], abs=1e-5)}
+    assert tables[1]["note"][0] == "this is <REDACTED>"
+
+
+def test_an_environment_may_give_the_prompts_and_the_rewards():
+    numbers = itertools.count()
+
+    class Counter:
+        def reset(self, **_):
+            self.count = next(numbers)
+            return "the cat"
+
+        def get_reward(self):
+            return self.count
+
+    sizes = {"max_completion_length": 60, "per_device_train_batch_size": 4, "num_generations": 2}
+    args = parity.config("GRPO", max_tool_calling_iterations=1, **sizes)
+    ours = door.GRPOTrainer(agents.babbler(), args=args, environment_factory=Counter, tools=[agents.add])
+    ours.train()
+    assert ours.reward_func_names == ["Counter"]
+    assert tiny.logged(ours, "rewards/Counter/mean") == tiny.logged(ours, "reward") == [1.5, 5.5]
+    assert min(tiny.logged(ours, "grad_norm")) > 0 < max(tiny.logged(ours, "tools/call_frequency"))
+
+
+@pytest.mark.parametrize("options", [{"loss_type": "vespo"}, slow({"loss_type": "dapo", **REUSED})], ids=str)
+def test_a_server_samples_and_its_gap_is_logged_under_trls_names(options):
+    with Server(policy()) as server:
+        server.noise = 1e-3
+        engine = {"use_vllm": True, "vllm_mode": "server", "vllm_server_base_url": server.url}
+        engine |= {"vllm_importance_sampling_mode": "token_truncate", "vllm_importance_sampling_clip_max": 1.0}
+        (ours := trainer(door, "GRPO", max_completion_length=3, **engine | options)).train()
+    logs = ours.state.log_history[0]
+    assert logs["sampling/sampling_logp_difference/mean"] == pytest.approx(1e-3, rel=0.05)
+    assert logs["sampling/raw_importance_sampling_ratio/min"] == pytest.approx(math.exp(-1e-3), abs=1e-4)
+    assert logs["grad_norm"] > 0
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"vllm_tensor_parallel_size": 2}, ValueError, "vllm_mode='server'"),
+        ({"generation_kwargs": {"top_q": 2}}, ValueError, "top_q is none"),
+        ({"multi_objective_aggregation": "mean"}, ValueError, "multi_objective_aggregation must be"),
+        ({"loss_type": "vespo", "use_vllm": True}, ValueError, "token_truncate"),
+        ({"sync_ref_model": True}, ValueError, "nothing to move"),
+        ({"sync_ref_model": True, "beta": 0.1, "peft_config": LORA}, NotImplementedError, "PEFT model has none"),
+        ({"reward_weights": [1.0, 2.0]}, ValueError, "reward_weights must be 1"),
+    ],
+)
+def test_what_cannot_be_honoured_raises_before_the_model_loads(options, error, message):
+    with pytest.raises(error, match=message):
+        trainer(door, "GRPO", model=lambda: "no-such-folder", **options)
+
+
+@pytest.mark.parametrize(
+    ("rows", "message"),
+    [
+        ([{"question": "the cat"}], "needs a column `prompt`"),
+        ([{"prompt": "the cat", "image": "cat.png"}], "has images"),
+        ([*PROMPTS[:1], {"prompt": ""}], "it has no tokens"),
+        (PROMPTS[:1], "takes 2 prompts"),
+    ],
+)
+def test_rows_that_cannot_be_sampled_for_are_named(rows, message):
+    with pytest.raises(ValueError, match=message):
+        trainer(door, "GRPO", rows).train()
+
+
+def same_run_on_a_rank(_backend, method, **options):
+    assert_same_run(method, PROMPTS, model=lambda: "base", per_device_train_batch_size=3, **options)
+
+
+@pytest.mark.launch
+@pytest.mark.exhaustive
+def test_two_processes_sample_and_train_as_under_trl():
+    policy()
+    sizes = {"num_generations": 2, "per_device_eval_batch_size": 3, "gradient_accumulation_steps": 2}
+    adaptive = {"use_adaptive_entropy": True, "entropy_target": 9.0, "top_entropy_quantile": 0.5}
+    runs = [("GRPO", {"beta": 0.1, **REUSED}), ("GRPO", adaptive), ("GRPO", {"rewards": is_short}), ("RLOO", {})]
+    backends.on_ranks("ddp", [partial(same_run_on_a_rank, method=name, **sizes, **each) for name, each in runs])

@@ -24,7 +24,7 @@ from ...rollouts.engines.vllm import ColocatedVLLM
 from ...rollouts.engines.vllm_server import VLLMServer
 from ...rollouts.engines.weights import check_for_vllm
 from ...rollouts.types import RolloutRequest
-from ..arguments import VLLM_MODES, OnlineArguments, keywords
+from ..arguments import VLLM_MODES, OnlineArguments, keywords, loading_options
 from ..validation import check_ranges
 
 _FILTERS = ("top_p", "top_k", "min_p", "repetition_penalty", "stop_strings")
@@ -98,6 +98,7 @@ def vllm_engine(
         return VLLMServer(tokenizer, url, args.vllm_server_timeout, folder, warn)
     options = {"gpu_memory_utilization": args.vllm_gpu_memory_utilization, "seed": args.seed}
     options |= {"enable_sleep_mode": args.vllm_enable_sleep_mode}
+    options |= {"trust_remote_code": True} if loading_options(args).get("trust_remote_code") else {}
     length = args.vllm_max_model_length or args.max_length or context_length(model, tokenizer)
     options |= {"max_model_len": length} if length else {}
     autocast = torch.bfloat16 if args.bf16 else torch.float16 if args.fp16 else None
