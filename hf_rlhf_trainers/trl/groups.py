@@ -90,13 +90,6 @@ class TrlGroupTrainer(TrlOnlineTrainer):
         """The rollout's `loss_mask`, under `mask_truncated_completions` without those."""
         return rollout.loss_mask & rollout.stopped[:, None] if self.mask_truncated_completions else rollout.loss_mask
 
-    def batch_mean(self, values: Tensor, mask: Tensor | None = None) -> Tensor:
-        """The mean of `values`, under a `mask` of their shape, over the batches that all processes are running."""
-        mask = torch.ones_like(values, dtype=torch.bool) if mask is None else mask
-        sums = torch.stack([values.detach().float().where(mask, 0).sum(), mask.sum()])
-        total, count = self.accelerator.reduce(sums, "sum")
-        return total / count.clamp(min=1)
-
     def record_clipping(self, is_clipped: Tensor, advantages: Tensor, mask: Tensor | None = None) -> None:
         """Log the shares of clipped ratios. The tensors are [completions, ratios], and a row has one or a token's."""
         mask = torch.ones_like(is_clipped) if mask is None else mask

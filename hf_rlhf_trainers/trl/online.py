@@ -152,14 +152,21 @@ class TrlOnlineTrainer(TrlTrainer, OnlineTrainer):
         manager.shuffle(episodes, prompts, self.rollout_shape.epochs)
         if self.args.include_num_input_tokens_seen == "no":  # Or else `Trainer` counts them.
             self.state.num_input_tokens_seen += sum(len(each.prompt.ids) + each.length for each in episodes)
-        self.metric_tracker.add(self._known(manager.metrics))
+        self.metric_tracker.add(self.known(manager.metrics))
         manager.metrics = {}  # They are logged once, and not again with each step that reuses the rollout.
         return episodes
 
-    def _known(self, metrics: Mapping[str, float]) -> dict[str, Tensor]:
+    def known(self, metrics: Mapping[str, float]) -> dict[str, Tensor]:
         """Those that are not NaN, for `record`. A name that has had no other value by the next log shows None."""
         self._without_value |= {name for name, value in metrics.items() if math.isnan(value)}
         return {name: torch.tensor(value) for name, value in metrics.items() if not math.isnan(value)}
+
+    def batch_mean(self, values: Tensor, mask: Tensor | None = None) -> Tensor:
+        """The mean of `values`, under a `mask` of their shape, over the batches that all processes are running."""
+        mask = torch.ones_like(values, dtype=torch.bool) if mask is None else mask
+        sums = torch.stack([values.detach().float().where(mask, 0).sum(), mask.sum()])
+        total, count = self.accelerator.reduce(sums, "sum")
+        return total / count.clamp(min=1)
 
     def count_tokens(self, inputs: Inputs) -> int:
         """Tokens count when they are sampled, in the state, which has those of all processes and is resumed."""
@@ -221,7 +228,7 @@ class TrlOnlineTrainer(TrlTrainer, OnlineTrainer):
         episodes = self.evaluation_episodes(model, inputs["groups"])
         with overriding(self, group_size=self.num_generations_eval):
             batch, metrics = self.evaluation_inputs(episodes)
-        self.record(self._known(metrics))
+        self.record(self.known(metrics))
         with torch.no_grad(), self.compute_loss_context_manager():
             return self.compute_loss(model, batch).detach(), None, None
 
