@@ -54,7 +54,7 @@ class PairCollator:
 class PairPipeline(TrlPipeline, RewardPipeline):
     """Gives rows `prompt_ids`, `chosen_ids` and `rejected_ids`, which stay whole until a collator cuts them."""
 
-    collator_class = PairCollator
+    collator_class = PairCollator  # type: ignore[assignment]
     learns_labels = True
     args: Any
 

@@ -555,8 +555,8 @@ def test_trls_config_works_unless_it_asks_for_what_would_be_ignored(notices):
     trl = pytest.importorskip("trl")
     config = tiny.arguments(trl.DPOConfig, bf16=False, loss_type="ipo", beta=0.25, dataset_num_proc=1)
     assert DPOTrainer(base(), config).evaluate(tiny.pairs())["eval_loss"] == pytest.approx(4)
-    with pytest.raises(ValueError, match=r"TRL's disable_dropout=False would have no effect"):
-        DPOTrainer("base", tiny.arguments(trl.DPOConfig, bf16=False, ld_alpha=0.5, disable_dropout=False))
+    with pytest.raises(ValueError, match=r"TRL's truncation_mode='keep_end' would have no effect"):
+        DPOTrainer("base", tiny.arguments(trl.DPOConfig, bf16=False, ld_alpha=0.5, truncation_mode="keep_end"))
     with pytest.raises(ValueError, match="Leave out data_collator"):
         dpo(None, {"data_collator": trl.trainer.dpo_trainer.DataCollatorForPreference(0)})
 

@@ -40,7 +40,7 @@ class LossMix:
         """[comparisons] the weighted sum of all but sft."""
         args, total = self._args, torch.zeros_like(chosen.log_probs)
         if not all(loss.takes_margin for loss, _ in self._losses) and torch.as_tensor(margin).any():
-            raise ValueError(f"The losses {self.names} have no place for a row's `margin`. Remove that column.")
+            raise ValueError(f"A loss in {self.names} has no place for a row's `margin`. Remove that column.")
         others = (args.simpo_gamma, args.discopop_tau, args.f_divergence_type, args.f_alpha_divergence_coef)
         for loss, weight in self._losses:
             options = PairwiseOptions(args.beta, margin, self._smoothing if loss.takes_smoothing else 0.0, *others)
