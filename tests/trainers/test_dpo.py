@@ -560,9 +560,8 @@ def test_trls_config_works_unless_it_asks_for_what_would_be_ignored(notices):
     with pytest.raises(ValueError, match="Leave out data_collator"):
         dpo(None, {"data_collator": trl.trainer.dpo_trainer.DataCollatorForPreference(0)})
 
-    RewardTrainer("base", tiny.arguments(trl.RewardConfig, bf16=False))
-    SFTTrainer("base", tiny.arguments(trl.SFTConfig, bf16=False, packing=True))
-    assert [each.split(" would")[0] for each in notices() if "TRL" in each] == ["TRL's packing=True"]
+    (advice,) = {each for each in notices() if "TRL" in each}
+    assert "from hf_rlhf_trainers.trl import DPOTrainer" in advice
 
 
 def test_the_command_trains_and_evaluates():
