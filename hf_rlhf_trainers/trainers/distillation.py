@@ -22,6 +22,7 @@ from ..rollouts.tools import EnvironmentFactory, Tool
 from ..rollouts.types import Episode, RolloutBatch
 from .arguments import DistillationArguments
 from .components.critic import GivenModel
+from .components.data_kinds import PromptPipeline
 from .components.distillation_data import DistillationPipeline, sample_or_replay
 from .components.model_setup import ModelSource, Policy
 from .components.teacher import TEACHER_COLUMN, Teachers
@@ -44,7 +45,8 @@ class DistillationTrainer(OnlineTrainer):
     """
 
     arguments_class = DistillationArguments
-    pipeline_class = DistillationPipeline
+    pipeline_class: type[PromptPipeline] = DistillationPipeline
+    teachers_class = Teachers
     needs_rewards, strict_arguments = False, True
     args: DistillationArguments
 
@@ -114,7 +116,7 @@ class DistillationTrainer(OnlineTrainer):
             raise ValueError("train_on is for given text, and with lmbda=1 the student samples all of it.")
         if args.lmbda == 0 and (args.use_vllm or self.rollout_engine is not None):
             raise ValueError("With lmbda=0 nothing is sampled, so leave out use_vllm and rollout_engine.")
-        self.teachers = Teachers(self._teacher_model, args, self.warning_once)
+        self.teachers = self.teachers_class(self._teacher_model, args, self.warning_once)
         super().configure_method()
 
     def prepare_model(self, source: ModelSource) -> Model:

@@ -1,6 +1,7 @@
 """The models whose predictions a student learns."""
 
 from collections.abc import Callable, Mapping
+from os import PathLike
 from typing import Any
 
 import torch
@@ -43,7 +44,7 @@ class Teachers:
     def __init__(
         self, given: GivenModel | Mapping[str, GivenModel], args: DistillationArguments, warn: Callable[[str], None]
     ) -> None:
-        self._args, self._warn = args, warn
+        self.args, self._warn = args, warn
         self._runners: list[ModelRunner] = []
         options = keywords(args, "teacher_model_init_kwargs")
         self.ids = list(given) if isinstance(given, Mapping) else []
@@ -73,6 +74,11 @@ class Teachers:
             student.companions[f"teacher_{number}"] = teacher.requires_grad_(False).eval()
         teachers = (student.companions[f"teacher_{number}"] for number in range(len(self._sources)))
         self._runners = [ModelRunner(teacher, HeadInputs()) for teacher in teachers]
+
+    def loading_options(self, name: str | PathLike[str], given: dict[str, Any], student: Policy) -> dict[str, Any]:
+        """The keywords for loading a teacher: those `given` for it, and else the student's dtype and placing."""
+        placing = {key: each for key, each in loading_options(self.args).items() if key in _PLACING}
+        return placing | given | {"dtype": Loading.parse(given).dtype or student.dtype}
 
     def number_of(self, row: Row) -> int:
         """The number of the teacher that a row names."""
@@ -108,18 +114,16 @@ class Teachers:
         with torch.no_grad(), in_eval_mode(runner.model):
             if runner.findings is None:
                 runner.compiler = student.compiler
-                path = runner.test_model(self._args.device, *student.settings)
+                path = runner.test_model(self.args.device, *student.settings)
                 if path.notice and path != student.tested_path:
                     self._warn(path.notice.replace("Computing", "The teacher computes", 1))
             runner.in_lockstep, runner.max_tokens = student.in_lockstep, student.max_tokens
             return runner.forward(batch, HeadInputs())
 
     def _load(self, source: GivenModel, options: dict[str, Any], student: Policy) -> Model:
-        if isinstance(source, nn.Module):
-            return unwrap_head(source)
-        placing = {name: each for name, each in loading_options(self._args).items() if name in _PLACING}
-        dtype = Loading.parse(options).dtype or student.dtype
-        return unwrap_head(load_language_model(source, **placing | options | {"dtype": dtype}))
+        if not isinstance(source, nn.Module):
+            source = load_language_model(source, **self.loading_options(source, options, student))
+        return unwrap_head(source)
 
 
 def _check(teacher: Model, student: Policy, tokenizer: PreTrainedTokenizerBase | None) -> None:
