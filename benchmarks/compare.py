@@ -6,6 +6,8 @@
     sft      `prompt` + `completion`, or Alpaca     against the faster of Trainer and TRL
     equal    the same, made so that nothing can be saved; against Trainer
     dpo      pairs                                  against TRL
+    kto      pairs, of which one side is taken      against TRL
+    distill  `prompt`                               against TRL
     grpo     `prompt`                               against TRL
     agent    `prompt`, with agent.py's model        against TRL
     score    pairs                                  against a text-classification pipeline
@@ -30,12 +32,14 @@ from measuring import Run, device_name, largest_gap, measure, median_seconds, pe
 from sides import TASKS, Row, Side, Work, by_length, row_by_row
 
 TOLERANCE = 0.01  # Relative. Rounding differences grow as the optimizer runs.
+SAMPLED_TOLERANCE = 0.2  # Rounding may turn one draw, and so the rest of that completion.
 FURTHER = ["defaults", "sorted", "row-by-row"]
 COLUMNS = ["Work", "Rows, batch", "Ours", "Peer", "Speed-up", "Over its defaults", "Over it sorted"]
 COLUMNS += ["Over it row by row", "Peak GB, ours and peer", "Share of product rate", "Agreement"]
 IMPORTS = ["__main__", "transformers.pipelines", "deepspeed", "rouge_score.rouge_scorer", "sacrebleu"]
 IMPORTS += ["trl.trainer.reward_trainer", "trl.trainer.sft_trainer", "hf_rlhf_trainers.metrics.text"]
 IMPORTS += ["hf_rlhf_trainers.trainers.reward", "hf_rlhf_trainers.trainers.sft"]
+IMPORTS += ["hf_rlhf_trainers.trl.kto", "hf_rlhf_trainers.trl.distillation"]
 
 
 def sample(data: str, count: int, shuffled: bool) -> list[Row]:
@@ -77,7 +81,8 @@ def agreement(task: str, ours: Run, peer: Run) -> tuple[bool, str]:
         return max(lengths) <= 1.2 * min(lengths), "completions of {:.1f} and {:.1f} tokens".format(
             *lengths
         ) + with_calls
-    return (gap := largest_gap(ours, peer)) <= TOLERANCE, f"losses {gap:.0e}"
+    tolerance = SAMPLED_TOLERANCE if task == "distill" else TOLERANCE
+    return (gap := largest_gap(ours, peer)) <= tolerance, f"losses {gap:.0e}"
 
 
 def product_share(task: str, work: Work, runs: list[Run]) -> str:
@@ -107,8 +112,8 @@ def compare(task: str, work: Work, repeats: int, further: list[str], peers: list
     settings = {"defaults": sides.defaults}
     if task != "equal":
         settings["row-by-row"] = partial(row_by_row, peer_side)
-    # Sorting must be able to change a batch.
-    if task not in ("equal", "grpo", "agent") and len(sides.inputs(work)) > work.batch_size:
+    # Sorting must be able to change a batch. TRL's KTO shuffles its rows.
+    if task not in ("equal", "grpo", "agent", "kto") and len(sides.inputs(work)) > work.batch_size:
         settings["sorted"] = partial(by_length, peer_side, sides.inputs)
     others = {name: [run(name, side)] for name in further if (side := settings.get(name))}
     for _ in range(repeats - 1):

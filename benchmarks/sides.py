@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from importlib import import_module
 from itertools import accumulate, pairwise, permutations
 from math import ceil
 from operator import attrgetter
@@ -170,7 +171,7 @@ def trl_sft(work: Work, output_dir: str, **settings: bool) -> Job:
     return trl.SFTTrainer(_language_model(work), config, train_dataset=rows, processing_class=_tokenizer(work))
 
 
-# DPO runs a frozen reference at every step. GRPO has none, which is both sides' default.
+# DPO and KTO run a frozen reference at every step, and distillation a teacher. GRPO has none, by both sides' default.
 
 
 def dpo(ours: bool, work: Work, output_dir: str, checkpointing: bool = False) -> Job:
@@ -183,6 +184,33 @@ def dpo(ours: bool, work: Work, output_dir: str, checkpointing: bool = False) ->
 
     config = trl.DPOConfig(**work.options(output_dir), gradient_checkpointing=checkpointing, max_length=None)
     return trl.DPOTrainer(args=config, **inputs)
+
+
+def kto(ours: bool, work: Work, output_dir: str, checkpointing: bool = False) -> Job:
+    """One script, with one response for each prompt, so that no two rows share theirs. Only the import differs."""
+    library = import_module("hf_rlhf_trainers.trl" if ours else "trl")
+    options = work.options(output_dir)
+    if work.is_accumulated:  # A response needs another row's prompt, so the smallest batch has two rows.
+        options |= {"per_device_train_batch_size": 2, "gradient_accumulation_steps": ceil(work.batch_size / 2)}
+    config = library.KTOConfig(**options, gradient_checkpointing=checkpointing, max_length=None)
+    rows = [
+        {"prompt": row["prompt"], "completion": row["rejected" if number % 2 else "chosen"], "label": number % 2 == 0}
+        for number, row in enumerate(work.rows)
+    ]
+    models = _language_model(work), _language_model(work)
+    return library.KTOTrainer(*models, config, train_dataset=Dataset.from_list(rows), processing_class=_tokenizer(work))
+
+
+def distill(ours: bool, work: Work, output_dir: str, checkpointing: bool = False) -> Job:
+    """One script, under which both sides sample the same tokens. The teacher is a noisy copy of the student."""
+    library = import_module("hf_rlhf_trainers.trl" if ours else "trl")
+    options = work.options(output_dir) | {"max_completion_length": NEW_TOKENS, "shuffle_dataset": False}
+    config = library.DistillationConfig(**options, gradient_checkpointing=checkpointing)
+    teacher, rows = _language_model(work).requires_grad_(False), Dataset.from_list(_prompts(work))
+    for weight in teacher.parameters():
+        weight.mul_(1 + 0.01 * torch.randn_like(weight))
+    tokenizer = _tokenizer(work, padding_side="left")
+    return library.DistillationTrainer(_language_model(work), teacher, config, rows, processing_class=tokenizer)
 
 
 def grpo(ours: bool, work: Work, output_dir: str, checkpointing: bool = False) -> Job:
@@ -304,6 +332,8 @@ TASKS = {
     ),
     "equal": Task(partial(fine_tuning, "ours", equal_rows), {"Trainer": partial(fine_tuning, "Trainer", equal_rows)}),
     "dpo": _against_trl(dpo),
+    "kto": _against_trl(kto),
+    "distill": _against_trl(distill),
     "grpo": _against_trl(grpo),
     "agent": _against_trl(agent),
     "score": Task(our_scores, {"pipeline": pipeline_scores}, inputs=_single_texts),

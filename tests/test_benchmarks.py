@@ -76,6 +76,7 @@ def test_the_comparison_prints_a_row_for_each_work():
         for number, row in enumerate(tiny.pairs(4))
     ]
     works = {"reward": rankings, "sft": tiny.completions(4), "score": tiny.pairs(4)}
+    works |= {"kto": tiny.pairs(4), "distill": tiny.pairs(4)}
     flags = ["--model", model, "--repeats", 1, "--further", "sorted"]
     for task, rows in works.items():
         Path(f"{task}.json").write_text(json.dumps(rows))
