@@ -16,7 +16,7 @@ from ..data.holding_out import hold_out
 from ..data.options import DataOptions, check_choice, check_max_length
 from ..data.preprocess import Preprocessor
 from ..data.processors.base import Limits, RowProcessor
-from ..data.processors.distillation import GivenTextProcessor
+from ..data.processors.distillation import DistillationProcessor
 from ..data.processors.feedback import LABEL_COLUMN, FeedbackProcessor
 from ..data.processors.preference import PreferenceProcessor, TrainingPreferenceProcessor
 from ..data.processors.prompt import PromptProcessor
@@ -55,7 +55,7 @@ def check_data(
     max_completion_length: int | None = None,
     eval_split: float | None = None,
     seed: int = 42,
-    lmbda: float = 1.0,
+    lmbda: float | None = None,
 ) -> DataReport:
     """Report what a trainer would make of `data`. No weights are loaded, and a bad row is reported, not raised.
 
@@ -71,7 +71,7 @@ def check_data(
         max_completion_length: For a task that samples, the room that a prompt must leave. By default the trainers'.
         eval_split: In place of `eval_data`, the share or number of rows to hold out.
         seed: The trainer's `data_seed`, or else its `seed`.
-        lmbda: For `distill`, the share of rows that are sampled for.
+        lmbda: For `distill`, the share of rows that are sampled for. By default those that are bare prompts.
 
     Raises:
         DataError: If a dataset cannot be opened at all.
@@ -80,9 +80,10 @@ def check_data(
     check_max_length(max_length)
     if batch_size < 1 or show < 0:
         raise ValueError(f"batch_size must be 1 or more and show 0 or more; got {batch_size} and {show}.")
-    if lmbda != 1 and (task != "distill" or not 0 <= lmbda < 1):
+    if lmbda is not None and (task != "distill" or not 0 <= lmbda <= 1):
         raise ValueError("lmbda is for distill, and must be between 0 and 1.")
-    if train_on != "answers" and task not in _FINE_TUNING and lmbda == 1:
+    reads_text = task == "distill" and lmbda != 1
+    if train_on != "answers" and task not in _FINE_TUNING and not reads_text:
         raise ValueError(f"train_on is for fine-tuning, and not for {task}.")
     if max_completion_length is not None and (task not in _SAMPLING or max_completion_length < 1):
         raise ValueError("max_completion_length is for grpo, ppo and distill, and must be 1 or more.")
@@ -109,16 +110,15 @@ def check_data(
     if limits.embeddings and max(template_tokens(tokenizer).values(), default=0) >= limits.embeddings:
         limits = replace(limits, embeddings=len(tokenizer))  # As a trainer would resize them.
     encoder_decoder = is_encoder_decoder(skeleton)
-    whole_rows = limits
-    if task in _SAMPLING and lmbda and not encoder_decoder:
-        limits = limits.leaving(max_completion_length or OnlineArguments.max_completion_length)
+    room = max_completion_length or OnlineArguments.max_completion_length
+    if task in _SAMPLING and not (reads_text or encoder_decoder):
+        limits = limits.leaving(room)
 
     def survey(source: RowSource, training: bool, show: int) -> Survey:
-        if lmbda == 1:
-            processor = _processor(task, tokenizer, limits, encoder_decoder, training, train_on)
-        else:
-            text = SFTProcessor(tokenizer, whole_rows, encoder_decoder=encoder_decoder, train_on=train_on)
-            processor = GivenTextProcessor(text, limits) if lmbda else text
+        processor = _processor(task, tokenizer, limits, encoder_decoder, training, train_on)
+        if reads_text:
+            text = SFTProcessor(tokenizer, limits, encoder_decoder=encoder_decoder, train_on=train_on)
+            processor = DistillationProcessor(text, lmbda, room)
         return Survey(source, Preprocessor(processor, options, keep_every_row=task in _INFERENCE), show)
 
     surveyed = survey(source, training=task not in _INFERENCE, show=show)

@@ -9,7 +9,7 @@ from ..data.collators import SFTDataCollator
 from ..data.errors import printable
 from ..data.fields import Row
 from ..data.processors.base import RowProcessor
-from ..data.processors.distillation import GivenTextProcessor
+from ..data.processors.distillation import DistillationProcessor
 from ..data.processors.feedback import LABEL_COLUMN
 from ..data.processors.preference import PreferenceProcessor
 from ..data.processors.prompt import PromptProcessor
@@ -30,7 +30,7 @@ def marked(row: Row, processor: RowProcessor) -> str:
         return _marked_preference(row, tokenizer, processor.encoder_decoder)
     if isinstance(processor, RewardProcessor):
         return _marked_ranking(row, tokenizer)
-    if isinstance(processor, GivenTextProcessor):
+    if isinstance(processor, DistillationProcessor) and row["branches"]:
         examples = (_marked_example(each._asdict(), tokenizer, processor.encoder_decoder) for each in row["branches"])
         return "\n".join(examples)
     if isinstance(processor, PromptProcessor):  # Empty marks stand where the completion will be.

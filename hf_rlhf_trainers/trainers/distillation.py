@@ -21,6 +21,7 @@ from ..rollouts.engines.base import RolloutEngine
 from ..rollouts.tools import EnvironmentFactory, Tool
 from ..rollouts.types import Episode, RolloutBatch
 from .arguments import DistillationArguments
+from .components.checkpointer import CheckpointPart
 from .components.critic import GivenModel
 from .components.data_kinds import PromptPipeline
 from .components.distillation_data import DistillationPipeline, sample_or_replay
@@ -39,7 +40,7 @@ class DistillationTrainer(OnlineTrainer):
     Args:
         model: The student: a causal or encoder-decoder language model, with or without an adapter; a name or a config.
         args: `TrainingArguments` or `DistillationArguments`.
-        train_dataset: Prompts. With an `lmbda` below 1, rows as for `SFTTrainer`.
+        train_dataset: Prompts to sample for, or rows as for `SFTTrainer`, whose text is learnt on. See `lmbda`.
         teacher_model: A model or its name, of any architecture that has the student's vocabulary. It is never saved.
             A dict of several is indexed by the column `teacher_id`.
     """
@@ -96,13 +97,13 @@ class DistillationTrainer(OnlineTrainer):
 
     def play(self, actor: Actor, prompts: Sequence[Prompt], seeds: Seeds) -> list[Episode]:
         if not self.teachers.ids:
-            return sample_or_replay(actor, prompts, seeds, self.args.lmbda)
+            return sample_or_replay(actor, prompts, seeds, self.args.lmbda or 0)
         numbers = [self.teachers.number_of(each.columns) for each in prompts]
         # An environment's `reset` gets a row's columns, and knows nothing of teachers.
         bare = [
             replace(each, columns={k: v for k, v in each.columns.items() if k != TEACHER_COLUMN}) for each in prompts
         ]
-        episodes = sample_or_replay(actor, bare, seeds, self.args.lmbda)
+        episodes = sample_or_replay(actor, bare, seeds, self.args.lmbda or 0)
         for episode, number in zip(episodes, numbers, strict=True):
             episode.prompt = replace(episode.prompt, columns={**episode.prompt.columns, TEACHER_COLUMN: number})
         return episodes
@@ -110,14 +111,18 @@ class DistillationTrainer(OnlineTrainer):
     def configure_method(self) -> None:
         args = self.args
         check_ranges(args, shares=("lmbda", "beta"))
-        if args.lmbda < 1 and self._has_tools:
+        if args.lmbda not in (None, 1) and self._has_tools:
             raise ValueError("Tools and environments take part in the student's own episodes, so they need lmbda=1.")
-        if args.lmbda == 1 and args.train_on != "answers":
-            raise ValueError("train_on is for given text, and with lmbda=1 the student samples all of it.")
+        if (args.lmbda == 1 or self._has_tools) and args.train_on != "answers":
+            raise ValueError("train_on is for given text, and with lmbda=1 or tools the student samples all of it.")
         if args.lmbda == 0 and (args.use_vllm or self.rollout_engine is not None):
             raise ValueError("With lmbda=0 nothing is sampled, so leave out use_vllm and rollout_engine.")
         self.teachers = self.teachers_class(self._teacher_model, args, self.warning_once)
         super().configure_method()
+
+    def create_parts(self) -> list[CheckpointPart]:
+        cast(DistillationPipeline, self.data_pipeline).always_samples = self._has_tools
+        return super().create_parts()
 
     def prepare_model(self, source: ModelSource) -> Model:
         student = super().prepare_model(source)

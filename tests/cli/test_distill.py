@@ -35,7 +35,12 @@ def test_it_needs_a_teacher(flags, message, capsys):
 
 @pytest.mark.parametrize(
     ("lmbda", "example", "bad"),
-    [(1, " a⟦⟧", ["row 2"]), (0, " a⟦ cat</s>⟧", ["row 1"]), (0.5, " a⟦ cat</s>⟧", ["row 1", "row 2"])],
+    [
+        (None, " a⟦ cat</s>⟧", []),
+        (1, " a⟦⟧", ["row 2"]),
+        (0, " a⟦ cat</s>⟧", ["row 1"]),
+        (0.5, " a⟦ cat</s>⟧", ["row 1", "row 2"]),
+    ],
 )
 def test_the_check_reads_what_lmbda_asks_for(lmbda, example, bad):
     rows = [{"prompt": " a", "completion": " cat"}, {"prompt": " the"}, {"text": " the dog"}]

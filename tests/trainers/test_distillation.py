@@ -10,13 +10,13 @@ import transformers
 from peft import PromptTuningConfig, get_peft_model
 from safetensors.torch import load_file
 
-from hf_rlhf_trainers import DataError, Loss, SFTArguments, SFTTrainer
+from hf_rlhf_trainers import DataError, DistillationTrainer, Loss, SFTArguments, SFTTrainer
 from hf_rlhf_trainers.data.branches import split_branches
-from hf_rlhf_trainers.trainers.distillation import DistillationTrainer
 
 from .. import agents, distilling, online, tiny
 from ..data.test_branches import CHATS, FORGETFUL
 from ..distilling import divergences, teacher
+from ..samples import jsonl, say
 from ..simulated_device import simulated_device
 
 exhaustive = pytest.mark.exhaustive
@@ -128,7 +128,7 @@ def test_given_text_is_what_fine_tuning_would_learn(rows, settings):
     encoded = SFTTrainer(student(), tiny.arguments(SFTArguments, **settings), train_dataset=rows, **options)
     learnt = [branch for row in encoded.train_dataset for branch in split_branches(row)]
     learnt = learnt if "labels" in learnt[0] else [{"input_ids": [7, 8, 9], "labels": [-100, -100, 9]}]
-    trainer = distilling.trainer(rows=rows, options=options, lmbda=0, **settings)
+    trainer = distilling.trainer(rows=rows, options=options, **settings)
     check_first_step(trainer, lambda model: divergences(model, teacher(), learnt).mean())
 
 
@@ -159,6 +159,20 @@ def test_each_row_learns_from_the_teacher_that_it_names(budget):
         trainer.evaluate([rows[0] | {"teacher_id": "c"}])
 
 
+@pytest.mark.parametrize("container", [list, jsonl])
+def test_by_default_only_the_rows_without_an_answer_are_sampled_for(container):
+    asking, answered = CHATS[0]["messages"][:3], CHATS[1]["messages"]
+    rows = [{"prompt": " a"}, {"prompt": " a", "completion": " cat"}, {"text": " the hill"}]
+    rows += [{"messages": asking}, {"messages": answered}]
+    trainer = distilling.trainer(rows=container(rows), per_device_train_batch_size=5)
+    check_first_step(trainer, lambda model: divergences(model, teacher(), rollout_rows(trainer)).mean())
+    predicted = trainer.predict(trainer.prepare_dataset(container(rows), "eval")).rows
+    assert [row.get("label") for row in predicted] == [None, " cat", " hill", None, " dog"]
+
+    tokenised = trainer.prepare_dataset([{"input_ids": [7, 8]}, *tiny.tokenized(1)], "eval")
+    assert ["label" in row for row in trainer.predict(tokenised).rows] == [False, True]
+
+
 def test_a_loss_of_ones_own_can_weigh_rows_and_add_the_labels():
     class Mixed(DistillationTrainer):
         loss_columns = ("weight",)
@@ -179,7 +193,9 @@ def test_a_tools_answer_is_read_and_not_learnt():
     model, tokenizer = agents.babbler(), transformers.AutoTokenizer.from_pretrained("base")
     options = {"tools": [agents.add], "processing_class": tokenizer}
     settings = {"max_completion_length": 150, "max_tool_calling_iterations": 1}
-    trainer = distilling.trainer(model, None, [{"prompt": agents.QUESTION}] * 4, options, **settings)
+    trainer = distilling.trainer(
+        model, None, [{"prompt": agents.QUESTION, "completion": [say("assistant", " 2")]}] * 4, options, **settings
+    )
     check_first_step(trainer, lambda model: divergences(model, teacher(), rollout_rows(trainer)).mean())
     assert tiny.logged(trainer, "tools/call_frequency")[0] > 0
 
@@ -262,7 +278,7 @@ def test_an_accelerator_has_the_losses_of_the_cpu():
         ({"beta": 1.5}, "beta must be between 0 and 1"),
         ({"lmbda": -0.1}, "lmbda must be between 0 and 1"),
         ({"temperature": 0}, "temperature must be above 0"),
-        ({"train_on": "all"}, "train_on is for given text"),
+        ({"lmbda": 1, "train_on": "all"}, "train_on is for given text"),
         ({"lmbda": 0, "use_vllm": True}, "nothing is sampled"),
         ({"lmbda": 0.5, "options": {"tools": [agents.add]}}, "need lmbda=1"),
         ({"teacher_model_init_kwargs": {"dtype": "auto"}}, "already instantiated"),

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from ...data.processors.base import Limits
-from ...data.processors.distillation import GivenTextProcessor
+from ...data.processors.distillation import DistillationProcessor
 from ...data.processors.prompt import Prompt, PromptProcessor
 from ...data.processors.sft import SFTProcessor
 from ...introspection import Model, is_encoder_decoder, row_limits
@@ -19,17 +19,22 @@ from .pipeline import Split
 
 
 class DistillationPipeline(PromptPipeline):
-    """Prompts, which below an `lmbda` of 1 bring their text along. Predictions are always sampled."""
+    """Prompts, which bring their text along unless `lmbda` is 1. Predictions are always sampled.
 
+    Attributes:
+        always_samples: Whether no row's text is read, whatever `lmbda` is.
+    """
+
+    always_samples = False
     args: DistillationArguments
 
     def processor(self, model: Model, split: Split, is_file: bool) -> PromptProcessor:
-        if self.args.lmbda == 1 or split == "test":
+        if self.always_samples or self.args.lmbda == 1 or split == "test":
             return super().processor(model, split, is_file)
         tokenizer, limits, is_seq2seq = self.tokenizer_for(model), self.limits(model), is_encoder_decoder(model)
         text = SFTProcessor(tokenizer, limits, encoder_decoder=is_seq2seq, train_on=self.options.train_on)
-        prompt_limits = super().processor(model, split, is_file).limits if self.args.lmbda else None
-        return GivenTextProcessor(text, prompt_limits, keywords(self.args, "chat_template_kwargs"))
+        options = keywords(self.args, "chat_template_kwargs")
+        return DistillationProcessor(text, self.args.lmbda, self.args.max_completion_length, options)
 
     def limits(self, model: Model) -> Limits:
         """A row must also fit a teacher whose positions end."""
@@ -41,7 +46,7 @@ class DistillationPipeline(PromptPipeline):
 
 
 def sample_or_replay(actor: Actor, prompts: Sequence[Prompt], seeds: Seeds, share: float) -> list[Episode]:
-    """An episode for each prompt. Its seed has it sampled with the chance `share`, and otherwise it is its own text."""
+    """An episode for each prompt. One that has its own text is sampled for only with the chance `share`."""
     # The draw is from a stream of its own, or it would decide the first token too.
     draws = (np.random.default_rng(np.random.SeedSequence(seed, spawn_key=[0])).random() for seed in seeds)
     rows = [row for row, draw in enumerate(draws) if draw < share or not prompts[row].branches]
