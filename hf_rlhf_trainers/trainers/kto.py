@@ -18,8 +18,8 @@ from ..losses.kto import kto_loss
 from ..losses.preference import ABSENT
 from ..losses.terms import Loss
 from ..metrics.output_files import scores_row
-from ..metrics.records import EvalRecord
-from .arguments.kto import KTO_LOSSES, KTOArguments
+from ..metrics.records import EvalRecord, mean_loss
+from .arguments import KTO_LOSSES, KTOArguments
 from .base import BaseTrainer
 from .components.feedback_pipeline import FeedbackPipeline
 from .components.feedback_scores import FeedbackOutputs, score_feedback
@@ -98,7 +98,7 @@ class KTOTrainer(BaseTrainer[FeedbackBatch, FeedbackOutputs]):
         )
         loss = self._loss_at(mismatched.mean(), labels, log_probs, log_ratios)
         means = {name: each.mean().item() for name, each in loss.metrics.items() if each.numel()}
-        return means | (super().summarize(records) if self.has_custom_loss else {"loss": loss.values.mean().item()})
+        return {**means, "loss": mean_loss(records) if self.has_custom_loss else loss.values.mean().item()}
 
     def prediction_row(self, record: EvalRecord) -> Mapping[str, object]:
         rewards = [self.args.beta * each for each in record["log_ratios"]]
@@ -116,8 +116,8 @@ class KTOTrainer(BaseTrainer[FeedbackBatch, FeedbackOutputs]):
                 "The kto loss estimates the KL from each batch, which max_tokens_per_forward regroups. Use smaller "
                 "batches, or loss_type='apo_zero_unpaired'."
             )
-        if args.precompute_ref_log_probs and args.sync_ref_model:
-            raise ValueError("sync_ref_model moves the reference, so precompute_ref_log_probs cannot run it first.")
+        if args.sync_ref_model and (args.precompute_ref_log_probs or self.peft_config is not None):
+            raise ValueError("sync_ref_model moves a whole model, so it takes no adapter or precompute_ref_log_probs.")
         if args.precompute_ref_log_probs:
             self.reference_class = PrecomputedReference
 

@@ -44,7 +44,7 @@ class UnpairedCollator:
 
     def __call__(self, features: Sequence[Row]) -> dict[str, Tensor]:
         collate = SFTDataCollator(pad_token_id=self.pad_token_id, pad_to_multiple_of=self.pad_to_multiple_of)
-        batch = {}
+        batch: dict[str, Tensor] = {}
         for prefix in (each for each in _PREFIXES if f"{each}completion_ids" in features[0]):
             padded = collate([self._row(row["prompt_ids"], row[f"{prefix}completion_ids"]) for row in features])
             padded["completion_mask"] = (padded.pop("labels") != IGNORE_INDEX).long()

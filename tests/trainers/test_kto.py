@@ -9,13 +9,12 @@ import pytest
 import torch
 from datasets import Dataset
 
-from hf_rlhf_trainers import DataError
+from hf_rlhf_trainers import DataError, KTOArguments, KTOTrainer, Loss
 from hf_rlhf_trainers.losses.kto import kto_loss
-from hf_rlhf_trainers.trainers.arguments.kto import KTOArguments
-from hf_rlhf_trainers.trainers.kto import KTOTrainer
 
 from .. import online, tiny
 from ..distributed import backends
+from ..simulated_device import recording_waits, simulated_device
 from .test_dpo import token_log_probs
 
 exhaustive = pytest.mark.exhaustive
@@ -190,7 +189,7 @@ def test_a_bad_row_is_named(row, message):
         ({"beta": 0}, "beta must be above 0"),
         ({"undesirable_weight": -1}, "undesirable_weight must be 0 or more"),
         ({"max_tokens_per_forward": 100}, "estimates the KL from each batch"),
-        (PRECOMPUTED | SYNCED, "sync_ref_model moves the reference"),
+        (PRECOMPUTED | SYNCED, "takes no adapter or precompute_ref_log_probs"),
         ({"neftune_noise_alpha": 5}, "takes no NEFTune"),
     ],
 )
@@ -243,6 +242,29 @@ def test_it_learns_and_predicts_a_reward_for_each_row():
     expected = [[good["score"], bad["score"]], [good["score"], -100], [bad["score"], -100]]
     np.testing.assert_allclose(predictions.predictions, expected, atol=1e-4)
     np.testing.assert_equal(predictions.label_ids, [[1, 0], [math.nan, -100], [math.nan, -100]])
+
+
+def test_a_subclass_weighs_each_response_by_a_column_of_its_row():
+    class Weighted(KTOTrainer):
+        loss_columns = ("weight",)
+
+        def loss(self, batch, outputs):
+            return Loss(super().loss(batch, outputs).values * batch.columns["weight"])
+
+    rows = [{**tiny.pairs(1)[0], "weight": 4}, {**feedback(2)[1], "weight": 10}]
+    trainer = Weighted(tiny.language_model(), tiny.arguments(), train_dataset=rows, processing_class=tiny.tokenizer())
+    assert trainer.evaluate(rows)["eval_loss"] == pytest.approx(0.5 * (4 + 4 + 10) / 3)
+
+
+@pytest.mark.parametrize("preamble", ["", " the cat sat" * 6], ids=["two passes", "one pass"])
+def test_a_batch_does_not_make_the_host_wait(preamble):
+    with simulated_device():
+        trainer = kto(online.base(), {"train_dataset": feedback(8, preamble)}, use_cpu=False, max_steps=2)
+        trainer.train()
+        batch = trainer.get_batch_samples(iter(trainer.get_train_dataloader()), 1, trainer.args.device)[0][0]
+        with recording_waits() as waits:
+            trainer.training_step(trainer.model, batch)
+    assert waits == []
 
 
 def results(backend):

@@ -69,6 +69,11 @@ def test_options_and_evaluation_mean_what_they_mean_in_trl(options):
     assert (max(tiny.logged(theirs, "kl")) > 0) == ("loss_type" not in options)
 
 
+def test_experts_are_balanced_on_the_real_rows_alone_in_evaluation_too():
+    extras = partial(dict, eval_dataset=Dataset.from_list(FEEDBACK[:3]))
+    same_run(FEEDBACK, saved_model("mixtral"), extras, eval_strategy="steps", eval_steps=2, router_aux_loss_coef=0.5)
+
+
 def test_a_stream_and_trls_own_collator_work():
     stream = Dataset.from_list(PAIRS).to_iterable_dataset()
     same_run(stream, tiny.language_model, with_reference(data_collator=DataCollatorForUnpairedPreference(tiny.PAD, 16)))

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from datasets.features.features import FeatureType, Value
+from torch import Tensor
 
 from ..branches import BRANCH_LENGTHS, RESPONSES_BRANCH_LENGTHS
 from ..errors import DataError, unexpected
@@ -81,7 +82,7 @@ class OptionalFeedbackProcessor(FeedbackProcessor):
 def read_label(row: Row) -> bool:
     """Whether the row's response is desirable."""
     value = row.get(column := _label_column(row))
-    text = str(value.tolist() if hasattr(value, "tolist") else value)
+    text = str(value.item() if isinstance(value, Tensor) and not value.dim() else value)
     if (label := _SPELLINGS.get(text.strip().lower().removesuffix(".0"))) is None:
         raise unexpected(column, value, "true or false, yes or no, or 1 or 0")
     return label

@@ -15,8 +15,7 @@ from ...data.processors.feedback import LABEL_COLUMN, FeedbackProcessor, Optiona
 from ...data.rows import Rows
 from ...introspection import Model, is_encoder_decoder
 from ...trl.configs import is_from_trl
-from ..arguments.base import BaseArguments
-from ..arguments.kto import KTOArguments
+from ..arguments import BaseArguments, KTOArguments
 from .pipeline import DataPipeline, Sources, Split
 
 
