@@ -2,7 +2,7 @@
 
 import inspect
 import logging
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sized
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, Generic, TypeVar, cast
 
 import torch
-from accelerate.utils import recursively_apply
+from accelerate.utils import recursively_apply, tqdm
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader, IterableDataset, Sampler
@@ -63,7 +63,7 @@ from .components.frozen_weights import FrozenWeights, check_optimizer
 from .components.model_saver import ModelSaver
 from .components.model_setup import ModelKind, ModelSource, Policy, PolicyKind, prepare_model, tokenizer_of
 from .components.pipeline import DataPipeline, Sources, Split, rows_of
-from .components.reference import Reference
+from .components.reference import PrecomputedReference, Reference
 from .components.speed_options import Compilation, apply_liger, check_precision, memory_remedies
 from .components.throughput import Throughput, flops_per_token
 from .components.token_budget import EXAMPLES, PASSES, ExampleCarrier, TokenBudget, with_passes
@@ -433,6 +433,24 @@ class BaseTrainer(Trainer, Generic[Batch, Outputs]):
         """Inside a `loss` on tokens that `needs_reference`: like `policy.logprobs`, without a gradient."""
         assert self.reference is not None, "Set needs_reference = True."
         return self.reference.logprobs(self.runner, batch)
+
+    def precompute_reference(self, tokens_of: Callable[[Batch], TokenBatch]) -> None:
+        """In `start_training`, run a `PrecomputedReference` over the datasets. On resuming, that finds any new rows."""
+        if not isinstance(self.reference, PrecomputedReference):
+            return
+        evaluation = self.eval_dataset.values() if isinstance(self.eval_dataset, dict) else [self.eval_dataset]
+        datasets = [dataset for dataset in (self.train_dataset, *evaluation) if dataset is not None]
+        if not all(isinstance(dataset, Sized) for dataset in datasets):
+            raise ValueError("precompute_ref_log_probs goes through all the data first, so it cannot take a stream.")
+
+        def batches(dataset: object) -> Iterator[TokenBatch]:
+            loader = self.get_test_dataloader(self.prepare_dataset(dataset, "eval"))
+            for inputs in tqdm(loader, desc="Reference", disable=self.args.disable_tqdm):
+                yield tokens_of(self.read_batch(self.prepare_inputs(inputs)))
+
+        with self.compute_loss_context_manager():
+            runner = self.runner_for(self.model_wrapped)
+            self.reference.precompute(runner, map(batches, datasets), keep_given=self.model_init is not None)
 
     def normalize_loss(self, total: Tensor, count: Tensor, step_count: Tensor | int | None) -> Tensor:
         """What `compute_loss` returns for `count` terms that sum to `total`, in a step with `step_count` of them."""

@@ -1,11 +1,9 @@
 """Direct preference optimisation, and its relatives."""
 
-from collections.abc import Iterator, Sized
 from dataclasses import replace
 from functools import partial
 
 import torch
-from accelerate.utils import tqdm
 from torch import Tensor
 
 from ..data.batches import PreferenceBatch, TokenBatch, by_example
@@ -93,22 +91,7 @@ class DPOTrainer(PreferenceTrainer[PreferenceOutputs]):
         return super().summarize(records) | {name: each.mean().item() for name, each in terms.items() if len(each)}
 
     def start_training(self) -> None:
-        """With `precompute_ref_log_probs`, run the reference. On resuming, that finds any new rows."""
-        if not isinstance(self.reference, PrecomputedReference):
-            return
-        evaluation = self.eval_dataset.values() if isinstance(self.eval_dataset, dict) else [self.eval_dataset]
-        datasets = [dataset for dataset in (self.train_dataset, *evaluation) if dataset is not None]
-        if not all(isinstance(dataset, Sized) for dataset in datasets):
-            raise ValueError("precompute_ref_log_probs goes through all the data first, so it cannot take a stream.")
-
-        def batches(dataset: object) -> Iterator[TokenBatch]:
-            loader = self.get_test_dataloader(self.prepare_dataset(dataset, "eval"))
-            for inputs in tqdm(loader, desc="Reference", disable=self.args.disable_tqdm):
-                yield self.scored_tokens(self.read_batch(self.prepare_inputs(inputs)))
-
-        with self.compute_loss_context_manager():
-            runner = self.runner_for(self.model_wrapped)
-            self.reference.precompute(runner, map(batches, datasets), keep_given=self.model_init is not None)
+        self.precompute_reference(self.scored_tokens)
 
     def choose_losses(self) -> LossMix:
         """The losses that the arguments ask for. An option that they would not read is an error."""

@@ -1,14 +1,13 @@
 """Kahneman-Tversky optimisation: learning from a thumbs-up or thumbs-down for each response."""
 
-from collections.abc import Iterator, Mapping, Sized
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 import torch
-from accelerate.utils import tqdm
 from torch import Tensor
 
-from ..data.batches import TokenBatch, split_columns
+from ..data.batches import split_columns
 from ..data.feedback import FeedbackBatch
 from ..data.options import check_choice
 from ..forward.readouts.language import LogProbs
@@ -127,22 +126,7 @@ class KTOTrainer(BaseTrainer[FeedbackBatch, FeedbackOutputs]):
             self.add_callback(self.reference.synced(args.ref_model_sync_steps, args.ref_model_mixup_alpha))
 
     def start_training(self) -> None:
-        """With `precompute_ref_log_probs`, run the reference. On resuming, that finds any new rows."""
-        if not isinstance(self.reference, PrecomputedReference):
-            return
-        evaluation = self.eval_dataset.values() if isinstance(self.eval_dataset, dict) else [self.eval_dataset]
-        datasets = [dataset for dataset in (self.train_dataset, *evaluation) if dataset is not None]
-        if not all(isinstance(dataset, Sized) for dataset in datasets):
-            raise ValueError("precompute_ref_log_probs goes through all the data first, so it cannot take a stream.")
-
-        def batches(dataset: object) -> Iterator[TokenBatch]:
-            loader = self.get_test_dataloader(self.prepare_dataset(dataset, "eval"))
-            for inputs in tqdm(loader, desc="Reference", disable=self.args.disable_tqdm):
-                yield self.read_batch(self.prepare_inputs(inputs)).tokens
-
-        with self.compute_loss_context_manager():
-            runner = self.runner_for(self.model_wrapped)
-            self.reference.precompute(runner, map(batches, datasets), keep_given=self.model_init is not None)
+        self.precompute_reference(lambda batch: batch.tokens)
 
     def _loss_at(self, mean_mismatched: Tensor, labels: Tensor, log_probs: Tensor, log_ratios: Tensor) -> Loss:
         args, kl = self.args, mean_mismatched.clamp(min=0)
