@@ -1,7 +1,7 @@
 """The router's auxiliary loss for models that, unlike language models, do not compute it themselves."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -49,8 +49,8 @@ def router_losses(model: Model, wanted: bool, replaces_own: bool = False) -> Ite
     """
     is_switched_off = replaces_own and has_experts(model)
     switch = overriding(text_config(model), output_router_logits=False) if is_switched_off else nullcontext()
-    with switch, _collecting(model, replaces_own) if wanted else nullcontext([]) as losses:
-        yield losses
+    with switch, ExitStack() as stack:
+        yield stack.enter_context(_collecting(model, replaces_own)) if wanted else []
 
 
 def trained_router_loss(losses: Sequence[Tensor]) -> Tensor:

@@ -470,7 +470,7 @@ class BaseTrainer(Trainer, Generic[Batch, Outputs]):
         weight = self.router_loss_weight
 
         def add(loss: Tensor) -> Tensor:
-            if not passes:
+            if not (weight and passes):
                 return loss
             mean = trained_router_loss(passes).to(loss.device)
             self.record_router_loss(mean)

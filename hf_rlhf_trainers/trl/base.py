@@ -11,6 +11,7 @@ from datasets import IterableDataset
 from peft import PeftConfig, PeftModel
 from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor, nn
+from torch.utils.data import DataLoader
 from transformers import PreTrainedTokenizerBase, ProcessorMixin, TrainingArguments
 from transformers.trainer_utils import EvalLoopOutput
 from transformers.utils.quantization_config import QuantizationConfigMixin
@@ -170,7 +171,7 @@ class TrlTrainer(BaseTrainer[Any, Any]):
 
     def evaluation_loop(
         self,
-        dataloader: Any,
+        dataloader: DataLoader,
         description: str,
         prediction_loss_only: bool | None = None,
         ignore_keys: list[str] | None = None,
@@ -204,7 +205,7 @@ class TrlTrainer(BaseTrainer[Any, Any]):
     def _as_config(self, args: TrainingArguments | None, model: ModelSource) -> TrainingArguments:
         config = getattr(import_module("trl"), f"{self.method}Config")
         if args is None:
-            return config(f"{Path(model if is_name(model) else model.name_or_path).name}-{self.method}")
+            return config(f"{Path(str(getattr(model, 'name_or_path', model))).name}-{self.method}")
         if isinstance(args, config):
             return args
         known = {each.name for each in fields(config)}

@@ -43,10 +43,10 @@ def trl_settings(args: object) -> dict[str, Any]:
     return {each.name: value for each, value in values if value != default_of(each)}
 
 
-def as_our_options(args: TrainingArguments) -> dict[str, Any]:
+def as_our_options(args: TrainingArguments) -> dict[str, object]:
     """The values that a TRL config gives to those of our options that count only if someone has set them."""
     given = trl_settings(args)
-    ours = {name: given[name] for name in ("max_length", "chat_template_path") if name in given}
+    ours: dict[str, object] = {name: given[name] for name in ("max_length", "chat_template_path") if name in given}
     if "dataset_text_field" in given:
         ours["columns"] = {"text": given["dataset_text_field"]}
     if given.get("completion_only_loss") is False and not given.get("assistant_only_loss"):

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import FineGrainedFP8Config, Mxfp4Config
 from transformers.utils import CONFIG_NAME
+from transformers.utils.quantization_config import FineGrainedFP8Config, Mxfp4Config
 
 from ..introspection import unwrap_peft
 from ..models.options import Loading

@@ -1,10 +1,12 @@
 """What `SFTConfig` does to tokenised rows: cutting, packing and shuffling."""
 
+from __future__ import annotations
+
 from bisect import bisect_left, insort
 from collections.abc import Iterator, Sized
 from functools import partial
 from itertools import chain
-from typing import Any
+from typing import TYPE_CHECKING
 
 import datasets
 
@@ -16,6 +18,9 @@ from ..kernels.cross_entropy import IGNORE_INDEX
 from .configs import trl_settings
 from .rows import Dataset, first_row, kept, mapped
 
+if TYPE_CHECKING:
+    from trl import SFTConfig
+
 SEQUENCE_LENGTHS = "seq_lengths"
 """The column of a packed row: how long each of its sequences is. None of them attends to another."""
 
@@ -23,7 +28,7 @@ _COLUMNS = ("input_ids", "labels")
 _Sequence = tuple[list[int], list[int]]
 
 
-def check_arrangement(args: Any) -> None:
+def check_arrangement(args: SFTConfig) -> None:
     """Raise unless `arranged` can do what the config asks."""
     check_choice("truncation_mode", args.truncation_mode, ("keep_start", "keep_end"))
     check_choice("packing_strategy", args.packing_strategy, ("bfd", "bfd_split", "wrapped"))
@@ -31,7 +36,7 @@ def check_arrangement(args: Any) -> None:
         raise ValueError("packing fills rows of max_length tokens, so max_length cannot be None.")
 
 
-def arranged(dataset: Dataset, args: Any, split: str) -> Dataset:
+def arranged(dataset: Dataset, args: SFTConfig, split: str) -> Dataset:
     """Rows of `input_ids` and `labels`, packed or else cut to `max_length`. A `test` set keeps its rows in order."""
     packs = args.packing if split == "train" or args.eval_packing is None else args.eval_packing
     shuffled = (lambda rows: rows.shuffle(seed=args.seed)) if args.shuffle_dataset and split != "test" else None
@@ -57,7 +62,7 @@ def arranges_rows(args: object) -> bool:
     return cuts_rows(args) or "shuffle_dataset" in trl_settings(args)
 
 
-def arranged_branches(rows: Rows, args: Any, split: str) -> Dataset:
+def arranged_branches(rows: Rows, args: SFTConfig, split: str) -> Dataset:
     """`arranged` for the rows of a top-level trainer, in which a sequence is a branch."""
     check_arrangement(args)
     kind = datasets.Dataset if isinstance(rows, Sized) else datasets.IterableDataset
@@ -92,7 +97,7 @@ def _has_label(row: Row) -> bool:
     return any(label != IGNORE_INDEX for label in row["labels"])
 
 
-def _pack(table: dict[str, list[Any]], size: int, strategy: str) -> dict[str, list[list[int]]]:
+def _pack(table: dict[str, list[list[int]]], size: int, strategy: str) -> dict[str, list[list[int]]]:
     rows = (dict(zip(table, values, strict=True)) for values in zip(*table.values(), strict=True))
     sequences = [each for row in rows for each in _sequences(row) if each[0]]
     if strategy == "wrapped":

@@ -1,8 +1,8 @@
 """Steps over a `datasets` table or stream."""
 
 import logging
-from collections.abc import Callable, Mapping
-from typing import Any, TypeAlias
+from collections.abc import Callable
+from typing import TypeAlias
 
 import datasets
 from transformers import TrainingArguments
@@ -19,9 +19,7 @@ def first_row(dataset: Dataset) -> Row:
     return next(iter(dataset), {})
 
 
-def mapped(
-    dataset: Dataset, function: Callable[..., Mapping[str, Any]], args: TrainingArguments, **options: Any
-) -> Dataset:
+def mapped(dataset: Dataset, function: Callable[..., Row], args: TrainingArguments, **options: object) -> Dataset:
     """`dataset.map`, in `dataset_num_proc` processes. The function is hashed and pickled, with all that it holds."""
     return dataset.map(function, **_processes(dataset, args), **options)
 

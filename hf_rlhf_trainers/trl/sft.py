@@ -20,6 +20,7 @@ from ..introspection import Model
 from ..models.vocabulary import stop_at
 from ..trainers import sft
 from ..trainers.base import Inputs
+from ..trainers.components.checkpointer import CheckpointPart
 from ..trainers.components.model_setup import ModelSource
 from .base import TrlTrainer
 from .options import Options
@@ -91,7 +92,7 @@ class SFTTrainer(TrlTrainer, sft.SFTTrainer):
         check_arrangement(self.args)
         super().configure_method()
 
-    def create_parts(self) -> list[Any]:
+    def create_parts(self) -> list[CheckpointPart]:
         self.data_pipeline.formatting_func = self._formatting_func
         return super().create_parts()
 

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import Any
 
 from transformers.data.data_collator import DataCollator
+from trl import SFTConfig
 from trl.chat_template_utils import get_training_chat_template
 
 from ..data.branches import BRANCH_LENGTHS
@@ -23,7 +23,7 @@ from .packing import SEQUENCE_LENGTHS, arranged
 from .rows import Dataset, first_row, mapped
 from .tokenizing import RowTokenizer, TrlPipeline
 
-FormattingFunction = Callable[[dict[str, Any]], str]
+FormattingFunction = Callable[[Row], str]
 
 _CONVERSATION_COLUMNS = ("messages", "conversations", "prompt", "completion")
 _IMAGE_COLUMNS = ("image", "images")
@@ -40,7 +40,7 @@ class SFTPipeline(TrlPipeline, data_kinds.SFTPipeline):
 
     formatting_func: FormattingFunction | None = None
     takes_images = True
-    args: Any
+    args: SFTConfig
 
     def open_training_set(self, dataset: object) -> Sources:
         """Also raises if the options do not fit the rows."""

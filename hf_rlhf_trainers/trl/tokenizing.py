@@ -4,7 +4,7 @@ import json
 from abc import abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import datasets
 from transformers import BatchEncoding, PreTrainedTokenizerBase
@@ -12,7 +12,7 @@ from transformers.data.data_collator import DataCollator
 
 from ..data.errors import DataError
 from ..data.fields import Row
-from ..data.rows import RowSource
+from ..data.rows import Rows, RowSource
 from ..introspection import Model
 from ..trainers.components.pipeline import DataPipeline, Sources, Split
 from .rows import Dataset, first_row
@@ -38,7 +38,7 @@ class RowTokenizer:
             return self.tokenizer(text=content)
         tools = json.loads(row["tools"]) if isinstance(row.get("tools"), str) else row.get("tools")
         keywords = {"chat_template": self.template, "tools": tools or None, **(row.get("chat_template_kwargs") or {})}
-        return self.tokenizer.apply_chat_template(content, return_dict=True, **keywords, **options)
+        return cast(BatchEncoding, self.tokenizer.apply_chat_template(content, return_dict=True, **keywords | options))
 
     def prompt_ids(self, row: Row) -> list[int]:
         """The row's `prompt`, up to where an answer would begin."""
@@ -93,7 +93,7 @@ class TrlPipeline(DataPipeline):
             raise ValueError(f"`{name}` has images, and this trainer reads text alone. Use TRL's own trainer for them.")
         return None if dataset is None else RowSource(name, dataset)
 
-    def encode(self, source: Sources, split: Split, model: Model) -> Any:
+    def encode(self, source: Sources, split: Split, model: Model) -> Rows:
         if not isinstance(source, RowSource) or self.is_encoded(source.rows):
             return super().encode(source, split, model)
         rows = source.rows
@@ -120,7 +120,7 @@ class _ColumnPicker:
     collator: DataCollator
     names: Mapping[str, str]
 
-    def __call__(self, rows: list[Row]) -> Any:
+    def __call__(self, rows: list[Row]) -> Mapping[str, object]:
         return self.collator([{new: row[old] for old, new in self.names.items() if old in row} for row in rows])
 
 

@@ -22,7 +22,7 @@ def check_best_metric(
     args: TrainingArguments,
     data: DataPipeline,
     eval_dataset: Rows,
-    evaluate: Callable[[Rows], Collection[str]],
+    evaluate: Callable[..., Collection[str]],
     needs_all_rows: bool,
 ) -> None:
     """Raise unless `evaluate` gives that metric: for one batch of each set or, failing that, for all rows."""
