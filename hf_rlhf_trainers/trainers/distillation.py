@@ -1,10 +1,9 @@
 """Distillation: a student learns a teacher's distribution over the next token."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from typing import cast
 
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 from transformers import TrainerCallback, TrainingArguments
 
@@ -65,7 +64,7 @@ class DistillationTrainer(OnlineTrainer):
         callbacks: list[TrainerCallback] | None = None,
         optimizers: tuple[Optimizer | None, object] = (None, None),
         optimizer_cls_and_kwargs: tuple[type[Optimizer], dict[str, object]] | None = None,
-        preprocess_logits_for_metrics: Callable[..., object] | None = None,
+        preprocess_logits_for_metrics: Callable[[Tensor, Tensor], Tensor] | None = None,
         *,
         teacher_model: GivenModel | Mapping[str, GivenModel] | None = None,
         peft_config: AdapterConfig | None = None,
@@ -96,17 +95,7 @@ class DistillationTrainer(OnlineTrainer):
         return self.runner.forward(batch, readout)
 
     def play(self, actor: Actor, prompts: Sequence[Prompt], seeds: Seeds) -> list[Episode]:
-        if not self.teachers.ids:
-            return sample_or_replay(actor, prompts, seeds, self.args.lmbda or 0)
-        numbers = [self.teachers.number_of(each.columns) for each in prompts]
-        # An environment's `reset` gets a row's columns, and knows nothing of teachers.
-        bare = [
-            replace(each, columns={k: v for k, v in each.columns.items() if k != TEACHER_COLUMN}) for each in prompts
-        ]
-        episodes = sample_or_replay(actor, bare, seeds, self.args.lmbda or 0)
-        for episode, number in zip(episodes, numbers, strict=True):
-            episode.prompt = replace(episode.prompt, columns={**episode.prompt.columns, TEACHER_COLUMN: number})
-        return episodes
+        return self.teachers.numbering(lambda each: sample_or_replay(actor, each, seeds, self.args.lmbda or 0), prompts)
 
     def configure_method(self) -> None:
         args = self.args

@@ -27,6 +27,7 @@ from ..trainers.components.teacher import TEACHER_COLUMN, Teachers
 from .groups import Setting
 from .loading import as_trl_loads
 from .online import SAMPLING_OPTIONS, TrlOnlineTrainer, extended
+from .prompts import TrlPromptPipeline
 from .reward_funcs import TrlRewards
 
 _ONLY_AT_THE_TOP = "by TRL's DistillationTrainer. Use hf_rlhf_trainers.DistillationTrainer."
@@ -53,7 +54,7 @@ class DistillationTrainer(TrlOnlineTrainer, distillation.DistillationTrainer):
         SAMPLING_OPTIONS,
         honoured=("beta", "teacher_model_name_or_path", "teacher_model_revision", "teacher_model_init_kwargs"),
     )
-    teachers_class = _TrlTeachers
+    pipeline_class, teachers_class = TrlPromptPipeline, _TrlTeachers
     beta = Setting()
 
     def __init__(
@@ -91,7 +92,8 @@ class DistillationTrainer(TrlOnlineTrainer, distillation.DistillationTrainer):
     @property
     def teacher_models(self) -> dict[str | None, Model]:
         """The teachers by their ids. One that was given alone has the id None."""
-        return dict(zip(self.teachers.ids or [None], self.teachers.models, strict=True))
+        ids: Sequence[str | None] = self.teachers.ids
+        return dict(zip(ids or [None], self.teachers.models, strict=True))
 
     def loss(self, batch: RolloutBatch, policy: TokenOutputs, /) -> Loss:
         self.record({"entropy": self.batch_mean(policy.entropy, policy.loss_mask)})

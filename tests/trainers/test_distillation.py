@@ -16,6 +16,7 @@ from hf_rlhf_trainers.data.branches import split_branches
 from .. import agents, distilling, online, tiny
 from ..data.test_branches import CHATS, FORGETFUL
 from ..distilling import divergences, teacher
+from ..rollouts.server import Server
 from ..samples import jsonl, say
 from ..simulated_device import simulated_device
 
@@ -251,6 +252,38 @@ def test_a_teacher_is_loaded_with_its_own_keywords_and_bounds_the_rows():
     trainer.train()
     assert trainer.teachers.models[0].dtype == torch.bfloat16
     assert max(len(row["input_ids"]) for row in rollout_rows(trainer)) == 12
+
+
+@exhaustive
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"bf16": True},
+        {"teacher_model_init_kwargs": {"load_in_4bit": True}},
+        {"model_init_kwargs": {"load_in_4bit": True}},
+    ],
+    ids=["autocast", "quantised teacher", "quantised student"],
+)
+def test_fewer_bits_give_nearly_the_same_losses(settings):
+    def losses(**more):
+        options, name = {"peft_config": tiny.lora()}, tiny.saved(teacher(hidden_size=64), "teacher")
+        trainer = distilling.trainer(
+            online.base(), name, tiny.completions(64), options, per_device_train_batch_size=32, **more
+        )
+        trainer.train()
+        return tiny.logged(trainer)
+
+    found, exact = losses(**settings), losses()
+    assert found != exact and found == pytest.approx(exact, rel=0.05)
+
+
+@exhaustive
+def test_a_server_samples_what_the_student_would():
+    with Server(base := online.base()) as server:
+        settings = {"use_vllm": True, "vllm_mode": "server", "vllm_server_base_url": server.url, "lmbda": 0.5}
+        trainer = distilling.trainer(base, rows=tiny.completions(8), per_device_train_batch_size=8, **settings)
+        check_first_step(trainer, lambda model: divergences(model, teacher(), rollout_rows(trainer)).mean())
+    assert tiny.logged(trainer, "sampling/logprob_gap") == [pytest.approx(0, abs=1e-4)]
 
 
 def test_each_run_of_a_model_init_has_the_teacher():

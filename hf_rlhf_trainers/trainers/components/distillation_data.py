@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import cast
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from ...rollouts.actor import Actor, Seeds
 from ...rollouts.types import Episode, Trajectory
 from ..arguments import DistillationArguments, keywords
 from .data_kinds import PromptPipeline
+from .model_setup import Policy
 from .pipeline import Split
 
 
@@ -39,7 +41,7 @@ class DistillationPipeline(PromptPipeline):
     def limits(self, model: Model) -> Limits:
         """A row must also fit a teacher whose positions end."""
         limits = super().limits(model)
-        ends = (row_limits(each, None, None).positions for each in model.companions.values())
+        ends = (row_limits(each, None, None).positions for each in cast(Policy, model).companions.values())
         if (end := min(filter(None, (limits.positions, *ends)), default=None)) is None:
             return limits
         return replace(limits, max_length=self.args.max_length or min(limits.max_length or end, end), positions=end)

@@ -1,6 +1,7 @@
 """The models whose predictions a student learns."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from os import PathLike
 from typing import Any
 
@@ -9,7 +10,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedTokenizerBase
 
 from ...data.batches import TokenBatch
-from ...data.fields import Row
+from ...data.processors.prompt import Prompt
 from ...distributed.collectives import all_reduce_max
 from ...distributed.sharding import has_shards
 from ...forward.modes import in_eval_mode
@@ -22,6 +23,8 @@ from ...introspection import Model, is_encoder_decoder, is_language_model, share
 from ...kernels.divergence import Logits
 from ...models.loading import load_language_model, own_tokenizer
 from ...models.options import Loading
+from ...models.quantization import keep_4bit_layout
+from ...rollouts.types import Episode
 from ..arguments import DistillationArguments, keywords, loading_options
 from .critic import GivenModel
 from .model_setup import Policy
@@ -69,10 +72,11 @@ class Teachers:
 
     def attach(self, student: Policy, tokenizer: PreTrainedTokenizerBase | None) -> None:
         """Give the student its teachers, which are loaded for the first student only."""
-        for number, teacher in enumerate(self.models or (self._load(*each, student) for each in self._sources)):
+        teachers = self.models or [self._load(*each, student) for each in self._sources]
+        for number, teacher in enumerate(teachers):
             _check(teacher, student, tokenizer)
+            keep_4bit_layout(teacher)
             student.companions[f"teacher_{number}"] = teacher.requires_grad_(False).eval()
-        teachers = (student.companions[f"teacher_{number}"] for number in range(len(self._sources)))
         self._runners = [ModelRunner(teacher, HeadInputs()) for teacher in teachers]
 
     def loading_options(self, name: str | PathLike[str], given: dict[str, Any], student: Policy) -> dict[str, Any]:
@@ -80,11 +84,17 @@ class Teachers:
         placing = {key: each for key, each in loading_options(self.args).items() if key in _PLACING}
         return placing | given | {"dtype": Loading.parse(given).dtype or student.dtype}
 
-    def number_of(self, row: Row) -> int:
-        """The number of the teacher that a row names."""
-        if (name := row.get(TEACHER_COLUMN)) not in self.ids:
-            raise ValueError(f"A row has `{TEACHER_COLUMN}={name!r}`, which is not among the teachers {self.ids}.")
-        return self.ids.index(name)
+    def numbering(self, play: Callable[[Sequence[Prompt]], list[Episode]], prompts: Sequence[Prompt]) -> list[Episode]:
+        """What `play` makes of the `prompts`. With several teachers, each episode's column has its teacher's number."""
+        if not self.ids:
+            return play(prompts)
+        # An environment's `reset` gets a row's columns, and knows nothing of teachers.
+        rows = [dict(each.columns) for each in prompts]
+        numbers = [self._number(row.pop(TEACHER_COLUMN, None)) for row in rows]
+        episodes = play([replace(each, columns=row) for each, row in zip(prompts, rows, strict=True)])
+        for episode, number in zip(episodes, numbers, strict=True):
+            episode.prompt = replace(episode.prompt, columns={**episode.prompt.columns, TEACHER_COLUMN: number})
+        return episodes
 
     def logits(self, student: ModelRunner, batch: TokenBatch) -> Logits:
         """Run each row through its teacher, up to the head. Call it inside the `redirect` of the student's runner."""
@@ -109,6 +119,11 @@ class Teachers:
         """The number of tokens to chunk for, such that every process calls a sharded teacher's head equally often."""
         tokens = int(on_host(batch.target_counts).sum())
         return all_reduce_max(tokens, batch.device) if any(map(has_shards, self.models)) else 0
+
+    def _number(self, name: str) -> int:
+        if name not in self.ids:
+            raise ValueError(f"A row has `{TEACHER_COLUMN}={name!r}`, which is not among the teachers {self.ids}.")
+        return self.ids.index(name)
 
     def _run(self, runner: ModelRunner, student: ModelRunner, batch: TokenBatch) -> DeferredLogits:
         with torch.no_grad(), in_eval_mode(runner.model):
