@@ -67,7 +67,7 @@ class GRPOTrainer(OnlineTrainer):
     def loss(self, batch: RolloutBatch, policy: TokenOutputs, /) -> Loss:
         logprobs, counted = policy.logprobs, batch.counted
         old = logprobs.detach() if self.is_on_policy else batch.old_logprobs
-        loss, is_clipped = self.policy_loss(batch, logprobs, old)
+        loss, is_clipped = self.policy_loss(batch, logprobs, old, self.args.epsilon, self.args.epsilon_high)
         loss = loss * self.high_entropy(batch, policy)
         metrics = {"policy_loss": loss, "clip_fraction": is_clipped, **update_metrics(logprobs, old)}
         if self.args.beta:
@@ -75,18 +75,20 @@ class GRPOTrainer(OnlineTrainer):
             loss = loss + self.args.beta * metrics["kl_loss"]
         return Loss(self._weights(batch) * loss, {name: select(values, counted) for name, values in metrics.items()})
 
-    def policy_loss(self, batch: RolloutBatch, logprobs: Tensor, old_logprobs: Tensor) -> tuple[Tensor, Tensor]:
+    def policy_loss(
+        self, batch: RolloutBatch, logprobs: Tensor, old_logprobs: Tensor, epsilon: float, epsilon_high: float | None
+    ) -> tuple[Tensor, Tensor]:
         """Each token's loss for its advantage, and whether its ratio was clipped. All are like `loss_mask`."""
         args, log_ratio, advantages = self.args, logprobs - old_logprobs, batch.advantages
         if args.importance_sampling_level == "sequence":
             log_ratio = sequence_log_ratio(log_ratio, batch.loss_mask)
         if args.loss_type == "cispo":
-            loss, is_clipped = cispo_loss(logprobs, log_ratio, advantages, args.epsilon_high or _CISPO_CAP)
+            loss, is_clipped = cispo_loss(logprobs, log_ratio, advantages, epsilon_high or _CISPO_CAP)
         elif args.loss_type == "sapo":
             loss = sapo_loss(log_ratio, advantages, args.sapo_temperature_pos, args.sapo_temperature_neg)
             is_clipped = torch.zeros_like(batch.loss_mask)
         else:
-            loss, is_clipped = clipped_policy_loss(log_ratio, advantages, args.epsilon, args.epsilon_high, args.delta)
+            loss, is_clipped = clipped_policy_loss(log_ratio, advantages, epsilon, epsilon_high, args.delta)
         return batch.corrected(loss), is_clipped
 
     def kl_loss(self, batch: RolloutBatch, logprobs: Tensor, old_logprobs: Tensor) -> Tensor:

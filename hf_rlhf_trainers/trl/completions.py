@@ -1,19 +1,50 @@
-"""The table that `log_completions` writes to a Parquet file and sends to a tracker."""
+"""Completions as TRL shows them: to reward functions, and in the table of `log_completions`."""
 
 import os
 import re
 from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from datasets import Dataset
 
+from ..data.chat.messages import Message
+from ..data.fields import Row
+from ..data.tokenizing import RecordTokenizer
 from ..metrics.output_files import as_json
 from ..rollouts.types import Episode
 
 _SECRET_NAME = re.compile(r"(?<![a-z])(token|key|secret|password)(?![a-z])", re.IGNORECASE)
 _ACCESS_TOKEN = r"\b(hf_|gh[a-z]_|github_pat_|sk-|AKIA)[\w-]{16,}"
+
+
+def decode_as_trl(episode: Episode, records: RecordTokenizer) -> None:
+    """Leave every special token out of its text. Reasoning is apart with tools, or if the tokenizer parses replies."""
+    ids, prompt, tokenizer = episode.trajectory.token_ids, episode.prompt, records.tokenizer
+    if episode.turns is not None:
+        tags = records.chat.reasoning_tags
+        episode.turns.messages = [_with_reasoning_apart(each, *tags) for each in episode.turns.messages]
+        return
+    if ids[-1] == tokenizer.pad_token_id:  # TRL takes a last padding for an end.
+        episode.trajectory = replace(episode.trajectory, stopped=True)
+    episode.text, episode.reasoning = str(tokenizer.decode(ids, skip_special_tokens=True)), ""
+    if not isinstance(prompt.content, str) and getattr(tokenizer, "response_template", None) is not None:
+        with suppress(TypeError, ValueError):  # The policy may write anything.
+            parsed = cast(Row, tokenizer.parse_response(ids, prefix=prompt.ids))
+            if parsed and isinstance(answer := parsed.get("content") or "", str):
+                episode.text = answer.removesuffix(tokenizer.eos_token)
+                episode.reasoning = parsed.get("reasoning_content") or ""
+
+
+def _with_reasoning_apart(turn: Message, opener: str, closer: str) -> Message:
+    """An episode has it so already if the template's tags are special tokens."""
+    if turn["role"] != "assistant" or not closer or closer not in turn["content"]:
+        return turn
+    reasoning, _, answer = turn["content"].partition(closer)
+    return {**turn, "content": answer.lstrip(), "reasoning_content": reasoning.strip().removeprefix(opener).strip()}
 
 
 def write_table(

@@ -12,7 +12,6 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from ..data.fields import Row
 from ..data.options import check_choice
-from ..forward.hooks import overriding
 from ..forward.readouts.language import LogProbs, TokenOutputs
 from ..losses.advantages import decoupled_rewards, group_advantages, standardized
 from ..losses.policy import is_near_sampler, vespo_weights
@@ -21,6 +20,7 @@ from ..rollouts.tools import EnvironmentFactory, Tool
 from ..rollouts.types import Advantages, Rollout, RolloutBatch
 from ..trainers import grpo
 from ..trainers.components.model_setup import ModelSource
+from .entropy_bonus import EntropyBonus
 from .fp32_head import project_in_fp32
 from .groups import GROUP_OPTIONS, Setting, TrlGroupTrainer, share_without_spread
 from .online import extended
@@ -45,11 +45,7 @@ _OPTIONS = extended(
 
 
 class GRPOTrainer(TrlGroupTrainer, grpo.GRPOTrainer):
-    """Group relative policy optimisation with the arguments, the samples, the losses and the logs of TRL's.
-
-    Attributes:
-        entropy_coef: The weight of the bonus for entropy, which `use_adaptive_entropy` moves after each step.
-    """
+    """Group relative policy optimisation with the arguments, the samples, the losses and the logs of TRL's."""
 
     method, tag, options = "GRPO", "grpo", _OPTIONS
     loss_types = (*grpo.GRPOTrainer.loss_types, "luspo", "vespo")
@@ -92,8 +88,17 @@ class GRPOTrainer(TrlGroupTrainer, grpo.GRPOTrainer):
         )
 
     @property
+    def entropy_coef(self) -> float:
+        """The weight of the bonus for entropy, which `use_adaptive_entropy` moves after each step."""
+        return self._bonus.coefficient
+
+    @entropy_coef.setter
+    def entropy_coef(self, coefficient: float) -> None:
+        self._bonus.coefficient = coefficient
+
+    @property
     def skips_equal_groups(self) -> bool:  # type: ignore[override]
-        has_other_terms = self.beta or self._has_bonus or self.router_loss_weight or self.has_custom_loss
+        has_other_terms = self.beta or self._bonus.is_on or self.router_loss_weight or self.has_custom_loss
         return self.is_on_policy and not has_other_terms
 
     def configure_method(self) -> None:
@@ -102,9 +107,7 @@ class GRPOTrainer(TrlGroupTrainer, grpo.GRPOTrainer):
         is_corrected = args.use_vllm and args.vllm_importance_sampling_correction
         if args.loss_type == "vespo" and is_corrected and args.vllm_importance_sampling_mode.startswith("sequence"):
             raise ValueError("vespo needs vllm_importance_sampling_mode to be token_truncate or token_mask.")
-        self.entropy_coef, self._entropy_was_low = args.entropy_coef, False
-        self._has_bonus = bool(args.entropy_coef or args.use_adaptive_entropy)
-        self._step_entropies: list[Tensor] = []
+        self._bonus = EntropyBonus(args)
         super().configure_method()
 
     def finish_setup(self) -> None:
@@ -113,14 +116,14 @@ class GRPOTrainer(TrlGroupTrainer, grpo.GRPOTrainer):
         super().finish_setup()
 
     def method_state(self) -> dict[str, object]:
-        return {"entropy_coef": self.entropy_coef, "entropy_was_low": self._entropy_was_low}
+        return {"entropy_coef": self.entropy_coef, "entropy_was_low": self._bonus.was_low}
 
     def load_method_state(self, state: Mapping[str, Any]) -> None:
         if self.args.use_adaptive_entropy and "entropy_coef" in state:
-            self.entropy_coef, self._entropy_was_low = state["entropy_coef"], state["entropy_was_low"]
+            self.entropy_coef, self._bonus.was_low = state["entropy_coef"], state["entropy_was_low"]
 
     def readout(self) -> LogProbs:
-        return LogProbs(self.args.temperature, entropy_gradient=self._has_bonus or self.has_custom_loss)
+        return LogProbs(self.args.temperature, entropy_gradient=self._bonus.is_on or self.has_custom_loss)
 
     def advantages(self, rollout: Rollout) -> Advantages:
         rewards, weights = self.grouped_rewards(rollout), self.counted_tokens(rollout).float()
@@ -153,7 +156,7 @@ class GRPOTrainer(TrlGroupTrainer, grpo.GRPOTrainer):
             self.record({"kl": self.batch_mean(kl, counted)})
         self.record({"entropy": self.batch_mean(policy.entropy, counted)})
         values = (self._token_weights(batch) * loss).where(counted, 0).sum(1)
-        return Loss(self._with_bonus(values, policy.entropy, is_kept) if self._has_bonus else values)
+        return Loss(self._with_bonus(values, policy.entropy, is_kept) if self._bonus.is_on else values)
 
     def _surrogate(self, batch: RolloutBatch, logprobs: Tensor, old_logprobs: Tensor) -> Tensor:
         """Each token's loss for its advantage."""
@@ -166,8 +169,7 @@ class GRPOTrainer(TrlGroupTrainer, grpo.GRPOTrainer):
             weights = vespo_weights(log_ratio, power, decay)
             self.record({"vespo/phi_seq_mean": self.batch_mean(weights)})
             return -weights * advantages * logprobs * (correction > 0)
-        with overriding(args, epsilon=self.epsilon_low, epsilon_high=self.epsilon_high):
-            loss, is_clipped = self.policy_loss(batch, logprobs, old_logprobs)
+        loss, is_clipped = self.policy_loss(batch, logprobs, old_logprobs, self.epsilon_low, self.epsilon_high)
         is_clipped, mask = is_clipped & batch.counted, batch.counted
         if self.importance_sampling_level == "sequence":
             is_clipped, mask = is_clipped[:, :1], batch.loss_mask[:, :1]
@@ -187,24 +189,11 @@ class GRPOTrainer(TrlGroupTrainer, grpo.GRPOTrainer):
         return 1 / self.args.max_completion_length if self.loss_type == "dr_grpo" else batch.weights
 
     def _with_bonus(self, values: Tensor, entropy: Tensor, mask: Tensor) -> Tensor:
-        """The completions' losses less the batch's mean entropy, at the weight that the last step has left."""
-        args, total, count = self.args, entropy.where(mask, 0).sum(), mask.sum()
-        is_share = self.model.training and self.loss_type in _MEANS_OVER_TOKENS
+        """The completions' losses less the batch's bonus."""
+        is_share = self.model.training and self.loss_type in _MEANS_OVER_TOKENS  # TRL logs its share of the step's.
         self.record({"policy_loss": values.mean() / (self.current_gradient_accumulation_steps if is_share else 1)})
-        weight = self.entropy_coef if self._entropy_was_low or not args.use_adaptive_entropy else 0.0
-        if self.model.training:
-            self._step_entropies.append(torch.stack([total.detach(), count]))
-            if self.accelerator.sync_gradients:
-                self._end_step()
-        return values - weight * total / count.clamp(min=1)
-
-    def _end_step(self) -> None:
-        """Adaptive entropy control (He et al. 2025, arXiv 2505.22312)."""
-        args, sums, self._step_entropies = self.args, torch.stack(self._step_entropies).sum(0), []
-        if args.use_adaptive_entropy:
-            total, count = self.accelerator.reduce(sums, "sum").tolist()
-            self._entropy_was_low = total / max(count, 1) <= args.entropy_target
-            raised = min(self.entropy_coef + args.entropy_coef_delta, args.entropy_coef_max)
-            lowered = max(self.entropy_coef - args.entropy_coef_delta, args.entropy_coef_min)
-            self.entropy_coef = raised if self._entropy_was_low else lowered
-        self.record({"entropy_coef": torch.tensor(self.entropy_coef)})
+        values = values - self._bonus(entropy, mask, self.model.training)
+        if self.model.training and self.accelerator.sync_gradients:
+            self._bonus.end_step(self.accelerator)
+            self.record({"entropy_coef": torch.tensor(self.entropy_coef)})
+        return values

@@ -3,7 +3,6 @@
 import math
 import time
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import replace
 from typing import Any, cast
 
 import datasets
@@ -28,14 +27,20 @@ from ..rollouts.types import Episode, RolloutRequest, RolloutShape
 from ..trainers.base import Inputs, StepResult
 from ..trainers.online import OnlineTrainer
 from .base import TrlTrainer
+from .completions import decode_as_trl
 from .options import Options
 from .prompts import TrlPromptPipeline, batches_per_rollout, group_size, shuffled
 from .reward_funcs import TrlRewards
 from .rollouts import RolloutPrompts, TrlRolloutManager
 from .rows import first_row
-from .sampling import StockEngine, check_generation_kwargs, completion_text, sampling_config
+from .sampling import StockEngine, check_generation_kwargs, sampling_config
 
 _SAMPLING = ("max_completion_length", "temperature", "top_p", "top_k", "min_p", "repetition_penalty", "use_vllm")
+_PRIVATE_HOOKS = (
+    *("_generate_and_score_completions", "_generate", "_generate_single_turn", "_tokenize_prompts", "_tool_call_loop"),
+    *("_calculate_rewards", "_compute_loss", "_get_per_token_logps_and_entropies"),
+    *("_get_train_sampler", "_get_eval_sampler"),
+)
 SAMPLING_OPTIONS = Options(
     honoured={
         *_SAMPLING,
@@ -95,6 +100,12 @@ class TrlOnlineTrainer(TrlTrainer, OnlineTrainer):
         vars(self).update({name: getattr(args, name) for name in _SAMPLING})
         self.group_size, self._counted_tokens, self._without_value = group_size(args), 0, set[str]()
         self.chat_template_kwargs = args.chat_template_kwargs or {}
+        kinds = (type(self), OnlineTrainer)
+        if written := [name for name in _PRIVATE_HOOKS if len({getattr(each, name, None) for each in kinds}) > 1]:
+            raise TypeError(
+                f"{type(self).__name__} has {written[0]}, a private method of TRL's that is never called here. "
+                "Override `advantages` or `loss` instead, or pass a rollout_func."
+            )
         if args.max_tokens_per_forward:
             raise ValueError("max_tokens_per_forward would regroup TRL's batches. Use the top-level trainer for it.")
         if self._uses_generate:
@@ -136,12 +147,9 @@ class TrlOnlineTrainer(TrlTrainer, OnlineTrainer):
         return StockEngine(runner, self.generation_config, self.accelerator, keeps_numbers=not is_compared)
 
     def play(self, actor: Actor, prompts: Sequence[Prompt], seeds: Seeds) -> list[Episode]:
-        episodes, tokenizer = super().play(actor, prompts, seeds), self.data_pipeline.row_tokenizer.tokenizer
-        for each in episodes:
-            if each.turns is None:
-                each.text, each.reasoning = completion_text(tokenizer, each.prompt, ids := each.trajectory.token_ids)
-                if ids[-1] == tokenizer.pad_token_id:  # TRL takes a last padding for an end.
-                    each.trajectory = replace(each.trajectory, stopped=True)
+        episodes = super().play(actor, prompts, seeds)
+        for episode in episodes:
+            decode_as_trl(episode, actor.processor.records)
         return episodes
 
     def roll_out(self, plan: BatchPlan) -> list[Episode]:

@@ -4,17 +4,12 @@ The same seed therefore gives the same tokens. A prompt is still computed once f
 """
 
 from collections.abc import Sequence
-from contextlib import suppress
-from typing import cast
 
 import torch
 from accelerate import Accelerator
 from torch import Tensor
 from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList, PreTrainedTokenizerBase
 
-from ..data.chat.replies import Reply
-from ..data.fields import Row
-from ..data.processors.prompt import Prompt
 from ..forward.runner import ModelRunner
 from ..introspection import id_list
 from ..rollouts.engines.base import RolloutEngine
@@ -115,13 +110,3 @@ class _Recorder(LogitsProcessor):
 def _set_fields(config: GenerationConfig) -> Options:
     fields = ((name, value) for name, value in vars(config).items() if value is not None)
     return {name: value for name, value in fields if not name.startswith(("_", "transformers_version"))}
-
-
-def completion_text(tokenizer: PreTrainedTokenizerBase, prompt: Prompt, ids: list[int]) -> Reply:
-    """What reward functions read: no special token, and reasoning apart only if the tokenizer parses responses."""
-    if not isinstance(prompt.content, str) and getattr(tokenizer, "response_template", None) is not None:
-        with suppress(TypeError, ValueError):  # The policy may write anything.
-            parsed = cast(Row, tokenizer.parse_response(ids, prefix=prompt.ids) or {})
-            if isinstance(answer := parsed.get("content") or "", str) and parsed:
-                return Reply(answer.removesuffix(tokenizer.eos_token), parsed.get("reasoning_content") or "")
-    return Reply(str(tokenizer.decode(ids, skip_special_tokens=True)))

@@ -22,6 +22,7 @@ from .sampling import (
     LONG,
     LORA,
     REUSED,
+    SIZES,
     assert_same_run,
     is_short,
     letters,
@@ -301,6 +302,54 @@ def test_rows_that_cannot_be_sampled_for_are_named(rows, message):
         trainer(door, "GRPO", rows).train()
 
 
+def test_a_subclass_with_one_of_trls_private_methods_is_refused():
+    class Own(door.GRPOTrainer):
+        def _calculate_rewards(self, *_): ...
+
+    with pytest.raises(TypeError, match="_calculate_rewards, a private method of TRL's"):
+        Own("no-such-folder", letters, parity.config("GRPO"), Dataset.from_list(PROMPTS))
+
+
+def test_a_source_that_gives_no_reward_is_logged_as_none():
+    def silent(completions, **_):
+        return [None] * len(completions)
+
+    (ours := trainer(door, "GRPO", rewards=[letters, silent], max_steps=1)).train()
+    assert tiny.logged(ours, "rewards/silent/mean") == [None]
+    assert ours.evaluate(Dataset.from_list(PROMPTS[:2]))["eval_rewards/silent/std"] is None
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("tools", [[agents.add], None])
+def test_reward_functions_get_reasoning_and_calls_apart_as_under_trl(tools):
+    from trl.chat_template_utils import add_response_schema, qwen3_chat_template
+
+    tokenizer = tiny.tokenizer(chat_template=qwen3_chat_template)
+    tokenizer.add_tokens(["<|im_start|>", "<|im_end|>"], special_tokens=True)
+    tokenizer.add_tokens(["<tool_call>", "</tool_call>", "<think>", "</think>"])
+    tokenizer.eos_token = "<|im_end|>"
+    call = '<tool_call>\n{"name": "add", "arguments": {"a": 1, "b": 2}}\n</tool_call>' if tools else "good"
+
+    def generate(input_ids, **_):
+        is_first = "tool_response" not in tokenizer.decode(input_ids[0])
+        texts = [call if is_first and row % 2 else "<think>\ncat\n</think>\n\nbad" for row in range(len(input_ids))]
+        return torch.cat(
+            [input_ids, tiny.padded([tokenizer.encode(f"{each}<|im_end|>") for each in texts])["input_ids"]], 1
+        )
+
+    def noted(completions, **_):
+        seen.append(completions)
+        return [len(each) for each in completions]
+
+    seen, extras = [], {"processing_class": add_response_schema(tokenizer), "tools": tools}
+    for library in (trl, door):
+        (model := tiny.language_model(vocab_size=512, max_position_embeddings=2048)).generate = generate
+        options = {"rewards": noted, "max_completion_length": 256, "max_steps": 1}
+        trainer(library, "GRPO", CHATS, model=lambda model=model: model, extras=extras.copy, **options).train()
+    assert seen[1] == seen[0]
+    assert seen[1][0] == [{"role": "assistant", "reasoning_content": "cat", "content": "bad"}]
+
+
 def same_run_on_a_rank(_backend, method, **options):
     assert_same_run(method, PROMPTS, model=lambda: "base", per_device_train_batch_size=3, **options)
 
@@ -313,3 +362,20 @@ def test_two_processes_sample_and_train_as_under_trl():
     adaptive = {"use_adaptive_entropy": True, "entropy_target": 9.0, "top_entropy_quantile": 0.5}
     runs = [("GRPO", {"beta": 0.1, **REUSED}), ("GRPO", adaptive), ("GRPO", {"rewards": is_short}), ("RLOO", {})]
     backends.on_ranks("ddp", [partial(same_run_on_a_rank, method=name, **sizes, **each) for name, each in runs])
+
+
+def logs_on_a_rank(backend):
+    sizes = {"per_device_train_batch_size": 4, "per_device_eval_batch_size": 4, "eval_strategy": "steps"}
+    args = backends.arguments(backend, trl.GRPOConfig, **parity.SETTINGS | SIZES | sizes, beta=0.1)
+    rows = Dataset.from_list(PROMPTS)
+    (ours := door.GRPOTrainer("base", letters, args, rows, rows.select(range(2)))).train()
+    return [each for name in ("reward", "kl", "grad_norm", "eval_reward") for each in tiny.logged(ours, name)]
+
+
+@pytest.mark.launch
+@pytest.mark.exhaustive
+def test_a_sharded_model_samples_and_trains_as_a_whole_one():
+    policy()
+    ((expected, _),) = backends.on_ranks("ddp", [logs_on_a_rank])
+    ((found, _),) = backends.on_ranks("fsdp2", [logs_on_a_rank])
+    assert found == pytest.approx(expected, rel=1e-3, abs=1e-5)

@@ -2,8 +2,10 @@ from functools import partial
 
 import pytest
 
+from hf_rlhf_trainers import trl as door
+
 from ..online import PROMPTS
-from .sampling import CHATS, EXPERTS, LONG, LORA, REUSED, assert_same_run, is_short, sometimes, vowels
+from .sampling import CHATS, EXPERTS, LONG, LORA, REUSED, assert_same_run, is_short, sometimes, trainer, vowels
 
 slow = partial(pytest.param, marks=pytest.mark.exhaustive)
 
@@ -23,3 +25,8 @@ slow = partial(pytest.param, marks=pytest.mark.exhaustive)
 )
 def test_a_script_samples_trains_and_evaluates_as_under_trl(rows, options):
     assert_same_run("RLOO", rows, **{"learning_rate": 0.02} | options)
+
+
+def test_a_range_that_is_the_wrong_way_round_raises_before_the_model_loads():
+    with pytest.raises(ValueError, match="the lowest and the highest"):
+        trainer(door, "RLOO", model=lambda: "no-such-folder", reward_clip_range=(1.0, -1.0))
