@@ -365,14 +365,14 @@ class OnlineTrainer(BaseTrainer[RolloutBatch, TokenOutputs]):
         The loss is minus the mean reward, if the trainer `needs_rewards`.
         """
         episodes = self.evaluation_episodes(model, inputs["prompts"])
-        if self.needs_rewards:
-            loss = -episode_rewards(episodes).float().to(self.args.device).nanmean()
-        else:
+        rewards = episode_rewards(episodes).float().to(self.args.device)
+        loss: Tensor | None = -rewards.nanmean()
+        if not self.needs_rewards:
             loss = super().evaluate_batch(model, self.evaluation_inputs(episodes)[0], loss_only=True)[0]
         if loss_only:
             return loss, None, None
         ids = pad_sequence([torch.tensor(each.trajectory.token_ids) for each in episodes], True, IGNORE_INDEX)
-        return loss, ids.to(self.args.device), episode_rewards(episodes).float().to(self.args.device)
+        return loss, ids.to(rewards.device), rewards
 
     def evaluation_episodes(self, model: nn.Module, prompts: Sequence[Prompt]) -> list[Episode]:
         """A rewarded episode for each of this process's prompts in an evaluated batch. They enter `eval_records`."""

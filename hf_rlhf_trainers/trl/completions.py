@@ -53,7 +53,7 @@ def write_table(
     """Write a row for each episode, whose rewards come from sources of these `names`. `args` is TRL's config."""
     extras, rows = dict.fromkeys(name for each in episodes for name in each.logged_columns), []
     for each, advantage in zip(episodes, advantages, strict=True):
-        row = {"step": step, "prompt": each.prompt.content, "completion": each.completion}
+        row: dict[str, object] = {"step": step, "prompt": each.prompt.content, "completion": each.completion}
         row |= dict(zip(names, each.rewards, strict=True)) | {name: each.logged_columns.get(name) for name in extras}
         rows.append(row | {"advantage": advantage})
     table = Dataset.from_list(_redacted(as_json(rows), _secrets()), on_mixed_types="use_json")

@@ -3,9 +3,10 @@
 from typing import Any
 
 import torch
+from peft import PeftModel
 from torch import Tensor
 
-from ..introspection import Model, is_peft_model
+from ..introspection import Model
 from ..losses.advantages import deviation
 from ..rollouts.types import Rollout, RolloutBatch
 from ..trainers.components.model_setup import ModelSource
@@ -69,7 +70,7 @@ class TrlGroupTrainer(TrlOnlineTrainer):
         super().configure_method()
 
     def prepare_model(self, source: ModelSource) -> Model:
-        if self.args.sync_ref_model and (self.peft_config is not None or is_peft_model(source)):
+        if self.args.sync_ref_model and (self.peft_config is not None or isinstance(source, PeftModel)):
             raise NotImplementedError("sync_ref_model moves a whole reference, and a PEFT model has none.")
         return super().prepare_model(source)
 

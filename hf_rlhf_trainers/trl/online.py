@@ -76,6 +76,7 @@ class TrlOnlineTrainer(TrlTrainer, OnlineTrainer):
     """
 
     pipeline_class, rollout_manager_class = TrlPromptPipeline, TrlRolloutManager
+    data_pipeline: TrlPromptPipeline
     rollout_manager: TrlRolloutManager
 
     @property
@@ -130,7 +131,7 @@ class TrlOnlineTrainer(TrlTrainer, OnlineTrainer):
             has_images = isinstance(self.processing_class, ProcessorMixin)
             suppressed = id_list(getattr(model.config, "image_token_id", None) if has_images else None)
             self.generation_config = sampling_config(self.args, tokenizer, self.eos_token_ids, suppressed)
-        self.rollout_manager.collator = self.data_collator
+        self.rollout_manager.collator = self.data_pipeline.collator
         super().finish_setup()
         set_seed(self.args.seed, device_specific=True)
 

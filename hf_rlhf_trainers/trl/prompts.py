@@ -45,7 +45,7 @@ class PromptCollator:
 
     def prompt(self, row: Row) -> Prompt:
         """One row's."""
-        content = copy.deepcopy((_NO_PROMPT | dict(row))["prompt"])
+        content = copy.deepcopy(row.get("prompt", _NO_PROMPT["prompt"]))
         try:
             if not isinstance(content, str | list):
                 raise DataError("it is neither text nor a list of messages")

@@ -104,8 +104,9 @@ class ClassifierReward:
 
 def _is_classifier(source: object) -> bool:
     """Whether TRL could call it. Any other model is scored, or refused, as by the top-level trainers."""
-    is_model = isinstance(source, nn.Module) and hasattr(source, "config")
-    return is_model and not isinstance(source, ModelWithHead) and not has_shards(source)
+    if not isinstance(source, nn.Module) or isinstance(source, ModelWithHead):
+        return False
+    return hasattr(source, "config") and not has_shards(source)
 
 
 def _loaded(source: Any, tokenizer: PreTrainedTokenizerBase | None, args: OnlineArguments) -> tuple[Any, Any]:

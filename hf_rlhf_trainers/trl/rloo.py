@@ -72,7 +72,8 @@ class RLOOTrainer(TrlGroupTrainer):
             rewards = rewards.clamp(*self.reward_clip_range)
         if rollout.reference_logprobs is not None:
             kl = (rollout.logprobs - rollout.reference_logprobs).where(counted, 0).sum(1)
-            rewards, metrics["kl"] = rewards - self.beta * kl.view_as(rewards), kl.sum() / counted.sum().clamp(min=1)
+            rewards = rewards - self.beta * kl.view_as(rewards)
+            metrics["kl"] = (kl.sum() / counted.sum().clamp(min=1)).item()
         advantages = group_advantages(rewards, leave_one_out=True, scaling="none")
         if self.normalize_advantages:
             is_compared = ~rewards.isnan() & ((~rewards.isnan()).sum(1, keepdim=True) > 1)

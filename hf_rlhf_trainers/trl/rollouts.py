@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence, Sized
 from itertools import count
 from statistics import fmean, stdev
+from typing import Any
 
 import torch
 from accelerate.utils import gather_object
@@ -95,8 +96,8 @@ class TrlRolloutManager(RolloutManager):
         """Every episode is measured, since each counts in the logged entropy."""
         return super().sample(prompts, group_size, state, sampler, skips_equal=False)
 
-    def tabulate(self, episodes: list[Episode], *rest: object) -> tuple[dict[str, Tensor], dict[str, float]]:  # type: ignore[override]
-        tensors, metrics = super().tabulate(episodes, *rest)  # type: ignore[arg-type]
+    def tabulate(self, episodes: list[Episode], *rest: Any) -> tuple[dict[str, Tensor], dict[str, float]]:
+        tensors, metrics = super().tabulate(episodes, *rest)
         entropy = pad_sequence([torch.tensor(each.measures["entropy"]) for each in episodes], batch_first=True)
         return tensors | {"entropy": entropy}, metrics
 
@@ -114,8 +115,8 @@ class TrlRolloutManager(RolloutManager):
     def shuffle(self, episodes: list[Episode], prompts: RolloutPrompts, iterations: int) -> None:
         """Deal the pending rollout's episodes to optimizer steps at random, and sort those of a step by length."""
         args, batches = self.args, batches_per_rollout(self.args)
-        own = torch.tensor(self.share(prompts, 1))
-        own = own[torch.randperm(len(own))].tolist()
+        share = self.share(prompts, 1)
+        own = [share[place] for place in torch.randperm(len(share)).tolist()]
         masks_cut = getattr(args, "mask_truncated_completions", False)
 
         def key(place: int) -> tuple[list[int], int]:

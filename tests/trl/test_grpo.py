@@ -15,6 +15,7 @@ from .. import agents, tiny
 from ..distributed import backends
 from ..online import PROMPTS, stopping
 from ..rollouts.server import Server
+from ..simulated_device import simulated_device
 from . import parity
 from .sampling import (
     CHATS,
@@ -307,7 +308,7 @@ def test_a_subclass_with_one_of_trls_private_methods_is_refused():
         def _calculate_rewards(self, *_): ...
 
     with pytest.raises(TypeError, match="_calculate_rewards, a private method of TRL's"):
-        Own("no-such-folder", letters, parity.config("GRPO"), Dataset.from_list(PROMPTS))
+        Own("no-such-folder", letters, parity.config("GRPO", **SIZES), Dataset.from_list(PROMPTS))
 
 
 def test_a_source_that_gives_no_reward_is_logged_as_none():
@@ -374,8 +375,28 @@ def logs_on_a_rank(backend):
 
 @pytest.mark.launch
 @pytest.mark.exhaustive
-def test_a_sharded_model_samples_and_trains_as_a_whole_one():
+@pytest.mark.parametrize("backend", ["fsdp2", "zero3"])
+def test_a_sharded_model_samples_and_trains_as_a_whole_one(backend):
     policy()
     ((expected, _),) = backends.on_ranks("ddp", [logs_on_a_rank])
-    ((found, _),) = backends.on_ranks("fsdp2", [logs_on_a_rank])
+    ((found, _),) = backends.on_ranks(backend, [logs_on_a_rank])
     assert found == pytest.approx(expected, rel=1e-3, abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("method", "options"),
+    [
+        ("GRPO", {"loss_type": "vespo", "use_adaptive_entropy": True, "off_policy_mask_threshold": 0.1, **REUSED}),
+        slow("GRPO", {"rewards": is_short, "num_generations": 2, "loss_type": "bnpo", "top_entropy_quantile": 0.5}),
+        slow("RLOO", {"mask_truncated_completions": True}),
+    ],
+)
+def test_the_losses_on_an_accelerator_are_those_on_the_cpu(method, options):
+    def losses(use_cpu):
+        (ours := trainer(door, method, use_cpu=use_cpu, **options)).train()
+        assert (ours.model.device.type == "cpu") == use_cpu
+        return [*tiny.logged(ours, "grad_norm"), ours.evaluate(Dataset.from_list(PROMPTS[:2]))["eval_loss"]]
+
+    expected = losses(use_cpu=True)
+    with simulated_device():
+        assert losses(use_cpu=False) == pytest.approx(expected, rel=1e-4, abs=1e-5)
