@@ -21,7 +21,7 @@ def run(command: str, description: str, flags: Sequence[str]) -> int:
     add("--max_length", type=int, help="the most tokens in a row (default: the model's context)")
     add("--max_length_strategy", help="truncate (default), drop or raise")
     add("--max_completion_length", type=int, help="for sampling, the room that a prompt must leave (default: 64)")
-    add("--lmbda", type=float, help="for distill, the share of rows that are sampled for (default: 1)")
+    add("--lmbda", type=float, help="for distill, the share of rows that are sampled for (default: the bare prompts)")
     add("--train_on", help="answers (default), last_answer or all")
     add("--chat_template_path", help="a .jinja file, or a tokenizer whose chat template to use")
     add("--data_encoding", help="the encoding of files that are not Unicode, such as cp1251")

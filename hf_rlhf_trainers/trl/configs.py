@@ -56,7 +56,11 @@ def as_our_options(args: TrainingArguments) -> dict[str, object]:
 
 def implied_options(args: TrainingArguments) -> dict[str, object]:
     """The options that TRL expresses by the config's class."""
-    return {"advantage_estimator": "rloo"} if _method_of(args) == "RLOO" else {}
+    implied: dict[str | None, dict[str, object]] = {
+        "RLOO": {"advantage_estimator": "rloo"},
+        "Distillation": {"lmbda": 1.0},
+    }
+    return implied.get(_method_of(args), {})
 
 
 def sft_loss_type(args: TrainingArguments) -> str:
