@@ -88,11 +88,6 @@ class TrlOnlineTrainer(TrlTrainer, OnlineTrainer):
     def is_on_policy(self) -> bool:
         return self.args.gradient_accumulation_steps % (batches_per_rollout(self.args) * self.rollout_shape.epochs) == 0
 
-    @property
-    def num_generations_eval(self) -> int:
-        """The completions for each prompt in an evaluation."""
-        return getattr(self.args, "num_generations_eval", None) or group_size(self.args)
-
     def check_rollout_size(self) -> None:
         """The config has seen to that."""
 
@@ -100,6 +95,7 @@ class TrlOnlineTrainer(TrlTrainer, OnlineTrainer):
         args = self.args
         vars(self).update({name: getattr(args, name) for name in _SAMPLING})
         self.group_size, self._counted_tokens, self._without_value = group_size(args), 0, set[str]()
+        self.num_generations_eval = getattr(args, "num_generations_eval", None) or self.group_size
         self.chat_template_kwargs = args.chat_template_kwargs or {}
         kinds = (type(self), OnlineTrainer)
         if written := [name for name in _PRIVATE_HOOKS if len({getattr(each, name, None) for each in kinds}) > 1]:
