@@ -13,6 +13,7 @@ from ...forward.modes import in_eval_mode
 from ...forward.probe import foreign_code, is_half_precision
 from ...introspection import Model, is_checkpointing, is_peft_model, unwrap_peft
 from ...models.precision import has_bf16
+from ...trl.configs import config_class
 from ..arguments import BaseArguments
 
 _CUDA_GRAPHS = ("reduce-overhead", "max-autotune", "cudagraphs")
@@ -71,8 +72,11 @@ def check_precision(model: Model, accelerator: Accelerator, warn: Callable[[str]
 def memory_remedies(model: Model, args: BaseArguments, is_training: bool) -> list[str]:
     """What would use less memory and is not in use yet, from what costs least to what costs most."""
     budget, rollouts = args.max_tokens_per_forward, getattr(args, "per_device_rollout_batch_size", None)
+    is_ours = config_class(args) is None  # TRL's configs have no field for either.
+    rollouts = rollouts if is_ours else None
     remedies = {
-        "Set max_tokens_per_forward, for example to 8192. The results stay the same.": budget is None,
+        "Set max_tokens_per_forward, for example to 8192. The results stay the same.": budget is None and is_ours,
+        "Lower per_device_train_batch_size, and raise gradient_accumulation_steps.": is_training and not is_ours,
         f"Lower max_tokens_per_forward from {budget}.": budget is not None,
         f"If it ran out while sampling, lower per_device_rollout_batch_size from {rollouts}.": rollouts and is_training,
         "Lower per_device_eval_batch_size.": not is_training,
