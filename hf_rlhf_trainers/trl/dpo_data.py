@@ -4,7 +4,7 @@ import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
-from typing import Any
+from typing import Any, ClassVar
 
 from datasets import IterableDataset
 from torch import Tensor
@@ -54,7 +54,7 @@ class PairCollator:
 class PairPipeline(TrlPipeline, RewardPipeline):
     """Gives rows `prompt_ids`, `chosen_ids` and `rejected_ids`, which stay whole until a collator cuts them."""
 
-    collator_class = PairCollator  # type: ignore[assignment]
+    collator_class: ClassVar[type] = PairCollator
     learns_labels = True
     args: Any
 

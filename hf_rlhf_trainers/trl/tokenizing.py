@@ -37,8 +37,9 @@ class RowTokenizer:
         if isinstance(content, str):
             return self.tokenizer(text=content)
         tools = json.loads(row["tools"]) if isinstance(row.get("tools"), str) else row.get("tools")
-        keywords = {"chat_template": self.template, "tools": tools or None, **(row.get("chat_template_kwargs") or {})}
-        return cast(BatchEncoding, self.tokenizer.apply_chat_template(content, return_dict=True, **keywords | options))
+        keywords: dict[str, Any] = {"chat_template": self.template, "tools": tools or None, **options}
+        keywords |= row.get("chat_template_kwargs") or {}
+        return cast(BatchEncoding, self.tokenizer.apply_chat_template(content, return_dict=True, **keywords))
 
     def prompt_ids(self, row: Row) -> list[int]:
         """The row's `prompt`, up to where an answer would begin."""
@@ -120,7 +121,7 @@ class _ColumnPicker:
     collator: DataCollator
     names: Mapping[str, str]
 
-    def __call__(self, rows: list[Row]) -> Mapping[str, object]:
+    def __call__(self, rows: list[Row]) -> dict[str, Any]:
         return self.collator([{new: row[old] for old, new in self.names.items() if old in row} for row in rows])
 
 

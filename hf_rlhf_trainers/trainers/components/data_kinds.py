@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import ClassVar
 
 from transformers import DataCollatorForLanguageModeling
 from transformers.data.data_collator import DataCollator
@@ -104,7 +105,7 @@ class ILQLPipeline(SFTPipeline):
 class RewardPipeline(DataPipeline):
     """Pairs and ranked responses, as whole sequences to score."""
 
-    collator_class = PairwiseDataCollator
+    collator_class: ClassVar[type] = PairwiseDataCollator
 
     def processor(self, model: Model, split: Split, is_file: bool) -> RowProcessor:
         return (TrainingRewardProcessor if split == "train" else RewardProcessor)(self.tokenizer, self.limits(model))
