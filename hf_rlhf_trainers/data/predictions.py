@@ -1,0 +1,45 @@
+"""A line of `hf-rlhf predict`: a prompt, its sampled responses, and the columns of the row that they are for."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from .columns import KNOWN_COLUMNS
+from .fields import Row, plain_name
+from .formats import read_record
+from .records import Record
+
+_TEMPLATE_KEYS = ("tools", "chat_template_kwargs")
+_KEYS = ("prompt", "predict", "label", "reasoning", "perplexity", "responses", "stopped", "messages", *_TEMPLATE_KEYS)
+
+
+def prompt_columns(record: Record) -> dict[str, object]:
+    """The columns of a row with this record's prompt, and with what its chat template gets."""
+    keywords = dict(record.template_options)
+    given = {"tools": keywords.pop("tools", None), "chat_template_kwargs": keywords}
+    return {"prompt": record.prompt} | {name: value for name, value in given.items() if value}
+
+
+def with_columns(prediction: Row, row: Row) -> dict[str, object]:
+    """`prediction` with the columns of its input `row`. One that has a prediction's key is kept as `input_<name>`."""
+    line = dict(prediction)
+    for name, value in row.items():
+        if plain_name(name) not in _KEYS and name not in line:
+            line[name] = value
+        elif value not in (prediction.get(name), prediction.get("messages")):
+            while name in line or name in row:
+                name = f"input_{name}"
+            line[name] = value
+    return line
+
+
+def has_responses(row: object) -> bool:
+    """Whether `read_prediction` reads this row. What a trainer's `save_predictions` writes has only `predict`."""
+    return isinstance(row, Mapping) and "predict" in row and row.get("responses") is not None
+
+
+def read_prediction(row: Row) -> Record:
+    """A line's prompt and responses. Its `other_columns` are those of the input that no dataset format would read."""
+    columns = {name: row.get(name) for name in ("responses", *_TEMPLATE_KEYS)}
+    record = read_record({"prompt": row.get("messages") or row.get("prompt"), **columns})
+    taken = {*_KEYS, *KNOWN_COLUMNS, "functions"}
+    return replace(record, other_columns={name: row[name] for name in row if plain_name(name) not in taken})
