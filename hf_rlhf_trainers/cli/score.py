@@ -23,6 +23,19 @@ def run(command: str, description: str, flags: Sequence[str]) -> int:
         help="texts, conversations, pairs, ranked responses or a generated_predictions.jsonl",
         **SOURCES,
     )
+    add_scorer_options(parser)
+    options, output = vars(parser.parse_args(flags)), sys.stdout.buffer
+    if int(os.environ.get("WORLD_SIZE", "1")) > 1:
+        raise UsageError("Every process would print every score. Start it without a launcher.")
+    with redirect_stdout(sys.stderr):  # Whatever a library prints is no JSON.
+        totals = _score(output, **options)
+    print(_summary(totals), file=sys.stderr)
+    return 0
+
+
+def add_scorer_options(parser: Parser) -> None:
+    """Add the flags that say how data is read, and those of `RewardScorer.from_pretrained`."""
+    add = parser.add_argument
     add("--columns", help="other names for columns, as in text=review")
     add("--data_encoding", help="the encoding of files that are not Unicode, such as cp1251")
     add("--max_length", type=int, help="longer rows lose their start (default: as in training)")
@@ -34,13 +47,6 @@ def run(command: str, description: str, flags: Sequence[str]) -> int:
     add("--base_model", help="where an adapter's base is, if not where the adapter says")
     add("--revision", help="the model's branch, tag or commit on the Hub")
     add("--trust_remote_code", action="store_true", help="run the code in the model's repository")
-    options, output = vars(parser.parse_args(flags)), sys.stdout.buffer
-    if int(os.environ.get("WORLD_SIZE", "1")) > 1:
-        raise UsageError("Every process would print every score. Start it without a launcher.")
-    with redirect_stdout(sys.stderr):  # Whatever a library prints is no JSON.
-        totals = _score(output, **options)
-    print(_summary(totals), file=sys.stderr)
-    return 0
 
 
 def _score(

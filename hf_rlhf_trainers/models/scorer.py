@@ -139,12 +139,13 @@ class RewardScorer:
         source = RowSource("The input", [{"text" if isinstance(item, str) else "messages": item} for item in items])
         with exclusively(self.model):  # A fast tokenizer is no safer than the model.
             rows = Preprocessor(processor, keep_every_row=True).apply(source)
-            scores = self._scores([row["input_ids"] for row in rows])
+            scores = self.score_ids([row["input_ids"] for row in rows])
         for index, score in enumerate(scores):
             _check_finite([score], source, index)
         return scores
 
-    def _scores(self, ids: list[list[int]]) -> list[float]:
+    def score_ids(self, ids: list[list[int]]) -> list[float]:
+        """Return one score for each list of token ids. They are not cut, and a score need not be finite."""
         # Neighbours share a prefix on the fast path, and a length on the padded one.
         order = sorted(range(len(ids)), key=lambda row: ids[row] if self.compute_path.fast else [len(ids[row])])
         collate, scores = PairwiseDataCollator(self.tokenizer), torch.empty(len(ids))
@@ -169,7 +170,7 @@ def score_rows(scorer: RewardScorer, source: RowSource, options: DataOptions) ->
     encoded = Preprocessor(processor, options, keep_every_row=True).encode_rows(source)
     rows = enumerate(zip(map(Ranking.from_row, encoded), source, strict=True))
     for chunk in _chunks(rows, _BATCHES_AT_A_TIME * scorer.batch_size):
-        scores, results = iter(scorer._scores([ids for _, (ranking, _) in chunk for ids in ranking.sequences])), []
+        scores, results = iter(scorer.score_ids([ids for _, (ranking, _) in chunk for ids in ranking.sequences])), []
         try:
             for index, (ranking, row) in chunk:
                 _check_finite(own := list(islice(scores, len(ranking.ranks))), source, index)
