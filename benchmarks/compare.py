@@ -29,7 +29,7 @@ import datasets
 import torch
 from flops import needed_flops
 from measuring import Run, device_name, largest_gap, measure, median_seconds, peak_gigabytes, timing
-from sides import TASKS, Row, Side, Work, by_length, row_by_row
+from sides import NEW_TOKENS, TASKS, Row, Side, Work, by_length, row_by_row
 
 TOLERANCE = 0.01  # Relative. Rounding differences grow as the optimizer runs.
 SAMPLED_TOLERANCE = 0.2  # Rounding may turn one draw, and so the rest of that completion.
@@ -145,6 +145,7 @@ def main() -> int:
     parser.add_argument("--work", nargs=4, metavar=parts, action="append", required=True, help="one row of the table")
     parser.add_argument("--model", default="EleutherAI/pythia-70m")
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--new_tokens", type=int, default=NEW_TOKENS, help="for distill, grpo and predict")
     parser.add_argument("--further", nargs="*", choices=FURTHER, default=FURTHER, help="which further columns to fill")
     peers = sorted({name for task in TASKS.values() for name in task.peers})
     parser.add_argument("--peers", nargs="+", choices=peers, help="the peers to try; by default all")
@@ -155,9 +156,8 @@ def main() -> int:
             parser.error(f"TASK is one of {', '.join(TASKS)}, and ROWS, BATCH and --repeats are 1 or more.")
         if options.peers and TASKS[task].peers.keys().isdisjoint(options.peers):
             parser.error(f"--peers must name one of those for {task}: {', '.join(TASKS[task].peers)}.")
-        works.append(
-            Work(options.model, sample(data, int(rows), task not in ("score", "predict", "agent")), int(batch))
-        )
+        taken = sample(data, int(rows), task not in ("score", "predict", "agent"))
+        works.append(Work(options.model, taken, int(batch), options.new_tokens))
 
     table = os.fdopen(os.dup(sys.stdout.fileno()), "w")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # Libraries print too, in every process.

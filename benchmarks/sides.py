@@ -28,11 +28,12 @@ Row = dict[str, Any]
 
 @dataclass(frozen=True)
 class Work:
-    """A model's name, the rows in the order in which they are taken, and how many of them make a step."""
+    """A model's name, the rows in the order in which they are taken, how many make a step, and a sample's length."""
 
     model: str
     rows: list[Row]
     batch_size: int
+    new_tokens: int = NEW_TOKENS
     is_accumulated: bool = False
 
     @property
@@ -204,7 +205,7 @@ def kto(ours: bool, work: Work, output_dir: str, checkpointing: bool = False) ->
 def distill(ours: bool, work: Work, output_dir: str, checkpointing: bool = False) -> Job:
     """One script, under which both sides sample the same tokens. The teacher is a noisy copy of the student."""
     library = import_module("hf_rlhf_trainers.trl" if ours else "trl")
-    options = work.options(output_dir) | {"max_completion_length": NEW_TOKENS, "shuffle_dataset": False}
+    options = work.options(output_dir) | {"max_completion_length": work.new_tokens, "shuffle_dataset": False}
     config = library.DistillationConfig(**options, gradient_checkpointing=checkpointing)
     teacher, rows = _language_model(work).requires_grad_(False), Dataset.from_list(_prompts(work))
     for weight in teacher.parameters():
@@ -219,7 +220,7 @@ def grpo(ours: bool, work: Work, output_dir: str, checkpointing: bool = False) -
     def variety(completions: list[str], **_: Any) -> list[int]:
         return [len(set(completion)) for completion in completions]
 
-    options = work.options(output_dir) | {"num_generations": 8, "max_completion_length": NEW_TOKENS}
+    options = work.options(output_dir) | {"num_generations": 8, "max_completion_length": work.new_tokens}
     del options["train_sampling_strategy"]  # Each side has a sampler of its own.
     inputs = {"reward_funcs": variety, "train_dataset": Dataset.from_list(work.rows).select_columns("prompt")}
     inputs |= {"model": _language_model(work), "processing_class": _tokenizer(work)}
@@ -282,7 +283,7 @@ def _prompts(work: Work) -> list[Row]:
 
 def our_predictions(work: Work, output_dir: str) -> Job:
     """`SFTTrainer.predict`, which also computes the loss, each row's perplexity, ROUGE and BLEU."""
-    options = {"predict_with_generate": True, "max_new_tokens": NEW_TOKENS}
+    options = {"predict_with_generate": True, "max_new_tokens": work.new_tokens}
     args = hf_rlhf_trainers.SFTArguments(
         **work.options(output_dir), **options, per_device_eval_batch_size=work.batch_size
     )
@@ -297,7 +298,9 @@ def stock_predictions(work: Work, _output_dir: str) -> Job:
     def predict(start: int) -> list[str]:
         prompts = [row["prompt"] for row in work.rows[start : start + work.rows_at_once]]
         batch = tokenizer(prompts, padding=True, return_tensors="pt").to(model.device)
-        ids = model.generate(**batch, max_new_tokens=NEW_TOKENS, do_sample=False, pad_token_id=tokenizer.eos_token_id)
+        ids = model.generate(
+            **batch, max_new_tokens=work.new_tokens, do_sample=False, pad_token_id=tokenizer.eos_token_id
+        )
         options = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
         return tokenizer.batch_decode(ids[:, batch["input_ids"].shape[1] :], **options)
 

@@ -11,7 +11,8 @@ from peft import PromptTuningConfig
 
 from hf_rlhf_trainers import trl as door
 
-from .. import agents, distilling, tiny
+from .. import agents, distilling, online, tiny
+from ..distributed import backends
 from ..online import PROMPTS
 from . import parity
 from .sampling import CHATS, EXPERTS, LONG, LORA, policy
@@ -74,6 +75,21 @@ def test_several_teachers():
     )
     assert list(ours.teacher_models) == list(theirs.teacher_models)
     assert tiny.logged(ours, "teacher/idle/jsd") == tiny.logged(theirs, "teacher/idle/jsd") == [None, None]
+
+
+def on_two_ranks(_backend):
+    def teachers():
+        return {"a": distilling.teacher(), "b": distilling.teacher("granite")}
+
+    rows = [row | {"teacher_id": "abb"[number % 3]} for number, row in enumerate(PROMPTS * 2)]
+    options = {"per_device_train_batch_size": 3, "gradient_accumulation_steps": 2, "eval_strategy": "no"}
+    assert_same_run(rows=rows, teacher=teachers, model=lambda: online.stopping(tiny.language_model()), **options)
+
+
+@pytest.mark.launch
+@pytest.mark.exhaustive
+def test_two_ranks_train_as_under_trl():
+    backends.on_ranks("ddp", [on_two_ranks])
 
 
 def test_an_environments_reward_is_only_logged():
