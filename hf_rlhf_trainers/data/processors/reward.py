@@ -1,12 +1,14 @@
 """Rows that a reward model reads: pairs, ranked responses and texts to score."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from datasets.features.features import FeatureType, List, Value
 
 from ..errors import DataError
 from ..fields import Row, read_text
 from ..formats import read_record
+from ..predictions import has_responses, read_prediction
 from ..ranking import CUT_COLUMN, Ranking, is_tokenized
 from ..records import Record
 from ..tokenizing import Draft, Written
@@ -89,21 +91,26 @@ class TrainingRewardProcessor(RewardProcessor):
 
 
 class ScoringProcessor(RewardProcessor):
-    """A `RewardProcessor` that also takes the rows of a predictions file, each as its `prompt` and `predict`."""
+    """A `RewardProcessor` that also takes the rows of a predictions file, each as its prompt and its samples."""
 
     def draft(self, row: Row) -> Draft | None:
-        return None if is_prediction(row) else super().draft(row)
+        return Draft(record := self.read(row), self.write(record)) if is_prediction(row) else super().draft(row)
 
     def encode(self, row: Row, draft: Draft | None) -> Encoded:
-        if not is_prediction(row):
-            return super().encode(row, draft)
-        prompt, reply = row.get("prompt"), read_text(row["predict"], "predict")
-        ids = self.records.replied(prompt, reply) if isinstance(prompt, str) else None
-        return super().encode(row, super().draft(row)) if ids is None else super().encode({"input_ids": ids}, None)
+        if draft is not None and is_prediction(row) and not draft.record.is_conversation:
+            # The prompt may be a conversation that a chat template has already written out.
+            ids = [self.records.replied(draft.record.prompt, reply) for reply in draft.record.responses]
+            if None not in ids:
+                return super().encode({"responses_ids": ids} if len(ids) > 1 else {"input_ids": ids[0]}, None)
+        return super().encode(row, draft)
 
     def read(self, row: Row) -> Record:
-        """A raw row's record. That of a prediction leaves out its label."""
-        return super().read({"prompt": row.get("prompt"), "completion": row["predict"]} if is_prediction(row) else row)
+        """A raw row's record. That of a prediction leaves out its label and its other columns."""
+        if has_responses(row):
+            return replace(read_prediction(row), other_columns={})
+        if is_prediction(row):
+            row = {"prompt": row.get("prompt"), "completion": read_text(row["predict"], "predict")}
+        return super().read(row)
 
 
 def is_prediction(row: object) -> bool:
