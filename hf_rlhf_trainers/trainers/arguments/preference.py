@@ -20,6 +20,7 @@ class RewardArguments(BaseArguments):
     center_rewards_coefficient: float | None = option(None, "Weight of a penalty that pulls the mean score to zero.")
     router_aux_loss_coef: float | None = option(None, "Weight of a mixture of experts' load-balancing loss.")
     normalize_reward: bool = option(False, "After training, measure the rewards' mean and deviation and apply them.")
+    eval_group_by: str | None = option(None, "A column. Evaluation also reports the accuracy for each of its values.")
 
 
 @dataclass
@@ -40,3 +41,4 @@ class DPOArguments(BaseArguments):
     sync_ref_model: bool = option(False, "Move the reference towards the policy now and then.")
     ref_model_sync_steps: int = option(512, "The steps between two such moves.")
     ref_model_mixup_alpha: float = option(0.6, "The share of the way that the reference moves.")
+    eval_group_by: str | None = option(None, "A column. Evaluation also reports the accuracy for each of its values.")
