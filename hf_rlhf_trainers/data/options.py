@@ -7,6 +7,7 @@ from .columns import ColumnMapping
 
 MAX_LENGTH_STRATEGIES = ("truncate", "drop", "raise")
 TRAIN_ON = ("answers", "last_answer", "all")
+PREDICT_TURNS = ("last", "all")
 
 
 @dataclass(frozen=True)
@@ -19,10 +20,12 @@ class DataOptions:
     max_length_strategy: str = "truncate"
     train_on: str = "answers"
     seed: int = 42
+    predict_turns: str = "last"
 
     def __post_init__(self) -> None:
         check_choice("max_length_strategy", self.max_length_strategy, MAX_LENGTH_STRATEGIES)
         check_choice("train_on", self.train_on, TRAIN_ON)
+        check_choice("predict_turns", self.predict_turns, PREDICT_TURNS)
         try:
             "".encode(self.data_encoding or "utf-8")
         except LookupError:

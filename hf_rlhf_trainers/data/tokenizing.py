@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from transformers import PreTrainedTokenizerBase
 
@@ -28,12 +28,14 @@ class Written(NamedTuple):
         is_conversation: Whether it went through the chat template.
         warnings: The `Transcript`'s.
         label_text: The last answer as the dataset has it.
+        turn: How many of the assistant's messages come before that answer, or before the one that is awaited.
     """
 
     passages: list[Passage]
     is_conversation: bool = False
     warnings: Sequence[str] = ()
     label_text: str = ""
+    turn: int = 0
 
 
 class Branch(NamedTuple):
@@ -88,21 +90,24 @@ class RecordTokenizer:
 
     def write_answers(self, record: Record, only_last: bool = False) -> Written:
         """A record of at most one response, with the answers to learn, or `only_last` of them. It is for `branches`."""
-        if len(record.responses) > 1:
-            hint = ". For the better one, set `columns` to completion=chosen" * ("chosen" in record.format)
-            raise DataError(f"it has {len(record.responses)} responses; fine-tuning takes one" + hint)
-        whole = record.wholes()[0]
+        whole = _only_whole(record)
         if record.is_conversation:
-            written = self._write_turns(record, whole, only_last or self.encoder_decoder)
-        else:
-            learnt = [(len(record.prompt), len(whole))] if record.responses else []
-            written = Written([Passage(whole, [], learnt)], label_text=whole[len(record.prompt) :])
-        if not self.encoder_decoder:
-            return written
-        if not (prompt := _prompt_of(written.passages[-1])):
-            raise DataError("an encoder-decoder needs a prompt to encode; use `prompt` + `completion` or `messages`")
-        output = [Passage(written.label_text)] if written.passages[-1].learnt else []
-        return written._replace(passages=[Passage(prompt), *output])
+            return self._for_model(self._write_turns(record, whole, only_last or self.encoder_decoder)[0])
+        learnt = [(len(record.prompt), len(whole))] if record.responses else []
+        return self._for_model(Written([Passage(whole, [], learnt)], label_text=whole[len(record.prompt) :]))
+
+    def write_each_answer(self, record: Record) -> list[Written]:
+        """For each answer to learn in a conversation, a text that ends with it, and in which it alone is learnt."""
+        written, labels = self._write_turns(record, _only_whole(record), only_last=False)
+        passages = (
+            Passage(each.text[:end], [span for span in each.given + each.learnt if span[1] <= start], [(start, end)])
+            for each in written.passages
+            for start, end in each.learnt
+        )
+        return [
+            self._for_model(written._replace(passages=[passage], label_text=label, turn=turn))
+            for passage, (turn, label) in zip(passages, labels.items(), strict=True)
+        ]
 
     def prefetch(self, drafts: Sequence[Draft]) -> None:
         """Tokenise at once all that `sequence` and `branches` will need for these rows."""
@@ -144,22 +149,36 @@ class RecordTokenizer:
     def _transcript(self, record: Record, messages: list[Message], awaits_reply: bool) -> Transcript:
         return Transcript(self.chat, self._known_shapes, messages, record.template_options, awaits_reply)
 
-    def _write_turns(self, record: Record, whole: list[Message], only_last: bool) -> Written:
+    def _write_turns(self, record: Record, whole: list[Message], only_last: bool) -> tuple[Written, dict[int, str]]:
+        """A conversation, and the `label_text` of each answer that is learnt, by its `turn`."""
         response = whole[len(record.prompt) :]
         replies = sum(entry["role"] == "assistant" for entry in response)
         transcript = self._transcript(record, whole, awaits_reply=not replies)
         turns = [turn for turn, entry in enumerate(transcript.messages) if entry["role"] == "assistant"]
         learnt = [turn for turn in turns[len(turns) - replies :] if transcript.messages[turn].get("weight") != 0]
-        passages, written = transcript.branches(set(learnt[-1:] if only_last else learnt)), ""
-        if learnt:
-            last, rendered = transcript.messages[learnt[-1]], passages[-1].text[slice(*passages[-1].learnt[-1])]
-            written = rendered.removesuffix(self.chat.terminator) if "tool_calls" in last else last["content"]
+        learnt = learnt[-1:] if only_last else learnt
+        passages, labels = transcript.branches(set(learnt)), {}
+        answers = (passage.text[start:end] for passage in passages for start, end in passage.learnt)
+        for turn, rendered in zip(learnt, answers, strict=True):
+            entry = transcript.messages[turn]
+            label = rendered.removesuffix(self.chat.terminator) if "tool_calls" in entry else entry["content"]
+            labels[turns.index(turn)] = label
         if any(entry.get("weight", 0) not in (0, entry["role"] == "assistant") for entry in response):
             transcript.warnings.append(
                 "have a turn whose weight is not applied: an answer is learnt in full unless its weight is 0, and "
                 "other turns are not learnt"
             )
-        return Written(passages, True, transcript.warnings, written)
+        last = max(labels, default=len(turns))
+        return Written(passages, True, transcript.warnings, labels.get(last, ""), last), labels
+
+    def _for_model(self, written: Written) -> Written:
+        """For an encoder-decoder, the last answer apart from its prompt."""
+        if not self.encoder_decoder:
+            return written
+        if not (prompt := _prompt_of(written.passages[-1])):
+            raise DataError("an encoder-decoder needs a prompt to encode; use `prompt` + `completion` or `messages`")
+        output = [Passage(written.label_text)] if written.passages[-1].learnt else []
+        return written._replace(passages=[Passage(prompt), *output])
 
     def _for_decoder(self, passage: Passage, is_conversation: bool) -> Branch:
         """One sequence, labelled on the completion or on the assistant's turns, terminators included."""
@@ -184,6 +203,13 @@ class RecordTokenizer:
 def stop_token_ids(tokenizer: PreTrainedTokenizerBase) -> list[int]:
     """The tokens that end an answer here: EOS, and the terminators of the chat template if there is one."""
     return [id_ for id_ in (tokenizer.eos_token_id, *template_stop_ids(tokenizer)) if id_ is not None]
+
+
+def _only_whole(record: Record) -> Any:
+    if len(record.responses) > 1:
+        hint = ". For the better one, set `columns` to completion=chosen" * ("chosen" in record.format)
+        raise DataError(f"it has {len(record.responses)} responses; fine-tuning takes one" + hint)
+    return record.wholes()[0]
 
 
 def _prompt_of(passage: Passage) -> str:

@@ -61,7 +61,7 @@ class _LogitScores(torch.autograd.Function):
     @staticmethod
     def forward(ctx: _Context, logits: Tensor, targets: Tensor, softmax: Softmax) -> tuple[Tensor, ...]:
         (tokens, vocabulary), backend = logits.shape, backend_for(logits)
-        statistics = initial_statistics(targets, softmax.summary)
+        statistics = initial_statistics(targets, softmax.finds_argmax)
         for tile in backend.sizes.tiles(vocabulary, tokens):
             backend.update_statistics_(softmax, statistics, logits[:, tile], targets - tile.start)
         scores, ctx.softmax = softmax.scores(statistics, vocabulary), softmax

@@ -74,7 +74,7 @@ class _Projection:
 
     def forward(self, hidden: Tensor, targets: Tensor, buffers: list[_Buffer]) -> Tensor:
         """The softmax's statistics [n, 5 or 7]. The first tiles are left in `buffers`."""
-        softmax, statistics = self.softmax, initial_statistics(targets, self.softmax.summary)
+        softmax, statistics = self.softmax, initial_statistics(targets, self.softmax.finds_argmax)
         # A CPU would notice taking them twice, and only fp32 holds them well enough.
         keeps_exponentials = hidden.is_cpu and hidden.dtype == torch.float32
         keeps_exponentials &= softmax.cap is None and not softmax.entropy_gradient

@@ -8,7 +8,7 @@ With z a token's logits after the scale, the soft cap and the temperature, five 
     picked   z[target]
     total    sum(z), for label smoothing and the mean logit
 
-A summary takes two more:
+A summary takes two more, of which the top-1 alone needs only the second:
 
     squares  sum(exp(z - peak) ** 2)
     offset   argmax(z) - target, where the first of equal logits wins
@@ -24,6 +24,7 @@ import torch
 from torch import Tensor
 
 _LOGITS_PER_CORE = 1 << 17
+_GROUP = 64
 
 
 class Scores(NamedTuple):
@@ -34,7 +35,7 @@ class Scores(NamedTuple):
         entropy: Meaningful only if it was asked for.
         log_prob: Of the target itself. It has no gradient.
         summary: [n, 3] without gradient: whether the target is the likeliest token, mean(z), and log(sum(p ** 2)).
-            It is [n, 0] unless it was asked for.
+            It is [n, 1] if only `top1` was asked for, and [n, 0] if neither was.
     """
 
     likelihood: Tensor
@@ -54,6 +55,12 @@ class Softmax:
     entropy: bool = False
     entropy_gradient: bool = False
     summary: bool = False
+    top1: bool = False
+
+    @property
+    def finds_argmax(self) -> bool:
+        """Whether there are seven statistics, not five."""
+        return self.summary or self.top1
 
     @property
     def factors(self) -> tuple[float, float]:
@@ -68,10 +75,9 @@ class Softmax:
         likelihood, log_mass = picked - peak, mass.log()
         if self.smoothing:
             likelihood = (1 - self.smoothing) * likelihood + self.smoothing * (total / vocabulary - peak)
-        summary = statistics.new_empty(len(statistics), 0)
+        summary = (statistics[:, 6:] == 0).float()
         if self.summary:
-            squares, offset = more
-            summary = torch.stack([(offset == 0).float(), total / vocabulary, squares.log() - 2 * log_mass], 1)
+            summary = torch.column_stack([summary, total / vocabulary, more[0].log() - 2 * log_mass])
         return Scores(likelihood - log_mass, log_mass - moment / mass, picked - peak - log_mass, summary)
 
     def coefficients(
@@ -90,9 +96,9 @@ class Softmax:
         return torch.stack([peak, base, slope, weight * (1 - self.smoothing), weight * self.smoothing / vocabulary], 1)
 
 
-def initial_statistics(targets: Tensor, summary: bool = False) -> Tensor:
-    """[n, 5], or [n, 7] with a `summary`, for `targets` [n], before the first tile."""
-    statistics = targets.new_zeros(len(targets), 7 if summary else 5, dtype=torch.float32)
+def initial_statistics(targets: Tensor, finds_argmax: bool = False) -> Tensor:
+    """[n, 5], or [n, 7] if the softmax `finds_argmax`, for `targets` [n], before the first tile."""
+    statistics = targets.new_zeros(len(targets), 7 if finds_argmax else 5, dtype=torch.float32)
     statistics[:, 0].fill_(torch.finfo(torch.float32).min)  # Finite, so that a tile of -inf gives no NaN.
     return statistics
 
@@ -155,8 +161,8 @@ def _reduce_rows_(softmax: Softmax, exponentiate: bool, logits: Tensor, *by_row:
     z = _transformed(softmax, logits)
     if softmax.smoothing or softmax.summary:
         total += z.sum(1, keepdim=True)
-    if softmax.summary:
-        (squares, offset), (highest, place) = more, z.max(1, keepdim=True)
+    if softmax.finds_argmax:
+        (squares, offset), (highest, place) = more, _row_max(z)
         offset.copy_(torch.where(highest > peak, place - targets, offset))
     else:
         highest = z.amax(1, keepdim=True)
@@ -169,6 +175,15 @@ def _reduce_rows_(softmax: Softmax, exponentiate: bool, logits: Tensor, *by_row:
         torch.nansum(shifted.mul_(weights), 1, keepdim=True, out=moment)
     if softmax.summary:
         torch.sum(weights.square(), 1, keepdim=True, out=squares)
+
+
+def _row_max(z: Tensor) -> tuple[Tensor, Tensor]:
+    """`z.max(1, keepdim=True)`. A CPU finds a maximum far faster than its place, so that is sought in one group."""
+    if not z.is_cpu or z.shape[1] % _GROUP:
+        return z.max(1, keepdim=True)
+    groups = z.unflatten(1, (-1, _GROUP))
+    highest, group = groups.amax(2).max(1, keepdim=True)
+    return highest, group * _GROUP + groups.gather(1, group[..., None].expand(-1, -1, _GROUP)).argmax(2)
 
 
 def _differentiate_rows_(softmax: Softmax, logits: Tensor, out: Tensor, *by_row: Tensor) -> None:

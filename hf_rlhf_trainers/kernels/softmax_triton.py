@@ -17,7 +17,7 @@ WARPS = 8
 
 def update_statistics_(softmax: Softmax, statistics: Tensor, logits: Tensor, targets: Tensor) -> None:
     """See `softmax.update_statistics_`."""
-    _launch(statistics_kernel, softmax, statistics, logits, targets, int(softmax.summary))
+    _launch(statistics_kernel, softmax, statistics, logits, targets, int(softmax.finds_argmax))
 
 
 def write_gradient_(softmax: Softmax, coefficients: Tensor, logits: Tensor, targets: Tensor, out: Tensor) -> None:

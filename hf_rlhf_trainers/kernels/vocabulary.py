@@ -78,19 +78,19 @@ def summed_cross_entropy(
     *,
     rule: LogitRule = LogitRule(),
     label_smoothing: float = 0.0,
-    statistics: bool = False,
+    top1: bool = False,
+    entropy: bool = False,
     sized_for: int = 0,
 ) -> tuple[Tensor, ...]:
     """The cross-entropy, in which each token counts `counts` [n] times. The other arguments are `token_scores`'s.
 
     Returns:
-        The summed loss, and each token's unsmoothed negative log-likelihood [n], which has no gradient. With
-        `statistics`, then also its entropy [n], and [n] 1 if its target is the likeliest token.
+        The summed loss, and each token's unsmoothed negative log-likelihood [n], which has no gradient. Then, if they
+        are asked for, `top1` [n], which is 1 if its target is the likeliest token, and its `entropy` [n].
     """
-    softmax = Softmax(*rule, smoothing=label_smoothing, entropy=statistics, summary=statistics)
+    softmax = Softmax(*rule, smoothing=label_smoothing, entropy=entropy, top1=top1)
     scores = _scores(hidden, head, targets, counts, softmax, sized_for)
-    more = (scores.entropy.detach(), scores.summary[:, 0]) if statistics else ()
-    return -scores.likelihood, -scores.log_prob, *more
+    return -scores.likelihood, -scores.log_prob, *scores.summary.T, *([scores.entropy.detach()] if entropy else [])
 
 
 def _scores(

@@ -23,8 +23,11 @@ class MetricTracker:
         """Count every entry of each tensor."""
         for name, entries in values.items():
             total = entries.detach().float().sum()
-            sums = torch.stack([total, torch.full_like(total, entries.numel())])
-            self._totals[name] = self._totals.get(name, 0) + sums
+            self.add_sum(name, total, torch.full_like(total, entries.numel()))
+
+    def add_sum(self, name: str, total: Tensor, count: Tensor) -> None:
+        """Count `count` entries that sum to `total`. Both are scalars."""
+        self._totals[name] = self._totals.get(name, 0) + torch.stack([total.float(), count.float()])
 
     @property
     def has_entries(self) -> bool:

@@ -20,17 +20,18 @@ from ..data.options import check_choice
 from ..data.processors.sft import SOURCE_COLUMN, Source
 from ..forward.hooks import overriding
 from ..forward.readouts.base import Readout
-from ..forward.readouts.language import CrossEntropy, SummedLoss, TokenOutputs
+from ..forward.readouts.language import CrossEntropy, LogProbs, SummedLoss, TokenOutputs, top1_of
 from ..host import fetch
 from ..introspection import is_encoder_decoder, is_language_model, with_valid_ids
 from ..kernels.cross_entropy import IGNORE_INDEX, row_nll
 from ..losses.terms import Loss
+from ..metrics.predictions import generation_metrics, tool_call_fields, turn_numbers
 from ..metrics.records import EvalRecord, Predictions, perplexity
 from ..models.heads.policy import PolicyWithValueHead
 from ..models.options import AdapterConfig
 from ..trl.configs import sft_loss_type
 from ..wrapper import ModelWrapper
-from .arguments import SFTArguments
+from .arguments import SFTArguments, own_value
 from .base import BaseTrainer, Inputs, StepResult
 from .components.generation import PredictionGenerator
 from .components.model_setup import ModelSource
@@ -50,9 +51,13 @@ class SFTTrainer(BaseTrainer[TokenBatch, TokenOutputs], Seq2SeqTrainer):
             rows. Any dataset may also be a path, a Hub name or a list of sources.
         peft_config: A `PeftConfig`, or a dict of one, to train an adapter instead of the whole model.
         neftune_noise_alpha: The same as the training argument of that name.
+
+    Attributes:
+        logs_token_accuracy: Whether training and evaluation log `mean_token_accuracy`.
     """
 
     arguments_class: type[SFTArguments] = SFTArguments
+    logs_token_accuracy = False
     args: SFTArguments
 
     def __init__(
@@ -101,7 +106,14 @@ class SFTTrainer(BaseTrainer[TokenBatch, TokenOutputs], Seq2SeqTrainer):
         return (type(self).loss is SFTTrainer.loss and not self._is_dft) or is_helper
 
     def readout(self) -> Readout[Any]:
-        return CrossEntropy() if self.uses_model_loss else super().readout()
+        if self.uses_model_loss:
+            return CrossEntropy()
+        return LogProbs(entropy_gradient=self.has_custom_loss, statistics=self.logs_token_accuracy)
+
+    def token_outputs(self, batch: TokenBatch) -> TokenOutputs:
+        policy = super().token_outputs(batch)
+        self._record_top1(batch, None if policy.is_top1 is None else policy.is_top1.sum(1))
+        return policy
 
     def fallback_reason(self) -> str | None:
         own = "compute_loss_func reads all the logits" if self.compute_loss_func is not None else None
@@ -131,11 +143,13 @@ class SFTTrainer(BaseTrainer[TokenBatch, TokenOutputs], Seq2SeqTrainer):
                 readout = CrossEntropy(count, self.label_smoother, self.model_accepts_loss_kwargs, return_outputs)
                 summed = self.model_loss(batch, readout)
                 loss = self.normalize_loss(summed.total + count * summed.router_loss, count, num_items_in_batch)
-                nll, outputs = summed.row_nll, summed.output
+                nll, top1, outputs = summed.row_nll, summed.row_top1, summed.output
             else:
                 runner.plan(batch, CrossEntropy())
                 (loss, outputs), nll = self._stock_loss(model, dict(batch.inputs), num_items_in_batch), None
+                top1 = top1_of(outputs, batch) if self._has_row_logits else None
         loss = add_router_loss(loss)
+        self._record_top1(batch, top1)
 
         if not self.model.training and batch.inputs.get("labels") is not None and self._has_row_logits:
             if isinstance(outputs, Mapping) and (logits := outputs.get("logits")) is not None:
@@ -164,7 +178,14 @@ class SFTTrainer(BaseTrainer[TokenBatch, TokenOutputs], Seq2SeqTrainer):
         **gen_kwargs: Any,
     ) -> Predictions:
         """Predict as `Seq2SeqTrainer` does; `gen_kwargs` go to `generate`. The result also has `rows` to save."""
-        return super().predict(test_dataset, ignore_keys, metric_key_prefix, **self._with_length_limit(gen_kwargs))
+        output = super().predict(test_dataset, ignore_keys, metric_key_prefix, **self._with_length_limit(gen_kwargs))
+        if self.data_pipeline.options.predict_turns == "all":
+            numbers = turn_numbers(self.eval_records.records)
+            output.rows = [place | row for place, row in zip(numbers, output.rows, strict=True)]
+        return output
+
+    def prediction_row(self, record: EvalRecord) -> Mapping[str, object]:
+        return {**super().prediction_row(record), **tool_call_fields(record)}
 
     def evaluation_loop(
         self,
@@ -244,16 +265,12 @@ class SFTTrainer(BaseTrainer[TokenBatch, TokenOutputs], Seq2SeqTrainer):
             metrics["perplexity"] = perplexity(sum(record.get("nll", 0.0) for record in records), tokens)
         elif "tokens" in records[0] and "predict" not in records[0]:
             self.warning_once("No row has a completion, an assistant turn or a label, so there is no loss to report.")
+        if counted := sum(record.get("tokens", 0) for record in records if "top1" in record):
+            metrics["mean_token_accuracy"] = sum(record.get("top1", 0) for record in records) / counted
         losses = [record["batch_loss"] for record in records if "batch_loss" in record]
         if None in losses:  # A batch without labels has no loss, which is not a loss of 0.
             metrics["loss"] = fmean(loss for loss in losses if loss is not None) if tokens else None
-        if self.compute_metrics is None and (answered := [record for record in records if record.get("label")]):
-            from ..metrics.text import Bleu, Rouge  # Importing `evaluate` takes seconds.
-
-            texts = {"predictions": [each["predict"] for each in answered]}
-            texts["references"] = [each["label"] for each in answered]
-            metrics |= Rouge().compute(**texts) | Bleu().compute(**texts)
-        return metrics
+        return {**metrics, **generation_metrics(records, self.compute_metrics is None, self.warning_once)}
 
     def save_predictions(self, predictions: Predictions, path: str | PathLike[str] | None = None) -> Path:
         """Write each row's `prompt`, `predict`, `label` and `perplexity`. That needs `predict_with_generate`."""
@@ -277,6 +294,8 @@ class SFTTrainer(BaseTrainer[TokenBatch, TokenOutputs], Seq2SeqTrainer):
             raise ValueError(f"max_new_tokens must be 1 or more; got {args.max_new_tokens}.")
         if isinstance(args, SFTArguments) and args.max_new_tokens and args.generation_max_length:
             raise ValueError("Set either max_new_tokens or generation_max_length, not both.")
+        if own_value(args, "predict_turns") == "all" and not args.predict_with_generate:
+            raise ValueError("predict_turns='all' chooses the turns to generate, so set predict_with_generate too.")
 
     def finish_setup(self) -> None:
         """A `parallelism_config` that splits rows gets the stock loss, and nothing that needs a whole row."""
@@ -307,6 +326,15 @@ class SFTTrainer(BaseTrainer[TokenBatch, TokenOutputs], Seq2SeqTrainer):
     def _has_row_logits(self) -> bool:
         return is_language_model(self.model) and not self.parallel.splits_model_or_rows
 
+    def _record_top1(self, batch: TokenBatch, top1: Tensor | None) -> None:
+        """Keep for the logs how many of each row's labels are the likeliest token, if that is known."""
+        if top1 is not None and self.logs_token_accuracy and not self.model.training:
+            self.eval_records.add(top1=top1)
+        elif self.logs_token_accuracy and self.model.training and torch.is_grad_enabled():  # Not a reference's pass.
+            none = torch.zeros((), device=self.args.device)  # Every process has to add the name.
+            sums = (none, none) if top1 is None else (top1.sum(), batch.has_target.sum())
+            self.metric_tracker.add_sum("mean_token_accuracy", *(each.to(none.device) for each in sums))
+
     def _stock_loss(self, model: nn.Module, inputs: Inputs, num_items_in_batch: Tensor | int | None) -> Any:
         """`Trainer`'s own loss and outputs."""
         has_labels, has_function = inputs.get("labels") is not None, self.compute_loss_func is not None
@@ -329,15 +357,18 @@ class SFTTrainer(BaseTrainer[TokenBatch, TokenOutputs], Seq2SeqTrainer):
         def refuse(reason: str) -> None:
             if not self._generates_for_own_metrics:
                 raise ValueError(reason)
-            self.warning_once(f"Such batches are left out of ROUGE and BLEU: {reason}")
+            self.warning_once(f"Such batches are left out of the metrics of generation: {reason}")
 
-        generator = PredictionGenerator(self.runner_for(model), self.data_pipeline.tokenizer, options, self.args.device)
+        data, warn = self.data_pipeline, self.warning_once
+        if data.options.predict_turns == "all" and any(each.get("turn") is None for each in sources or [{}]):
+            warn("predict_turns='all' needs rows of messages. A tokenised row gets one prediction, of its last answer.")
+        generator = PredictionGenerator(self.runner_for(model), data.tokenizer, options, self.args.device, warn)
         with generator.keeping_prompts(has_backend=self.parallel.backend is not None):
             loss, _, _ = self.evaluate_batch(model, inputs, True)
         unread = (*self.loss_columns, BRANCH_COUNTS)
         prompts = with_valid_ids(self.model, {key: inputs[key] for key in inputs if key not in unread})
-        tokens, answers, texts = generator.generate(prompts, sources, stock_step, refuse)
-        self.eval_records.add(**texts)
+        tokens, answers, fields = generator.generate(prompts, sources, stock_step, refuse)
+        self.eval_records.add(**fields)
         return (loss, None, None) if self._generates_for_own_metrics else (loss, tokens, answers)
 
     def _with_length_limit(self, options: Inputs) -> Inputs:

@@ -62,7 +62,8 @@ def test_statistics_on_each_path_equal_those_of_one_row_at_a_time(reason, max_to
     runner.max_tokens = max_tokens
     with torch.set_grad_enabled(max_tokens is None):
         policy, loss = (runner.forward(tokens, readout(statistics=True)) for readout in (LogProbs, CrossEntropy))
-        assert runner.forward(tokens, LogProbs()).is_top1 is runner.forward(tokens, CrossEntropy()).row_top1 is None
+        assert runner.forward(tokens, LogProbs()).is_top1 is runner.forward(tokens, CrossEntropy()).row_entropy is None
+        assert runner.forward(tokens, CrossEntropy()).row_top1.tolist() == loss.row_top1.tolist()
     found = (policy.is_top1, policy.mean_logits, policy.log_sum_sq_probs, loss.row_entropy, loss.row_top1)
     torch.testing.assert_close(found, (*expected[1:], expected[0].sum(1), expected[1].sum(1)), rtol=1e-4, atol=1e-4)
     assert not any(each.requires_grad for each in found)

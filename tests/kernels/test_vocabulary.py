@@ -111,11 +111,13 @@ def assert_statistics_are_right(head):
         problem.targets[:4] = logits[:4].argmax(1)
         problem.targets[4:8] = VOCABULARY - 1 - logits[4:8].flip(1).argmax(1)
         plain = problem.results(problem.naive())
-        problem.options = {**problem.options, "statistics": True}
+        problem.options = problem.options | dict.fromkeys(
+            ["top1", "entropy"] if problem.is_sum else ["statistics"], True
+        )
         outputs, is_top1, probs = problem.ours(), logits.argmax(1) == problem.targets, logits.softmax(1)
         assert is_top1[:8].tolist() == [True] * 4 + [False] * 4
         if problem.is_sum:
-            outputs, found, expected = outputs[:2], outputs[2:], [-(probs * probs.log()).sum(1), is_top1]
+            outputs, found, expected = outputs[:2], outputs[2:], [is_top1, -(probs * probs.log()).sum(1)]
             assert not any(each.requires_grad for each in found)
         else:
             outputs, found = [outputs[0][:2]], outputs[0][2:]
@@ -127,6 +129,19 @@ def assert_statistics_are_right(head):
 @pytest.mark.parametrize("head", HEADS)
 def test_statistics_equal_torchs_and_change_no_gradient(head):
     assert_statistics_are_right(head)
+
+
+@pytest.mark.parametrize("head", HEADS)
+def test_the_top1_alone_is_the_first_of_equal_logits_in_wide_tiles_too(head, monkeypatch):
+    monkeypatch.setattr(devices, "CPU_SIZES", devices.Sizes(1, 256, block_tokens=64, chunk_tokens=64))
+    problem = Problem("sum", head, tokens=200, vocabulary=600)
+    for each in (problem.hidden, problem.weight, problem.bias):
+        each.data = each.data.round()  # So that there are many equal logits.
+    logits = linear(problem.hidden, problem.weight, problem.bias)
+    problem.targets[:100], problem.targets[100:] = logits[:100].argmax(1), 599 - logits[100:].flip(1).argmax(1)
+    expected, problem.options = logits.argmax(1) == problem.targets, {"top1": True}
+    assert 100 < expected.sum() < 180
+    assert problem.ours()[2].tolist() == expected.tolist()
 
 
 def test_statistics_cost_nothing_unless_asked_for_and_never_hold_all_logits():

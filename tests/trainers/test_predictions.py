@@ -145,7 +145,8 @@ def test_the_loss_is_teacher_forced_with_or_without_generation(kind):
     found, expected = generating.evaluate(ROWS), forcing.evaluate(ROWS)
     assert found["eval_loss"] == pytest.approx(expected["eval_loss"])
     assert found["eval_perplexity"] == pytest.approx(expected["eval_perplexity"])
-    assert {"eval_rouge-1", "eval_rouge-2", "eval_rouge-l", "eval_bleu-4"} == found.keys() - expected.keys()
+    names = ("exact_match", "rouge-1", "rouge-2", "rouge-l", "bleu-4")
+    assert {f"eval_{name}" for name in names} == found.keys() - expected.keys()
 
 
 @pytest.mark.parametrize("kind", ["llama", "bloom"])

@@ -3,7 +3,7 @@
 import ast
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -47,12 +47,13 @@ class CallReader:
     """Takes a turn apart into a message and its calls, by the tokenizer's `response_template` if it has one.
 
     Otherwise it follows the chat template, which may write a call as one JSON object, as a name and a JSON object, as
-    Python, or as a name and delimited arguments. It raises a `ValueError` if it cannot read back a sample.
+    Python, or as a name and delimited arguments. It raises a `ValueError` if it cannot read back a sample,
+    or if the caller `needs_schemas` in the prompt and the template writes none.
     """
 
-    def __init__(self, renderer: ChatRenderer, reader: ReplyReader) -> None:
+    def __init__(self, renderer: ChatRenderer, reader: ReplyReader, needs_schemas: bool = True) -> None:
         self._renderer, self._reader = renderer, reader
-        if not renderer.takes_tools:
+        if needs_schemas and not renderer.takes_tools:
             raise ValueError("The chat template does not write tools. Set chat_template_path to one that does.")
         self._takes_several = False
         with suppress(DataError):
@@ -160,10 +161,11 @@ class CallReader:
             return [Call(name[0], arguments)], end
         end = later.start() if (later := self._opener.search(text, name.end())) else len(text)
         functions = (each.get("function", each) for each in schemas)
-        types: Row = next((each["parameters"]["properties"] for each in functions if each["name"] == name[0]), {})
+        schema = next((each for each in functions if _entry(each, "name") == name[0]), None)
+        types = _entry(_entry(schema, "parameters"), "properties")
         return [Call(name[0], self._arguments(text[name.end() : end], types))], end
 
-    def _arguments(self, text: str, types: Row) -> Row:
+    def _arguments(self, text: str, types: object) -> Row:
         """Each value reaches to the next delimiter that is followed by a key, and lies in no string or bracket."""
         if not (key := re.match(rf"\s*{_loosely(self._after_name)}\s*(\w+){_loosely(self._assign)}", text)):
             return {}
@@ -172,9 +174,9 @@ class CallReader:
         arguments, name, start = {}, key[1], key.end()
         for key in re.compile(rf"{_loosely(self._between)}\s*(\w+){_loosely(self._assign)}").finditer(text, start):
             if self._is_whole(text[start : key.start()]):
-                arguments[name] = self._value(text[start : key.start()], types.get(name, {}))
+                arguments[name] = self._value(text[start : key.start()], _entry(types, name))
                 name, start = key[1], key.end()
-        return arguments | {name: self._value(text[start : ends[-1].start()], types.get(name, {}))}
+        return arguments | {name: self._value(text[start : ends[-1].start()], _entry(types, name))}
 
     def _is_whole(self, value: str) -> bool:
         opening, closing = self._quotes
@@ -183,7 +185,7 @@ class CallReader:
         bare = re.sub(f"{re.escape(opening)}.*?{re.escape(closing)}", "", value, flags=re.DOTALL)
         return opening not in bare and sum(map(bare.count, "[{")) == sum(map(bare.count, "]}"))
 
-    def _value(self, text: str, schema: Row) -> object:
+    def _value(self, text: str, schema: object) -> object:
         (opening, closing), padding = self._quotes, self._assign[len(self._assign.rstrip()) :]
         text = text.removeprefix(padding).removesuffix(padding)
         if opening:  # As JSON, with quotes around its strings and keys.
@@ -191,7 +193,7 @@ class CallReader:
             parts[::2] = [re.sub(r"([A-Za-z_]\w*)\s*:", r'"\1":', each) for each in parts[::2]]
             parts[1::2] = map(json.dumps, parts[1::2])
             text = "".join(parts)
-        return text if not opening and schema.get("type") == "string" else _literal(text)
+        return text if not opening and _entry(schema, "type") == "string" else _literal(text)
 
 
 def _around(text: str, values: Sequence[object]) -> tuple[str, ...]:
@@ -200,6 +202,11 @@ def _around(text: str, values: Sequence[object]) -> tuple[str, ...]:
     if not (found := re.fullmatch("(.*?)" + "".join(f"{each}(.*?)" for each in parts), text, re.DOTALL)):
         raise ValueError("the template leaves out a part of the call")
     return found.groups()
+
+
+def _entry(schema: object, key: str) -> object:
+    """A dataset's schemas may lack any part."""
+    return schema.get(key) if isinstance(schema, Mapping) else None
 
 
 def _loosely(literal: str) -> str:

@@ -1,15 +1,17 @@
 """Rows to fine-tune on or to generate from."""
 
-from collections.abc import Sized
+import json
+from collections.abc import Mapping, Sized
 from itertools import chain, compress
-from typing import TypedDict
+from typing import NotRequired, TypedDict
 
-from datasets.features.features import FeatureType, Value
+from datasets.features.features import FeatureType, List, Value
 from transformers import PreTrainedTokenizerBase
 
 from ...kernels.cross_entropy import IGNORE_INDEX
 from ..branches import BRANCH_LENGTHS, split_branches
 from ..chat.escaping import unescaped
+from ..chat.tools import wrapped_schema
 from ..errors import DataError
 from ..fields import Row, is_blank, read_fp32, read_token_ids
 from ..records import Record
@@ -21,6 +23,8 @@ from .base import TOKEN_IDS, Encoded, Limits, RowProcessor, joined_warnings, oth
 LABEL_MASKS = ("completion_mask", "assistant_masks")
 SOURCE_COLUMN = "_hf_rlhf_source"
 """The column in which an evaluation row keeps its `Source`."""
+EARLIER_TURNS = "_hf_rlhf_earlier_turns"
+"""The column in which the row of a conversation's last turn keeps those of the others, until `split_turns`."""
 
 _CUT_COLUMNS = ("input_ids", "labels", "attention_mask", *LABEL_MASKS)
 _OTHER_MODEL_INPUTS = ("position_ids", "token_type_ids", "decoder_input_ids", "decoder_attention_mask")
@@ -31,6 +35,9 @@ class Source(TypedDict):
 
     `prompt` and `label` are as the dataset has them, which decoding may not give back; they are None for tokenised
     rows. `stop` is the text that ends a reply in a conversation.
+
+    Only a raw row has the rest: the number of its `turn`, whether that `is_earlier` than the conversation's last
+    prediction, and if the conversation has anything to do with tools, their schemas in `tools`, as JSON.
     """
 
     prompt_ids: list[int]
@@ -38,6 +45,9 @@ class Source(TypedDict):
     prompt: str | None
     label: str | None
     stop: str | None
+    turn: NotRequired[int | None]
+    is_earlier: NotRequired[bool | None]
+    tools: NotRequired[str | None]
 
 
 class SFTProcessor(RowProcessor):
@@ -48,6 +58,7 @@ class SFTProcessor(RowProcessor):
         training: If False, rows keep their text and may be bare prompts.
         cut_tokenized: If False, rows that are already tokenised pass unchanged, as they do in a stock `Trainer`.
         train_on: Which tokens get a label: the `answers`, the `last_answer` or `all`.
+        every_turn: Whether each answer of a conversation is to be generated, and scored on its own tokens.
     """
 
     imitates_answers = True
@@ -61,6 +72,7 @@ class SFTProcessor(RowProcessor):
         training: bool = True,
         cut_tokenized: bool = True,
         train_on: str = "answers",
+        every_turn: bool = False,
     ) -> None:
         if encoder_decoder and train_on == "all":
             raise ValueError(
@@ -68,10 +80,17 @@ class SFTProcessor(RowProcessor):
             )
         super().__init__(tokenizer, limits, encoder_decoder)
         self.training, self.cut_tokenized, self.train_on = training, cut_tokenized, train_on
+        self.every_turn = every_turn
 
     def write(self, record: Record) -> list[Written]:
-        """The text to score. Unless that will do, it is followed by the one to generate from."""
+        """The text to score. Unless that will do, it is followed by the one to generate from.
+
+        With `every_turn`, a conversation has a text for each turn instead.
+        """
         question = record if self.training else record.awaiting_reply()
+        if self.every_turn and record.is_conversation:
+            answers = self.records.write_each_answer(record)
+            return answers if answers and question is record else [*answers, self.records.write_answers(question)]
         # A decoder is still scored on the earlier answers of a conversation that awaits a reply.
         records = [question] if question is record or self.encoder_decoder else [record, question]
         return [self.records.write_answers(each, only_last=self.train_on == "last_answer") for each in records]
@@ -81,6 +100,8 @@ class SFTProcessor(RowProcessor):
             if not self.cut_tokenized:
                 return Encoded(dict(row))
             return self._joined([self._from_token_ids(each) for each in split_branches(row)])
+        if self.every_turn and draft.record.is_conversation:
+            return self._encode_turns(draft)
         record, scored, asked = draft.record, draft.texts[0], draft.texts[-1]
         branches, warnings = self.records.branches(scored), [*unused_warnings(draft.record), *scored.warnings]
         if self.training and not has_label(branches[-1].labels) and not _is_switched_off(record):
@@ -88,15 +109,10 @@ class SFTProcessor(RowProcessor):
         if self.train_on == "all" and len(branches) > 1:
             branches = branches[-1:]
             warnings.append("have earlier answers learnt as the chat template rewrites them, since train_on is 'all'")
-        encoded = self._joined([self._fit(*branch) for branch in branches])
+        encoded = self._joined([self._fit(*branch, self.train_on) for branch in branches])
         if not self.training:
             last = branches[-1] if asked is scored else self.records.branches(asked)[-1]
-            stop = (
-                self.records.chat.terminator.rstrip() if record.is_conversation and not self.encoder_decoder else None
-            )
-            source = self._source(*last)
-            source |= {"prompt": self.records.prompt_text(asked), "label": unescaped(asked.label_text), "stop": stop}
-            encoded = encoded._replace(row={**encoded.row, SOURCE_COLUMN: source})
+            encoded = encoded._replace(row={**encoded.row, SOURCE_COLUMN: self._raw_source(record, asked, last)})
         return self._described(encoded, record, warnings)
 
     def read_tokenized(self, row: Row) -> tuple[list[int], list[int]]:
@@ -111,8 +127,20 @@ class SFTProcessor(RowProcessor):
         """Lists of ids, and the `Source`."""
         text = Value("large_string")
         source = {"prompt_ids": TOKEN_IDS, "answer_ids": TOKEN_IDS, "prompt": text, "label": text, "stop": text}
+        source |= {"turn": Value("int32"), "is_earlier": Value("bool"), "tools": text}
+        turns = List({"input_ids": TOKEN_IDS, "labels": TOKEN_IDS, SOURCE_COLUMN: source})
         columns = dict.fromkeys((*_CUT_COLUMNS, *_OTHER_MODEL_INPUTS, BRANCH_LENGTHS), TOKEN_IDS)
-        return columns if self.training else {**columns, SOURCE_COLUMN: source}
+        return columns if self.training else {**columns, SOURCE_COLUMN: source, EARLIER_TURNS: turns}
+
+    def _encode_turns(self, draft: Draft) -> Encoded:
+        parts, rows = [], []
+        for text in draft.texts:
+            parts.append(part := self._fit(*(branch := self.records.branches(text)[-1]), "answers"))
+            source = self._raw_source(draft.record, text, branch, is_earlier=text is not draft.texts[-1])
+            rows.append({**part.row, SOURCE_COLUMN: source})
+        lengths, cut = max(part.lengths for part in parts), max(part.cut_tokens for part in parts)
+        encoded = Encoded({**rows[-1], EARLIER_TURNS: rows[:-1]}, lengths, cut)
+        return self._described(encoded, draft.record, [*unused_warnings(draft.record), *draft.texts[0].warnings])
 
     def _joined(self, parts: list[Encoded]) -> Encoded:
         """The branches of one conversation as one row."""
@@ -148,6 +176,13 @@ class SFTProcessor(RowProcessor):
             prompt_ids = keep_end(prompt_ids, limit - max(limit // 4, 1), self._opening_ids)
         return Source(prompt_ids=prompt_ids, answer_ids=answer_ids, prompt=None, label=None, stop=None)
 
+    def _raw_source(self, record: Record, asked: Written, branch: Branch, is_earlier: bool = False) -> Source:
+        stop = self.records.chat.terminator.rstrip() if record.is_conversation and not self.encoder_decoder else None
+        source = self._source(*branch)
+        source |= {"prompt": self.records.prompt_text(asked), "label": unescaped(asked.label_text), "stop": stop}
+        source |= {"turn": asked.turn, "is_earlier": is_earlier, "tools": _tools_of(record)}
+        return source
+
     def _from_token_ids(self, row: Row) -> Encoded:
         values = _token_lists(row)
         ids, labels, is_labelled = self._unpadded(values)
@@ -159,7 +194,7 @@ class SFTProcessor(RowProcessor):
                 raise DataError(f"`labels` has {len(labels)} entries; expected one for each of {len(ids)} `input_ids`")
             return Encoded(kept, (len(self.limits.check(ids)), len(labels)))
 
-        encoded = self._fit(ids, labels)
+        encoded = self._fit(ids, labels, self.train_on)
         width = len(values["input_ids"])
         if encoded.row == {"input_ids": ids, "labels": labels} and width <= (self.limits.max_length or width):
             return encoded._replace(row=kept)
@@ -190,17 +225,17 @@ class SFTProcessor(RowProcessor):
             Limits(embeddings=self.limits.embeddings).check(targets)
         return ids, labels, "labels" in values or bool(label_masks)
 
-    def _fit(self, ids: list[int], labels: list[int]) -> Encoded:
+    def _fit(self, ids: list[int], labels: list[int], train_on: str) -> Encoded:
         max_length = self.limits.max_length
         if self.encoder_decoder:
             kept = keep_start(ids, max_length, self._closing_ids)
             kept_labels = predicted = keep_start(labels, max_length)
             cut = len(ids) - len(kept) + len(labels) - len(kept_labels)
         else:
-            labels = last_answer_only(labels) if self.train_on == "last_answer" else labels
+            labels = last_answer_only(labels) if train_on == "last_answer" else labels
             kept, kept_labels = keep_answer(ids, labels, max_length, self._opening_ids)
             # After the cut, which spares the answer in this case too.
-            kept_labels = kept if self.train_on == "all" and has_label(labels) else kept_labels
+            kept_labels = kept if train_on == "all" and has_label(labels) else kept_labels
             predicted, cut = kept_labels[1:], len(ids) - len(kept)
         drop_reason = "it has no token to predict" if self.training and not has_label(predicted) else ""
         row = {"input_ids": self.limits.check(kept), "labels": kept_labels}
@@ -210,6 +245,13 @@ class SFTProcessor(RowProcessor):
 def _is_switched_off(record: Record) -> bool:
     turns = record.responses[0] if record.is_conversation and record.responses else []
     return {turn.get("weight") for turn in turns if turn["role"] == "assistant"} == {0}
+
+
+def _tools_of(record: Record) -> str | None:
+    tools, messages = record.template_options.get("tools") or (), record.wholes()[0] if record.is_conversation else ()
+    if not (messages and tools) and not any("tool_calls" in entry or entry["role"] == "tool" for entry in messages):
+        return None
+    return json.dumps([wrapped_schema(tool) for tool in tools if isinstance(tool, Mapping)], default=str)
 
 
 def _is_false(flag: object) -> bool:

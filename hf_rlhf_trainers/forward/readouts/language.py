@@ -73,16 +73,16 @@ class SummedLoss:
         router_loss: A mixture of experts' weighted auxiliary loss, if that is not in `total`; or else 0.
         row_nll: [rows] each row's negative log-likelihood without gradient, unless there is an `output`.
         output: The model's output, if it computed the loss itself.
-        row_entropy: [rows] the entropy summed over each row's labels, if `statistics` were asked for.
-        row_top1: [rows] likewise, how many of a row's labels are the likeliest token.
+        row_top1: [rows] how many of a row's labels are the likeliest token, unless the `output` has no logits.
+        row_entropy: [rows] likewise, the entropy summed over each row's labels, if `statistics` were asked for.
     """
 
     total: Tensor
     router_loss: Tensor
     row_nll: Tensor | None = None
     output: ModelOutput | None = None
-    row_entropy: Tensor | None = None
     row_top1: Tensor | None = None
+    row_entropy: Tensor | None = None
 
 
 class _LanguageReadout(Readout[Result]):
@@ -247,7 +247,7 @@ class CrossEntropy(_LanguageReadout[SummedLoss]):
         count: What the model's mean is a mean over. By default the labels that something predicts.
         label_smoother: As in `Trainer`, it takes the place of the model's whole loss, the router's term included.
         takes_count: Whether the model accepts `num_items_in_batch`.
-        statistics: Whether to read `row_entropy` and `row_top1` too.
+        statistics: Whether to read `row_entropy` too.
     """
 
     count: Tensor | None = None
@@ -278,7 +278,12 @@ class CrossEntropy(_LanguageReadout[SummedLoss]):
             states = states.squeeze(0).index_select(0, to_device(places, states.device))
             given = (states, tiling.head, to_device(targets, states.device), to_device(counts, states.device))
             total, *scores = summed_cross_entropy(
-                *given, rule=rule, label_smoothing=smoothing, statistics=self.statistics, sized_for=tiling.sized_for
+                *given,
+                rule=rule,
+                label_smoothing=smoothing,
+                top1=True,
+                entropy=self.statistics,
+                sized_for=tiling.sized_for,
             )
             held_scores.append(torch.stack(scores).to(batch.device))
             return total
@@ -308,7 +313,7 @@ class CrossEntropy(_LanguageReadout[SummedLoss]):
             output = call.forward(**inputs, **({"num_items_in_batch": items} if self.takes_count else {}))
             mean = output["loss"] if isinstance(output, Mapping) else output[0]
         count = count.to(mean.device)
-        statistics = statistics_of(output, batch) if self.statistics else ()
+        statistics = statistics_of(output, batch)[::-1] if self.statistics else [top1_of(output, batch)]
         return SummedLoss(torch.where(count > 0, mean, 0) * count, torch.zeros_like(mean), None, output, *statistics)
 
     def in_parts(
@@ -319,7 +324,7 @@ class CrossEntropy(_LanguageReadout[SummedLoss]):
             if (nll := loss.row_nll) is None:
                 assert loss.output is not None
                 nll = row_nll(loss.output["logits"][:, -part.labels.shape[1] :], part.targets)
-            statistics = [each for each in (loss.row_entropy, loss.row_top1) if each is not None]
+            statistics = [each for each in (loss.row_top1, loss.row_entropy) if each is not None]
             return [loss.total, loss.router_loss, nll, *statistics]
 
         totals, router_losses, *by_row = zip(*(summed(part.batch) for part in parts), strict=True)
@@ -382,12 +387,26 @@ def _row_sums(by_label: Tensor, batch: TokenBatch) -> tuple[Tensor, ...]:
 
 def statistics_of(output: object, batch: TokenBatch) -> tuple[Tensor, ...]:
     """`row_entropy` and `row_top1` from a model's output; or nothing, if a fused loss has left its logits out."""
-    logits = output.get("logits") if isinstance(output, Mapping) else None
-    if logits is None or logits.shape[1] < batch.labels.shape[1]:
+    if (logits := _logits_at_labels(output, batch)) is None:
         return ()
-    labelled = select(logits.detach()[:, -batch.labels.shape[1] :], batch.has_target)
+    labelled = select(logits, batch.has_target)
     scores = token_scores(labelled, torch.clone, select(batch.targets, batch.has_target), statistics=True)
     return _row_sums(scores[1:3].to(batch.device), batch)
+
+
+def top1_of(output: object, batch: TokenBatch) -> Tensor | None:
+    """`row_top1` alone, which takes no copy of the logits."""
+    logits = _logits_at_labels(output, batch)
+    return None if logits is None else (logits.argmax(-1).to(batch.device) == batch.targets).sum(1).float()
+
+
+def _logits_at_labels(output: object, batch: TokenBatch) -> Tensor | None:
+    """[rows, length, vocabulary], like the labels. A script's own loss may take labels of any other shape."""
+    logits, labels = output.get("logits") if isinstance(output, Mapping) else None, batch.inputs.get("labels")
+    if logits is None or not isinstance(labels, Tensor) or labels.dim() != 2:
+        return None
+    logits = logits.detach()[:, -labels.shape[1] :]  # Prompt tuning puts logits in front.
+    return logits if logits.shape[:-1] == labels.shape else None
 
 
 def _projection(model: Model) -> Any:

@@ -10,13 +10,13 @@ from torch.nn.functional import pad
 from transformers import PreTrainedTokenizerBase
 
 from ...data.batches import batch_sources
-from ...data.chat.replies import Reply, ReplyReader
 from ...data.processors.sft import Source
 from ...data.tokenizing import stop_token_ids
 from ...forward.prompt_cache import PromptCache
 from ...forward.runner import ModelRunner
 from ...introspection import is_encoder_decoder, rescales_positions, unwrap_peft
 from ...kernels.cross_entropy import IGNORE_INDEX
+from ...metrics.predictions import PredictionReader
 from ...rollouts.generation import Options, complete, longest_completion, prefill_for
 
 
@@ -24,8 +24,14 @@ class PredictionGenerator:
     """Generates from a batch's prompts alone, with these `options` for `generate`, and returns new tokens alone."""
 
     def __init__(
-        self, runner: ModelRunner, tokenizer: PreTrainedTokenizerBase | None, options: Options, device: torch.device
+        self,
+        runner: ModelRunner,
+        tokenizer: PreTrainedTokenizerBase | None,
+        options: Options,
+        device: torch.device,
+        warn: Callable[[str], None],
     ) -> None:
+        self._warn = warn
         self._runner, self._model, self._tokenizer, self._device = runner, runner.model, tokenizer, device
         self._options = {name: value for name, value in options.items() if value is not None}
         self._cache = prefill_for(runner, self._options)
@@ -47,8 +53,8 @@ class PredictionGenerator:
         sources: list[Source] | None,
         stock_step: Callable[..., Tensor],
         refuse: Callable[[str], None],
-    ) -> tuple[Tensor | None, Tensor | None, dict[str, list[str]]]:
-        """The tokens [rows, limit] filled with the pad token, the answers filled with -100, and their texts.
+    ) -> tuple[Tensor | None, Tensor | None, dict[str, list[object]]]:
+        """The tokens [rows, limit] filled with the pad token, the answers filled with -100, and their records' fields.
 
         It may `refuse` a batch with a reason. An encoder-decoder's goes to the `stock_step`.
         """
@@ -68,7 +74,7 @@ class PredictionGenerator:
             # One width for all batches, or the stock loop would join them with -100, which no tokenizer decodes.
             tokens = _filled(completions, longest_completion(model, options), self._fill_id(), device)
             labels = None if labels is None else _filled(answers, max(1, *map(len, answers)), IGNORE_INDEX, device)
-        return tokens, labels, self._texts(tokens, sources)
+        return tokens, labels, self._fields(tokens, sources)
 
     def _decode_from_encoder(self, inputs: Mapping[str, Tensor], stock_step: Callable[..., Tensor]) -> Tensor:
         labels, options = inputs.get("labels"), self._options
@@ -78,27 +84,12 @@ class PredictionGenerator:
         limit = options["max_new_tokens"] + 1 if "max_new_tokens" in options else options.get("max_length", 0)
         return pad(tokens, (0, max(limit - tokens.shape[1], 0)), value=self._fill_id())
 
-    def _texts(self, tokens: Tensor, sources: list[Source]) -> dict[str, list[str]]:
-        if (tokenizer := self._tokenizer) is None or not sources:
+    def _fields(self, tokens: Tensor, sources: list[Source]) -> dict[str, list[object]]:
+        if self._tokenizer is None or not sources:
             return {}
-
-        reader = ReplyReader(tokenizer)
-
-        def reply(source: Source, ids: list[int]) -> Reply:
-            if (stop := source["stop"]) is None:
-                return Reply(reader.text(ids))
-            return reader.reply(reader.text(ids).partition(stop)[0] if stop else reader.text(ids), source["prompt_ids"])
-
-        def text(ids: list[int], written: str | None) -> str:
-            return reader.text(ids) if written is None else written
-
-        replies = list(map(reply, sources, tokens[:: len(tokens) // len(sources)].tolist()))
-        return {
-            "prompt": [text(source["prompt_ids"], source["prompt"]) for source in sources],
-            "predict": [each.answer for each in replies],
-            "reasoning": [each.reasoning for each in replies],
-            "label": [text(source["answer_ids"], source["label"]) for source in sources],
-        }
+        read = PredictionReader(self._tokenizer, self._warn)
+        records = list(map(read, sources, tokens[:: len(tokens) // len(sources)].tolist()))
+        return {name: [record[name] for record in records] for name in records[0]}
 
     def _text_stop(self, sources: list[Source]) -> dict[str, Any]:
         """The options that stop at a template's terminator if that is ordinary text, not one token."""
