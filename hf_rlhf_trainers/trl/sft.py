@@ -39,6 +39,7 @@ class SFTTrainer(TrlTrainer, sft.SFTTrainer):
         ),
         harmless=["padding_free"],
     )
+    logs_token_accuracy = False  # TRL's is a mean of batch means, which `_record_tokens` logs.
     pipeline_class = SFTPipeline
     data_pipeline: SFTPipeline
 
