@@ -146,6 +146,7 @@ def main() -> int:
     parser.add_argument("--model", default="EleutherAI/pythia-70m")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--new_tokens", type=int, default=NEW_TOKENS, help="for distill, grpo and predict")
+    parser.add_argument("--accumulate", action="store_true", help="both sides accumulate each batch from single rows")
     parser.add_argument("--further", nargs="*", choices=FURTHER, default=FURTHER, help="which further columns to fill")
     peers = sorted({name for task in TASKS.values() for name in task.peers})
     parser.add_argument("--peers", nargs="+", choices=peers, help="the peers to try; by default all")
@@ -157,7 +158,7 @@ def main() -> int:
         if options.peers and TASKS[task].peers.keys().isdisjoint(options.peers):
             parser.error(f"--peers must name one of those for {task}: {', '.join(TASKS[task].peers)}.")
         taken = sample(data, int(rows), task not in ("score", "predict", "agent"))
-        works.append(Work(options.model, taken, int(batch), options.new_tokens))
+        works.append(Work(options.model, taken, int(batch), options.new_tokens, options.accumulate))
 
     table = os.fdopen(os.dup(sys.stdout.fileno()), "w")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # Libraries print too, in every process.
