@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 from transformers import PreTrainedTokenizerBase
 
+from ..checkpoints.folder import SavedFolder
 from ..data.branches import split_branches
 from ..data.chat.templates import adopt_template, template_tokens
 from ..data.collators import PairwiseDataCollator
@@ -20,16 +21,18 @@ from ..data.processors.distillation import DistillationProcessor
 from ..data.processors.feedback import LABEL_COLUMN, FeedbackProcessor
 from ..data.processors.preference import PreferenceProcessor, TrainingPreferenceProcessor
 from ..data.processors.prompt import PromptProcessor
+from ..data.processors.ratings import RatingOptions, RatingsProcessor, attribute_names, check_columns, find_attributes
 from ..data.processors.reward import RewardProcessor, ScoringProcessor, TrainingRewardProcessor
 from ..data.processors.sft import ILQLProcessor, SFTProcessor
 from ..data.rows import Rows, RowSource
 from ..data.sources import open_source
 from ..introspection import is_encoder_decoder, row_limits
+from ..models.attributes import Attributes
 from ..models.loading import load_skeleton, load_tokenizer
 from ..packing.packed_batch import PackedBatch
 from ..trainers.arguments import OnlineArguments
 from .marking import marked
-from .report import DataReport, SourceCount
+from .report import DataReport, RatingCount, SourceCount
 from .survey import Survey
 
 TASKS = ("sft", "reward", "dpo", "kto", "grpo", "ppo", "ilql", "distill", "predict", "score")
@@ -56,6 +59,8 @@ def check_data(
     eval_split: float | None = None,
     seed: int = 42,
     lmbda: float | None = None,
+    attributes: Sequence[str] | str | None = None,
+    weight_column: str | None = None,
 ) -> DataReport:
     """Report what a trainer would make of `data`. No weights are loaded, and a bad row is reported, not raised.
 
@@ -72,6 +77,8 @@ def check_data(
         eval_split: In place of `eval_data`, the share or number of rows to hold out.
         seed: The trainer's `data_seed`, or else its `seed`.
         lmbda: For `distill`, the share of rows that are sampled for. By default those that are bare prompts.
+        attributes: For `reward`, the ratings to learn. By default the model's, or else the data's.
+        weight_column: For `reward`, the column with each row's weight.
 
     Raises:
         DataError: If a dataset cannot be opened at all.
@@ -82,6 +89,8 @@ def check_data(
         raise ValueError(f"batch_size must be 1 or more and show 0 or more; got {batch_size} and {show}.")
     if lmbda is not None and (task != "distill" or not 0 <= lmbda <= 1):
         raise ValueError("lmbda is for distill, and must be between 0 and 1.")
+    if (attributes or weight_column) and task != "reward":
+        raise ValueError(f"attributes and weight_column are for reward, and not for {task}.")
     reads_text = task == "distill" and lmbda != 1
     if train_on != "answers" and task not in _FINE_TUNING and not reads_text:
         raise ValueError(f"train_on is for fine-tuning, and not for {task}.")
@@ -114,8 +123,14 @@ def check_data(
     if task in _SAMPLING and not (reads_text or encoder_decoder):
         limits = limits.leaving(room)
 
+    ratings = None
+    if task == "reward":
+        ratings = _rating_options(model, source, options.columns, attribute_names(attributes), weight_column)
+
     def survey(source: RowSource, training: bool, show: int) -> Survey:
         processor = _processor(task, tokenizer, limits, encoder_decoder, training, train_on)
+        if ratings is not None:
+            processor = RatingsProcessor(tokenizer, limits, ratings, training)
         if reads_text:
             text = SFTProcessor(tokenizer, limits, encoder_decoder=encoder_decoder, train_on=train_on)
             processor = DistillationProcessor(text, lmbda, room)
@@ -123,6 +138,18 @@ def check_data(
 
     surveyed = survey(source, training=task not in _INFERENCE, show=show)
     return _report(surveyed, batch_size, None if eval_source is None else survey(eval_source, training=False, show=0))
+
+
+def _rating_options(
+    model: str | os.PathLike[str], source: RowSource, columns: ColumnMapping, names: Sequence[str], weight: str | None
+) -> RatingOptions | None:
+    """What `RewardTrainer` would read besides the responses, if anything."""
+    check_columns(source, columns, names, weight)
+    own = Attributes.of_folder(SavedFolder(model))
+    chosen = Attributes.choose(names or (() if own else find_attributes(source, columns)), None, own)
+    if chosen is None:
+        return RatingOptions(weight_column=weight) if weight else None
+    return RatingOptions(chosen.names, chosen.weights, weight)
 
 
 def _processor(
@@ -185,6 +212,7 @@ def _report(survey: Survey, batch_size: int, evaluation: Survey | None = None) -
         errors=_errors(survey) or ([] if usable else ["no row is left to use"]),
         examples={source.row_name(index): marked(row, processor) for index, row in survey.first_rows.items()},
         evaluation=None if evaluation is None else _report(evaluation, batch_size),
+        ratings={name: RatingCount.of(values) for name, values in survey.ratings.items()},
     )
 
 

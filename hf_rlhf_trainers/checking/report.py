@@ -1,6 +1,9 @@
 """The result of a data check, as figures and as text."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from statistics import fmean
 from typing import NamedTuple
 
 from ..data.errors import printable, short
@@ -18,6 +21,27 @@ class SourceCount(NamedTuple):
     def __str__(self) -> str:
         weight = "" if self.weight == 1 else f", with weight {self.weight:g}"
         return f"{self.name}: {self.rows:,} rows, {self.usable_rows:,} usable{weight}"
+
+
+class RatingCount(NamedTuple):
+    """One attribute: how many responses have a rating and how many lack it, and the ratings' range and mean."""
+
+    rated: int
+    missing: int
+    lowest: float
+    highest: float
+    mean: float
+
+    @classmethod
+    def of(cls, ratings: Sequence[float]) -> "RatingCount":
+        """Count `ratings`, in which a missing one is NaN."""
+        given = [rating for rating in ratings if not math.isnan(rating)]
+        spread = (min(given), max(given), fmean(given)) if given else (math.nan,) * 3
+        return cls(len(given), len(ratings) - len(given), *spread)
+
+    def __str__(self) -> str:
+        spread = f", from {self.lowest:g} to {self.highest:g}, mean {self.mean:.3g}" if self.rated else ""
+        return f"{self.rated:,} rated, {self.missing:,} missing{spread}"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,6 +70,7 @@ class DataReport:
         errors: What stops a run: the first few bad rows, each with its place and cause.
         examples: A few rows as text, by their place, with the trained tokens marked.
         evaluation: The same report on the evaluation data, or None.
+        ratings: For a reward model, the attributes that it learns.
     """
 
     name: str
@@ -71,6 +96,7 @@ class DataReport:
     errors: list[str]
     examples: dict[str, str]
     evaluation: "DataReport | None"
+    ratings: dict[str, RatingCount] = field(default_factory=dict)
 
     @property
     def ok(self) -> bool:
@@ -79,6 +105,7 @@ class DataReport:
 
     def __str__(self) -> str:
         figures = [*(("source", str(each)) for each in self.sources), *self._figures().items()]
+        figures += [("attribute", f"{name}: {count}") for name, count in self.ratings.items()]
         lines = [self.name, *(f"  {label:24}{value}" for label, value in figures if value)]
         if self.examples:
             lines += ["", f"  The first rows, with the tokens that are trained on in {OPEN} {CLOSE}:"]

@@ -16,8 +16,10 @@ from ..data.preprocess import Preprocessor, PreprocessStats
 from ..data.processors.base import Encoded, RowProcessor
 from ..data.processors.feedback import FeedbackProcessor
 from ..data.processors.prompt import PromptProcessor
+from ..data.processors.ratings import RatingsProcessor
 from ..data.processors.sft import SFTProcessor
 from ..data.ranking import Ranking, common_start
+from ..data.ratings import RATINGS_COLUMN
 from ..data.records import Content, Record
 from ..data.rows import RowSource
 
@@ -37,6 +39,7 @@ class Survey:
         empty_answers: Those of the rows with a response that is empty or only white space.
         comparisons: The number of (better, worse) pairs.
         longer_wins: In how many of them the better one has more tokens, before any cut.
+        ratings: For each attribute, the readable responses' ratings, with NaN for a missing one.
         first_rows: The first `shown_rows` usable rows, encoded, by index.
         sample: A uniform sample of the usable rows, encoded, in random order.
     """
@@ -50,6 +53,9 @@ class Survey:
         self.unread_columns: dict[str, None] = {}
         self.lengths = array("q")
         self.comparisons = self.longer_wins = 0
+        processor = preprocessor.processor
+        attributes = processor.options.attributes if isinstance(processor, RatingsProcessor) else ()
+        self.ratings = {name: array("d") for name in attributes}
         self.first_rows: dict[int, Row] = {}
         self.sample: list[Row] = []
         self._indices, self._row_keys, self._prompt_keys = array("q"), array("Q"), array("Q")
@@ -89,6 +95,8 @@ class Survey:
         record = _token_record(row, processor) if processor.is_tokenized(row) else processor.read(row)
         self.formats[record.format] += 1
         self.unread_columns |= dict.fromkeys(record.other_columns)
+        for attribute, values in enumerate(self.ratings.values()):
+            values.extend(ratings[attribute] for ratings in encoded.row[RATINGS_COLUMN])
 
         wholes = record.wholes()
         prompt, answers = (record.prompt, record.responses) if record.format == "tokenised" else record.split()

@@ -56,6 +56,7 @@ class Metadata:
         base_place: The `revision` and `subfolder` of that base, or of an adapter's, on the Hub.
         frozen_digest: A fingerprint of those frozen weights.
         head: The settings of a head in `value_head.safetensors`.
+        attribute_weights: The config's, in the order of the head's outputs, for an adapter's folder.
     """
 
     max_length: int | None = None
@@ -67,6 +68,7 @@ class Metadata:
     base_place: dict[str, str] | None = None
     frozen_digest: str | None = None
     head: HeadSettings | None = None
+    attribute_weights: dict[str, float] | None = None
 
     def save(self, folder: Path) -> None:
         """Write the file into `folder`."""

@@ -22,6 +22,8 @@ def run(command: str, description: str, flags: Sequence[str]) -> int:
     add("--max_length_strategy", help="truncate (default), drop or raise")
     add("--max_completion_length", type=int, help="for sampling, the room that a prompt must leave (default: 64)")
     add("--lmbda", type=float, help="for distill, the share of rows that are sampled for (default: the bare prompts)")
+    add("--attributes", nargs="+", help="for reward, the ratings to learn (default: the model's, or else the data's)")
+    add("--weight_column", help="for reward, the column with each row's weight")
     add("--train_on", help="answers (default), last_answer or all")
     add("--chat_template_path", help="a .jinja file, or a tokenizer whose chat template to use")
     add("--data_encoding", help="the encoding of files that are not Unicode, such as cp1251")

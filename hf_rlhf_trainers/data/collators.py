@@ -15,6 +15,7 @@ from .errors import DataError
 from .fields import Row
 from .processors.sft import LABEL_MASKS, SOURCE_COLUMN
 from .ranking import CUT_COLUMN, LABELS_COLUMN, Ranking
+from .ratings import RATINGS_COLUMN, WEIGHT_COLUMN
 
 
 @dataclass
@@ -47,6 +48,7 @@ class PairwiseDataCollator(_PaddingCollator):
     `margin` [n] is there if an example has one, and `labels` [rows, width] if the examples have `responses_labels`.
     `cut_tokens` [rows] is there if a trainer cut an example's responses by different amounts. If a response
     has branches, they are adjacent rows, and `branch_counts` [responses] says how many each has.
+    `responses_ratings` [rows, attributes] and `responses_weight` [n] are there if the examples have them.
 
     Args:
         tokenizer: Gives the pad id: its pad token, or else its EOS.
@@ -80,6 +82,10 @@ class PairwiseDataCollator(_PaddingCollator):
             batch["ranks"] = torch.tensor([[*each.ranks, *[ABSENT] * (slots - len(each.ranks))] for each in examples])
         if any(feature.get("margin") is not None for feature in features):
             batch["margin"] = torch.tensor([example.margin for example in examples])
+        if all(feature.get(RATINGS_COLUMN) is not None for feature in features):
+            batch[RATINGS_COLUMN] = torch.tensor([features[number][RATINGS_COLUMN][k] for number, k in order])
+        if all(feature.get(WEIGHT_COLUMN) is not None for feature in features):
+            batch[WEIGHT_COLUMN] = torch.tensor([float(feature[WEIGHT_COLUMN]) for feature in features])
         return batch
 
 

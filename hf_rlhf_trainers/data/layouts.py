@@ -1,14 +1,18 @@
 """The layouts in which people publish data, each with a converter to the columns that `read_record` reads."""
 
+import math
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
+from statistics import fmean
 from typing import Any, NamedTuple
 
 from .chat.messages import Message, message, read_messages
 from .errors import DataError, unexpected
 from .fields import Row, is_blank, plain_name, read_list, read_number, read_structure, read_text
+from .ratings import read_rating
 
+ULTRAFEEDBACK_ATTRIBUTES = ("helpfulness", "honesty", "instruction_following", "truthfulness")
 _WINNERS = {"model_a": 1, "a": 1, "model_b": -1, "b": -1, "tie": 0, "tie (bothbad)": 0, "both_bad": 0}
 
 
@@ -106,6 +110,28 @@ def _dolly(instruction: object, *others: object) -> Row:
     return {"instruction": instruction, "output": response, **(given if context else {})}
 
 
+def _ultrafeedback(instruction: object, given: object) -> Row:
+    """Completions rank by their mean rating, or tie if one of them has no rating at all."""
+    expected = "a list of dicts with `response` and `annotations`"
+    if (completions := read_structure(given, "completions", expected)) == []:
+        return {"instruction": instruction}
+    responses, ratings, means = [], [], []
+    for completion in read_list(completions, "completions", expected):
+        if not isinstance(completion, Mapping) or not isinstance(notes := completion.get("annotations") or {}, Mapping):
+            raise unexpected("completions", given, expected)
+        rated = {name: _annotated_rating(notes.get(name), name) for name in ULTRAFEEDBACK_ATTRIBUTES}
+        responses.append([message("assistant", read_text(completion.get("response"), "response"))])
+        ratings.append(rated | {name: completion.get(name) for name in ("overall_score", "fine-grained_score")})
+        means.append(fmean([each for each in rated.values() if not math.isnan(each)] or [math.nan]))
+    scores = [0.0] * len(means) if any(map(math.isnan, means)) else means
+    return {"instruction": instruction, "responses": responses, "scores": scores, "ratings": ratings}
+
+
+def _annotated_rating(note: object, attribute: str) -> float:
+    note = note[0] if isinstance(note, list) and len(note) == 1 else note  # As in its first release.
+    return read_rating(note.get("Rating") if isinstance(note, Mapping) else note, attribute)
+
+
 def _message_tree(*_: object) -> Row:
     raise DataError(
         "it is one message of a tree, as in OpenAssistant's files, and its `text` is no whole example; write each "
@@ -116,6 +142,7 @@ def _message_tree(*_: object) -> Row:
 _STRENGTH = "have a strength of preference, of which only the sign is used; to use its size, add a `margin` column"
 _SWIFT = Layout("ms-swift pair", ("messages", "rejected_response"), _swift)
 _REWARDBENCH = Layout("RewardBench 2", ("chosen", "rejected"), _rewardbench)
+ULTRAFEEDBACK = Layout("UltraFeedback", ("instruction", "completions"), _ultrafeedback)
 LAYOUTS = (
     Layout("OpenAI preference", ("input", "preferred_output", "non_preferred_output"), _openai),
     Layout("HelpSteer3", ("context", "response1", "response2", "overall_preference"), _helpsteer3, _STRENGTH),
@@ -135,7 +162,7 @@ LAYOUTS = (
     Layout("Dolly", ("instruction", "response"), _dolly),
     Layout("prompt + response", ("prompt", "response"), lambda asked, said: {"prompt": asked, "completion": said}),
 )
-LAYOUT_COLUMNS = frozenset(column for layout in (*LAYOUTS, _SWIFT) for column in layout.columns)
+LAYOUT_COLUMNS = frozenset(column for layout in (*LAYOUTS, _SWIFT, ULTRAFEEDBACK) for column in layout.columns)
 
 
 def find_layout(row: Row, has_response: bool, ranking: bool) -> Layout | None:
@@ -150,7 +177,8 @@ def find_layout(row: Row, has_response: bool, ranking: bool) -> Layout | None:
         return _REWARDBENCH if is_listed else None
     present = {plain_name(column) for column in row}
     filled = {plain_name(column) for column in row if row[column] is not None}
-    fitting = (layout for layout in LAYOUTS if present.issuperset(layout.columns))
+    layouts = (*LAYOUTS, ULTRAFEEDBACK) if ranking else LAYOUTS  # To sample for, its row is an Alpaca prompt.
+    fitting = (layout for layout in layouts if present.issuperset(layout.columns))
     # Arrow fills the columns that a row lacks with None.
     return next((layout for layout in fitting if {layout.columns[0], layout.columns[-1]} <= filled), None)
 

@@ -24,6 +24,7 @@ class Record:
         format: The name of the format that the row was in.
         other_columns: The row's fields that its format does not read.
         warning: What its layout holds that the record does not, to follow "3 of 8 rows".
+        ratings: For each response, a number or NaN for each attribute that was asked for.
     """
 
     prompt: Any
@@ -34,6 +35,7 @@ class Record:
     format: str = field(default="", compare=False)
     other_columns: Row = field(default_factory=dict, compare=False)
     warning: str = field(default="", compare=False)
+    ratings: Sequence[Sequence[float]] = ()
 
     @property
     def is_conversation(self) -> bool:

@@ -19,6 +19,7 @@ from ..distributed.sharding import without_weights
 from ..forward.modes import evaluating
 from ..forward.pad_token import separate_pad_token
 from ..introspection import Model, is_encoder_decoder, is_peft_model, sample_batch, unwrap_head, unwrap_peft
+from .attributes import Attributes
 from .heads.base import ModelWithHead
 from .heads.reward_critic import RewardModel
 from .loading import load_language_model, load_processor_files, load_reward_model, load_tokenizer
@@ -156,7 +157,12 @@ def _as_classifier(
             expected = model(input_ids, mask, values_only=True)["value"][:, -1:] - bias
         classifier = _classifier(_merged(model.pretrained_model), layer.weight)
 
-    normalization = Normalization.of(classifier.config)
+    normalization, attributes = Normalization.of(classifier.config), Attributes.of(classifier.config)
+    if attributes is not None:
+        export.differences.append(
+            f"The stock class gives {', '.join(attributes.names)}. The reward is their sum under the "
+            "attribute_weights in config.json, which RewardScorer applies."
+        )
     if normalization.normalize_reward or bias:
         applied = normalization if normalization.normalize_reward else Normalization(True)
         # Folded into the mean, the bias is not lost on `RewardScorer`.
@@ -165,7 +171,8 @@ def _as_classifier(
         causes = compress(("head's bias", "normalisation"), (bias, applied is normalization))
         export.differences.append(
             f"The stock class has no place for the {' or the '.join(causes)}. The trained score is "
-            f"(logit - mean) / std, with mean = {folded.mean:.9g} and std = {folded.std:.9g}; rankings are the same. "
+            f"({'logit' if attributes is None else 'sum'} - mean) / std, with mean = {folded.mean:.9g} and "
+            f"std = {folded.std:.9g}; rankings are the same. "
             "Both numbers are in config.json, and RewardScorer applies them."
         )
     return classifier, expected

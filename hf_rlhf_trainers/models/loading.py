@@ -26,6 +26,7 @@ from ..introspection import (
     vocabulary_size,
 )
 from ..wrapper import InnerModel
+from .attributes import Attributes
 from .heads.base import ModelWithHead
 from .heads.language import LanguageModelWithHead
 from .heads.policy import AutoModelForCausalLMWithValueHead, AutoModelForSeq2SeqLMWithValueHead
@@ -67,8 +68,8 @@ def load_language_model(name: Name, **options: Any) -> Model:
     return load_adapter(opened.model, saved, language_task(opened.model), trainable=True)
 
 
-def load_reward_model(name: Name, for_training: bool, **options: Any) -> Model:
-    """Load a model that gives one score. Only `for_training` may its head be new.
+def load_reward_model(name: Name, for_training: bool, attributes: Attributes | None = None, **options: Any) -> Model:
+    """Load a model that gives one score, or the `attributes` (by default its own). Only to train may its head be new.
 
     That is the stock classifier, unless there is none, or the folder has a head that only a class of ours reads.
     """
@@ -77,7 +78,9 @@ def load_reward_model(name: Name, for_training: bool, **options: Any) -> Model:
     if (head := find_head(saved)) is None and saved.adapter_config and "value_head_prefix" in saved.json(CONFIG_NAME):
         raise no_head_error(saved)
     if (head is None or head.is_stock) and has_classifier(read_config(saved, loading)):
-        return _load_classifier(saved, loading, for_training)
+        return _load_classifier(saved, loading, for_training, attributes)
+    if attributes is not None:
+        raise no_classifier_error(saved)
     if head is None:
         return (RewardModel.from_backbone if for_training else RewardModel.from_pretrained)(name, **options)
     if not for_training and saved.metadata.head is not None and saved.metadata.head.is_new:
@@ -89,13 +92,18 @@ def load_reward_model(name: Name, for_training: bool, **options: Any) -> Model:
     return RewardModel.from_pretrained(name, **options)
 
 
-def build_reward_model(config: PreTrainedConfig, **options: Any) -> PreTrainedModel | RewardModel:
-    """The stock classifier with one output, or else a `RewardModel`, with random weights."""
+def build_reward_model(config: PreTrainedConfig, outputs: int = 1, **options: Any) -> PreTrainedModel | RewardModel:
+    """The stock classifier with that many outputs, or else a `RewardModel`, with random weights."""
     if not has_classifier(config):
         return RewardModel.from_backbone(config, **options)
     config = copy.deepcopy(config)
-    config.num_labels = 1
+    config.num_labels = outputs
     return build_model(AutoModelForSequenceClassification, config, **options)
+
+
+def no_classifier_error(model: object) -> ValueError:
+    """The error for a model that is to learn ratings, and has a head of ours or needs one."""
+    return ValueError(f"Ratings are learnt by an AutoModelForSequenceClassification, and {model} cannot be one.")
 
 
 def with_heads(
@@ -184,11 +192,18 @@ def own_tokenizer(model: nn.Module) -> PreTrainedTokenizerBase | None:
     return load_tokenizer(getattr(model, "name_or_path", ""), **hub_options(model))
 
 
-def _load_classifier(saved: SavedFolder, loading: Loading, for_training: bool) -> InnerModel:
-    loading = replace(loading, model_options={**loading.model_options, "num_labels": 1})
+def _load_classifier(saved: SavedFolder, loading: Loading, for_training: bool, asked: Attributes | None) -> InnerModel:
+    own = Attributes.of_folder(saved)
+    attributes = asked or own
+    outputs = 1 if attributes is None else len(attributes.names)
+    loading = replace(loading, model_options={**loading.model_options, "num_labels": outputs})
     opened = open_model(AutoModelForSequenceClassification, saved, loading)
     model, new = opened.model, opened.missing | opened.misshapen
     opened.check(may_be_new=head_names(model))
+    if attributes is not None:
+        attributes.store(model.config)
+        if own is not None and own.names != attributes.names and len(own.names) == outputs:
+            logger.warning(f"The head of {saved} predicts {', '.join(own.names)}, and now learns other attributes.")
     if saved.adapter_config:
         return load_adapter(model, saved, "SEQ_CLS", for_training, new_head=score_layer_name(model) if new else None)
     if new and not for_training:
@@ -197,5 +212,6 @@ def _load_classifier(saved: SavedFolder, loading: Loading, for_training: bool) -
             f"{saved.place(min(new)).name}), so its scores would be random. Train one with RewardTrainer."
         )
     if opened.misshapen:
-        logger.warning(f"The head of {saved} has more than one output, so a new reward head replaces it.")
+        found = "more than one output" if attributes is None else "another number of outputs"
+        logger.warning(f"The head of {saved} has {found}, so a new reward head replaces it.")
     return model

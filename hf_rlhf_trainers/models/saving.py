@@ -22,6 +22,7 @@ from ..checkpoints.weights import absent_parameters, restore_weights
 from ..distributed.sharding import full_state_dict, without_weights
 from ..introspection import is_language_model, is_peft_model, text_config, token_tables, unwrap_head, unwrap_peft
 from ..wrapper import InnerModel
+from .attributes import Attributes
 from .normalization import Normalization
 from .peft.files import base_weights, restore_adapter, write_adapter, write_prompt_encoder
 from .peft.setup import changes_its_base
@@ -36,6 +37,7 @@ def describe(model: nn.Module, max_length: int | None) -> Metadata:
     # An adapter's own weights may be wider than the frozen base.
     weights = sorted(base.parameters(), key=lambda weight: weight.requires_grad or not weight.is_floating_point())
     normalization = Normalization.of(getattr(base, "config", None))
+    attributes = Attributes.of(getattr(base, "config", None)) if is_peft_model(model) else None
     return Metadata(
         max_length=max_length,
         dtype=str(weights[0].dtype).removeprefix("torch."),
@@ -43,6 +45,7 @@ def describe(model: nn.Module, max_length: int | None) -> Metadata:
         normalization=None if normalization == Normalization() else asdict(normalization),
         quantization=quantization_settings(base) if is_peft_model(model) else None,
         base_place=_place(hub_options(base)) if is_peft_model(model) else None,
+        attribute_weights=None if attributes is None else attributes.by_name(attributes.weights),
     )
 
 

@@ -1,7 +1,7 @@
-"""Reward modelling from preferences."""
+"""Reward modelling from preferences and ratings."""
 
-from collections.abc import Sized
-from dataclasses import replace
+from collections.abc import Mapping, Sized
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -17,27 +17,38 @@ from ..forward.router_loss import router_loss_coefficient, router_losses, traine
 from ..introspection import Model, forward_parameters
 from ..losses.preference import ABSENT, bradley_terry_loss
 from ..losses.terms import Loss
+from ..metrics.records import EvalRecord
+from ..models.attributes import Attributes
 from ..models.normalization import Normalization
 from ..models.options import Loading
 from .arguments import RewardArguments, loading_options, own_value
-from .components.data_kinds import RewardPipeline
-from .components.model_setup import ModelSource, RewardKind
+from .components.data_kinds import RatingsPipeline, RewardPipeline
+from .components.model_setup import ModelSource, RewardKind, attributes_of
+from .components.ratings import denominators, predicted_attributes, rating_records, summarize_ratings, with_ratings
 from .preference import PreferenceTrainer, recorded
 from .validation import check_ranges
 
 
+@dataclass
+class RewardOutputs(SequenceClassifierOutput):
+    """The rewards as `logits` [rows, 1], and from a head that predicts ratings its `attributes` [rows, attributes]."""
+
+    attributes: Tensor | None = None
+
+
 class RewardTrainer(PreferenceTrainer[SequenceClassifierOutput]):
-    """A `Trainer` that teaches a model to score better responses higher.
+    """A `Trainer` that teaches a model to score better responses higher, to predict their ratings, or both.
 
     It takes the stock arguments in the stock order. These differ:
 
     Args:
         model: An `AutoModelForSequenceClassification` with `num_labels=1`, a `PeftModel` of one, a `RewardModel`, a
             model with a value head, a name or a config; or a language model that has towers or no such class.
+            For ratings, only a name, a config or a classifier with an output for each attribute.
         args: `TrainingArguments` or `RewardArguments`.
         data_collator: Must return what `PairwiseDataCollator`, the default, returns.
-        train_dataset: Rows of `chosen` + `rejected` or of ranked `responses`, as text, messages or token ids. Any
-            dataset may also be a file's path or `hub_name:split`.
+        train_dataset: Rows of `chosen` + `rejected` or of ranked or rated `responses`, or single rated ones, as text,
+            messages or token ids. Any dataset may also be a file's path or `hub_name:split`.
         compute_loss_func: `f(outputs, labels, num_items_in_batch)`, to replace the Bradley-Terry loss.
             `outputs.logits` [rows, 1] has the batch's scores, `labels` [examples, K] its ranks, and
             `num_items_in_batch` is the number of comparisons in the whole optimizer step.
@@ -47,32 +58,40 @@ class RewardTrainer(PreferenceTrainer[SequenceClassifierOutput]):
 
     arguments_class = RewardArguments
     supported_options = ("compute_loss_func", "label smoothing", "ring attention", "parallelism_config")
-    pipeline_class = RewardPipeline
+    pipeline_class: type[RewardPipeline] = RatingsPipeline
     model_kind = RewardKind()
     needs_reference = False
     args: RewardArguments
+    data_pipeline: RewardPipeline
 
     def loss(self, batch: PreferenceBatch, outputs: SequenceClassifierOutput, /) -> Loss:
         args, scores = self.args, batch.pair(outputs["logits"][:, 0])
         centering = args.center_rewards_coefficient or 0.0
         return Loss(bradley_terry_loss(*scores, args.margin + batch.margin, args.label_smoothing_factor, centering))
 
+    def denominators(self, batch: PreferenceBatch, /) -> dict[str, Tensor]:
+        return denominators(batch)
+
     def readout(self) -> Readout[Tensor]:
         return score_readout(self.model, self.data_pipeline.tokenizer)
 
     def score(self, batch: PreferenceBatch) -> SequenceClassifierOutput:
-        """The raw scores as `logits` [rows, 1], from one forward pass."""
+        """The raw scores as `logits` [rows, 1], and any `attributes`, from one forward pass."""
         accepted = {"input_ids", "attention_mask", *forward_parameters(self.model)}
         tokens = TokenBatch(
             {name: value for name, value in batch.inputs.items() if name in accepted}, groups=batch.owners
         )
-        return SequenceClassifierOutput(logits=row_scores(self.runner, tokens)[:, None])
+        scores = row_scores(self.runner, tokens).view(len(tokens.input_ids), -1)
+        if (attributes := Attributes.of(self.model.config)) is None:
+            return RewardOutputs(logits=scores)
+        return RewardOutputs(logits=attributes.reward(scores)[:, None], attributes=scores)
 
     def forward_batch(self, batch: PreferenceBatch) -> tuple[Loss, SequenceClassifierOutput]:
-        """Also adds a mixture of experts' router loss, in training."""
+        """Also applies the rows' weights, and adds the ratings' loss and, in training, any router's."""
         coefficient = self._router_coefficient(self.model) if self.model.training else 0.0
         with router_losses(self.model, wanted=coefficient > 0) as passes:
             loss, outputs = super().forward_batch(batch)
+        loss = with_ratings(batch, loss, outputs.get("attributes"), own_value(self.args, "pairwise_loss_weight"))
         if not passes:
             return loss, outputs
         mean = trained_router_loss(passes).to(loss.values.device)
@@ -84,7 +103,17 @@ class RewardTrainer(PreferenceTrainer[SequenceClassifierOutput]):
 
     def response_records(self, batch: PreferenceBatch, outputs: SequenceClassifierOutput) -> dict[str, Tensor]:
         fields = super().response_records(batch, outputs)
+        if (attributes := Attributes.of(self.model.config)) is not None:
+            fields |= rating_records(attributes, batch, outputs["attributes"])
         return fields | {"raw": fields["scores"], "scores": Normalization.of(self.model.config)(fields["scores"])}
+
+    def summarize(self, records: list[EvalRecord]) -> dict[str, float | None]:
+        metrics, attributes = super().summarize(records), Attributes.of(self.model.config)
+        return metrics if attributes is None else {**metrics, **summarize_ratings(attributes, records)}
+
+    def prediction_row(self, record: EvalRecord) -> Mapping[str, object]:
+        row, attributes = super().prediction_row(record), Attributes.of(self.model.config)
+        return row if attributes is None else {**row, "attributes": predicted_attributes(attributes, record)}
 
     def train(self, *args: Any, **kwargs: Any) -> TrainOutput:
         """Train as the stock class does. With `normalize_reward`, then `measure_rewards`."""
@@ -116,6 +145,10 @@ class RewardTrainer(PreferenceTrainer[SequenceClassifierOutput]):
         return mean, std
 
     def prepare_model(self, source: ModelSource) -> Model:
+        if (attributes := self.data_pipeline.attributes(attributes_of(source, self.args))) is not None:
+            self.model_kind = RewardKind(attributes=attributes)
+            if self.compute_loss_func is not None:
+                raise ValueError("compute_loss_func replaces the built-in loss, so it cannot be used with ratings.")
         self._router_coefficient(model := super().prepare_model(source))
         if is_name(source) and not self.data_pipeline.has_training_set:
             # It is only evaluated, and must score as `RewardScorer` does.
@@ -128,11 +161,14 @@ class RewardTrainer(PreferenceTrainer[SequenceClassifierOutput]):
         args = self.args
         if not 0 <= (smoothing := args.label_smoothing_factor) < 0.5:
             raise ValueError(f"label_smoothing_factor must be at least 0 and below 0.5; got {smoothing}.")
-        check_ranges(args, not_negative=("center_rewards_coefficient", "router_aux_loss_coef"))
+        check_ranges(args, not_negative=("center_rewards_coefficient", "router_aux_loss_coef", "pairwise_loss_weight"))
         if args.neftune_noise_alpha:
             raise ValueError("neftune_noise_alpha is for SFTTrainer: noise would differ between the sides of a pair.")
         options = ("margin", "label_smoothing_factor", "center_rewards_coefficient")
         unused = ", ".join(name for name in options if getattr(args, name))
+        if unused and own_value(args, "pairwise_loss_weight") == 0:
+            raise ValueError(f"With pairwise_loss_weight=0, {unused} would have no effect.")
+        unused = unused or ("weight_column" if own_value(args, "weight_column") else "")
         if unused and self.compute_loss_func is not None:
             raise ValueError(f"compute_loss_func replaces the built-in loss, so {unused} would have no effect.")
 

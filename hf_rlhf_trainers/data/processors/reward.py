@@ -82,9 +82,16 @@ class TrainingRewardProcessor(RewardProcessor):
     """A `RewardProcessor` for rows that must hold a preference."""
 
     def encode(self, row: Row, draft: Draft | None) -> Encoded:
-        encoded = super().encode(row, draft)
+        return self.compared(super().encode(row, draft))
+
+    @staticmethod
+    def compared(encoded: Encoded) -> Encoded:
+        """Refuse a single response, and drop a row whose responses all tie."""
         if "input_ids" in encoded.row:
-            raise DataError("it has one response; training needs `chosen` + `rejected`, or `responses`")
+            raise DataError(
+                "it has one response; training needs `chosen` + `rejected`, or `responses`. A reward model can also "
+                "learn the ratings that `attributes` names"
+            )
         if len(set(encoded.row.get("scores", [0, 1]))) < 2:
             return encoded._replace(drop_reason="no response is better than another")
         return encoded

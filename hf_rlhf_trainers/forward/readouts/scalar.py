@@ -1,4 +1,4 @@
-"""What is read from a head with one output: a score for each row, or a value for each token."""
+"""What is read from a small head: scores for each row, or a value for each token."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -40,9 +40,7 @@ class _ScoreReadout(Readout[Tensor]):
             self.pad_keeper.see(at_last_token(input_ids, mask).tolist())
 
     def in_parts(self, batch: TokenBatch, parts: Sequence[Part], run: Callable[[TokenBatch, Self], Tensor]) -> Tensor:
-        results, width = [run(part.batch, self) for part in parts], valued_tokens(batch).shape[1]
-        results = [pad(each, (0, width - each.shape[1])) if each.dim() == 2 else each for each in results]
-        return in_order(results, [part.rows for part in parts])
+        return in_order([run(part.batch, self) for part in parts], [part.rows for part in parts])
 
     def sample(self, model: Model, batch: TokenBatch) -> TokenBatch:
         input_ids, mask = batch.input_ids, batch.inputs["attention_mask"]
@@ -63,7 +61,7 @@ class _ScoreReadout(Readout[Tensor]):
 
 
 class ClassifierScores(_ScoreReadout):
-    """Reads a stock sequence classifier's scores [rows], each at its row's last attended token."""
+    """Reads a stock sequence classifier's scores at each row's last attended token: [rows], or [rows, outputs]."""
 
     def head(self, model: Model) -> nn.Module | None:
         return getattr(unwrap_peft(model), "score", None)
@@ -73,13 +71,13 @@ class ClassifierScores(_ScoreReadout):
         last = at_last_token(packed.tokens.token_index, batch.attention_mask)
 
         def read(token_scores: Tensor, _output: object) -> dict[str, Tensor]:
-            return {"scores": packed.tokens.joined(token_scores.to(last.device))[0, last, 0].float()}
+            return {"scores": packed.tokens.joined(token_scores.to(last.device))[0, last].squeeze(1).float()}
 
         return packed.run(HeadPatch(head, head.forward, read))["scores"]
 
     def from_padded(self, call: ModelCall, batch: TokenBatch) -> Tensor:
         output = call.forward(**self._inputs(call, batch))
-        return (output["logits"] if isinstance(output, Mapping) else output[0])[:, 0].float()
+        return (output["logits"] if isinstance(output, Mapping) else output[0]).squeeze(1).float()
 
     def check_head(self, probe: Probe) -> None:
         head, mask, outputs = self.head(probe.call.model), probe.batch.attention_mask, []
@@ -87,8 +85,8 @@ class ClassifierScores(_ScoreReadout):
             return super().check_head(probe)
         with head.register_forward_hook(lambda _head, _inputs, output: outputs.append(output)):
             scores = self.from_padded(probe.call, probe.batch)
-        token_scores = outputs[0][..., 0].float().to(scores.device)
-        is_same = token_scores.shape == mask.shape and torch.equal(scores, at_last_token(token_scores, mask))
+        token_scores, first = outputs[0][..., 0].float().to(scores.device), scores.view(len(scores), -1)[:, 0]
+        is_same = token_scores.shape == mask.shape and torch.equal(first, at_last_token(token_scores, mask))
         probe.require(is_same, "its score is not its head's output at the last token")
         return None
 
@@ -107,6 +105,10 @@ class Values(_ScoreReadout):
 
     def head(self, model: Model) -> nn.Module | None:
         return getattr(model, "head", None)
+
+    def in_parts(self, batch: TokenBatch, parts: Sequence[Part], run: Callable[[TokenBatch, Self], Tensor]) -> Tensor:
+        results, width = [run(part.batch, self) for part in parts], valued_tokens(batch).shape[1]
+        return in_order([pad(each, (0, width - each.shape[1])) for each in results], [part.rows for part in parts])
 
     def sample(self, model: Model, batch: TokenBatch) -> TokenBatch:
         inputs = dict(super().sample(model, batch).inputs)
@@ -148,6 +150,9 @@ def score_readout(model: Model, tokenizer: PreTrainedTokenizerBase | None) -> Re
 
 
 def row_scores(runner: ModelRunner, batch: TokenBatch) -> Tensor:
-    """[rows] in fp32, from a runner with a `score_readout`. Padding may be on either side."""
+    """[rows] in fp32, or [rows, outputs] if there are several, from a runner with a `score_readout`.
+
+    Padding may be on either side.
+    """
     result = runner.forward(batch, runner.readout)
     return at_last_token(result, valued_tokens(batch)) if isinstance(runner.readout, Values) else result

@@ -14,14 +14,16 @@ from ...data.formats import is_raw
 from ...data.processors.base import RowProcessor
 from ...data.processors.preference import PreferenceProcessor, TrainingPreferenceProcessor
 from ...data.processors.prompt import PromptProcessor, collate_prompts
+from ...data.processors.ratings import RatingOptions, RatingsProcessor, attribute_names, check_columns, find_attributes
 from ...data.processors.reward import RewardProcessor, TrainingRewardProcessor
 from ...data.processors.sft import LABEL_MASKS, SOURCE_COLUMN, ILQLProcessor, SFTProcessor
-from ...data.rows import Rows
+from ...data.rows import Rows, RowSource
 from ...forward.hooks import overriding
 from ...introspection import Model, is_encoder_decoder, is_language_model
+from ...models.attributes import Attributes
 from ...trl.configs import is_from_trl, skips_preparation
 from ...trl.packing import arranged_branches, arranges_rows, cuts_rows
-from ..arguments import OnlineArguments, keywords
+from ..arguments import OnlineArguments, keywords, own_value
 from .pipeline import DataPipeline, Sources, Split
 
 
@@ -110,6 +112,10 @@ class RewardPipeline(DataPipeline):
     def processor(self, model: Model, split: Split, is_file: bool) -> RowProcessor:
         return (TrainingRewardProcessor if split == "train" else RewardProcessor)(self.tokenizer, self.limits(model))
 
+    def attributes(self, own: Attributes | None) -> Attributes | None:
+        """The outputs that a reward model is to have, given its `own`."""
+        return own
+
     def default_collator(self, model: Model) -> DataCollator:
         return PairwiseDataCollator(self.tokenizer)
 
@@ -119,6 +125,48 @@ class RewardPipeline(DataPipeline):
 
     def holds_text_alone(self, model: Model) -> bool:
         return self.uses_our_collator or self._rows_are_text(model)
+
+
+class RatingsPipeline(RewardPipeline):
+    """The same, with each row's weight, and its ratings on the model's attributes."""
+
+    _found: tuple[str, ...] = ()
+
+    def open_training_set(self, dataset: object) -> Sources:
+        if isinstance(source := super().open_training_set(dataset), RowSource) and self.uses_our_collator:
+            if self._asked or self._weight_column:
+                check_columns(source, self.options.columns, self._asked, self._weight_column)
+            self._found = () if self._asked else find_attributes(source, self.options.columns)
+        return source
+
+    def attributes(self, own: Attributes | None) -> Attributes | None:
+        """Those that the arguments name, or else a model's `own`, or else those of the training rows."""
+        names = self._asked or (self._found if own is None else ())
+        attributes = Attributes.choose(names, own_value(self.args, "attribute_weights"), own)
+        if attributes is None and own_value(self.args, "pairwise_loss_weight") not in (None, 1):
+            raise ValueError("pairwise_loss_weight is for training on ratings too, and there are no attributes.")
+        if (attributes or self._weight_column) and not self.uses_our_collator:
+            raise ValueError("Ratings and weights reach the loss only through the default collator. Leave yours out.")
+        if attributes is not None and attributes != own and self.has_training_set:
+            terms = (f"{weight:.3g} * {name}" for name, weight in attributes.by_name(attributes.weights).items())
+            self.say(f"The head learns ratings, and the reward is {' + '.join(terms)}. See attribute_weights.")
+        return attributes
+
+    def processor(self, model: Model, split: Split, is_file: bool) -> RowProcessor:
+        attributes = Attributes.of(model.config) or Attributes((), ())
+        if not (attributes.names or self._weight_column):
+            return super().processor(model, split, is_file)
+        learns_pairs = own_value(self.args, "pairwise_loss_weight") != 0
+        options = RatingOptions(attributes.names, attributes.weights, self._weight_column, learns_pairs)
+        return RatingsProcessor(self.tokenizer, self.limits(model), options, split == "train", split != "test")
+
+    @property
+    def _asked(self) -> tuple[str, ...]:
+        return attribute_names(own_value(self.args, "attributes"))
+
+    @property
+    def _weight_column(self) -> str | None:
+        return own_value(self.args, "weight_column") or None
 
 
 class PreferencePipeline(RewardPipeline):

@@ -21,13 +21,21 @@ from ...introspection import (
     unwrap_peft,
     vocabulary_size,
 )
+from ...models.attributes import Attributes
 from ...models.base import SavableWrapper
 from ...models.heads.base import ModelWithHead
 from ...models.heads.ilql import PolicyWithILQLHeads
 from ...models.heads.language import LanguageModelWithHead
 from ...models.heads.policy import PolicyWithValueHead
 from ...models.heads.reward_critic import RewardModel, ScoringModel
-from ...models.loading import build_reward_model, load_language_model, load_reward_model, load_tokenizer, with_heads
+from ...models.loading import (
+    build_reward_model,
+    load_language_model,
+    load_reward_model,
+    load_tokenizer,
+    no_classifier_error,
+    with_heads,
+)
 from ...models.options import AdapterConfig, Loading
 from ...models.peft.setup import add_adapter, check_checkpointing, check_head_is_saved
 from ...models.peft.targets import frozen_experts
@@ -110,32 +118,49 @@ class PolicyKind(ModelKind):
         return [] if (critic := critic_of(model)) is None else [*model.head.parameters(), *critic.weights_beside_head()]
 
 
+@dataclass(frozen=True)
 class RewardKind(ModelKind):
-    """A model that gives each row one score."""
+    """A model that gives each row one score, or else a prediction for each of the `attributes`."""
+
+    attributes: Attributes | None = None
+
+    @property
+    def outputs(self) -> int:
+        """How many its head has."""
+        return 1 if self.attributes is None else len(self.attributes.names)
 
     def load(self, name: str, **options: Any) -> Model:
-        return load_reward_model(name, for_training=True, **options)
+        return load_reward_model(name, for_training=True, attributes=self.attributes, **options)
 
     def build(self, config: PreTrainedConfig, dtype: torch.dtype) -> Model:
-        return build_reward_model(config, dtype=dtype)
+        return build_reward_model(config, self.outputs, dtype=dtype)
 
     def wrap(self, model: Model) -> Model:
         is_language = isinstance(model, PreTrainedModel) and model.can_generate()
         if is_language and (tower_names(model) or not has_classifier(model.config)):
             model = RewardModel.from_backbone(model)
         if isinstance(model, ModelWithHead):
+            if self.attributes is not None:
+                raise no_classifier_error(f"this {type(model).__name__}")
             model.check_gives_values()
             model.gives_rewards = True
             return model
         base = unwrap_peft(model)
         if text_config(model) is None or is_language_model(model) or base.base_model is base:
             problem = f"got {type(base).__name__}"
-        elif model.config.num_labels != 1:
+        elif model.config.num_labels != self.outputs:
             problem = f"this one has num_labels={model.config.num_labels}"
         else:
             if getattr(model, "peft_config", None):
                 check_head_is_saved(model)
+            if self.attributes is not None:
+                self.attributes.store(model.config)
             return model
+        if self.attributes is not None:
+            raise ValueError(
+                f"To learn {', '.join(self.attributes.names)}, RewardTrainer needs a name, a config or an "
+                f"AutoModelForSequenceClassification with num_labels={self.outputs}; {problem}."
+            )
         raise ValueError(
             "RewardTrainer needs an AutoModelForSequenceClassification with num_labels=1, a RewardModel or a model "
             f"with a value head; {problem}."
@@ -146,6 +171,13 @@ class RewardKind(ModelKind):
 
     def unused_weights(self, model: Model, has_custom_loss: bool) -> list[nn.Parameter]:
         return model.weights_beside_head() if isinstance(model, ModelWithHead) and not has_custom_loss else []
+
+
+def attributes_of(source: ModelSource, args: BaseArguments) -> Attributes | None:
+    """Those that a model has been trained on, without loading it."""
+    if isinstance(source, str | os.PathLike):
+        return Attributes.of_folder(Loading.parse(loading_options(args)).folder(source))
+    return Attributes.of(source if isinstance(source, PreTrainedConfig) else getattr(source, "config", None))
 
 
 def tokenizer_of(source: ModelSource | None, args: BaseArguments) -> PreTrainedTokenizerBase | None:
