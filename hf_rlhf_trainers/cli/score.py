@@ -2,34 +2,53 @@
 
 import argparse
 import os
+import shutil
 import sys
-from collections import Counter
+import tempfile
 from collections.abc import Sequence
 from contextlib import redirect_stdout
-from typing import Any, BinaryIO
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, BinaryIO
 
-from ..metrics.output_files import json_line
+from ..data.errors import DataError, printable
 from .usage import SOURCES, Parser, UsageError, read_sources, setting_up
+
+if TYPE_CHECKING:
+    from ..data.options import DataOptions
+    from ..data.rows import RowSource
+    from ..models.scorer import RewardScorer
+
+_STANDARD_INPUT = ("-", "/dev/stdin")
+_SPEED_OPTIONS = ("batch_size", "max_tokens_per_forward", "device", "trust_remote_code")  # A job may go on with others.
 
 
 def run(command: str, description: str, flags: Sequence[str]) -> int:
-    """Print a line for each row as soon as it is scored, and a summary to standard error."""
+    """Write a line for each row as soon as it is scored, and a summary to standard error."""
     parser = Parser(f"hf-rlhf {command}", description=description, argument_default=argparse.SUPPRESS)
     add = parser.add_argument
     add("--model", required=True, help="a reward model's folder or name, in our format or another library's")
     add(
         "--data",
-        required=True,
-        help="texts, conversations, pairs, ranked responses or a generated_predictions.jsonl",
+        help="texts, conversations, pairs, ranked responses or what predict wrote (default: -, for standard input)",
         **SOURCES,
     )
+    add(
+        "--keep",
+        choices=("best", "pair", "all"),
+        help="write rows to train on: the best response for sft, the best and the worst for dpo, or a ranking",
+    )
+    add("--keep_columns", nargs="*", metavar="NAME", help="copy these columns of the input, or without a name all")
+    add("--output", "--output_file", type=Path, help="write to this file; the same command then resumes a killed job")
     add_scorer_options(parser)
-    options, output = vars(parser.parse_args(flags)), sys.stdout.buffer
-    if int(os.environ.get("WORLD_SIZE", "1")) > 1:
-        raise UsageError("Every process would print every score. Start it without a launcher.")
+    options = vars(parser.parse_args(flags))
+    if "data" not in options and sys.stdin.isatty():
+        raise UsageError("Give --data, or pipe JSON Lines into the command.")
+    data, output = options.pop("data", ["-"]), options.pop("output", sys.stdout.buffer)
+    if _is_launched() and (not isinstance(output, Path) or data[0] in _STANDARD_INPUT):
+        raise UsageError("Several processes cannot share standard input or output. Give --data and --output as files.")
     with redirect_stdout(sys.stderr):  # Whatever a library prints is no JSON.
-        totals = _score(output, **options)
-    print(_summary(totals), file=sys.stderr)
+        _score(output, data, **options)
     return 0
 
 
@@ -49,56 +68,95 @@ def add_scorer_options(parser: Parser) -> None:
     add("--trust_remote_code", action="store_true", help="run the code in the model's repository")
 
 
-def _score(
-    out: BinaryIO,
-    model: str,
-    data: list[str],
-    columns: str | None = None,
-    data_encoding: str | None = None,
-    **options: Any,
-) -> Counter[str]:
-    import torch
-    from tqdm.auto import tqdm
-
+def open_rows(
+    data: list[str], columns: str | None = None, data_encoding: str | None = None
+) -> "tuple[RowSource, DataOptions]":
+    """The rows that `--data` names, and how to read them. `-` is standard input."""
     from ..data.columns import ColumnMapping
     from ..data.options import DataOptions
     from ..data.sources import open_source
+    from ..metrics.output_files import PREDICTIONS_NAME
+
+    options = DataOptions(ColumnMapping.parse(columns), data_encoding)
+    if len(data) == 1 and data[0] in _STANDARD_INPUT:
+        with tempfile.TemporaryDirectory() as folder:  # Rows are read more than once, from the cache.
+            with (path := Path(folder, "stdin.jsonl")).open("wb") as file:
+                shutil.copyfileobj(sys.stdin.buffer, file)
+            try:
+                source = replace(open_source(path, "data", options), name="Standard input")
+            except DataError as error:
+                raise DataError(str(error).replace(str(path), "Standard input")) from None
+    else:
+        # The folder that `predict` wrote also holds its metrics, which are no rows.
+        files = [file if os.path.isfile(file := f"{each}/{PREDICTIONS_NAME}") else each for each in data]  # noqa: PTH113
+        source = open_source(read_sources(files), "data", options)
+    for part in source.members:
+        if part.weight != 1:
+            raise ValueError("Scores line up with their rows, so --data takes no weight.")
+        (part.columns or options.columns).check(part, part.name)
+    return source, options
+
+
+def check_scorer(model: str, **options: Any) -> None:
+    """Raise if the device or the model cannot be used, as far as that shows before any weights load."""
+    import torch
+
     from ..models.options import Loading
-    from ..models.scorer import RewardScorer, score_rows
     from .preflight import check_model
 
+    try:
+        torch.empty(0, device=options.get("device"))
+    except (RuntimeError, AssertionError) as error:
+        raise ValueError(f"--device {options['device']} cannot be used: {error}") from error
+    if "base_model" not in options:  # Trainable parameters come without a config.
+        check_model(Loading.parse(options).folder(model))
+
+
+def load_scorer(model: str, **options: Any) -> "RewardScorer":
+    """The scorer that the flags describe."""
+    from ..models.scorer import RewardScorer
+
+    check_scorer(model, **options)
+    return RewardScorer.from_pretrained(model, **options)
+
+
+def _score(
+    output: Path | BinaryIO,
+    data: list[str],
+    model: str,
+    keep: str | None = None,
+    keep_columns: list[str] | None = None,
+    columns: str | None = None,
+    data_encoding: str | None = None,
+    **options: Any,
+) -> None:
+    import torch
+    from accelerate import PartialState
+
+    from ..models.scorer import RewardScorer
+    from .jobs import Job, model_stamp
+    from .score_lines import ScoreLines, summary
+
+    is_main = True
     with setting_up():
-        try:
-            torch.empty(0, device=options.get("device"))
-        except (RuntimeError, AssertionError) as error:
-            raise ValueError(f"--device {options['device']} cannot be used: {error}") from error
-        if "base_model" not in options:  # Trainable parameters come without a config.
-            check_model(Loading.parse(options).folder(model))
-        data_options = DataOptions(ColumnMapping.parse(columns), data_encoding)
-        source = open_source(read_sources(data), "data", data_options)
-        for part in source.members:
-            if part.weight != 1:
-                raise ValueError("Scores line up with their rows, so --data takes no weight.")
-            (part.columns or data_options.columns).check(part, part.name)
+        check_scorer(model, **options)
+        if _is_launched():
+            state = PartialState(cpu=options.get("device") == "cpu" or not torch.accelerator.is_available())
+            options["device"], is_main = state.device, state.is_main_process
+        source, data_options = open_rows(data, columns, data_encoding)
+        lines = ScoreLines(source, data_options, keep, keep_columns)
+        settings = {name: value for name, value in options.items() if name not in _SPEED_OPTIONS}
+        settings |= {"model": model_stamp(model), "keep": keep, "keep_columns": keep_columns}
+        job = Job(output, source, settings | {"columns": [columns, *(part.columns for part in source.members)]})
         scorer = RewardScorer.from_pretrained(model, **options)
-    totals: Counter[str] = Counter()
-    with tqdm(desc="Scoring", total=len(source.rows), unit=" rows", leave=False, disable=None) as bar:
-        for rows in score_rows(scorer, source, data_options):
-            lines = "".join(json_line(row, default=str) for row in rows)
-            with bar.external_write_mode():
-                out.write(lines.encode(errors="backslashreplace"))  # UTF-8, whatever the terminal's encoding.
-                out.flush()
-            bar.update(len(rows))
-            totals["rows"] += len(rows)
-            for row in rows:
-                if "score" in row:
-                    totals.update(texts=1, score=row["score"])
-                elif "chosen" in row:
-                    totals.update(pairs=1, wins=row["chosen"] > row["rejected"])
-    return totals
+    if job.done and is_main:
+        print(printable(f"{output} already has {job.done:,} of the {job.total:,} rows."))
+    notes = lines.write(job, scorer, quiet=not is_main)
+    if is_main:
+        print(summary(notes, keep))
+    if _is_launched():
+        state.destroy_process_group()
 
 
-def _summary(totals: Counter[str]) -> str:
-    mean = f" The mean score is {totals['score'] / totals['texts']:.4f}." if totals["texts"] else ""
-    wins = f" The chosen response wins {totals['wins'] / totals['pairs']:.1%} of the pairs." if totals["pairs"] else ""
-    return f"Scored {totals['rows']:,} rows.{mean}{wins}"
+def _is_launched() -> bool:
+    return int(os.environ.get("WORLD_SIZE", "1")) > 1

@@ -2,23 +2,22 @@
 
 import logging
 import math
-from collections.abc import Iterable, Iterator, Mapping
-from itertools import islice
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 import torch
 from transformers import PreTrainedTokenizerBase
 
 from ..data.batches import TokenBatch
+from ..data.chat.messages import Message
 from ..data.collators import PairwiseDataCollator
-from ..data.errors import DataError
-from ..data.options import DataOptions
 from ..data.preprocess import Preprocessor
-from ..data.processors.reward import RewardProcessor, ScoringProcessor, is_prediction
-from ..data.ranking import Ranking
+from ..data.processors.reward import RewardProcessor
+from ..data.ranking import Ranking, common_start
 from ..data.records import Content
 from ..data.rows import RowSource
+from ..data.selection import best_first
 from ..errors import ScoreError
 from ..forward.hooks import exclusively
 from ..forward.memory import advising_on_memory
@@ -28,7 +27,6 @@ from ..forward.readouts.scalar import row_scores, score_readout
 from ..forward.runner import ModelRunner
 from ..host import to_device
 from ..introspection import Model, context_length, row_limits
-from ..metrics.output_files import scores_row
 from .heads.base import ModelWithHead
 from .loading import load_reward_model, load_tokenizer
 from .normalization import Normalization
@@ -37,12 +35,20 @@ from .quantization import is_quantized, keep_4bit_layout
 
 logger = logging.getLogger(__name__)
 
-_BATCHES_AT_A_TIME = 4  # Enough for rows to find neighbours, and few enough for results to come soon.
+_SHORT_PREFIX = 32  # Fewer shared tokens are not worth a smaller batch.
 _MEMORY_REMEDIES = (
     "Set or lower max_tokens_per_forward, or lower batch_size. The scores stay the same.",
     "Load the model in bfloat16, or in 4 bits.",
     "Lower max_length, which cuts rows.",
 )
+
+
+class RankedResponse(TypedDict):
+    """A `response` as it was given, its `index` among those given, and its `score`."""
+
+    index: int
+    score: float
+    response: Content | Message
 
 
 class RewardScorer:
@@ -135,53 +141,67 @@ class RewardScorer:
         items = [] if isinstance(inputs, str) else list(inputs)
         if isinstance(inputs, str) or any(isinstance(item, Mapping) for item in items):
             raise TypeError("Pass a list of texts or of conversations. To score a single one, put it in a list.")
-        processor = RewardProcessor(self.tokenizer, row_limits(self.model, self.tokenizer, self.max_length))
         source = RowSource("The input", [{"text" if isinstance(item, str) else "messages": item} for item in items])
+        return self._score_source(source, self.batch_size)
+
+    def rank(
+        self,
+        prompt: Content,
+        responses: Iterable[Content | Message],
+        *,
+        tools: Sequence[Mapping[str, object]] | None = None,
+        chat_template_kwargs: Mapping[str, object] | None = None,
+    ) -> list[RankedResponse]:
+        """Return a dict of `index`, `score` and `response` for each response, best first. Ties keep their order.
+
+        On the fast path all responses are one batch, so that the prompt is computed once. `max_tokens_per_forward`
+        still divides it.
+
+        Args:
+            prompt: A text, or a conversation's messages.
+            responses: Texts, which follow a text directly or are the assistant's reply; or the reply's messages.
+            tools: The schemas that the chat template shows the model.
+            chat_template_kwargs: Further keywords for the chat template.
+        """
+        if isinstance(responses, str | Mapping):
+            raise TypeError("Pass a list of responses. To score a single one, put it in a list.")
+        items, shared = (
+            list(responses),
+            {"prompt": prompt, "tools": tools, "chat_template_kwargs": chat_template_kwargs},
+        )
+        source = RowSource("The responses", [{**shared, "responses": [item]} for item in items])
+        scores = self._score_source(source, len(items) if self.compute_path.fast else self.batch_size)
+        return [RankedResponse(index=at, score=scores[at], response=items[at]) for at in best_first(scores)]
+
+    def score_ids(self, ids: list[list[int]], batch_size: int | None = None) -> list[float]:
+        """Return one score for each list of token ids. They are not cut, and a score need not be finite."""
+        # Equal rows run once, so that they tie exactly. Neighbours share a prefix, or on the padded path a length.
+        rows = sorted(dict.fromkeys(map(tuple, ids)), key=None if self.compute_path.fast else len)
+        collate, scores = PairwiseDataCollator(self.tokenizer), [torch.empty(0)]
+        with exclusively(self.model), evaluating(self.model), advising_on_memory(lambda: _MEMORY_REMEDIES):
+            for chosen in _batches(rows, batch_size or self.batch_size):
+                batch = collate([{"input_ids": list(row)} for row in chosen])
+                inputs = {name: to_device(batch[name], self.model.device) for name in ("input_ids", "attention_mask")}
+                scores.append(row_scores(self._runner, TokenBatch(inputs)).cpu())
+        by_row = dict(zip(rows, self._normalization()(torch.cat(scores)).tolist(), strict=True))
+        return [by_row[tuple(row)] for row in ids]
+
+    def _score_source(self, source: RowSource, batch_size: int) -> list[float]:
+        """A score for each row, which has one response."""
+        processor = RewardProcessor(self.tokenizer, row_limits(self.model, self.tokenizer, self.max_length))
         with exclusively(self.model):  # A fast tokenizer is no safer than the model.
             rows = Preprocessor(processor, keep_every_row=True).apply(source)
-            scores = self.score_ids([row["input_ids"] for row in rows])
+            scores = self.score_ids([Ranking.from_row(row).sequences[0] for row in rows], batch_size)
         for index, score in enumerate(scores):
-            _check_finite([score], source, index)
+            check_finite([score], source, index)
         return scores
-
-    def score_ids(self, ids: list[list[int]]) -> list[float]:
-        """Return one score for each list of token ids. They are not cut, and a score need not be finite."""
-        # Neighbours share a prefix on the fast path, and a length on the padded one.
-        order = sorted(range(len(ids)), key=lambda row: ids[row] if self.compute_path.fast else [len(ids[row])])
-        collate, scores = PairwiseDataCollator(self.tokenizer), torch.empty(len(ids))
-        with exclusively(self.model), evaluating(self.model), advising_on_memory(lambda: _MEMORY_REMEDIES):
-            for start in range(0, len(order), self.batch_size):
-                chosen = order[start : start + self.batch_size]
-                batch = collate([{"input_ids": ids[row]} for row in chosen])
-                inputs = {name: to_device(batch[name], self.model.device) for name in ("input_ids", "attention_mask")}
-                scores[chosen] = row_scores(self._runner, TokenBatch(inputs)).cpu()
-        return self._normalization()(scores).tolist()
 
     def _normalization(self) -> Normalization:
         return Normalization.of(self.model.config, self.normalize_reward)
 
 
-def score_rows(scorer: RewardScorer, source: RowSource, options: DataOptions) -> Iterator[list[dict[str, Any]]]:
-    """Yield a result for each row of `source`, in order, a few batches at a time.
-
-    That is a `scores_row`, or for a row of a predictions file the row itself with a `score`.
-    """
-    processor = ScoringProcessor(scorer.tokenizer, row_limits(scorer.model, scorer.tokenizer, scorer.max_length))
-    encoded = Preprocessor(processor, options, keep_every_row=True).encode_rows(source)
-    rows = enumerate(zip(map(Ranking.from_row, encoded), source, strict=True))
-    for chunk in _chunks(rows, _BATCHES_AT_A_TIME * scorer.batch_size):
-        scores, results = iter(scorer.score_ids([ids for _, (ranking, _) in chunk for ids in ranking.sequences])), []
-        try:
-            for index, (ranking, row) in chunk:
-                _check_finite(own := list(islice(scores, len(ranking.ranks))), source, index)
-                results.append((row if is_prediction(row) else {}) | scores_row(own, ranking.ranks))
-        except ScoreError:
-            yield results  # As for a bad row, the output ends just where this one is.
-            raise
-        yield results
-
-
-def _check_finite(scores: list[float], source: RowSource, index: int) -> None:
+def check_finite(scores: Iterable[float], source: RowSource, index: int) -> None:
+    """Raise a `ScoreError` that names the row, unless all its scores are finite."""
     if not all(map(math.isfinite, scores)):
         raise ScoreError(
             f"{source.place(index)}: the model's score is not finite. Its weights have diverged, or overflow in this "
@@ -189,16 +209,13 @@ def _check_finite(scores: list[float], source: RowSource, index: int) -> None:
         )
 
 
-def _chunks(rows: Iterable[Any], size: int) -> Iterator[list[Any]]:
-    """Lists of up to `size` rows. Those before a bad row still come, so the output ends just where that row is."""
-    chunk = []
-    try:
-        for row in rows:
-            chunk.append(row)
-            if len(chunk) == size:
-                yield chunk
-                chunk = []
-    except DataError:
-        yield chunk
-        raise
-    yield chunk
+def _batches(rows: list[tuple[int, ...]], size: int) -> Iterator[list[tuple[int, ...]]]:
+    """Up to `size` neighbours at a time. A batch may be as little as half full if that keeps a prompt in one piece."""
+    start = 0
+    while len(rows) - start > size:
+        ends = range(start + size, start + size // 2, -1)
+        end = min(ends, key=lambda end: common_start(rows[end - 1], rows[end]) // _SHORT_PREFIX)
+        yield rows[start:end]
+        start = end
+    if rows:
+        yield rows[start:]

@@ -1,0 +1,177 @@
+"""What `hf-rlhf score` writes for each row, and what it says of them all."""
+
+from collections import deque
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass, replace
+from itertools import count, dropwhile, islice, repeat
+from pathlib import Path
+from statistics import fmean
+from typing import NamedTuple, TypedDict
+
+from ..data.columns import KNOWN_COLUMNS
+from ..data.errors import DataError, short
+from ..data.fields import Row, plain_name
+from ..data.options import DataOptions
+from ..data.predictions import has_responses, read_prediction
+from ..data.preprocess import Preprocessor
+from ..data.processors.base import Limits
+from ..data.processors.reward import ScoringProcessor, is_prediction
+from ..data.ranking import Ranking
+from ..data.records import Record
+from ..data.rows import RowSource
+from ..data.selection import best_first, training_row
+from ..introspection import row_limits
+from ..metrics.best_of_n import best_of_n
+from ..metrics.output_files import scores_row
+from ..models.scorer import RewardScorer, check_finite
+from .jobs import Job, Result
+from .usage import UsageError, nearest
+
+_BATCHES_AT_A_TIME = 4  # Enough for rows to find neighbours, and few enough for results to come soon.
+_RESERVED = {*KNOWN_COLUMNS, "functions", "predict"}  # A trainer, or this command, would read a column of such a name.
+
+
+class Note(TypedDict):
+    """What the summary needs of a row: its scores, its kind, and whether the length limit cut its best sample."""
+
+    scores: list[float]
+    is_pair: bool
+    is_cut: bool
+
+
+class _Input(NamedTuple):
+    number: int
+    ranking: Ranking
+    row: Row
+    record: Record | None
+
+
+@dataclass(frozen=True)
+class ScoreLines:
+    """The output for the rows of `source`. Making it checks the two flags against the rows.
+
+    Attributes:
+        keep: `best`, `pair` or `all` for rows to train on, or None for scores.
+        keep_columns: The input's columns to copy. An empty list is all of them.
+    """
+
+    source: RowSource
+    options: DataOptions
+    keep: str | None
+    keep_columns: list[str] | None
+
+    def __post_init__(self) -> None:
+        if self.keep_columns:
+            found = dict.fromkeys(name for row in self.source if isinstance(row, Mapping) for name in row)
+            for name in self.keep_columns:
+                if name not in found:
+                    advice = nearest(name, found) or f" It has {short(list(found))}."
+                    raise UsageError(f"{self.source.name} has no column {name!r} to keep.{advice}")
+        if self.keep in ("pair", "all") and all(len(record.responses) == 1 for record in self._records()):
+            raise UsageError(
+                f"--keep {self.keep} needs several responses to a prompt, and each row of {self.source.name} has one. "
+                "Sample them with hf-rlhf predict --num_return_sequences."
+            )
+
+    def write(self, job: Job, scorer: RewardScorer, quiet: bool) -> list[Note]:
+        """Score the rows that `job` has left. It returns every row's note."""
+        processor = ScoringProcessor(scorer.tokenizer, row_limits(scorer.model, scorer.tokenizer, scorer.max_length))
+        preprocessor = Preprocessor(processor, self.options, keep_every_row=True, quiet=quiet)
+        if isinstance(job.output, Path):  # A job cannot go on with mended data, so a bad row has to show now.
+            deque(preprocessor.encode_rows(self.source), maxlen=0)
+            deque(self._records() if self.keep else (), maxlen=0)
+            preprocessor = replace(preprocessor, quiet=True)
+        rankings = map(Ranking.from_row, preprocessor.encode_rows(self.source))
+        rows = map(_Input, count(), rankings, self.source, self._records() if self.keep else repeat(None))
+
+        def work(indices: range) -> Iterator[Result]:
+            chunk = []
+            try:
+                for each in islice(dropwhile(lambda each: each.number < indices.start, rows), len(indices)):
+                    chunk.append(each)
+            except DataError:
+                yield from self._results(scorer, chunk)  # So that the output ends just where the bad row is.
+                raise
+            yield from self._results(scorer, chunk)
+
+        notes = job.run(work, _BATCHES_AT_A_TIME * scorer.batch_size, "Scoring")
+        if not preprocessor.quiet:
+            deque(rows, maxlen=0)  # It reports what was cut once it ends.
+        return notes
+
+    def _results(self, scorer: RewardScorer, chunk: list[_Input]) -> Iterator[Result]:
+        all_scores = iter(scorer.score_ids([ids for each in chunk for ids in each.ranking.sequences]))
+        for index, ranking, row, record in chunk:
+            check_finite(scores := list(islice(all_scores, len(ranking.ranks))), self.source, index)
+            stopped = row.get("stopped") if has_responses(row) else None
+            is_cut = isinstance(stopped, list) and stopped[best_first(scores)[0] :][:1] == [False]
+            note = Note(scores=scores, is_pair=ranking.ranks == [0, 1] and not is_prediction(row), is_cut=is_cut)
+            if self.keep is None or record is None:
+                yield Result([self._scores_line(row, scores, ranking.ranks)], note)
+            else:
+                yield Result(self._training_lines(row, record, scores, self.keep), note)
+
+    def _scores_line(self, row: Row, scores: list[float], ranks: list[int]) -> Row:
+        line: Row = scores_row(scores, ranks)
+        if is_prediction(row):  # `predict` is the first sample.
+            line = {"score": scores[0], **({"scores": scores} if len(scores) > 1 else {})}
+        elif self.keep_columns is None:
+            return line
+        elif "chosen" in line:  # Those names are the texts'.
+            line = {f"score_{side}": score for side, score in line.items()}
+        return _joined({name: row[name] for name in self.keep_columns or row if name in row}, line)
+
+    def _training_lines(self, row: Row, record: Record, scores: list[float], keep: str) -> list[Row]:
+        if (line := training_row(record, scores, keep)) is None:
+            return []
+        others = read_prediction(row).other_columns if has_responses(row) else record.other_columns
+        names = self.keep_columns or [name for name in others if plain_name(name) not in _RESERVED]
+        return [_joined({name: row[name] for name in names if name in row}, line, _RESERVED)]
+
+    def _records(self) -> Iterator[Record]:
+        read = ScoringProcessor(None, Limits()).read
+        for part in self.source.members:
+            for index, row in enumerate(part):
+                try:
+                    if isinstance(row, DataError):
+                        raise row
+                    record = read((part.columns or self.options.columns)(row))
+                except DataError as error:
+                    raise DataError(f"{part.place(index)}: {error}.") from None
+                yield record
+
+
+def summary(notes: list[Note], keep: str | None) -> str:
+    """The best score by the number of responses if rows have several, and a last line with the totals."""
+    pairs = [note["scores"] for note in notes if note["is_pair"]]
+    others = [note["scores"] for note in notes if not note["is_pair"]]
+    lines, curve = [], best_of_n(others)
+    if curve:
+        shown = [n for n in curve if n.bit_count() == 1 or n == len(curve)]
+        lines += ["    N  Expected best score", *(f"{n:5}  {curve[n]:19.4f}" for n in shown)]
+    tied = sum(min(note["scores"]) == max(note["scores"]) for note in notes)
+    if keep == "pair" and tied:
+        lines.append(f"Left out {tied:,} of {len(notes):,} rows, in which no response scores higher than another.")
+    if keep and (cut := sum(note["is_cut"] for note in notes)):
+        lines.append(f"In {cut:,} of {len(notes):,} rows the best response was cut off by the length limit.")
+    totals = f"Scored {len(notes):,} rows."
+    if others:
+        totals += f" The mean score is {fmean(map(fmean, others)):.4f}."
+    if pairs:
+        totals += (
+            f" The chosen response wins {fmean(chosen > rejected for chosen, rejected in pairs):.1%} of the pairs."
+        )
+    return "\n".join([*lines, totals])
+
+
+def _joined(columns: Row, line: Row, reserved: Collection[str] = ()) -> Row:
+    """The input's `columns`, and then `line`. A column whose name is taken or `reserved` becomes `input_<name>`."""
+    kept = {}
+    for name, value in columns.items():
+        if name in line and line[name] == value:
+            continue
+        if name in line or plain_name(name) in reserved:
+            while name in columns:
+                name = f"input_{name}"
+        kept[name] = value
+    return {**kept, **line}
