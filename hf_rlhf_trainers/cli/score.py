@@ -60,6 +60,7 @@ def add_scorer_options(parser: Parser) -> None:
     add("--max_length", type=int, help="longer rows lose their start (default: as in training)")
     add("--batch_size", type=int, help="the texts in one forward pass (default: 16)")
     add("--max_tokens_per_forward", type=int, help="a batch with more tokens runs in several passes")
+    add("--attribute_weights", help="for a model of ratings, as in helpfulness=1,verbosity=-0.2 (default: as saved)")
     add("--device", help="such as cpu or cuda:1 (default: the GPU, if there is one)")
     add("--dtype", choices=("float32", "bfloat16", "float16"), help="default: what the model was trained in")
     add("--load_in_4bit", action="store_true", help="quantise the weights to NF4 (default: as in training)")

@@ -100,26 +100,29 @@ class ScoreLines:
         return notes
 
     def _results(self, scorer: RewardScorer, chunk: list[_Input]) -> Iterator[Result]:
-        all_scores = iter(scorer.score_ids([ids for each in chunk for ids in each.ranking.sequences]))
+        rated = scorer.rate_ids([ids for each in chunk for ids in each.ranking.sequences])
+        all_scores, all_ratings = iter(rated[0]), iter(rated[1])
         for index, ranking, row, record in chunk:
             check_finite(scores := list(islice(all_scores, len(ranking.ranks))), self.source, index)
+            ratings = list(islice(all_ratings, len(scores)))
             stopped = row.get("stopped") if has_responses(row) else None
             is_cut = isinstance(stopped, list) and stopped[best_first(scores)[0] :][:1] == [False]
             note = Note(scores=scores, is_pair=ranking.ranks == [0, 1] and not is_prediction(row), is_cut=is_cut)
             if self.keep is None or record is None:
-                yield Result([self._scores_line(row, scores, ranking.ranks)], note)
+                yield Result([self._scores_line(row, scores, ratings, ranking.ranks)], note)
             else:
                 yield Result(self._training_lines(row, record, scores, self.keep), note)
 
-    def _scores_line(self, row: Row, scores: list[float], ranks: list[int]) -> Row:
+    def _scores_line(self, row: Row, scores: list[float], ratings: list[dict[str, float]], ranks: list[int]) -> Row:
         line: Row = scores_row(scores, ranks)
+        attributes = {"attributes": ratings if ratings[1:] else ratings[0]} if ratings[0] else {}
         if is_prediction(row):  # `predict` is the first sample.
             line = {"score": scores[0], **({"scores": scores} if len(scores) > 1 else {})}
         elif self.keep_columns is None:
-            return line
+            return {**line, **attributes}
         elif "chosen" in line:  # Those names are the texts'.
             line = {f"score_{side}": score for side, score in line.items()}
-        return _joined({name: row[name] for name in self.keep_columns or row if name in row}, line)
+        return _joined({name: row[name] for name in self.keep_columns or row if name in row}, {**line, **attributes})
 
     def _training_lines(self, row: Row, record: Record, scores: list[float], keep: str) -> list[Row]:
         if (line := training_row(record, scores, keep)) is None:

@@ -4,7 +4,7 @@ import logging
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any, Literal, TypedDict, overload
 
 import torch
 from transformers import PreTrainedTokenizerBase
@@ -27,6 +27,7 @@ from ..forward.readouts.scalar import row_scores, score_readout
 from ..forward.runner import ModelRunner
 from ..host import to_device
 from ..introspection import Model, context_length, row_limits
+from .attributes import Attributes, Weights
 from .heads.base import ModelWithHead
 from .loading import load_reward_model, load_tokenizer
 from .normalization import Normalization
@@ -35,6 +36,7 @@ from .quantization import is_quantized, keep_4bit_layout
 
 logger = logging.getLogger(__name__)
 
+_Rated = tuple[list[float], list[dict[str, float]]]
 _SHORT_PREFIX = 32  # Fewer shared tokens are not worth a smaller batch.
 _MEMORY_REMEDIES = (
     "Set or lower max_tokens_per_forward, or lower batch_size. The scores stay the same.",
@@ -58,12 +60,14 @@ class RewardScorer:
 
     Args:
         model: A sequence classifier with one output, a `PeftModel` of one, a `RewardModel` or a value-head model.
+            A classifier that has learnt ratings has an output for each attribute, and scores their weighted sum.
         tokenizer: Its tokenizer.
         max_length: Longer inputs lose their start. By default the model's context.
         batch_size: The number of inputs in one forward pass.
         max_tokens_per_forward: A batch that has more tokens runs in several passes.
         fast_path: Compute each distinct token once, where that is exact.
         normalize_reward: Whether to apply the mean and deviation in the model's config. By default as that says.
+        attribute_weights: Other weights for that sum than the saved ones, by name or one for each attribute.
     """
 
     def __init__(
@@ -76,10 +80,14 @@ class RewardScorer:
         fast_path: bool = True,
         normalize_reward: bool | None = None,
         max_tokens_per_forward: int | None = None,
+        attribute_weights: Weights | None = None,
     ) -> None:
+        self._attributes = Attributes.choose((), attribute_weights, saved := Attributes.of(model.config))
+        if self._attributes != saved and Normalization.of(model.config, normalize_reward).normalize_reward:
+            raise ValueError("Other attribute_weights than those it was measured with need normalize_reward=False.")
         if isinstance(model, ModelWithHead):
             model.check_gives_values()
-        elif model.config.num_labels != 1:
+        elif model.config.num_labels != 1 and saved is None:
             raise ValueError(f"A reward model has one output, and this one has {model.config.num_labels}.")
         if batch_size < 1 or (max_length is not None and max_length < 2):
             raise ValueError(f"batch_size must be 1 or more and max_length 2 or more; got {batch_size}, {max_length}.")
@@ -109,6 +117,7 @@ class RewardScorer:
         fast_path: bool = True,
         normalize_reward: bool | None = None,
         max_tokens_per_forward: int | None = None,
+        attribute_weights: Weights | None = None,
         **model_options: Any,
     ) -> "RewardScorer":
         """Load a full model or an adapter, in our format or another library's. One without a trained head is an error.
@@ -117,7 +126,7 @@ class RewardScorer:
             name: A saved folder or a Hub name.
             base_model: For an adapter, where its base is, if not where it was during training.
             device: By default the GPU, if there is one.
-            max_length: By default what the model was trained with. This and the next four are the constructor's.
+            max_length: By default what the model was trained with. This and the next five are the constructor's.
             **model_options: Passed to `from_pretrained` of the model. `dtype` and quantisation default to those that
                 it was trained with.
         """
@@ -133,16 +142,33 @@ class RewardScorer:
             raise ValueError(f"{name} holds no tokenizer. Save one there, or call RewardScorer(model, tokenizer).")
         max_length = metadata.max_length if max_length is None else max_length
         settings: dict[str, Any] = {"batch_size": batch_size, "fast_path": fast_path}
-        settings["max_tokens_per_forward"] = max_tokens_per_forward
+        settings |= {"max_tokens_per_forward": max_tokens_per_forward, "attribute_weights": attribute_weights}
         return cls(model, tokenizer, max_length=max_length, normalize_reward=normalize_reward, **settings)
 
-    def __call__(self, inputs: Iterable[Content]) -> list[float]:
-        """Return one score for each whole text, or for each conversation as a list of `role` and `content` dicts."""
+    @property
+    def attribute_weights(self) -> dict[str, float]:
+        """The attributes that the model predicts, if any, each with its weight in the score."""
+        return {} if self._attributes is None else self._attributes.by_name(self._attributes.weights)
+
+    @overload
+    def __call__(self, inputs: Iterable[Content], *, return_attributes: Literal[False] = False) -> list[float]: ...
+
+    @overload
+    def __call__(self, inputs: Iterable[Content], *, return_attributes: Literal[True]) -> list[dict[str, float]]: ...
+
+    def __call__(self, inputs: Iterable[Content], *, return_attributes: bool = False) -> Sequence[object]:
+        """Return one score for each whole text, or for each conversation as a list of `role` and `content` dicts.
+
+        With `return_attributes`, each gets a dict of its predicted ratings instead.
+        """
+        if return_attributes and self._attributes is None:
+            raise ValueError("This model gives one score, and has no attributes. Train one on ratings.")
         items = [] if isinstance(inputs, str) else list(inputs)
         if isinstance(inputs, str) or any(isinstance(item, Mapping) for item in items):
             raise TypeError("Pass a list of texts or of conversations. To score a single one, put it in a list.")
         source = RowSource("The input", [{"text" if isinstance(item, str) else "messages": item} for item in items])
-        return self._score_source(source, self.batch_size)
+        scores, attributes = self._score_source(source, self.batch_size)
+        return attributes if return_attributes else scores
 
     def rank(
         self,
@@ -170,31 +196,39 @@ class RewardScorer:
             {"prompt": prompt, "tools": tools, "chat_template_kwargs": chat_template_kwargs},
         )
         source = RowSource("The responses", [{**shared, "responses": [item]} for item in items])
-        scores = self._score_source(source, len(items) if self.compute_path.fast else self.batch_size)
+        scores, _ = self._score_source(source, len(items) if self.compute_path.fast else self.batch_size)
         return [RankedResponse(index=at, score=scores[at], response=items[at]) for at in best_first(scores)]
 
     def score_ids(self, ids: list[list[int]], batch_size: int | None = None) -> list[float]:
         """Return one score for each list of token ids. They are not cut, and a score need not be finite."""
+        return self.rate_ids(ids, batch_size)[0]
+
+    def rate_ids(self, ids: list[list[int]], batch_size: int | None = None) -> _Rated:
+        """What `score_ids` returns, and from the same passes each row's attributes, which may be none."""
         # Equal rows run once, so that they tie exactly. Neighbours share a prefix, or on the padded path a length.
         rows = sorted(dict.fromkeys(map(tuple, ids)), key=None if self.compute_path.fast else len)
-        collate, scores = PairwiseDataCollator(self.tokenizer), [torch.empty(0)]
+        collate, outputs = PairwiseDataCollator(self.tokenizer), [torch.empty(0)]
         with exclusively(self.model), evaluating(self.model), advising_on_memory(lambda: _MEMORY_REMEDIES):
             for chosen in _batches(rows, batch_size or self.batch_size):
                 batch = collate([{"input_ids": list(row)} for row in chosen])
                 inputs = {name: to_device(batch[name], self.model.device) for name in ("input_ids", "attention_mask")}
-                scores.append(row_scores(self._runner, TokenBatch(inputs)).cpu())
-        by_row = dict(zip(rows, self._normalization()(torch.cat(scores)).tolist(), strict=True))
-        return [by_row[tuple(row)] for row in ids]
+                outputs.append(row_scores(self._runner, TokenBatch(inputs)).cpu())
+        places = {row: place for place, row in enumerate(rows)}
+        found = torch.cat(outputs)[[places[tuple(row)] for row in ids]]
+        if self._attributes is None or not ids:
+            return self._normalization()(found).tolist(), [{} for _ in ids]
+        ratings = list(map(self._attributes.by_name, found.view(len(ids), -1).tolist()))
+        return self._normalization()(self._attributes.reward(found)).tolist(), ratings
 
-    def _score_source(self, source: RowSource, batch_size: int) -> list[float]:
-        """A score for each row, which has one response."""
+    def _score_source(self, source: RowSource, batch_size: int) -> _Rated:
+        """A score and any attributes for each row, which has one response."""
         processor = RewardProcessor(self.tokenizer, row_limits(self.model, self.tokenizer, self.max_length))
         with exclusively(self.model):  # A fast tokenizer is no safer than the model.
             rows = Preprocessor(processor, keep_every_row=True).apply(source)
-            scores = self.score_ids([Ranking.from_row(row).sequences[0] for row in rows], batch_size)
+            scores, attributes = self.rate_ids([Ranking.from_row(row).sequences[0] for row in rows], batch_size)
         for index, score in enumerate(scores):
             check_finite([score], source, index)
-        return scores
+        return scores, attributes
 
     def _normalization(self) -> Normalization:
         return Normalization.of(self.model.config, self.normalize_reward)

@@ -17,7 +17,12 @@ from ...data.processors.prompt import PromptProcessor, collate_prompts
 from ...data.processors.ratings import RatingOptions, RatingsProcessor, attribute_names, check_columns, find_attributes
 from ...data.processors.reward import RewardProcessor, TrainingRewardProcessor
 from ...data.processors.sft import LABEL_MASKS, SOURCE_COLUMN, ILQLProcessor, SFTProcessor
+<<<<<<< ours
 from ...data.rows import Rows, RowSource
+=======
+from ...data.rows import Rows
+from ...data.turns import split_turns
+>>>>>>> theirs
 from ...forward.hooks import overriding
 from ...introspection import Model, is_encoder_decoder, is_language_model
 from ...models.attributes import Attributes
@@ -42,9 +47,13 @@ class SFTPipeline(DataPipeline):
             training=split == "train",
             cut_tokenized=self.checks_token_ids(is_file),
             train_on=self.options.train_on,
+            every_turn=self._splits_turns(split),
         )
 
     def arrange(self, encoded: Rows, split: Split) -> Rows:
+        if self._splits_turns(split):
+            with self.main_process_first():
+                return split_turns(encoded)
         if not arranges_rows(self.args):
             return encoded
         with self.main_process_first():
@@ -89,6 +98,9 @@ class SFTPipeline(DataPipeline):
 
     def kept_columns(self) -> tuple[str, ...]:
         return (SOURCE_COLUMN, BRANCH_LENGTHS, *(LABEL_MASKS if self.uses_our_collator else ()), *self.loss_columns)
+
+    def _splits_turns(self, split: Split) -> bool:
+        return split != "train" and self.options.predict_turns == "all"
 
     @property
     def _generates(self) -> bool:
