@@ -17,12 +17,8 @@ from ...data.processors.prompt import PromptProcessor, collate_prompts
 from ...data.processors.ratings import RatingOptions, RatingsProcessor, attribute_names, check_columns, find_attributes
 from ...data.processors.reward import RewardProcessor, TrainingRewardProcessor
 from ...data.processors.sft import LABEL_MASKS, SOURCE_COLUMN, ILQLProcessor, SFTProcessor
-<<<<<<< ours
 from ...data.rows import Rows, RowSource
-=======
-from ...data.rows import Rows
 from ...data.turns import split_turns
->>>>>>> theirs
 from ...forward.hooks import overriding
 from ...introspection import Model, is_encoder_decoder, is_language_model
 from ...models.attributes import Attributes
