@@ -2,7 +2,7 @@
 
 import logging
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Sized
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -18,6 +18,7 @@ from .caching import cache_folder, fingerprint
 from .chat.rendering import ensure_template
 from .errors import DataError, printable
 from .fields import Row, is_blank, read_fp32
+from .groups import GROUP_COLUMN, group_of
 from .io.reading import FileData, FileRows
 from .options import DataOptions
 from .processors.base import Encoded, RowProcessor, joined_warnings
@@ -98,6 +99,7 @@ class Preprocessor:
         keep_every_row: Neither drop nor skip a row, so that predictions line up with inputs.
         quiet: Leave the report to another process.
         number_columns: Columns that the loss reads, kept as numbers unless the processor makes one of that name.
+        group_by: A column whose value is kept as the name of the row's group.
     """
 
     processor: RowProcessor
@@ -105,6 +107,7 @@ class Preprocessor:
     keep_every_row: bool = False
     quiet: bool = False
     number_columns: tuple[str, ...] = ()
+    group_by: str | None = None
 
     def apply(self, source: RowSource, num_proc: int | None = None, shared: bool = False) -> _Prepared:
         """Return the encoded dataset: lazily for a stream, and otherwise after checking every row.
@@ -183,6 +186,8 @@ class Preprocessor:
             encoded = self._processed(renamed, draft)
         except DataError as error:
             return Encoded({}, error=str(error))
+        if self.group_by is not None and isinstance(row, Mapping):
+            encoded = encoded._replace(row={**encoded.row, GROUP_COLUMN: group_of(row, self.group_by)})
         if absent := self.options.columns.absent(row):
             lacking = f"have no column {absent!r}, which `columns` names"
             encoded = encoded._replace(warning=joined_warnings([encoded.warning, lacking]))
@@ -222,10 +227,11 @@ class Preprocessor:
         passed_through = table.features if "input_ids" in table.column_names else {}
         numbers = dict.fromkeys(self.number_columns, datasets.Value("float64"))
         features = {**passed_through, **numbers, **self.processor.features()}
+        features |= {} if self.group_by is None else {GROUP_COLUMN: datasets.Value("string")}
         arguments = {"restore": restore, "columns": list(features)}
         features |= _STATS_COLUMNS
         settings = vars(self.processor) | {"tokenizer": None, "records": None, "class": type(self.processor)}
-        options = (replace(self.options, seed=0), self.keep_every_row, self.number_columns)
+        options = (replace(self.options, seed=0), self.keep_every_row, self.number_columns, self.group_by)
         key = fingerprint(self.processor.tokenizer, table._fingerprint, arguments, settings, options)
         is_in_memory = shared and key is not None and not table.cache_files
         with _naming_rows(source):

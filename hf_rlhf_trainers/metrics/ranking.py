@@ -1,11 +1,14 @@
 """How well scores rank responses."""
 
 import math
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
+from ..data.errors import printable
+from ..data.groups import NO_GROUP
 from ..host import on_host, select
 from ..losses.preference import ABSENT, comparisons
 
@@ -47,6 +50,16 @@ class RankingTally:
             "rejected_reward": rejected / pairs,
             **rewards,
         }
+
+
+def accuracy_by_group(scores: Tensor, ranks: Tensor, groups: Sequence[str]) -> dict[str, float]:
+    """`accuracy/<group>` for each group that has a comparison, from [examples, K] each. Empty if no row has a group."""
+    if set(groups) == {NO_GROUP}:
+        return {}
+    pairs, wins = comparisons(ranks), defaultdict(list)
+    for example, is_win in zip(pairs.example.tolist(), torch.gt(*pairs.sides(scores)).tolist(), strict=True):
+        wins[groups[example]].append(is_win)
+    return {f"accuracy/{printable(name)}": sum(wins[name]) / len(wins[name]) for name in sorted(wins)}
 
 
 def _merge(first: Tensor, second: Tensor) -> Tensor:

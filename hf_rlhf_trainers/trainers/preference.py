@@ -9,6 +9,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from ..data.batches import TOKEN_INPUTS, PreferenceBatch, TokenBatch, by_example, split_columns
 from ..data.branches import BRANCH_COUNTS
+from ..data.groups import GROUP_COLUMN, NO_GROUP
 from ..data.ranking import CUT_COLUMN
 from ..forward.readouts.language import LogProbs
 from ..host import via_host
@@ -16,9 +17,9 @@ from ..introspection import is_encoder_decoder
 from ..losses.preference import ABSENT
 from ..losses.terms import Loss
 from ..metrics.output_files import scores_row
-from ..metrics.ranking import RankingTally
+from ..metrics.ranking import RankingTally, accuracy_by_group
 from ..metrics.records import EvalRecord
-from .base import BaseTrainer, Inputs
+from .base import BaseTrainer, Inputs, StepResult
 from .components.data_kinds import PreferencePipeline
 from .components.model_setup import ModelKind, PolicyKind
 from .components.pipeline import DataPipeline
@@ -126,6 +127,7 @@ class PreferenceTrainer(BaseTrainer[PreferenceBatch, Scores]):
 
     def read_batch(self, inputs: Mapping[str, Any]) -> PreferenceBatch:
         inputs, columns = split_columns(inputs, self.loss_columns)
+        inputs.pop(GROUP_COLUMN, None)
         return PreferenceBatch(inputs, is_encoder_decoder(self.model), columns)
 
     def forward_batch(self, batch: PreferenceBatch) -> tuple[Loss, Scores]:
@@ -151,6 +153,13 @@ class PreferenceTrainer(BaseTrainer[PreferenceBatch, Scores]):
             loss = loss + self.compute_loss_func(outputs, batch.ranks, num_items_in_batch=count) * scale
         return (loss, outputs) if return_outputs else loss
 
+    def evaluate_batch(
+        self, model: nn.Module, inputs: Inputs, loss_only: bool, ignore_keys: list[str] | None = None
+    ) -> StepResult:
+        if GROUP_COLUMN in inputs:
+            self.eval_records.add(group=inputs.pop(GROUP_COLUMN))
+        return super().evaluate_batch(model, inputs, loss_only, ignore_keys)
+
     def predict_batch(
         self, batch: PreferenceBatch, outputs: Scores, loss_only: bool
     ) -> tuple[Tensor | None, Tensor | None]:
@@ -160,9 +169,12 @@ class PreferenceTrainer(BaseTrainer[PreferenceBatch, Scores]):
         return (None, None) if loss_only else (fields["scores"], batch.ranks)
 
     def summarize(self, records: list[EvalRecord]) -> dict[str, float | None]:
-        tally = RankingTally()
-        tally.add(*(recorded(records, name) for name in ("scores", "ranks", "whole_lengths")))
-        return {**super().summarize(records), **tally.read()}
+        tally, scores, ranks = RankingTally(), recorded(records, "scores"), recorded(records, "ranks")
+        tally.add(scores, ranks, recorded(records, "whole_lengths"))
+        groups = [record.get("group", NO_GROUP) for record in records]
+        if (column := self.data_pipeline.group_by) is not None and set(groups) == {NO_GROUP}:
+            self.warning_once(f"The evaluated rows have no {column!r}, so accuracy is not given by group.")
+        return {**super().summarize(records), **tally.read(), **accuracy_by_group(scores, ranks, groups)}
 
     def prediction_row(self, record: EvalRecord) -> Mapping[str, object]:
         present = [pair for pair in zip(record["scores"], record["ranks"], strict=True) if pair[1] != ABSENT]

@@ -6,6 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sized
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import fields, replace
+from itertools import chain
 from typing import Any, ClassVar, Literal
 from weakref import WeakValueDictionary
 
@@ -18,6 +19,7 @@ from ...data.batches import ColumnCarrier
 from ...data.columns import ColumnMapping
 from ...data.errors import DataError, printable
 from ...data.formats import is_raw
+from ...data.groups import GroupCarrier, check_group_column
 from ...data.holding_out import hold_out
 from ...data.io.reading import FileRows
 from ...data.options import DataOptions
@@ -57,6 +59,7 @@ class DataPipeline(ABC):
         loaded_tokenizer: The one that was saved with the model, if none was given and one was needed.
         groups_branches: Whether a training batch says which of its rows are branches of one conversation.
         default_max_length: The length to cut to without `max_length`, if that is not the model's context.
+        group_by: The column whose values reach each batch outside training, as `eval_group_by` asks.
     """
 
     collator_class: ClassVar[type]
@@ -83,7 +86,9 @@ class DataPipeline(ABC):
         self._first_training_row: object = UNREAD
         self._encoded: WeakValueDictionary[int, Rows] = WeakValueDictionary()
 
-        read = {each.name for each in fields(DataOptions)} & {each.name for each in fields(arguments_class)}
+        known = {each.name for each in fields(arguments_class)}
+        self.group_by: str | None = own_value(args, "eval_group_by") if "eval_group_by" in known else None
+        read = {each.name for each in fields(DataOptions)} & known
         given = {name: own_value(args, name) for name in read}
         given["seed"] = args.seed if args.data_seed is None else args.data_seed
         given["columns"] = ColumnMapping.parse(given["columns"], loss_columns)
@@ -115,7 +120,8 @@ class DataPipeline(ABC):
 
     def collator_for(self, split: Split) -> DataCollator:
         """The collator of this split's loader."""
-        return ColumnCarrier(self.collator, self.loss_columns) if self.loss_columns else self.collator
+        collator = ColumnCarrier(self.collator, self.loss_columns) if self.loss_columns else self.collator
+        return collator if self.group_by is None or split == "train" else GroupCarrier(collator, self.group_by)
 
     def kept_columns(self) -> tuple[str, ...]:
         """The columns that `Trainer` must not prune, although the model does not take them."""
@@ -156,12 +162,12 @@ class DataPipeline(ABC):
         """The trainer's two datasets. With `eval_split`, the second is taken from the first."""
         train, size = self.open_training_set(train_dataset), own_value(self.args, "eval_split")
         if not size:
-            return train, self.open(eval_dataset, "eval_dataset")
+            return train, self._with_groups(self.open(eval_dataset, "eval_dataset"))
         if eval_dataset is not None or not isinstance(train, RowSource):
             raise ValueError("eval_split takes the evaluation rows from train_dataset, so pass no eval_dataset.")
         train, held = hold_out(train, size, self.options)
         self.say(f"{train.name}: {len(held.rows)} rows are held out for evaluation, and {len(train.rows)} are left.")
-        return train, held
+        return train, self._with_groups(held)
 
     def open_training_set(self, dataset: object) -> Sources:
         """`open`, and see from the first row whether it will be tokenised here, which the model must be fitted to."""
@@ -193,7 +199,8 @@ class DataPipeline(ABC):
             self.tokenizer_for(model)
         self.processing_class = self.processing_class or self.loaded_tokenizer  # So that it is saved.
         processor, quiet = self.processor(model, split, source.is_file), self.args.process_index != 0
-        preprocessor = Preprocessor(processor, self.options, split == "test", quiet, self.loss_columns)
+        group_by = None if split == "train" else self.group_by
+        preprocessor = Preprocessor(processor, self.options, split == "test", quiet, self.loss_columns, group_by)
         with self.main_process_first():
             encoded = preprocessor.apply(source, self.args.dataset_num_proc, shared=self.args.world_size > 1)
         return self.mark_encoded(self.arrange(encoded, split))
@@ -271,6 +278,17 @@ class DataPipeline(ABC):
         """The arguments that are set, and that apply only to rows that are encoded here."""
         names = self.options.row_options_in_use()
         return names if own_value(self.args, "max_length") is None else ["max_length", *names]
+
+    def _with_groups(self, sources: Sources) -> Sources:
+        """The evaluation sets, once one of them is seen to have the column to group by. A stream is not read for it."""
+        sets = [
+            each
+            for each in (sources.values() if isinstance(sources, dict) else [sources])
+            if isinstance(each, RowSource)
+        ]
+        if self.group_by is not None and sets and not any(each.is_stream for each in sets):
+            check_group_column(chain(*sets), self.group_by, " or ".join(each.name for each in sets))
+        return sources
 
     def _first_row(self, source: RowSource) -> object:
         """The first row under the formats' names, or `UNREAD` if it cannot be had."""
