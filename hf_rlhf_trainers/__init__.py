@@ -13,6 +13,8 @@ _NAMES = {
     ".data.batches": ["PreferenceBatch", "TokenBatch"],
     ".data.collators": ["PairwiseDataCollator", "SFTDataCollator"],
     ".data.errors": ["DataError"],
+    ".evaluation.evaluate": ["evaluate_rewards"],
+    ".evaluation.report": ["RewardReport"],
     ".forward.readouts.language": ["TokenOutputs"],
     ".losses.terms": ["Loss"],
     ".models.heads.ilql": ["AutoModelForCausalLMWithILQLHeads", "AutoModelForSeq2SeqLMWithILQLHeads"],
@@ -44,6 +46,8 @@ if TYPE_CHECKING:
     from .data.batches import PreferenceBatch, TokenBatch
     from .data.collators import PairwiseDataCollator, SFTDataCollator
     from .data.errors import DataError
+    from .evaluation.evaluate import evaluate_rewards
+    from .evaluation.report import RewardReport
     from .forward.readouts.language import TokenOutputs
     from .losses.terms import Loss
     from .models.heads.ilql import AutoModelForCausalLMWithILQLHeads, AutoModelForSeq2SeqLMWithILQLHeads

@@ -24,6 +24,7 @@ _COMMANDS = {
     "distill": ("train", "Train a language model to predict as a teacher does."),
     "predict": ("predict", "Write a saved model's answers to a file, with their ROUGE, BLEU and perplexity."),
     "score": ("score", "Print a reward model's scores for texts, pairs or predictions, as JSON Lines."),
+    "evaluate": ("evaluate", "Judge reward models: accuracy, calibration, length bias and their worst mistakes."),
     "check": ("check", "Report what a trainer would make of a dataset, without loading weights."),
     "export": ("export", "Merge an adapter, and write a plain model that the stock class opens."),
 }
@@ -51,7 +52,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
 
 def _parser() -> Parser:
-    listing = "\n".join(f"  {name:9}{description}" for name, (_, description) in _COMMANDS.items())
+    listing = "\n".join(f"  {name:10}{description}" for name, (_, description) in _COMMANDS.items())
     parser = Parser(
         "hf-rlhf",
         usage="%(prog)s COMMAND [options]",

@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
-from matplotlib.axes import Axes
 from matplotlib.figure import Figure  # Unlike pyplot, it chooses no backend and keeps no global state.
 from torch import Tensor
 
+from ..evaluation.pictures import COLORS, label
 from ..losses.preference import ABSENT
 from ..trainers.base import BaseTrainer
 from ..trainers.components.episode_report import is_reward
@@ -20,7 +20,7 @@ _CURVES = (
     *("tools/call_frequency", "tools/failure_frequency", "sampling/logprob_gap"),
     *("value_loss", "q_loss", "v_loss", "clip_fraction", "grad_norm", "learning_rate"),
 )
-_BLUE, _ORANGE = "#0072b2", "#d55e00"  # Distinct under every common colour blindness.
+_BLUE, _ORANGE = COLORS[:2]
 _MANY_POINTS = 40
 
 
@@ -69,7 +69,7 @@ def curves(logs: Sequence[Mapping[str, float]]) -> Figure:
             axes.plot(*held_out, color=_ORANGE, marker="o", markersize=4, label="evaluation")
             axes.legend(frameon=False, fontsize="small")
         axes.locator_params(axis="x", integer=True, min_n_ticks=1)
-        _label(axes, name, "step", "")
+        label(axes, name, "step", "")
     return figure
 
 
@@ -81,7 +81,7 @@ def score_distributions(title: str, scores: Tensor, ranks: Tensor) -> Figure:
         axes.hist(scores[chosen].numpy(), list(bins), color=color, alpha=0.55, label=f"{name} ({int(chosen.sum()):,})")
     axes.legend()
     axes.locator_params(axis="y", integer=True)
-    _label(axes, f"Scores of {title}", "score", "responses")
+    label(axes, f"Scores of {title}", "score", "responses")
     return figure
 
 
@@ -95,7 +95,7 @@ def score_by_length(title: str, scores: Tensor, ranks: Tensor, lengths: Tensor) 
     correlation = f", r = {np.corrcoef(x, y)[0, 1]:.2f}" if len(x) > 1 and x.std() and y.std() else ""
     axes.legend(loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
     axes.locator_params(axis="x", integer=True)
-    _label(axes, f"Score and length of {title}{correlation}", "tokens in prompt and response", "score")
+    label(axes, f"Score and length of {title}{correlation}", "tokens in prompt and response", "score")
     return figure
 
 
@@ -109,10 +109,3 @@ def _smoothed(values: np.ndarray) -> np.ndarray:
     window, is_finite = np.ones(len(values) // 40 * 2 + 3), np.isfinite(values)
     counts = np.convolve(is_finite, window, "same")
     return np.convolve(np.where(is_finite, values, 0), window, "same") / np.where(counts, counts, np.nan)
-
-
-def _label(axes: Axes, title: str, x: str, y: str) -> None:
-    axes.set_title(title, parse_math=False)  # It may hold a name of the user's.
-    axes.set(xlabel=x, ylabel=y, axisbelow=True)
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.grid(alpha=0.25)

@@ -1,0 +1,1 @@
+"""Judging reward models on a dataset: the statistics, and the report that shows them."""

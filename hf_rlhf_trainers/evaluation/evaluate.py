@@ -1,0 +1,101 @@
+"""From scorers and a dataset to a report."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from ..data.columns import ColumnMapping
+from ..data.options import DataOptions
+from ..data.rows import RowSource
+from ..data.sources import open_source
+from ..models.scorer import RewardScorer
+from .examples import Examples
+from .report import RewardReport
+from .results import Scored
+from .scoring import Inputs, Scorer, prepare, score
+
+Source = Scorer | str | os.PathLike[str]
+
+
+def evaluate_rewards(
+    scorer: Source | Sequence[Source] | Mapping[str, Source],
+    data: object,
+    *,
+    group_by: str | None = None,
+    output_dir: str | os.PathLike[str] | None = None,
+    columns: str | Mapping[str, str] | None = None,
+    data_encoding: str | None = None,
+    **scorer_options: Any,
+) -> RewardReport:
+    """Judge reward models: accuracy, calibration, length bias, mistakes, best-of-N, and how they differ.
+
+    Every row and every model is checked before the first score.
+
+    Args:
+        scorer: A `RewardScorer`, a model's folder or name, or a function from a list of texts or conversations to
+            their scores. To compare several, a list of them, or a dict by name.
+        data: Pairs, rankings, best-of-four rows or several samples for each prompt, from any source that a trainer
+            takes.
+        group_by: A column. Accuracy is also given for each of its values.
+        output_dir: Where to `save` the report.
+        columns: Other names for columns, as in `prompt=question`.
+        data_encoding: The encoding of files that are not Unicode.
+        **scorer_options: For `RewardScorer.from_pretrained`, where a model is given by name.
+    """
+    sources = _by_name(scorer)
+    if scorer_options and not any(isinstance(each, str | os.PathLike) for each in sources.values()):
+        raise ValueError(f"{min(scorer_options)} is no option here. A model that is given by name takes a scorer's.")
+    check_writable(output_dir)
+    options = DataOptions(ColumnMapping.parse(columns), data_encoding)
+    examples = Examples(data if isinstance(data, RowSource) else open_source(data, "data", options), options, group_by)
+
+    def loaded(name: str) -> Scorer:
+        if isinstance(source := sources[name], str | os.PathLike):
+            return RewardScorer.from_pretrained(os.fspath(source), **scorer_options)
+        return source
+
+    def scored(name: str, scorer: Scorer, inputs: Inputs | None = None) -> Scored:
+        inputs = inputs or prepare(scorer, examples, name)
+        return Scored(score(scorer, inputs, examples, name), inputs.lengths, inputs.unit, inputs.notes)
+
+    # The later models load twice, so that none can fail after another's work, and only one is in memory at a time.
+    prepared = {name: prepare(loaded(name), examples, name) for name in list(sources)[1:]}
+    report = RewardReport(examples, {name: scored(name, loaded(name), prepared.pop(name, None)) for name in sources})
+    if output_dir is not None:
+        report.save(output_dir)
+    return report
+
+
+def check_writable(output_dir: str | os.PathLike[str] | None) -> None:
+    """Raise if a folder is given in which no report can be saved."""
+    if output_dir is not None:
+        folder = Path(output_dir).absolute()
+        existing = next(path for path in (folder, *folder.parents) if path.exists())
+        if not existing.is_dir() or not os.access(existing, os.W_OK):
+            raise ValueError(f"output_dir {output_dir} cannot be written: {existing} is a file, or is read-only.")
+
+
+def _by_name(scorers: Source | Sequence[Source] | Mapping[str, Source]) -> dict[str, Source]:
+    if isinstance(scorers, Mapping):
+        named = {str(name): each for name, each in scorers.items()}
+    else:
+        named = {}
+        for each in scorers if isinstance(scorers, Sequence) and not isinstance(scorers, str) else [scorers]:
+            name = _name(each)
+            named[f"{name} ({len(named) + 1})" if name in named else name] = each
+    for each in named.values() or [scorers]:
+        if isinstance(each, nn.Module) or not (callable(each) or isinstance(each, str | os.PathLike)):
+            raise TypeError(
+                f"Expected a RewardScorer(model, tokenizer), a model's name or a function; got {type(each).__name__}."
+            )
+    return named
+
+
+def _name(source: Source) -> str:
+    if isinstance(source, str | os.PathLike):
+        return os.fspath(source)
+    model_name = getattr(getattr(source, "model", None), "name_or_path", None)
+    return model_name or getattr(source, "__name__", "model")
