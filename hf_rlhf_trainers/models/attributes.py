@@ -66,7 +66,8 @@ class Attributes:
 
     def reward(self, outputs: Tensor) -> Tensor:
         """[rows] the weighted sum of `outputs` [rows, attributes], or [rows] for a single one, in fp32."""
-        return (outputs.float().view(len(outputs), -1) * to_device(torch.tensor(self.weights), outputs.device)).sum(1)
+        weights = to_device(torch.tensor(self.weights), outputs.device)
+        return (outputs.float().view(len(outputs), len(weights)) * weights).sum(1)
 
     def store(self, config: PreTrainedConfig) -> None:
         """Write them into the config of a classifier with that many outputs."""
