@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from ..checkpoints.folder import SavedFolder
+from ..data.fields import MAX_RESPONSES
 from ..models.options import Loading, Tuning
-from ..trainers.arguments import option
+from ..trainers.arguments import OnlineArguments, option
 from .preflight import check_model
 
 _DATA = "Files, folders, patterns or Hub names. A source may also be a mapping of path, weight, max_rows and columns."
@@ -43,30 +44,79 @@ class ModelInputs:
         return check_model(Loading.parse(loading_options).folder(self.model))
 
 
+def _online(name: str) -> Any:
+    """The online trainers' option of this name."""
+    field = OnlineArguments.__dataclass_fields__[name]
+    return option(field.default, field.metadata["help"], choices=field.metadata.get("choices", ()))
+
+
 @dataclass(kw_only=True)
-class PredictInputs(ModelInputs):
+class EngineInputs(ModelInputs):
+    """The choice of a rollout engine, for a command that has no online trainer."""
+
+    rollout_engine: str | None = option(None, "A RolloutEngine of your own, as module:Class or file.py:Class.")
+    per_device_rollout_batch_size: int | None = option(
+        None, "How many answers a process samples at a time. By default 32, or all those of one prompt."
+    )
+    use_transformers_continuous_batching: bool | None = _online("use_transformers_continuous_batching")
+    use_vllm: bool = _online("use_vllm")
+    vllm_mode: str = _online("vllm_mode")
+    vllm_gpu_memory_utilization: float = _online("vllm_gpu_memory_utilization")
+    vllm_enable_sleep_mode: bool = _online("vllm_enable_sleep_mode")
+    vllm_max_model_length: int | None = _online("vllm_max_model_length")
+    vllm_engine_kwargs: dict | str | None = _online("vllm_engine_kwargs")  # noqa: RUF009
+    vllm_server_base_url: str | None = _online("vllm_server_base_url")
+    vllm_server_host: str = _online("vllm_server_host")
+    vllm_server_port: int = _online("vllm_server_port")
+    vllm_server_timeout: float = _online("vllm_server_timeout")
+    vllm_weights_dir: str | None = _online("vllm_weights_dir")
+    vllm_max_logprob_gap: float | None = _online("vllm_max_logprob_gap")
+
+
+@dataclass(kw_only=True)
+class PredictInputs(EngineInputs):
     """What `predict` takes."""
 
     data: str | dict | list[str | dict] = option(MISSING, f"Prompts, with or without reference answers. {_DATA}")
+    num_return_sequences: int = option(1, "How many answers are sampled for each prompt, which is computed once.")
     do_sample: bool | None = option(None, "Sample instead of taking the likeliest token. By default as the model says.")
     temperature: float | None = option(None, "What logits are divided by in sampling.")
     top_p: float | None = option(None, "Sample from the likeliest tokens that have this much probability.")
     top_k: int | None = option(None, "Sample from this many likeliest tokens.")
+    min_p: float | None = _online("min_p")
     repetition_penalty: float | None = option(None, "Above 1, tokens that have appeared become less likely.")
+    stop_strings: list[str] | None = _online("stop_strings")  # noqa: RUF009
 
-    @property
-    def generation_options(self) -> dict[str, Any]:
-        """Those that are set, for `generate`. An option of sampling implies `do_sample`."""
-        given = {name: getattr(self, name) for name in ("temperature", "top_p", "top_k")}
-        sampling = {name: value for name, value in given.items() if value is not None}
-        if sampling and self.do_sample is False:
-            raise ValueError(f"--{min(sampling)} is for sampling, which --do_sample false switches off.")
+    def __post_init__(self) -> None:
+        if self._sampling and self.do_sample is False:
+            raise ValueError(f"--{min(self._sampling)} is for sampling, which --do_sample false switches off.")
+        if self.num_return_sequences > 1 and self.do_sample is False:
+            raise ValueError("With --do_sample false, all of --num_return_sequences would be the same answer.")
+        if not 1 <= self.num_return_sequences <= MAX_RESPONSES:
+            raise ValueError(f"--num_return_sequences must be from 1 to {MAX_RESPONSES:,}.")
         if any(value <= 0 for value in (self.temperature, self.top_p, self.repetition_penalty) if value is not None):
             raise ValueError("--temperature, --top_p and --repetition_penalty must be above 0. See --do_sample false.")
         if (self.top_k or 0) < 0 or (self.top_p or 0) > 1:
             raise ValueError("--top_k must not be negative, and --top_p must be at most 1.")
-        others = {"do_sample": True if sampling else self.do_sample, "repetition_penalty": self.repetition_penalty}
-        return sampling | {name: value for name, value in others.items() if value is not None}
+
+    @property
+    def uses_engine(self) -> bool:
+        """Whether a rollout engine writes the answers, and not the trainer's call of `generate`."""
+        is_named = self.rollout_engine or self.use_vllm or self.use_transformers_continuous_batching
+        is_implied = self.num_return_sequences > 1 or self.stop_strings or self.per_device_rollout_batch_size
+        return bool(is_named or is_implied)
+
+    @property
+    def generation_options(self) -> dict[str, Any]:
+        """Those that are set, for `generate`. An option of sampling implies `do_sample`, as do several answers."""
+        do_sample = True if self._sampling or self.num_return_sequences > 1 else self.do_sample
+        others = {"do_sample": do_sample, "repetition_penalty": self.repetition_penalty}
+        return self._sampling | {name: value for name, value in others.items() if value is not None}
+
+    @property
+    def _sampling(self) -> dict[str, float]:
+        names = ("temperature", "top_p", "top_k", "min_p")
+        return {name: value for name in names if (value := getattr(self, name)) is not None}
 
 
 @dataclass(kw_only=True)

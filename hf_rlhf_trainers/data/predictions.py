@@ -6,24 +6,37 @@ from dataclasses import replace
 from .columns import KNOWN_COLUMNS
 from .fields import Row, plain_name
 from .formats import read_record
-from .records import Record
+from .records import Content, Record
 
 _TEMPLATE_KEYS = ("tools", "chat_template_kwargs")
 _KEYS = ("prompt", "predict", "label", "reasoning", "perplexity", "responses", "stopped", "messages", *_TEMPLATE_KEYS)
+_KEYS += ("predict_tool_calls", "label_tool_calls")
 
 
 def prompt_columns(record: Record) -> dict[str, object]:
     """The columns of a row with this record's prompt, and with what its chat template gets."""
-    keywords = dict(record.template_options)
-    given = {"tools": keywords.pop("tools", None), "chat_template_kwargs": keywords}
-    return {"prompt": record.prompt} | {name: value for name, value in given.items() if value}
+    return {"prompt": record.prompt} | _template_columns(record.template_options)
+
+
+def prompt_keys(prompt: Content, template_options: Row) -> dict[str, object]:
+    """What a line has of a conversation, besides the text that the template made of it."""
+    return {} if isinstance(prompt, str) else {"messages": prompt} | _template_columns(template_options)
+
+
+def before_turn(record: Record, turn: int | None) -> Record:
+    """The prompt of a record of at most one response. A conversation's ends before the answer of this number."""
+    if not record.is_conversation:
+        return replace(record, responses=())
+    whole = record.wholes()[0]
+    answers = [at for at, entry in enumerate(whole) if entry["role"] == "assistant"]
+    return replace(record, prompt=whole[: [*answers, len(whole)][turn or 0]], responses=())
 
 
 def with_columns(prediction: Row, row: Row) -> dict[str, object]:
     """`prediction` with the columns of its input `row`. One that has a prediction's key is kept as `input_<name>`."""
     line = dict(prediction)
     for name, value in row.items():
-        if plain_name(name) not in _KEYS and name not in line:
+        if name not in _KEYS and name not in line:
             line[name] = value
         elif value not in (prediction.get(name), prediction.get("messages")):
             while name in line or name in row:
@@ -43,3 +56,9 @@ def read_prediction(row: Row) -> Record:
     record = read_record({"prompt": row.get("messages") or row.get("prompt"), **columns})
     taken = {*_KEYS, *KNOWN_COLUMNS, "functions"}
     return replace(record, other_columns={name: row[name] for name in row if plain_name(name) not in taken})
+
+
+def _template_columns(template_options: Row) -> dict[str, object]:
+    keywords = dict(template_options)
+    columns = {"tools": keywords.pop("tools", None), "chat_template_kwargs": keywords}
+    return {name: value for name, value in columns.items() if value}

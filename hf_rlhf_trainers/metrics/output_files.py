@@ -7,8 +7,9 @@ from pathlib import Path
 
 PREDICTIONS_NAME = "generated_predictions.jsonl"
 
-# Legal in JSON strings, but line breaks to `str.splitlines` and to some editors, or commands to a terminal.
-_ESCAPES = {code: f"\\u{code:04x}" for code in (*range(0x7F, 0xA0), *range(0x2028, 0x202F), *range(0x2066, 0x206A))}
+# Legal in JSON strings, but line breaks to `str.splitlines` and to some editors, commands to a terminal, or no UTF-8.
+_ESCAPED = (range(0x7F, 0xA0), range(0x2028, 0x202F), range(0x2066, 0x206A), range(0xD800, 0xE000))
+_ESCAPES = {code: f"\\u{code:04x}" for codes in _ESCAPED for code in codes}
 
 
 def scores_row(scores: list[float], ranks: list[int]) -> dict[str, float | list[float]]:

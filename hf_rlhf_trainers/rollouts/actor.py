@@ -61,7 +61,7 @@ class Actor:
             return self._with_tools(self.toolbox, prompts, seeds)
         pairs = zip(prompts, seeds, strict=True)
         requests = [self.settings._replace(prompt=prompt, seed=seed) for prompt, seed in pairs]
-        return list(map(self._episode, prompts, self.generate(requests)))
+        return list(map(self.episode, prompts, self.generate(requests)))
 
     def generate(self, requests: Sequence[RolloutRequest]) -> list[Trajectory]:
         """One turn for each of any number of requests."""
@@ -145,22 +145,21 @@ class Actor:
         columns = {key: value for key, value in row.items() if key not in (*_ROLLOUT_KEYS, "env_mask")}
         prompt = replace(prompt, ids=[*map(int, start)], columns={**prompt.columns, **columns})
         check_token_ids(self.model, torch.tensor(prompt.ids + trajectory.token_ids))
-        return self._episode(prompt, trajectory)
+        return self.episode(prompt, trajectory)
 
     def _text(self, trajectory: Trajectory, before: Sequence[int] = ()) -> str:
         """A turn without its terminator, as it reads after the tokens `before`."""
         reader, ids = self.reader, trajectory.token_ids
         has_stop_string = reader.length_to_stop(ids, self.settings.stop_strings) is not None
         ids = ids[:-1] if trajectory.stopped and not has_stop_string else ids
-        start, joined = reader.text(before), reader.text([*before, *ids])
-        text = joined.removeprefix(start) if joined.startswith(start) else reader.text(ids)
+        text = reader.continuation(before, ids)
         return text.partition(reader.stop_text)[0] if reader.stop_text else text
 
-    def _episode(self, prompt: Prompt, trajectory: Trajectory) -> Episode:
+    def episode(self, prompt: Prompt, trajectory: Trajectory) -> Episode:
+        """The episode of one turn, with its text."""
         is_seq2seq = is_encoder_decoder(self.model)
         if isinstance(prompt.content, str):
-            # On its own, SentencePiece would drop the space that joins a completion to its prompt.
-            answer, reasoning = self._text(trajectory, () if is_seq2seq else prompt.ids[-4:]), ""
+            answer, reasoning = self._text(trajectory, () if is_seq2seq else prompt.ids), ""
         else:
             answer, reasoning = self.reader.reply(self._text(trajectory), prompt.ids)
         return Episode(

@@ -127,6 +127,11 @@ def longest_completion(model: Model, options: Options) -> int:
     return _budget(model, options, 0, context_length(model))
 
 
+def completion_limit(model: Model, options: Options, prompt: Sequence[int]) -> int:
+    """The most tokens that `complete` adds to this prompt. It raises if there is no room for any."""
+    return _budget(model, options, 1 if is_encoder_decoder(model) else len(prompt), context_length(model))
+
+
 def setting(model: Model, options: Options, name: str) -> Any:
     """The value that `generate` would use: the option, or the given generation config's, or the model's."""
     configs = (options.get("generation_config"), model.generation_config)

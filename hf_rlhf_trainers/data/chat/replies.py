@@ -47,6 +47,11 @@ class ReplyReader:
         """All of `ids` as text."""
         return self._decode([token for token in ids if token not in self._hidden])
 
+    def continuation(self, before: Sequence[int], ids: Sequence[int]) -> str:
+        """The text of `ids` after the tokens `before`. On their own, SentencePiece would drop the joining space."""
+        start, joined = self.text(before[-4:]), self.text([*before[-4:], *ids])
+        return joined.removeprefix(start) if joined.startswith(start) else self.text(ids)
+
     def _decode(self, ids: Sequence[int]) -> str:
         known = [token for token in ids if token < self._size]  # Embeddings may be spare.
         return str(self._tokenizer.decode(known, clean_up_tokenization_spaces=False))
