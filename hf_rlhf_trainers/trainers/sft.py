@@ -57,7 +57,7 @@ class SFTTrainer(BaseTrainer[TokenBatch, TokenOutputs], Seq2SeqTrainer):
     """
 
     arguments_class: type[SFTArguments] = SFTArguments
-    logs_token_accuracy = False
+    logs_token_accuracy = True
     args: SFTArguments
 
     def __init__(

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from transformers import Seq2SeqTrainingArguments
 
-from ...data.options import TRAIN_ON
+from ...data.options import PREDICT_TURNS, TRAIN_ON
 from .base import BaseArguments, option
 
 
@@ -14,6 +14,7 @@ class SFTArguments(BaseArguments, Seq2SeqTrainingArguments):
 
     train_on: str = option("answers", "Which tokens are learnt.", choices=TRAIN_ON)
     max_new_tokens: int | None = option(None, "The longest prediction under predict_with_generate.")
+    predict_turns: str = option("last", "Which assistant turns are predicted.", choices=PREDICT_TURNS)
 
 
 @dataclass
