@@ -62,7 +62,8 @@ class PredictionReader:
 
     def _answer(self, source: Source, ids: list[int]) -> str:
         """A turn without its reasoning, which a `Reply` still has if ordinary text marks it."""
-        return self._reply(source, ids).answer.split(self._chat.reasoning_tags[1], 1)[-1].strip()
+        answer = self._reply(source, ids).answer.split(self._chat.reasoning_tags[1], 1)[-1]
+        return answer.strip() or self._text(source, ids).strip()  # Reasoning that a call ends is never closed.
 
     def _calls(self, source: Source, ids: list[int]) -> tuple[Message, list[Call] | None]:
         if (tools := source.get("tools")) is None or self._read_calls is None:

@@ -159,6 +159,17 @@ def test_the_labels_own_tokens_are_right_under_published_templates(name, tools):
 
 
 @published.pytestmark
+@pytest.mark.parametrize("name", READABLE)
+def test_another_argument_after_the_same_reasoning_is_wrong_under_published_templates(name):
+    tokenizer = published.tokenizer_for(name)
+    encode = SFTProcessor(tokenizer, Limits(), training=False)
+    turns = (published.thinking("", "Hm", tool_calls=[published.call(number)]) for number in (1, 2))
+    right, wrong = (encode({"messages": [AGENT[0], turn]}).row[SOURCE_COLUMN] for turn in turns)
+    record = PredictionReader(tokenizer, pytest.fail)(right, wrong["answer_ids"])
+    assert list(generation_metrics([record], False, pytest.fail).values()) == [0, 1, 0, 0]
+
+
+@published.pytestmark
 @pytest.mark.parametrize("schema", [{}, {"parameters": {"at": "a place"}}, {"parameters": {"properties": {"at": "x"}}}])
 def test_a_schema_may_lack_any_part(schema):
     row = {"messages": published.ROWS["agent"]["messages"], "tools": [{"name": "look", **schema}]}
@@ -190,6 +201,7 @@ def test_an_option_that_cannot_be_honoured_raises():
 
 
 @pytest.mark.launch
+@pytest.mark.exhaustive
 def test_two_processes_give_what_one_gives():
     Path("rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in ROWS))
     flags = ["-m", "hf_rlhf_trainers", "sft", "--model", agents.base(), "--train_data", "rows.jsonl", "--use_cpu"]
