@@ -54,7 +54,7 @@ from ..trl.configs import dropout_is_disabled, trl_settings
 from ..wrapper import ModelWrapper
 from .arguments import BaseArguments, own_value
 from .components.batch_transfer import on_device, take_batches
-from .components.best_metric import check_best_metric, may_add_metrics
+from .components.best_metric import check_best_metric, scripts_own
 from .components.checkpointer import Checkpointer, CheckpointPart, stream_position
 from .components.critic import Critic, GivenModel
 from .components.data_kinds import SFTPipeline
@@ -891,12 +891,18 @@ class BaseTrainer(Trainer, Generic[Batch, Outputs]):
 
     def _check_best_metric(self) -> None:
         handler, has_function = self.callback_handler, self.compute_metrics is not None
-        is_hidden = may_add_metrics(handler.callbacks) or self._overrides("evaluate") or self._overrides("log")
+        is_hidden = scripts_own(handler.callbacks, "on_evaluate") or any(map(self._overrides, ("evaluate", "log")))
         if is_hidden or (has_function and not self.tries_compute_metrics):
             return
+        loggers = scripts_own(handler.callbacks, "on_log")
+
+        def log(metrics: dict[str, float]) -> None:
+            with overriding(handler, callbacks=loggers):
+                handler.call_event("on_log", self.args, self.state, self.control, logs=metrics)
+
         with patch_method(self, "log", lambda *_: None), overriding(handler, callbacks=[]):
             dataset = self.prepare_dataset(self.eval_dataset, "eval")
-            check_best_metric(self.args, self.data_pipeline, dataset, self.evaluate, needs_all_rows=has_function)
+            check_best_metric(self.args, self.data_pipeline, dataset, self.evaluate, has_function, log)
 
     def _hide_wrapper(self) -> None:
         if not self.shows_wrapper and isinstance(self.model, PolicyWrapper):

@@ -19,6 +19,7 @@ from ..rollouts.actor import Actor, Seeds
 from ..rollouts.engines.base import RolloutEngine
 from ..rollouts.tools import EnvironmentFactory, Tool
 from ..rollouts.types import Episode, RolloutBatch
+from ..trl.configs import named_teacher
 from .arguments import DistillationArguments
 from .components.checkpointer import CheckpointPart
 from .components.critic import GivenModel
@@ -72,6 +73,7 @@ class DistillationTrainer(OnlineTrainer):
         tools: Sequence[Tool] | None = None,
         environment_factory: EnvironmentFactory | Mapping[str, EnvironmentFactory] | None = None,
     ) -> None:
+        teacher_model = named_teacher(args) if teacher_model is None else teacher_model
         if teacher_model in (None, "", {}):
             raise ValueError("Pass teacher_model: a language model with the student's vocabulary, or its name.")
         self._teacher_model, self._has_tools = teacher_model, bool(tools or environment_factory)

@@ -37,6 +37,7 @@ def refuse_options(args: BaseArguments, trainer: str, compute_loss_func: object,
     ring_size = args.ring_attention_size or 1
     used = (compute_loss_func, args.neftune_noise_alpha, args.label_smoothing_factor, ring_size > 1, splits)
     endings = {"compute_loss_func": "; override loss instead", "parallelism_config": " that splits the model or rows"}
+    endings |= dict.fromkeys(("NEFTune", "label smoothing"), "; leave it out, or use it in SFTTrainer")
     for name, is_used in zip(OPTIONS, used, strict=True):
         if is_used and name not in supported:
             raise ValueError(f"{trainer} takes no {name}{endings.get(name, '')}.")

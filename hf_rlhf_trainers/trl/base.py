@@ -1,10 +1,12 @@
 """What all of TRL's trainers do alike."""
 
 import copy
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import fields
 from importlib import import_module
 from pathlib import Path
+from statistics import fmean
 from typing import Any, ClassVar, cast
 
 from datasets import IterableDataset
@@ -34,7 +36,7 @@ from .card import model_card
 from .configs import config_class
 from .loading import as_trl_loads, learning_tokens, round_quantized_adapter
 from .options import Options
-from .special_tokens import set_named_tokens, set_pad_token, take_template
+from .special_tokens import check_names, set_named_tokens, set_pad_token, take_template
 
 
 class TrlTrainer(BaseTrainer[Any, Any]):
@@ -47,6 +49,7 @@ class TrlTrainer(BaseTrainer[Any, Any]):
         tag: TRL's tag for a model that was trained so.
         options: What becomes of each field of that config.
         averages_each_batch: Whether a step's loss is the mean of its batches' means, and not one mean over them all.
+        private_hooks: Methods of TRL's that are never called here, so that a subclass must not override them.
         takes_adapted_head: Whether TRL trains a model with an adapter on its vocabulary projection.
     """
 
@@ -55,6 +58,7 @@ class TrlTrainer(BaseTrainer[Any, Any]):
     options: ClassVar[Options]
     averages_each_batch = takes_adapted_head = shows_wrapper = False
     tries_compute_metrics = True
+    private_hooks: tuple[str, ...] = ("_prepare_dataset", "_compute_loss", "_compute_kl_logps", "compute_ref_log_probs")
     args: Any  # TRL's config, with the fields of the `arguments_class` added.
 
     def __init__(
@@ -64,10 +68,16 @@ class TrlTrainer(BaseTrainer[Any, Any]):
         quantization_config: QuantizationConfigMixin | None = None,
         **rest: Any,
     ) -> None:
+        kinds = (type(self), BaseTrainer)
+        if written := [name for name in self.private_hooks if len({getattr(each, name, None) for each in kinds}) > 1]:
+            raise TypeError(
+                f"{type(self).__name__} has {written[0]}, a private method of TRL's that is never called here. "
+                "Override `loss`, `compute_loss` or `advantages` instead, or prepare the dataset beforehand."
+            )
         if isinstance(ref_model := rest.get("ref_model"), TrainingArguments):
             raise TypeError("The second argument is ref_model, as in TRL. Pass args by keyword.")
         if isinstance(ref_model, nn.Module) and ref_model is model:
-            raise ValueError("`model` and `ref_model` cannot be the same object. Without ref_model, a copy is made.")
+            raise ValueError("ref_model is the same object as model, and would move with it. Leave it out.")
         if isinstance(ref_model, PeftModel):
             raise ValueError("`ref_model` cannot be a `PeftModel`. Merge its adapter, or use the top-level trainer.")
         if rest.get("train_dataset") is None and rest.get("environment_factory") is None:
@@ -78,6 +88,8 @@ class TrlTrainer(BaseTrainer[Any, Any]):
             raise TypeError("`processing_class` must be a tokenizer or a processor.")
         self._quantization_config, self._evaluated = quantization_config, MetricTracker()
         self._tokens = self._tokens_since_log = 0
+        # Subclasses that were written for TRL append what they want logged.
+        self._metrics: dict[str, dict[str, list[float]]] = {"train": defaultdict(list), "eval": defaultdict(list)}
         args = self._as_config(args, model)
         if isinstance(rest.get("train_dataset"), IterableDataset):
             cast(Any, args.accelerator_config).dispatch_batches = False  # Its batches differ in width.
@@ -103,6 +115,8 @@ class TrlTrainer(BaseTrainer[Any, Any]):
     def read_arguments(self, args: TrainingArguments | None) -> BaseArguments:
         assert args is not None
         self.options.check(args)
+        for name in ("gradient_checkpointing_kwargs", "activation_checkpointing_kwargs"):
+            (getattr(args, name, None) or {}).pop("selective", None)  # TRL's own key, which concerns only speed.
         return cast(BaseArguments, with_defaults(args, self.arguments_class))
 
     @property
@@ -122,6 +136,7 @@ class TrlTrainer(BaseTrainer[Any, Any]):
 
     def prepare_model(self, source: ModelSource) -> Model:
         args, options = self.args, None
+        check_names(args, self.data_pipeline.tokenizer)
         if is_name(source):
             options = as_trl_loads(source, loading_options(args), self._quantization_config)
         elif args.model_init_kwargs or self._quantization_config:
@@ -157,7 +172,7 @@ class TrlTrainer(BaseTrainer[Any, Any]):
 
     def training_metrics(self) -> dict[str, float]:
         self.metric_tracker.ranking = RankingTally()  # Its `accuracy` and `margin` are not TRL's.
-        return super().training_metrics() | {"num_tokens": self._num_tokens()}
+        return super().training_metrics() | self._appended("train") | {"num_tokens": self._num_tokens()}
 
     def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
         """Log as `BaseTrainer` does. The summary of a run also gets the metrics of the steps since the last log."""
@@ -180,7 +195,8 @@ class TrlTrainer(BaseTrainer[Any, Any]):
         """Add what was recorded. As in TRL, that also has the plain prefix `eval` if the dataset has a name."""
         self._evaluated = MetricTracker()
         output = super().evaluation_loop(dataloader, description, prediction_loss_only, ignore_keys, metric_key_prefix)
-        means = self._evaluated.read(self.accelerator.gather, self.args.device) | {"num_tokens": self._num_tokens()}
+        means = self._evaluated.read(self.accelerator.gather, self.args.device) | self._appended("eval")
+        means["num_tokens"] = self._num_tokens()
         for prefix in {metric_key_prefix, "eval" if description == "Evaluation" else metric_key_prefix}:
             cast(dict[str, float], output.metrics).update({f"{prefix}_{name}": each for name, each in means.items()})
         return output
@@ -225,6 +241,10 @@ class TrlTrainer(BaseTrainer[Any, Any]):
             if new_ids and self.peft_config is not None:
                 self.peft_config = learning_tokens(copy.deepcopy(self.peft_config), model, new_ids)
         set_pad_token(model, tokenizer, tokenizer.pad_token or tokenizer.eos_token)
+
+    def _appended(self, mode: str) -> dict[str, float]:
+        lists = self._metrics[mode]
+        return {name: fmean(values) for name in list(lists) if (values := lists.pop(name))}
 
     def _num_tokens(self) -> float:
         counts = all_gather_objects(self._tokens_since_log) if self.args.world_size > 1 else [self._tokens_since_log]

@@ -10,6 +10,7 @@ _HARMLESS = {"dataset_num_proc", "pad_to_multiple_of", "padding_free", "precompu
 _HARMLESS |= {"vllm_group_port", "log_unique_prompts"}
 # The top-level trainers have no argument of these names, and read them from a config.
 _READ = {"disable_dropout", "eos_token", "pad_token", "router_aux_loss_coef", "trust_remote_code"}
+_READ |= {"teacher_model_name_or_path"}
 _READ_FOR_SFT = {"dataset_text_field", "dataset_kwargs", "completion_only_loss", "assistant_only_loss", "loss_type"}
 _READ_FOR_SFT |= {"packing", "packing_strategy", "eval_packing", "shuffle_dataset", "truncation_mode"}
 
@@ -52,6 +53,11 @@ def as_our_options(args: TrainingArguments) -> dict[str, object]:
     if given.get("completion_only_loss") is False and not given.get("assistant_only_loss"):
         ours["train_on"] = "all"
     return ours
+
+
+def named_teacher(args: object) -> str | None:
+    """The teacher that a `DistillationConfig` names."""
+    return trl_settings(args).get("teacher_model_name_or_path")
 
 
 def implied_options(args: TrainingArguments) -> dict[str, object]:

@@ -24,9 +24,9 @@ from ..trainers import distillation
 from ..trainers.components.critic import GivenModel
 from ..trainers.components.model_setup import ModelSource, Policy
 from ..trainers.components.teacher import TEACHER_COLUMN, Teachers
-from .groups import Setting
 from .loading import as_trl_loads
 from .online import SAMPLING_OPTIONS, TrlOnlineTrainer, extended
+from .options import Setting
 from .prompts import TrlPromptPipeline
 from .reward_funcs import TrlRewards
 

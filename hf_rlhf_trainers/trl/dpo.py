@@ -1,6 +1,6 @@
 """TRL's `DPOTrainer`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import torch
 from peft import PeftConfig
@@ -18,15 +18,15 @@ from ..trainers.components.critic import GivenModel
 from ..trainers.components.loss_mix import LossMix
 from ..trainers.components.model_setup import ModelSource
 from ..trainers.preference import PreferenceOutputs
-from .base import TrlTrainer
 from .dpo_data import PairPipeline
-from .options import Options
+from .feedback import TrlFeedbackTrainer
+from .options import Options, Setting
 
 _LOSSES = {name: loss for name, loss in PAIRWISE_LOSSES.items() if loss.needs_reference}
 _LOSSES["sigmoid"] = _LOSSES["sigmoid"]._replace(takes_smoothing=False)
 
 
-class DPOTrainer(TrlTrainer, dpo.DPOTrainer):
+class DPOTrainer(TrlFeedbackTrainer, dpo.DPOTrainer):
     """Direct preference optimisation with the arguments, the data and the logs of TRL's `DPOTrainer`."""
 
     method, tag = "DPO", "dpo"
@@ -39,9 +39,10 @@ class DPOTrainer(TrlTrainer, dpo.DPOTrainer):
         ),
         harmless=("padding_free", "precompute_ref_batch_size"),
     )
-    averages_each_batch = needs_statistics = True
+    needs_statistics = True
     needs_reference = True  # Rewards are logged even if the loss is sft alone.
     pipeline_class = PairPipeline
+    label_smoothing, loss_weights, loss_types = Setting(), Setting(), Setting("loss_type")
 
     def __init__(
         self,
@@ -86,6 +87,10 @@ class DPOTrainer(TrlTrainer, dpo.DPOTrainer):
         if (mode := self.args.truncation_mode) not in ("keep_start", "keep_end"):
             raise ValueError(f"truncation_mode is keep_start or keep_end; got {mode!r}.")
 
+    def read_batch(self, inputs: Mapping[str, Tensor]) -> PreferenceBatch:
+        self.loss_mix = self.choose_losses()  # A callback may have changed the settings.
+        return super().read_batch(inputs)
+
     def score(self, batch: PreferenceBatch) -> PreferenceOutputs:
         """As in TRL, `lengths` count a response's first token even if no prompt is left to predict it from."""
         outputs = super().score(batch)
@@ -101,16 +106,6 @@ class DPOTrainer(TrlTrainer, dpo.DPOTrainer):
         self.record({name: each.mean() for name, each in means.items()} | self._token_means(batch, outputs))
         loss = super().loss(batch, outputs)
         return Loss(loss.values, terms=loss.terms)
-
-    def predict_batch(
-        self, batch: PreferenceBatch, outputs: PreferenceOutputs, loss_only: bool
-    ) -> tuple[Tensor | None, Tensor | None]:
-        """TRL's predictions are all the logits, from a second pass, and its labels are the `input_ids`."""
-        super().predict_batch(batch, outputs, loss_only=True)
-        if loss_only:
-            return None, None
-        inputs = {name: batch.inputs[name] for name in ("input_ids", "attention_mask")}
-        return self.runner.wrapped(**inputs, use_cache=False)["logits"], inputs["input_ids"]
 
     def _token_means(self, batch: PreferenceBatch, outputs: PreferenceOutputs) -> dict[str, Tensor]:
         """Means over the responses' tokens in this batch of every process."""

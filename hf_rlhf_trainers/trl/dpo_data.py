@@ -18,7 +18,7 @@ from ..introspection import Model
 from ..kernels.cross_entropy import IGNORE_INDEX
 from ..trainers.components.data_kinds import RewardPipeline
 from ..trainers.components.pipeline import Sources, Split
-from .rows import Dataset, first_row, kept, mapped
+from .rows import Dataset, as_lists, first_row, kept, mapped
 from .tokenizing import RowTokenizer, TrlPipeline
 
 logger = logging.getLogger(__name__)
@@ -64,7 +64,7 @@ class PairPipeline(TrlPipeline, RewardPipeline):
         return super().open(dataset, name)
 
     def prepare(self, dataset: Dataset, split: Split) -> Dataset:
-        dataset, args = dataset.with_format(None), self.args
+        dataset, args = as_lists(dataset), self.args
         if {*_SIDES} <= (columns := first_row(dataset).keys()):
             dataset = mapped(dataset, partial(_tokenized, tokenizer=self.row_tokenizer), args)
         elif not {*_IDS} <= columns:

@@ -1,7 +1,5 @@
 """What TRL's GRPO and RLOO share: groups of rewarded completions, and a clipped ratio."""
 
-from typing import Any
-
 import torch
 from peft import PeftModel
 from torch import Tensor
@@ -11,6 +9,7 @@ from ..losses.advantages import deviation
 from ..rollouts.types import Rollout, RolloutBatch
 from ..trainers.components.model_setup import ModelSource
 from .online import SAMPLING_OPTIONS, TrlOnlineTrainer, extended
+from .options import Setting
 
 GROUP_OPTIONS = extended(
     SAMPLING_OPTIONS,
@@ -20,19 +19,6 @@ GROUP_OPTIONS = extended(
         *("sync_ref_model", "ref_model_mixup_alpha", "ref_model_sync_steps"),
     },
 )
-
-
-class Setting:
-    """A trainer's attribute that is its config's field of that name, so that a callback may change it."""
-
-    def __set_name__(self, _owner: type, name: str) -> None:
-        self._name = name
-
-    def __get__(self, trainer: TrlOnlineTrainer | None, _owner: type | None = None) -> Any:
-        return self if trainer is None else getattr(trainer.args, self._name)
-
-    def __set__(self, trainer: TrlOnlineTrainer, value: object) -> None:
-        setattr(trainer.args, self._name, value)
 
 
 class TrlGroupTrainer(TrlOnlineTrainer):

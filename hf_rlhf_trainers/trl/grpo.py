@@ -22,8 +22,9 @@ from ..trainers import grpo
 from ..trainers.components.model_setup import ModelSource
 from .entropy_bonus import EntropyBonus
 from .fp32_head import project_in_fp32
-from .groups import GROUP_OPTIONS, Setting, TrlGroupTrainer, share_without_spread
+from .groups import GROUP_OPTIONS, TrlGroupTrainer, share_without_spread
 from .online import extended
+from .options import Setting
 from .rollouts import correction_metrics
 
 _MEANS_OVER_TOKENS = ("dapo", "cispo", "vespo")

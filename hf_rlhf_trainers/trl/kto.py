@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from peft import PeftConfig
-from torch import nn
 from torch.optim import Optimizer
 from transformers import TrainerCallback, TrainingArguments
 from transformers.data.data_collator import DataCollator
@@ -17,16 +16,15 @@ from ..forward.readouts.language import LogProbs
 from ..host import on_host, via_host
 from ..losses.terms import Loss
 from ..trainers import kto
-from ..trainers.base import Inputs, StepResult
 from ..trainers.components.critic import GivenModel
 from ..trainers.components.feedback_scores import FeedbackOutputs
 from ..trainers.components.model_setup import ModelSource
-from .base import TrlTrainer
+from .feedback import TrlFeedbackTrainer
 from .kto_data import UnpairedPipeline, as_one_batch
-from .options import Options
+from .options import Options, Setting
 
 
-class KTOTrainer(TrlTrainer, kto.KTOTrainer):
+class KTOTrainer(TrlFeedbackTrainer, kto.KTOTrainer):
     """Kahneman-Tversky optimisation with the arguments, the data and the logs of TRL's `KTOTrainer`."""
 
     method, tag = "KTO", "kto"
@@ -37,7 +35,7 @@ class KTOTrainer(TrlTrainer, kto.KTOTrainer):
         ),
         harmless=("precompute_ref_batch_size",),
     )
-    averages_each_batch = True
+    desirable_weight, undesirable_weight = Setting(), Setting()
     pipeline_class = UnpairedPipeline
 
     def __init__(
@@ -94,17 +92,6 @@ class KTOTrainer(TrlTrainer, kto.KTOTrainer):
         loss = super().loss(batch, outputs)
         self.record({"kl": loss.metrics.get("kl", loss.values.new_zeros(()))} | self._means(batch, outputs))
         return Loss(loss.values)
-
-    def evaluate_batch(
-        self, model: nn.Module, inputs: Inputs, loss_only: bool, ignore_keys: list[str] | None = None
-    ) -> StepResult:
-        """TRL's predictions are all the logits, from a second pass, and its labels are the `input_ids`."""
-        loss, _, _ = super().evaluate_batch(model, inputs, loss_only=True)
-        if loss_only:
-            return loss, None, None
-        ids, mask = inputs["input_ids"], inputs["attention_mask"]
-        with torch.no_grad(), self.compute_loss_context_manager():
-            return loss, self.runner.wrapped(input_ids=ids, attention_mask=mask, use_cache=False)["logits"], ids
 
     def _means(self, batch: FeedbackBatch, outputs: FeedbackOutputs) -> dict[str, torch.Tensor]:
         """Over this batch of every process. A side that none of them has gets an empty tensor."""

@@ -21,7 +21,7 @@ from ..introspection import Model
 from ..kernels.cross_entropy import IGNORE_INDEX
 from ..trainers.components.pipeline import Split
 from .dpo_data import PairPipeline, leaves_room, warn_of_boundary, with_prompt
-from .rows import Dataset, first_row, kept, mapped
+from .rows import Dataset, as_lists, first_row, kept, mapped
 from .tokenizing import RowTokenizer
 
 _SIDES = ("chosen", "rejected")
@@ -79,7 +79,7 @@ class UnpairedPipeline(PairPipeline):
     collator_class = UnpairedCollator
 
     def prepare(self, dataset: Dataset, split: Split) -> Dataset:
-        args, dataset = self.args, self._tokenized(dataset.with_format(None))
+        args, dataset = self.args, self._tokenized(as_lists(dataset))
         if args.max_length is not None and split != "test":
             reason = f"the prompt alone fills max_length={args.max_length}"
             dataset = kept(dataset, partial(leaves_room, limit=args.max_length), args, reason)

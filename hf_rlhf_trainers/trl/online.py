@@ -36,11 +36,6 @@ from .rows import first_row
 from .sampling import StockEngine, check_generation_kwargs, sampling_config
 
 _SAMPLING = ("max_completion_length", "temperature", "top_p", "top_k", "min_p", "repetition_penalty", "use_vllm")
-_PRIVATE_HOOKS = (
-    *("_generate_and_score_completions", "_generate", "_generate_single_turn", "_tokenize_prompts", "_tool_call_loop"),
-    *("_calculate_rewards", "_compute_loss", "_get_per_token_logps_and_entropies"),
-    *("_get_train_sampler", "_get_eval_sampler"),
-)
 SAMPLING_OPTIONS = Options(
     honoured={
         *_SAMPLING,
@@ -76,6 +71,11 @@ class TrlOnlineTrainer(TrlTrainer, OnlineTrainer):
     """
 
     pipeline_class, rollout_manager_class = TrlPromptPipeline, TrlRolloutManager
+    private_hooks = (
+        *("_generate_and_score_completions", "_generate", "_generate_single_turn", "_tokenize_prompts"),
+        *("_tool_call_loop", "_calculate_rewards", "_compute_loss", "_get_per_token_logps_and_entropies"),
+        *("_get_train_sampler", "_get_eval_sampler"),
+    )
     data_pipeline: TrlPromptPipeline
     rollout_manager: TrlRolloutManager
 
@@ -97,12 +97,6 @@ class TrlOnlineTrainer(TrlTrainer, OnlineTrainer):
         self.group_size, self._counted_tokens, self._without_value = group_size(args), 0, set[str]()
         self.num_generations_eval = getattr(args, "num_generations_eval", None) or self.group_size
         self.chat_template_kwargs = args.chat_template_kwargs or {}
-        kinds = (type(self), OnlineTrainer)
-        if written := [name for name in _PRIVATE_HOOKS if len({getattr(each, name, None) for each in kinds}) > 1]:
-            raise TypeError(
-                f"{type(self).__name__} has {written[0]}, a private method of TRL's that is never called here. "
-                "Override `advantages` or `loss` instead, or pass a rollout_func."
-            )
         if args.max_tokens_per_forward:
             raise ValueError("max_tokens_per_forward would regroup TRL's batches. Use the top-level trainer for it.")
         if self._uses_generate:

@@ -2,8 +2,9 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
-from transformers import TrainingArguments
+from transformers import Trainer, TrainingArguments
 
 from .configs import trl_settings
 
@@ -37,3 +38,19 @@ class Options:
         for name, value in trl_settings(args).items():
             if name in self.refused or name not in self.known:
                 raise ValueError(f"{name}={value!r} is not supported. {self.refused.get(name, unknown)}")
+
+
+class Setting:
+    """A trainer's attribute that is its config's field, by default of the same name, so a callback may change it."""
+
+    def __init__(self, field_name: str = "") -> None:
+        self._name = field_name
+
+    def __set_name__(self, _owner: type, name: str) -> None:
+        self._name = self._name or name
+
+    def __get__(self, trainer: Trainer | None, _owner: type | None = None) -> Any:
+        return self if trainer is None else getattr(trainer.args, self._name)
+
+    def __set__(self, trainer: Trainer, value: object) -> None:
+        setattr(trainer.args, self._name, value)

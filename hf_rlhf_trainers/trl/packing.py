@@ -6,9 +6,11 @@ from bisect import bisect_left, insort
 from collections.abc import Iterator, Sized
 from functools import partial
 from itertools import chain
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, cast
 
 import datasets
+import numpy as np
+from torch.utils.data import Subset
 
 from ..data.branches import BRANCH_LENGTHS, cut
 from ..data.fields import Row
@@ -62,9 +64,13 @@ def arranges_rows(args: object) -> bool:
     return cuts_rows(args) or "shuffle_dataset" in trl_settings(args)
 
 
-def arranged_branches(rows: Rows, args: SFTConfig, split: str) -> Dataset:
+def arranged_branches(rows: Rows, args: SFTConfig, split: str) -> Rows:
     """`arranged` for the rows of a top-level trainer, in which a sequence is a branch."""
     check_arrangement(args)
+    if not cuts_rows(args) and isinstance(rows, Sized):  # It only shuffles, so the rows stay as they are.
+        order = np.random.default_rng(args.seed).permutation(len(rows)).tolist()
+        shuffled = rows.select(order) if isinstance(rows, datasets.Dataset) else Subset(cast(Any, rows), order)
+        return rows if split == "test" else shuffled
     kind = datasets.Dataset if isinstance(rows, Sized) else datasets.IterableDataset
     dataset = arranged(kind.from_generator(partial(_with_lengths, rows)), args, split)
     return (
@@ -74,9 +80,9 @@ def arranged_branches(rows: Rows, args: SFTConfig, split: str) -> Dataset:
 
 def _with_lengths(rows: Rows) -> Iterator[Row]:
     for row in RowSource("rows", rows):
-        yield {name: row[name] for name in _COLUMNS} | {
-            SEQUENCE_LENGTHS: row.get(BRANCH_LENGTHS) or [len(row["labels"])]
-        }
+        numbers = {name: value for name, value in row.items() if isinstance(value, int | float)}  # For `loss_columns`.
+        lengths = row.get(BRANCH_LENGTHS) or [len(row["input_ids"])]
+        yield {**numbers, **{name: row[name] for name in _COLUMNS}, SEQUENCE_LENGTHS: lengths}
 
 
 def _sequences(row: Row) -> Iterator[_Sequence]:

@@ -22,7 +22,7 @@ from ..trainers.components.model_setup import ModelSource
 from ..trainers.components.pipeline import Split
 from .base import TrlTrainer
 from .options import Options
-from .rows import Dataset, first_row, kept, mapped
+from .rows import Dataset, as_lists, first_row, kept, mapped
 from .tokenizing import RowTokenizer, TrlPipeline
 
 _SIDES = ("chosen", "rejected")
@@ -33,7 +33,7 @@ class RewardPipeline(TrlPipeline, data_kinds.RewardPipeline):
     """Gives rows `chosen_ids` and `rejected_ids`, and drops the pairs that are too long."""
 
     def prepare(self, dataset: Dataset, split: Split) -> Dataset:
-        dataset, columns, limit = dataset.with_format(None), first_row(dataset).keys(), self.args.max_length
+        dataset, columns, limit = as_lists(dataset), first_row(dataset).keys(), self.args.max_length
         if not {*_IDS} <= columns:
             if {*(older := {f"{side}_input_ids": f"{side}_ids" for side in _SIDES})} <= columns:
                 dataset = dataset.rename_columns(older)

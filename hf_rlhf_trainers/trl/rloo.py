@@ -13,8 +13,9 @@ from ..losses.terms import Loss
 from ..rollouts.types import Advantages, Rollout, RolloutBatch
 from ..trainers.components.model_setup import ModelSource
 from ..trainers.validation import check_ranges
-from .groups import GROUP_OPTIONS, Setting, TrlGroupTrainer, share_without_spread
+from .groups import GROUP_OPTIONS, TrlGroupTrainer, share_without_spread
 from .online import extended
+from .options import Setting
 
 
 class RLOOTrainer(TrlGroupTrainer):

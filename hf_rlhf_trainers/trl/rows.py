@@ -19,6 +19,13 @@ def first_row(dataset: Dataset) -> Row:
     return next(iter(dataset), {})
 
 
+def as_lists(dataset: Dataset) -> Dataset:
+    """The columns that a dataset's format shows, as Python's own values."""
+    shown = getattr(dataset, "format", {})
+    is_narrowed = shown.get("columns") and not shown["output_all_columns"]
+    return (dataset.select_columns(shown["columns"]) if is_narrowed else dataset).with_format(None)
+
+
 def mapped(dataset: Dataset, function: Callable[..., Row], args: TrainingArguments, **options: object) -> Dataset:
     """`dataset.map`, in `dataset_num_proc` processes. The function is hashed and pickled, with all that it holds."""
     return dataset.map(function, **_processes(dataset, args), **options)

@@ -20,7 +20,7 @@ from ..trainers.components import data_kinds
 from ..trainers.components.pipeline import Sources, Split
 from .configs import is_from_trl, skips_preparation
 from .packing import SEQUENCE_LENGTHS, arranged
-from .rows import Dataset, first_row, mapped
+from .rows import Dataset, as_lists, first_row, mapped
 from .tokenizing import RowTokenizer, TrlPipeline
 
 FormattingFunction = Callable[[Row], str]
@@ -70,6 +70,8 @@ class SFTPipeline(TrlPipeline, data_kinds.SFTPipeline):
         }
         if message := next((message for message, applies in conflicts.items() if applies), None):
             raise ValueError(message)
+        if row and not (self._is_skipped or self.formatting_func or "input_ids" in row):
+            _learnt_column(row, args.dataset_text_field)
         return source
 
     def prepare(self, dataset: Dataset, split: Split) -> Dataset:
@@ -85,7 +87,7 @@ class SFTPipeline(TrlPipeline, data_kinds.SFTPipeline):
                 "Tokenising would freeze one result of the dataset's with_transform. Use `map` instead, or have the "
                 "transform tokenise and set dataset_kwargs={'skip_prepare_dataset': True}."
             )
-        dataset = dataset.with_format(None)
+        dataset = as_lists(dataset)
         formatting_func = None if "input_ids" in row or _is_conversation(row) else self.formatting_func
         if formatting_func is not self.formatting_func:
             self.say("As in TRL, formatting_func is not applied to rows that have input_ids or messages.")
@@ -130,15 +132,8 @@ class _Tokenizing:
         row = {name: _as_messages(given[name]) if name in _CONVERSATION_COLUMNS else given[name] for name in given}
         if self.formatting_func is not None:
             row = {self.text_column: self.formatting_func(dict(given))}
-        columns = ["completion"] if "prompt" in row and "completion" in row else []
-        columns += [name for name in ("messages", "conversations") if isinstance(row.get(name), list)]
-        column = next(iter(columns), self.text_column)
-        if column not in row:
-            raise DataError(
-                f"A row needs `{column}`, `messages`, or `prompt` and `completion`; it has {sorted(given)}. Set "
-                "dataset_text_field, or pass a formatting_func."
-            )
-        row = row if column == "completion" else {**row, "prompt": None}
+        column, has_prompt = _learnt_column(row, self.text_column), {"prompt", "completion"} <= row.keys()
+        row = row if has_prompt else {**row, "prompt": None}
         whole = self.tokenizer.whole(row, column, return_assistant_tokens_mask=self.marks_answers)
         result = {name: whole[name] for name in ("input_ids", "assistant_masks") if name in whole}
         if 1 not in result.get("assistant_masks", [1]):
@@ -146,10 +141,21 @@ class _Tokenizing:
                 "With assistant_only_loss a row has no assistant token. It needs an assistant turn, and the chat "
                 "template a {% generation %} block around it."
             )
-        if column == "completion":
+        if has_prompt:
             start = common_start(self.tokenizer.prompt_ids(row), ids := result["input_ids"])
             result["completion_mask"] = [0] * start + [1] * (len(ids) - start)
         return result
+
+
+def _learnt_column(row: Row, text_column: str) -> str:
+    columns = ["completion"] * ({"prompt", "completion"} <= row.keys())
+    columns += [name for name in ("messages", "conversations") if isinstance(row.get(name), list)]
+    if not columns and text_column not in row:
+        raise DataError(
+            f"A row needs `{text_column}`, `messages`, or `prompt` and `completion`; it has {sorted(row)}. Set "
+            "dataset_text_field, or pass a formatting_func."
+        )
+    return next(iter(columns), text_column)
 
 
 def _is_conversation(row: Row) -> bool:

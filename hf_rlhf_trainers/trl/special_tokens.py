@@ -10,6 +10,17 @@ from ..introspection import Model, embedding_rows, id_list, is_language_model, u
 from .configs import trl_settings
 
 _VOCABULARY_MULTIPLE = 64
+_TEMPLATE_ENDINGS = (".jinja", ".j2")
+
+
+def check_names(args: TrainingArguments, tokenizer: PreTrainedTokenizerBase | None) -> None:
+    """Raise for a token or a template file that does not exist, which needs no model to find out."""
+    given = trl_settings(args)
+    for role in given.keys() & {"eos_token", "pad_token"}:
+        if tokenizer is not None:
+            _token_id(tokenizer, role, given[role])
+    if (path := given.get("chat_template_path", "")).endswith(_TEMPLATE_ENDINGS) and not Path(path).is_file():
+        raise FileNotFoundError(f"chat_template_path names {path}, and there is no such file.")
 
 
 def set_named_tokens(
@@ -44,7 +55,7 @@ def take_template(model: Model, tokenizer: PreTrainedTokenizerBase, path: str) -
 
     In that case the embeddings and the tokenizer both grow to a multiple of 64. Returns the ids that are new.
     """
-    if path.endswith((".jinja", ".j2")):
+    if path.endswith(_TEMPLATE_ENDINGS):
         tokenizer.chat_template = Path(path).read_text(encoding="utf-8-sig")
         return []
     source, base, size = (
@@ -67,7 +78,12 @@ def take_template(model: Model, tokenizer: PreTrainedTokenizerBase, path: str) -
 
 
 def _assign(tokenizer: PreTrainedTokenizerBase, role: str, token: str) -> int:
+    token_id = _token_id(tokenizer, role, token)
+    setattr(tokenizer, role, token)
+    return token_id
+
+
+def _token_id(tokenizer: PreTrainedTokenizerBase, role: str, token: str) -> int:
     if (token_id := tokenizer.get_vocab().get(token)) is None:
         raise ValueError(f"{role}={token!r} is not in the tokenizer's vocabulary. Add it first, or name one that is.")
-    setattr(tokenizer, role, token)
     return token_id

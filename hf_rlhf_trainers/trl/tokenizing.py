@@ -17,6 +17,8 @@ from ..introspection import Model
 from ..trainers.components.pipeline import DataPipeline, Sources, Split
 from .rows import Dataset, first_row
 
+_ID_COLUMNS = ("input_ids", "chosen_ids", "completion_ids")
+
 Content: TypeAlias = str | list[dict[str, Any]]
 """A text, or a list of messages."""
 
@@ -59,7 +61,7 @@ class RowTokenizer:
 class TrlPipeline(DataPipeline):
     """Takes `datasets` objects only, and leaves them such, with TRL's columns. Put it before a method's pipeline."""
 
-    fits_vocabulary = takes_images = False
+    fits_vocabulary = takes_images = _has_prepared = False
 
     @abstractmethod
     def prepare(self, dataset: Dataset, split: Split) -> Dataset:
@@ -98,7 +100,10 @@ class TrlPipeline(DataPipeline):
         if not isinstance(source, RowSource) or self.is_encoded(source.rows):
             return super().encode(source, split, model)
         rows = source.rows
-        if _has_rows(rows):
+        # As in TRL, a training set that a script puts in the first one's place is taken to be ready.
+        is_ready = split == "train" and self._has_prepared and not first_row(rows).keys().isdisjoint(_ID_COLUMNS)
+        self._has_prepared |= split == "train"
+        if _has_rows(rows) and not is_ready:
             with self.main_process_first():
                 rows = self.prepare(rows, split)
         if split == "train" and not _has_rows(rows):

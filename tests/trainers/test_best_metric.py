@@ -1,4 +1,5 @@
 import pytest
+from transformers import TrainerCallback
 
 from hf_rlhf_trainers import DPOTrainer, GRPOArguments, GRPOTrainer, SFTTrainer
 
@@ -39,3 +40,16 @@ def test_the_check_leaves_no_trace_in_a_run(method):
 
     name = {"dpo": "accuracy", "sft": "eval_perplexity", "grpo": "reward"}[method]
     assert history(metric_for_best_model=name) == history()
+
+
+def test_a_callback_that_logs_may_add_the_metric_and_does_not_switch_the_check_off():
+    class Adder(TrainerCallback):
+        def on_log(self, args, state, control, logs=None, **_):
+            logs["eval_added"] = 1.0
+
+    known, unknown = (dpo(metric_for_best_model=name) for name in ("added", "other"))
+    known.add_callback(Adder), unknown.add_callback(Adder)
+    known.train()
+    assert known.state.best_metric == 1.0
+    with pytest.raises(ValueError, match="'other'"):
+        unknown.train()

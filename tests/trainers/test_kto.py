@@ -291,3 +291,10 @@ def test_two_processes_equal_one(backend):
     online.base(), tiny.saved(far_reference(), "far")
     (found,) = backends.on_ranks(backend, [results])
     assert list(found) == [pytest.approx(results(None), abs=1e-4)] * 2
+
+
+def test_one_table_may_hold_labelled_rows_and_pairs():
+    columns = dict.fromkeys(("prompt", "completion", "label", "chosen", "rejected"))
+    rows = [columns | row for row in (*tiny.pairs(2), *(each | {"label": True} for each in tiny.completions(2)))]
+    trainer = KTOTrainer(tiny.language_model(), tiny.arguments(), None, Dataset.from_list(rows), None, tiny.tokenizer())
+    assert [row["label"] for row in trainer.train_dataset] == [None, None, True, True]

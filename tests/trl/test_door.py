@@ -188,3 +188,52 @@ def test_plain_arguments_become_a_config_and_other_kinds_are_refused():
         door.SFTTrainer(name, parity.config("SFT"))
     with pytest.raises(TypeError, match="must be a `Dataset` or `IterableDataset`, not list"):
         door.SFTTrainer(name, parity.config("SFT"), train_dataset=tiny.completions())
+
+
+@pytest.mark.parametrize("method", ["SFT", "Reward", "DPO", "KTO"])
+def test_a_subclass_that_overrides_a_private_method_of_trls_is_refused(method):
+    own = type("Own", (getattr(door, f"{method}Trainer"),), {"_prepare_dataset": lambda *_: None})
+    with pytest.raises(TypeError, match="_prepare_dataset"):
+        own("no-such-model", train_dataset=Dataset.from_list(tiny.pairs()))
+
+
+@pytest.mark.parametrize("method", ["DPO", "KTO"])
+def test_a_subclass_and_a_callback_reach_what_they_reach_in_trl(method):
+    def run(library):
+        class Own(getattr(library, f"{method}Trainer")):
+            def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+                loss, outputs = super().compute_loss(model, inputs, True, num_items_in_batch)
+                self._metrics["train" if self.model.training else "eval"]["top"].append(
+                    outputs.logits[:, 0].max().item()
+                )
+                return loss
+
+        class Schedule(transformers.TrainerCallback):
+            def on_step_end(self, *_, **__):
+                trainer.beta *= 5
+                setattr(trainer, *(("loss_weights", [2.0]) if method == "DPO" else ("desirable_weight", 2.0)))
+
+        models, rows = (tiny.language_model(), tiny.language_model()), Dataset.from_list(tiny.pairs())
+        trainer = Own(*models, parity.config(method), None, rows, rows, tiny.tokenizer(), callbacks=[Schedule()])
+        trainer.train()
+        return trainer.state.log_history[1] | trainer.evaluate()
+
+    parity.assert_same_logs(run(door), run(trl))
+
+
+def test_a_training_set_that_a_script_puts_in_place_is_not_prepared_again():
+    def losses(library):
+        trainer = scripts.trainer(library, "SFT", options={"shuffle_dataset": True})
+        trainer.train_dataset = trainer.train_dataset.select(range(7))
+        trainer.train()
+        return tiny.logged(trainer)
+
+    assert losses(door) == pytest.approx(losses(trl), rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    "option", [{"eos_token": "<nope>"}, {"chat_template_path": "nope.jinja"}, {"dataset_text_field": "nope"}]
+)
+def test_a_name_that_does_not_exist_is_refused_before_any_weights_load(option):
+    with pytest.raises((ValueError, FileNotFoundError), match="nope"):
+        scripts.trainer(door, "SFT", "no-such-model", [{"text": "a"}], option)

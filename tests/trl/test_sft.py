@@ -58,6 +58,9 @@ MORE_CASES = {
         {"packing": True, "packing_strategy": "bfd_split", "max_length": 9, "shuffle_dataset": True, **PADDING_COUNTS},
     ),
     "wrapped": (CHATS, {"packing": True, "packing_strategy": "wrapped", "max_length": 32}),
+    "a text called completion": ([{"completion": row["text"]} for row in TEXTS], {"dataset_text_field": "completion"}),
+    "hidden labels": (Dataset.from_list(tiny.tokenized()).with_format(None, columns=["input_ids"]), {}),
+    "selective": (TEXTS, {"gradient_checkpointing": True, "gradient_checkpointing_kwargs": {"selective": True}}),
     "padding_free": (TEXTS, {"padding_free": True}),
     "formatting": (
         [{"answer": row["completion"]} for row in COMPLETIONS],
@@ -167,3 +170,30 @@ def test_the_top_level_trainer_cuts_tokenised_rows_if_trls_config_says_so():
     rows = [{"input_ids": list(range(5, 25))}]
     trainer = ours.SFTTrainer(tiny.language_model(), parity.config("SFT", max_length=8), train_dataset=rows)
     assert len(trainer.train_dataset[0]["input_ids"]) == 8
+
+
+def top_level(rows, model=None, collator=None, **options):
+    model = tiny.language_model() if model is None else model
+    return ours.SFTTrainer(model, parity.config("SFT", **options), collator, rows, None, tiny.tokenizer())
+
+
+def test_at_the_top_level_shuffling_leaves_an_encoder_decoders_rows_whole_and_packing_is_refused():
+    plain, shuffled = (
+        top_level(COMPLETIONS, tiny.language_model("t5"), shuffle_dataset=each) for each in (False, True)
+    )
+    rows = [[str(each.train_dataset[at]) for at in range(len(COMPLETIONS))] for each in (plain, shuffled)]
+    assert rows[0] != rows[1] and sorted(rows[0]) == sorted(rows[1])
+    with pytest.raises(ValueError, match="encoder-decoder"):
+        top_level(COMPLETIONS, tiny.language_model("t5"), packing=True)
+
+
+@pytest.mark.parametrize("option", [{"completion_only_loss": False}, {"dataset_text_field": "body"}])
+def test_at_the_top_level_given_labels_stay_as_in_trl(option):
+    assert top_level(tiny.tokenized(), **option).train_dataset[0]["labels"] == tiny.tokenized()[0]["labels"]
+
+
+def test_at_the_top_level_an_option_that_a_scripts_collator_gets_around_is_named(notices):
+    top_level(TEXTS, collator=lambda rows: rows, remove_unused_columns=False, max_length=64, packing=True)
+    assert [each for each in notices() if "max_length, packing" in each]
+    skipping = {"dataset_kwargs": {"skip_prepare_dataset": True}, "dataset_text_field": "", "max_length": 4}
+    assert top_level(tiny.tokenized(), **skipping).train_dataset == tiny.tokenized()

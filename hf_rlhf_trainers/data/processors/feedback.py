@@ -31,6 +31,12 @@ class FeedbackProcessor(PreferenceProcessor):
         """Whether `row` already holds token ids."""
         return is_tokenized(row) or (isinstance(row, Mapping) and row.get("completion_ids") is not None)
 
+    def draft(self, row: Row) -> Draft | None:
+        """In a table that also has pairs, a labelled row's `chosen` and `rejected` are empty."""
+        if isinstance(row, Mapping) and _has_label(row):
+            row = {name: each for name, each in row.items() if each is not None or name not in ("chosen", "rejected")}
+        return super().draft(row)
+
     def read(self, row: Row) -> Record:
         """A raw row's record. With a label, that is its single response if it has one."""
         if not isinstance(row, Mapping) or not _has_label(row):

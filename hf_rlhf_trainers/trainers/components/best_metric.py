@@ -1,6 +1,6 @@
 """Finding out before the first step whether evaluation gives the `metric_for_best_model`."""
 
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Iterable
 from itertools import islice
 
 from transformers import TrainerCallback, TrainingArguments
@@ -12,20 +12,23 @@ from ...random_state import keeping_random_state
 from .pipeline import DataPipeline
 
 
-def may_add_metrics(callbacks: Iterable[TrainerCallback]) -> bool:
-    """Whether a script's own callback gets to see an evaluation's metrics, and so may add to them."""
-    hooks = (getattr(type(each), name, None) for each in callbacks for name in ("on_evaluate", "on_log"))
-    return any(hook is not None and not hook.__module__.startswith("transformers.") for hook in hooks)
+def scripts_own(callbacks: Iterable[TrainerCallback], hook: str) -> list[TrainerCallback]:
+    """The callbacks that have this hook from outside transformers, and so may add to an evaluation's metrics."""
+    return [each for each in callbacks if not getattr(each, hook).__module__.startswith("transformers.")]
 
 
 def check_best_metric(
     args: TrainingArguments,
     data: DataPipeline,
     eval_dataset: Rows,
-    evaluate: Callable[..., Collection[str]],
+    evaluate: Callable[..., dict[str, float]],
     needs_all_rows: bool,
+    log: Callable[[dict[str, float]], object],
 ) -> None:
-    """Raise unless `evaluate` gives that metric: for one batch of each set or, failing that, for all rows."""
+    """Raise unless `evaluate` gives that metric: for one batch of each set or, failing that, for all rows.
+
+    As a last resort the metrics go to `log`, whose callbacks may add it.
+    """
     name = "eval_" + (args.metric_for_best_model or "loss").removeprefix("eval_")
     if name in ([f"eval_{key}_loss" for key in eval_dataset] if isinstance(eval_dataset, dict) else ["eval_loss"]):
         return
@@ -37,8 +40,10 @@ def check_best_metric(
 
     # `Trainer` would keep a loader with persistent workers for all later evaluations.
     with keeping_random_state(), overriding(args, dataloader_persistent_workers=False):
-        names = () if needs_all_rows else evaluate(first_batch(eval_dataset))
+        names = {} if needs_all_rows else evaluate(first_batch(eval_dataset))
         names = names if name in names else evaluate(eval_dataset)
+        if name not in names:
+            log(names)
     if name not in names:
         raise ValueError(
             f"metric_for_best_model={args.metric_for_best_model!r} is not among the evaluation's metrics, which are "
