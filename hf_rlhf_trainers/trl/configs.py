@@ -1,9 +1,13 @@
 """What a script has set in one of TRL's configs, and what that means to the top-level trainers, which take them too."""
 
-from dataclasses import MISSING, Field, fields
+from collections.abc import Mapping
+from dataclasses import MISSING, Field, fields, replace
 from typing import Any
 
 from transformers import TrainingArguments
+
+from ..data.columns import ColumnMapping
+from ..data.options import DataOptions
 
 # They change speed or logs, and no result.
 _HARMLESS = {"dataset_num_proc", "pad_to_multiple_of", "padding_free", "precompute_ref_batch_size"}
@@ -46,13 +50,25 @@ def trl_settings(args: object) -> dict[str, Any]:
 
 def as_our_options(args: TrainingArguments) -> dict[str, object]:
     """The values that a TRL config gives to those of our options that count only if someone has set them."""
-    given = trl_settings(args)
-    ours: dict[str, object] = {name: given[name] for name in ("max_length", "chat_template_path") if name in given}
-    if "dataset_text_field" in given:
-        ours["columns"] = {"text": given["dataset_text_field"]}
-    if given.get("completion_only_loss") is False and not given.get("assistant_only_loss"):
-        ours["train_on"] = "all"
-    return ours
+    return {name: value for name, value in trl_settings(args).items() if name in ("max_length", "chat_template_path")}
+
+
+def options_for_rows(args: TrainingArguments, options: DataOptions, first_row: object) -> DataOptions:
+    """`options` with what an `SFTConfig` says of such rows. As in TRL, given labels stay, and messages come first."""
+    given, columns = trl_settings(args), first_row.keys() if isinstance(first_row, Mapping) else set()
+    if given.get("dataset_text_field") and columns.isdisjoint(("input_ids", "messages", "conversations", "prompt")):
+        options = replace(options, columns=ColumnMapping.parse({"text": given["dataset_text_field"]}))
+    learns_all = given.get("completion_only_loss") is False and not given.get("assistant_only_loss")
+    return replace(options, train_on="all") if learns_all and "labels" not in columns else options
+
+
+def bypassed_options(args: TrainingArguments, first_row: object) -> list[str]:
+    """What a config asks in vain if such rows go to the collator as they are, and TRL would not have skipped them."""
+    is_tokenized = isinstance(first_row, Mapping) and "input_ids" in first_row
+    names = {"max_length", "truncation_mode", "packing", "eval_packing", "shuffle_dataset"}
+    names |= set() if is_tokenized else {"dataset_text_field", "completion_only_loss"}
+    asked = {name for name, value in trl_settings(args).items() if value is not None}
+    return [] if skips_preparation(args) else sorted(asked & names)
 
 
 def named_teacher(args: object) -> str | None:

@@ -16,6 +16,7 @@ from ..distributed.sharding import has_shards, loading_whole
 from ..errors import RewardError
 from ..forward.hooks import overriding
 from ..forward.modes import evaluating
+from ..models.attributes import Attributes
 from ..models.heads.base import ModelWithHead
 from ..models.loading import load_reward_model, own_tokenizer
 from ..models.quantization import is_quantized
@@ -78,6 +79,8 @@ class TrlRewards(Rewards):
 class ClassifierReward:
     """A classifier's first logit for each prompt with its completion, to which no special token is added.
 
+    One that has learnt ratings here gives their weighted sum instead, as it does everywhere else.
+
     Attributes:
         template_options: Keywords for its tokenizer's chat template.
     """
@@ -89,11 +92,12 @@ class ClassifierReward:
     def __call__(self, prompts: Sequence[Content], completions: Sequence[Content]) -> list[float]:
         texts = [self._text(prompt + each) for prompt, each in zip(prompts, completions, strict=True)]  # type: ignore[operator]
         padding = {"padding": True, "padding_side": "right", "add_special_tokens": False, "return_tensors": "pt"}
-        scores = []
+        scores, attributes = [], Attributes.of(self.model.config)
         with evaluating(self.model), overriding(self.model.config.get_text_config(), use_cache=False):
             for start in range(0, len(texts), _SCORED_AT_A_TIME):
                 inputs = self.tokenizer(text=texts[start : start + _SCORED_AT_A_TIME], **padding)
-                scores.append(self.model(**inputs.to(self.model.device)).logits[:, 0])
+                logits = self.model(**inputs.to(self.model.device)).logits
+                scores.append(logits[:, 0] if attributes is None else attributes.reward(logits))
         return torch.cat(scores).tolist()
 
     def _text(self, content: Content) -> str:

@@ -42,7 +42,7 @@ def test_trls_configs_mean_what_they_mean_there(notices):
     )
     assert trainer.args.advantage_estimator == "rloo"
     SFTTrainer("base", tiny.arguments(trl.SFTConfig, assistant_only_loss=True, **settings))
-    assert notices() == []
+    assert [each.rpartition(" ")[2] for each in notices()] == ["RLOOTrainer`.", "SFTTrainer`."]  # Only the import.
     with pytest.raises(TypeError, match="not TRL's ref_model"):
         DPOTrainer("base", None, tiny.arguments())
 

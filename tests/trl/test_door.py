@@ -203,9 +203,8 @@ def test_a_subclass_and_a_callback_reach_what_they_reach_in_trl(method):
         class Own(getattr(library, f"{method}Trainer")):
             def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
                 loss, outputs = super().compute_loss(model, inputs, True, num_items_in_batch)
-                self._metrics["train" if self.model.training else "eval"]["top"].append(
-                    outputs.logits[:, 0].max().item()
-                )
+                mode = "train" if self.model.training else "eval"
+                self._metrics[mode]["top"].append(outputs.logits[:, 0].max().item())
                 return loss
 
         class Schedule(transformers.TrainerCallback):

@@ -30,10 +30,11 @@ from ...data.ranking import TOKENIZED_COLUMNS, is_tokenized
 from ...data.rows import UNREAD, MixedRows, Rows, RowSource
 from ...data.sources import is_mix, is_named_sets, open_source
 from ...forward.hooks import overriding
-from ...introspection import Model, forward_parameters, row_limits
+from ...introspection import Model, forward_parameters, is_encoder_decoder, row_limits
 from ...models.loading import own_tokenizer
 from ...models.towers import TEXT_INPUTS, tower_names
-from ...trl.configs import is_from_trl
+from ...trl.configs import bypassed_options, config_class, is_from_trl, options_for_rows
+from ...trl.packing import cuts_rows
 from ..arguments import BaseArguments, own_value
 
 logger = logging.getLogger(__name__)
@@ -190,20 +191,8 @@ class DataPipeline(ABC):
             return source.rows
         if source.parts:
             return self._encode_mix(source, split, model)
-        row = self._first_row(source)
-        is_unseen = row is UNREAD and source.is_stream
-        if not self.uses_our_collator if is_unseen else self.passes_unchanged(model, row, source.is_file):
-            return self._unchanged(source)
-
-        if is_raw(row) or row is UNREAD:
-            self.tokenizer_for(model)
-        self.processing_class = self.processing_class or self.loaded_tokenizer  # So that it is saved.
-        processor, quiet = self.processor(model, split, source.is_file), self.args.process_index != 0
-        group_by = None if split == "train" else self.group_by
-        preprocessor = Preprocessor(processor, self.options, split == "test", quiet, self.loss_columns, group_by)
-        with self.main_process_first():
-            encoded = preprocessor.apply(source, self.args.dataset_num_proc, shared=self.args.world_size > 1)
-        return self.mark_encoded(self.arrange(encoded, split))
+        with overriding(self, options=options_for_rows(self.args, self.options, source.first_row)):
+            return self._encode_one(source, split, model)
 
     def mark_encoded(self, rows: Rows) -> Any:
         """Have `encode` leave these rows as they are, and return them."""
@@ -298,6 +287,24 @@ class DataPipeline(ABC):
                 rows.append((part.columns or self.options.columns)(part.first_row))
         return next(filter(is_raw, rows), rows[0] if rows else UNREAD)
 
+    def _encode_one(self, source: RowSource, split: Split, model: Model) -> Rows:
+        row = self._first_row(source)
+        is_unseen = row is UNREAD and source.is_stream
+        if not self.uses_our_collator if is_unseen else self.passes_unchanged(model, row, source.is_file):
+            return self._unchanged(source)
+
+        if cuts_rows(self.args) and is_encoder_decoder(model):
+            raise ValueError("packing and truncation_mode are for decoder-only models, and this is an encoder-decoder.")
+        if is_raw(row) or row is UNREAD:
+            self.tokenizer_for(model)
+        self.processing_class = self.processing_class or self.loaded_tokenizer  # So that it is saved.
+        processor, quiet = self.processor(model, split, source.is_file), self.args.process_index != 0
+        group_by = None if split == "train" else self.group_by
+        preprocessor = Preprocessor(processor, self.options, split == "test", quiet, self.loss_columns, group_by)
+        with self.main_process_first():
+            encoded = preprocessor.apply(source, self.args.dataset_num_proc, shared=self.args.world_size > 1)
+        return self.mark_encoded(self.arrange(encoded, split))
+
     def _encode_mix(self, source: RowSource, split: Split, model: Model) -> MixedRows:
         weights = [part.weight for part in source.parts]
         if split == "test" and set(weights) != {1}:
@@ -312,7 +319,10 @@ class DataPipeline(ABC):
         return mixed
 
     def _unchanged(self, source: RowSource) -> Rows:
-        if unused := self._row_options_in_use() or ["columns"] * bool(source.columns and source.columns.pairs):
+        if bypassed := ", ".join(bypassed_options(self.args, source.first_row)):
+            self.say(f"{source.name} goes to the data_collator as it is, without the config's {bypassed}.")
+        unused = self._row_options_in_use() if config_class(self.args) is None else []
+        if unused := unused or ["columns"] * bool(source.columns and source.columns.pairs):
             raise ValueError(f"{unused[0]} cannot be applied: {source.name} goes to the data_collator as it is.")
         for index, row in enumerate(source.rows if isinstance(source.rows, FileRows) else ()):
             if isinstance(row, DataError):
