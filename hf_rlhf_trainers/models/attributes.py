@@ -37,13 +37,13 @@ class Attributes:
     @classmethod
     def of_folder(cls, saved: SavedFolder) -> "Attributes | None":
         """Those of a saved classifier, or of its adapter."""
-        config, weights = saved.json(CONFIG_NAME), saved.metadata.attribute_weights
         if saved.adapter_config:
-            is_classifier, labels = saved.adapter_config.get("task_type") == "SEQ_CLS", dict(enumerate(weights or ()))
-        else:  # A language model that was made from such a classifier has kept its config.
-            is_classifier = any(name.endswith("Classification") for name in config.get("architectures") or ())
-            labels, weights = config.get("id2label"), config.get("attribute_weights")
-        return cls._of_labels(labels, weights) if is_classifier else None
+            weights = saved.metadata.attribute_weights if saved.adapter_config.get("task_type") == "SEQ_CLS" else None
+            return cls._of_labels(dict(enumerate(weights or ())), weights)
+        config = saved.json(CONFIG_NAME)
+        # A language model that was made from such a classifier has kept its config.
+        is_classifier = any(name.endswith("Classification") for name in config.get("architectures") or ())
+        return cls._of_labels(config.get("id2label"), config.get("attribute_weights")) if is_classifier else None
 
     @classmethod
     def choose(cls, names: Sequence[str], weights: Weights | None, own: "Attributes | None") -> "Attributes | None":
@@ -88,13 +88,15 @@ def _weights_by_name(given: Weights, names: Sequence[str]) -> dict[str, float]:
         f"attribute_weights must be a number for each of {', '.join(names)}, or look like '{names[0]}=1', and not be "
         f"all 0; got {given!r}."
     )
+    entries: Sequence[tuple[str, str | float]]
     try:
         if isinstance(given, Mapping):
             entries = list(given.items())
         elif isinstance(given, str) and "=" in given:
             entries = [(name.strip(), text) for name, text in (entry.split("=") for entry in given.split(","))]
         else:
-            entries = list(zip(names, given.split(",") if isinstance(given, str) else given, strict=True))
+            values: Sequence[str | float] = given.split(",") if isinstance(given, str) else given
+            entries = list(zip(names, values, strict=True))
         weights = {name: float(weight) for name, weight in entries}
     except (TypeError, ValueError):
         raise error from None

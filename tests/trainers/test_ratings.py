@@ -11,12 +11,13 @@ from peft import AutoPeftModelForSequenceClassification
 from torch.nn.functional import softplus
 from transformers import AutoModelForSequenceClassification
 
-from hf_rlhf_trainers import DataError, RewardTrainer, check_data
+from hf_rlhf_trainers import DataError, DPOTrainer, RewardTrainer, check_data
 from hf_rlhf_trainers.models.export import export_model
 
 from .. import commands, rated, tiny
 from ..distributed import backends
 from ..rated import HELPSTEER, MIXED, NAMES, ULTRAFEEDBACK, helpsteer, ultrafeedback
+from ..simulated_device import recording_waits, simulated_device
 
 NAN = math.nan
 # `MIXED` by hand: each text's ratings, and each comparison, with the row's weight.
@@ -154,6 +155,20 @@ def test_ultrafeedback_needs_no_option(form, notices):
     assert "1 of 3 rows dropped because it has no completions" in "".join(notices())
 
 
+def test_dpo_ranks_ultrafeedback_by_its_mean_rating():
+    rows = [ultrafeedback(), ultrafeedback("2222", "1-51")]
+    (row,) = DPOTrainer(tiny.saved(tiny.language_model()), tiny.arguments(), train_dataset=rows).train_dataset
+    assert row["scores"] == [-1, 0]
+
+
+def test_ratings_that_are_not_learnt_are_named(notices):
+    model = rated.trainer(helpsteer(), attributes=["verbosity", "helpfulness", "coherence"]).model
+    rated.trainer(helpsteer(), model)
+    assert "have correctness, complexity, which the model does not learn" in notices()[-1]
+    assert rated.trainer(MIXED[5:6]).model.config.num_labels == 1  # As before there were attributes.
+    assert "have ratings, which the model does not learn" in notices()[-1]
+
+
 def test_a_mix_has_the_attributes_of_all_its_sources():
     names, batch = read([commands.jsonl(helpsteer(1), "a.jsonl"), commands.jsonl([ultrafeedback("1234")], "b.jsonl")])
     assert names == (*HELPSTEER, *ULTRAFEEDBACK[1:])
@@ -219,6 +234,23 @@ def test_resuming_changes_nothing_and_the_save_is_a_stock_classifier_with_named_
 
     (row,) = RewardTrainer("saved", tiny.arguments()).predict([{"text": " the cat"}]).rows
     assert row["score"] == pytest.approx(3 * expected[1].item(), abs=1e-5)
+
+
+def test_ratings_do_not_make_the_host_wait():
+    with simulated_device():
+        trainer, counted = rated.trainer(use_cpu=False), []
+        step = trainer.training_step
+
+        def counted_step(*given):
+            with recording_waits() as waits:
+                loss = step(*given)
+            counted.append(waits)
+            return loss
+
+        trainer.training_step = counted_step
+        trainer.train()
+        assert "eval_style_mse" in trainer.evaluate(MIXED)
+    assert [wait for wait in counted[1] if wait.startswith("hf_rlhf_trainers")] == []
 
 
 def test_the_router_loss_counts_in_a_step_without_comparisons():

@@ -19,9 +19,9 @@ from ..ranking import Ranking, is_tokenized
 from ..ratings import RATINGS_COLUMN, WEIGHT_COLUMN, find_column, named_ratings, read_rating, read_ratings, read_weight
 from ..records import Record
 from ..rows import UNREAD, RowSource
-from ..tokenizing import Draft, Written
+from ..tokenizing import Draft
 from .base import Encoded, Limits, joined_warnings
-from .reward import RewardProcessor, TrainingRewardProcessor
+from .reward import NO_COMPLETIONS, RewardProcessor, TrainingRewardProcessor
 
 _RATING_COLUMNS = ("helpfulness", "correctness", "coherence", "complexity", "verbosity", "rating")  # HelpSteer's first.
 _REORDERING = frozenset(layout.name for layout in LAYOUTS)  # They put the winner first.
@@ -48,7 +48,7 @@ class RatingOptions:
 class RatingsProcessor(RewardProcessor):
     """A `RewardProcessor` that adds `responses_ratings` [K][attributes] and `responses_weight`, as `options` ask.
 
-    For `training`, a row needs a rating or a preference. Only with `may_drop` may it have no response.
+    For `training`, a row needs a rating or a preference.
     """
 
     def __init__(
@@ -74,13 +74,9 @@ class RatingsProcessor(RewardProcessor):
         others = {name: value for name, value in record.other_columns.items() if name not in used}
         return replace(record, scores=scores, ratings=ratings, other_columns=others)
 
-    def write(self, record: Record) -> list[Written]:
-        is_empty = record.format == ULTRAFEEDBACK.name and not record.responses  # As published, it has such a row.
-        return [] if is_empty and self.may_drop else super().write(record)
-
     def encode(self, row: Row, draft: Draft | None) -> Encoded:
         if draft is not None and not draft.texts:
-            return Encoded({}, drop_reason="it has no completions")
+            return NO_COMPLETIONS
         ratings = self._of_tokenized(row) if draft is None else draft.record.ratings
         if draft is None and row.get("scores") is None:
             row = {**row, "scores": self._as_scores(ratings)}
@@ -150,7 +146,8 @@ def find_attributes(source: RowSource, columns: ColumnMapping) -> tuple[str, ...
 
 def check_columns(source: RowSource, columns: ColumnMapping, attributes: Sequence[str], weight: str | None) -> None:
     """Raise if no row has one of the `attributes`, or the `weight`. A stream cannot be searched."""
-    missing, found = {"attributes": list(attributes), "weight_column": [weight] if weight else []}, []
+    missing = {"attributes": list(attributes), "weight_column": [weight] if weight else []}
+    found: list[str] = []
     for part in () if source.is_stream else source.members:
         for row, responses, _ in _readable(part, columns):
             found = found or list(row)

@@ -8,6 +8,7 @@ from datasets.features.features import FeatureType, List, Value
 from ..errors import DataError
 from ..fields import Row, read_text
 from ..formats import read_record
+from ..layouts import ULTRAFEEDBACK
 from ..predictions import has_responses, read_prediction
 from ..ranking import CUT_COLUMN, Ranking, is_tokenized
 from ..records import Record
@@ -16,15 +17,21 @@ from ..truncation import keep_end
 from ..unused import unused_warnings
 from .base import TOKEN_IDS, Encoded, RowProcessor, joined_warnings, other_columns_hint
 
+NO_COMPLETIONS = Encoded({}, drop_reason="it has no completions")
+
 
 class RewardProcessor(RowProcessor):
     """Encodes pairs, ranked responses and rows to score.
 
     Each sequence is cut from its start without regard to its partners, so a text has the same tokens in a pair as
     it has alone.
+
+    Attributes:
+        may_drop: Whether to drop a row of UltraFeedback that has no completions, as a published one has.
     """
 
     is_tokenized = staticmethod(is_tokenized)
+    may_drop = False
 
     def draft(self, row: Row) -> Draft | None:
         draft = super().draft(row)
@@ -33,6 +40,10 @@ class RewardProcessor(RowProcessor):
         return draft
 
     def write(self, record: Record) -> list[Written]:
+        if not record.responses and record.format == ULTRAFEEDBACK.name:
+            if self.may_drop:
+                return []
+            raise DataError("it has no completions to score")
         if not record.responses:
             raise DataError(f"it has a prompt but no response to score{other_columns_hint(record)}")
         return self._write_responses(record)
@@ -81,8 +92,10 @@ class RewardProcessor(RowProcessor):
 class TrainingRewardProcessor(RewardProcessor):
     """A `RewardProcessor` for rows that must hold a preference."""
 
+    may_drop = True
+
     def encode(self, row: Row, draft: Draft | None) -> Encoded:
-        return self.compared(super().encode(row, draft))
+        return NO_COMPLETIONS if draft is not None and not draft.texts else self.compared(super().encode(row, draft))
 
     @staticmethod
     def compared(encoded: Encoded) -> Encoded:

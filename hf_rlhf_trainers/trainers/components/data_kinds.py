@@ -158,6 +158,8 @@ class RatingsPipeline(RewardPipeline):
         if attributes is not None and attributes != own and self.has_training_set:
             terms = (f"{weight:.3g} * {name}" for name, weight in attributes.by_name(attributes.weights).items())
             self.say(f"The head learns ratings, and the reward is {' + '.join(terms)}. See attribute_weights.")
+        if unread := self._unread(attributes):
+            self.say(f"The training rows have {', '.join(unread)}, which the model does not learn. See `attributes`.")
         return attributes
 
     def processor(self, model: Model, split: Split, is_file: bool) -> RowProcessor:
@@ -167,6 +169,12 @@ class RatingsPipeline(RewardPipeline):
         learns_pairs = own_value(self.args, "pairwise_loss_weight") != 0
         options = RatingOptions(attributes.names, attributes.weights, self._weight_column, learns_pairs)
         return RatingsProcessor(self.tokenizer, self.limits(model), options, split == "train", split != "test")
+
+    def _unread(self, attributes: Attributes | None) -> list[str]:
+        if attributes is not None:
+            return [name for name in self._found if name not in attributes.names]
+        row = self._first_training_row
+        return ["ratings"] if self.uses_our_collator and isinstance(row, Mapping) and "ratings" in row else []
 
     @property
     def _asked(self) -> tuple[str, ...]:
