@@ -16,7 +16,7 @@ from ..trainers.reward import RewardTrainer, scored_responses
 
 # In the order of their panels. A run has only some of them.
 _CURVES = (
-    *("loss", "kl", "accuracy", "margin", "perplexity", "rouge-l", "entropy", "completion_length"),
+    *("loss", "rating_loss", "kl", "accuracy", "margin", "perplexity", "rouge-l", "entropy", "completion_length"),
     *("tools/call_frequency", "tools/failure_frequency", "sampling/logprob_gap"),
     *("value_loss", "q_loss", "v_loss", "clip_fraction", "grad_norm", "learning_rate"),
 )

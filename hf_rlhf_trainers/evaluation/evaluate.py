@@ -86,7 +86,9 @@ def _by_name(scorers: Source | Sequence[Source] | Mapping[str, Source]) -> dict[
         for each in scorers if isinstance(scorers, Sequence) and not isinstance(scorers, str) else [scorers]:
             name = _name(each)
             named[f"{name} ({len(named) + 1})" if name in named else name] = each
-    for each in named.values() or [scorers]:
+    if not named:
+        raise ValueError("There is no model to evaluate.")
+    for each in named.values():
         if isinstance(each, nn.Module) or not (callable(each) or isinstance(each, str | os.PathLike)):
             raise TypeError(
                 f"Expected a RewardScorer(model, tokenizer), a model's name or a function; got {type(each).__name__}."

@@ -84,7 +84,8 @@ def _score_by_length(results: Results, examples: Examples, models: Mapping[str, 
         found, values = results["models"][model]["length"], (scored.lengths, scored.scores)
         _scatter(whole, *values, found["correlation"])
         label(whole, name, f"{scored.unit} in prompt and response", "score")
-        _scatter(within, *(within_prompts(examples, each) for each in values), found["correlation_within_prompts"])
+        lengths, scores = (within_prompts(examples, each) for each in values)
+        _scatter(within, lengths, scores, found["correlation_within_prompts"])
         label(within, "Among the responses to a prompt", f"{scored.unit} above their mean", "score above their mean")
     return figure
 

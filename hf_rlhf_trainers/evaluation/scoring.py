@@ -53,7 +53,7 @@ def prepare(scorer: Scorer, examples: Examples, name: str) -> Inputs:
     source = RowSource(examples.name, [chat or each.renamed for chat, each in zip(chats, examples.items, strict=True)])
     processor = ScoringProcessor(scorer.tokenizer, row_limits(scorer.model, scorer.tokenizer, scorer.max_length))
     wholes: list[Sequence[Part]] = []
-    lengths, stats = [], PreprocessStats()
+    lengths, stats = list[int](), PreprocessStats()
     with exclusively(scorer.model):
         for example, (_, encoded) in zip(examples.items, Preprocessor(processor).outcomes(source), strict=True):
             if encoded.error:

@@ -26,7 +26,7 @@ def accuracy_table(results: Results, most_groups: int | None = None) -> Table:
             top1 = _with_interval(each["top1_accuracy"], each["top1_interval"])
             table.append([name, f"{each['prompts']:,}", _share(each), top1, f"{each['longer_accuracy']:.1%}"])
         if len(groups) > len(shown):
-            table.append([f"and {len(groups) - len(shown):,} smaller groups", *[""] * 4])
+            table.append([f"and {len(groups) - len(shown):,} more groups", *[""] * 4])
     return table if has_rankings else [[*row[:3], row[4]] for row in table]
 
 
