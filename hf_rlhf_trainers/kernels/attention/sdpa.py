@@ -70,13 +70,20 @@ def variable_length(
     query: Tensor, key: Tensor, value: Tensor, packed: PackedBatch, settings: AttentionSettings
 ) -> Tensor:
     """Rows end to end, with no padding: one call of FlashAttention, or where that cannot run one call for each row."""
-    if packed.ragged_rows is not None:
-        rows = packed.ragged_rows.to(key.device)
-        key, value = key.index_select(0, rows), value.index_select(0, rows)
-    if flash := _flash_kernel(query, key, value, packed, settings):
-        return flash(query, key, value, packed, settings.window, settings.scale)
+    flash = _flash_kernel(query, key, value, packed, settings)
     lengths = [segment.length for segment in packed.segments]
     added = [segment.length - segment.shared for segment in packed.segments]
+    if packed.ragged_rows is not None:
+        rows = packed.ragged_rows.to(key.device)
+        if flash is None and not torch.is_grad_enabled():  # Nothing is kept, so one copy of a prompt at a time will do.
+            outputs = [
+                _causal_attention(q[None], key.index_select(0, row)[None], value.index_select(0, row)[None], settings)
+                for q, row in zip(query.split(added), rows.split(lengths), strict=True)
+            ]
+            return torch.cat(outputs, dim=1)[0]
+        key, value = key.index_select(0, rows), value.index_select(0, rows)
+    if flash is not None:
+        return flash(query, key, value, packed, settings.window, settings.scale)
     if set(lengths) == set(added) == {lengths[0]}:  # Equal rows lie as in a padded batch already.
         query, key, value = (each.unflatten(0, (len(lengths), -1)) for each in (query, key, value))
         return _causal_attention(query, key, value, settings).flatten(0, 1)
