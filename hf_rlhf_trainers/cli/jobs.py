@@ -103,7 +103,7 @@ class Job:
         remedy, journal = "Delete it to start again, or write elsewhere.", _beside(path, "job")
         lines = journal.read_bytes().split(b"\n")[:-1] if path.is_file() and journal.is_file() else []
         if not lines:
-            raise UsageError(f"{path} exists, and is no job that can be resumed. {remedy}")
+            raise UsageError(f"{path} exists, and is no job that can be resumed. Write elsewhere.")
         settings, *chunks = map(json.loads, lines)
         if names := [name for name in settings | self._settings if settings.get(name) != self._settings.get(name)]:
             raise UsageError(f"{path} holds the work of a job that differs in: {', '.join(names)}. {remedy}")

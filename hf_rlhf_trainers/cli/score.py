@@ -17,7 +17,6 @@ from .usage import SOURCES, Parser, UsageError, read_sources, setting_up
 if TYPE_CHECKING:
     from ..data.options import DataOptions
     from ..data.rows import RowSource
-    from ..models.scorer import RewardScorer
 
 _STANDARD_INPUT = ("-", "/dev/stdin")
 _SPEED_OPTIONS = ("batch_size", "max_tokens_per_forward", "device", "trust_remote_code")  # A job may go on with others.
@@ -61,6 +60,7 @@ def add_scorer_options(parser: Parser) -> None:
     add("--batch_size", type=int, help="the texts in one forward pass (default: 16)")
     add("--max_tokens_per_forward", type=int, help="a batch with more tokens runs in several passes")
     add("--attribute_weights", help="for a model of ratings, as in helpfulness=1,verbosity=-0.2 (default: as saved)")
+    add("--no_normalize_reward", dest="normalize_reward", action="store_false", help="give the model's raw scores")
     add("--device", help="such as cpu or cuda:1 (default: the GPU, if there is one)")
     add("--dtype", choices=("float32", "bfloat16", "float16"), help="default: what the model was trained in")
     add("--load_in_4bit", action="store_true", help="quantise the weights to NF4 (default: as in training)")
@@ -89,8 +89,8 @@ def open_rows(
                 raise DataError(str(error).replace(str(path), "Standard input")) from None
     else:
         # The folder that `predict` wrote also holds its metrics, which are no rows.
-        files = [file if os.path.isfile(file := f"{each}/{PREDICTIONS_NAME}") else each for each in data]  # noqa: PTH113
-        source = open_source(read_sources(files), "data", options)
+        names = [name if os.path.isfile(name := f"{each}/{PREDICTIONS_NAME}") else each for each in data]  # noqa: PTH113
+        source = open_source(read_sources(names), "data", options)
     for part in source.members:
         if part.weight != 1:
             raise ValueError("Scores line up with their rows, so --data takes no weight.")
@@ -111,14 +111,6 @@ def check_scorer(model: str, **options: Any) -> None:
         raise ValueError(f"--device {options['device']} cannot be used: {error}") from error
     if "base_model" not in options:  # Trainable parameters come without a config.
         check_model(Loading.parse(options).folder(model))
-
-
-def load_scorer(model: str, **options: Any) -> "RewardScorer":
-    """The scorer that the flags describe."""
-    from ..models.scorer import RewardScorer
-
-    check_scorer(model, **options)
-    return RewardScorer.from_pretrained(model, **options)
 
 
 def _score(

@@ -107,20 +107,25 @@ class ScoreLines:
             ratings = list(islice(all_ratings, len(scores)))
             stopped = row.get("stopped") if has_responses(row) else None
             is_cut = isinstance(stopped, list) and stopped[best_first(scores)[0] :][:1] == [False]
-            note = Note(scores=scores, is_pair=ranking.ranks == [0, 1] and not is_prediction(row), is_cut=is_cut)
+            note = Note(scores=scores, is_pair=self._is_pair(row, ranking), is_cut=is_cut)
             if self.keep is None or record is None:
-                yield Result([self._scores_line(row, scores, ratings, ranking.ranks)], note)
+                yield Result([self._scores_line(row, scores, ratings, note["is_pair"])], note)
             else:
                 yield Result(self._training_lines(row, record, scores, self.keep), note)
 
-    def _scores_line(self, row: Row, scores: list[float], ratings: list[dict[str, float]], ranks: list[int]) -> Row:
-        line: Row = scores_row(scores, ranks)
+    def _is_pair(self, row: Row, ranking: Ranking) -> bool:
+        """Two `responses` are samples, and count as chosen and rejected only where scores are printed alone."""
+        are_samples = row.get("responses") is not None and (self.keep or self.keep_columns is not None)
+        return ranking.ranks == [0, 1] and not (are_samples or is_prediction(row))
+
+    def _scores_line(self, row: Row, scores: list[float], ratings: list[dict[str, float]], is_pair: bool) -> Row:
+        line: Row = scores_row(scores, [0, 1] if is_pair else [])
         attributes = {"attributes": ratings if ratings[1:] else ratings[0]} if ratings[0] else {}
         if is_prediction(row):  # `predict` is the first sample.
             line = {"score": scores[0], **({"scores": scores} if len(scores) > 1 else {})}
         elif self.keep_columns is None:
             return {**line, **attributes}
-        elif "chosen" in line:  # Those names are the texts'.
+        elif is_pair:  # Those names are the texts'.
             line = {f"score_{side}": score for side, score in line.items()}
         return _joined({name: row[name] for name in self.keep_columns or row if name in row}, {**line, **attributes})
 

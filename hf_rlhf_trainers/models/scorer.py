@@ -84,7 +84,10 @@ class RewardScorer:
     ) -> None:
         self._attributes = Attributes.choose((), attribute_weights, saved := Attributes.of(model.config))
         if self._attributes != saved and Normalization.of(model.config, normalize_reward).normalize_reward:
-            raise ValueError("Other attribute_weights than those it was measured with need normalize_reward=False.")
+            raise ValueError(
+                "The scores' mean and deviation were measured with other attribute_weights. Pass "
+                "normalize_reward=False, or in the command --no_normalize_reward."
+            )
         if isinstance(model, ModelWithHead):
             model.check_gives_values()
         elif model.config.num_labels != 1 and saved is None:
@@ -191,10 +194,8 @@ class RewardScorer:
         """
         if isinstance(responses, str | Mapping):
             raise TypeError("Pass a list of responses. To score a single one, put it in a list.")
-        items, shared = (
-            list(responses),
-            {"prompt": prompt, "tools": tools, "chat_template_kwargs": chat_template_kwargs},
-        )
+        items = list(responses)
+        shared = {"prompt": prompt, "tools": tools, "chat_template_kwargs": chat_template_kwargs}
         source = RowSource("The responses", [{**shared, "responses": [item]} for item in items])
         scores, _ = self._score_source(source, len(items) if self.compute_path.fast else self.batch_size)
         return [RankedResponse(index=at, score=scores[at], response=items[at]) for at in best_first(scores)]

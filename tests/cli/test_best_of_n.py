@@ -101,15 +101,17 @@ def test_standard_input_is_read_and_columns_are_kept(judge, capsys, monkeypatch)
         return score(capsys, *flags, status=status)
 
     rows = [{"id": 1, "text": "a cat", "score": 5}, {"id": 2, "prompt": "a", "chosen": " cat", "rejected": " dog"}]
+    rows.append({"prompt": "a", "responses": [" cat", " dog"]})
     text = Path(jsonl(rows)).read_bytes()
     cat, dog = (pytest.approx(each, abs=1e-5) for each in RewardScorer.from_pretrained(judge)(["a cat", "a dog"]))
     assert piped(text, "--keep_columns")[0] == [
         {"id": 1, "text": "a cat", "input_score": 5, "score": cat},
         {**rows[1], "score_chosen": cat, "score_rejected": dog},
+        {**rows[2], "scores": [cat, dog]},
     ]
     assert piped(text, "--data", "-", "--keep_columns", "id")[0][0] == {"id": 1, "score": cat}
     assert "no column 'idx' to keep. Did you mean id?" in piped(text, "--keep_columns", "idx", status=2)[1]
-    assert "Standard input, row 3" in piped(text + b"{oops\n", status=1)[1]
+    assert "Standard input, row 4" in piped(text + b"{oops\n", status=1)[1]
     assert "Standard input: it" in piped(b"", status=1)[1]
 
 
