@@ -9,7 +9,10 @@ from pathlib import Path
 import pytest
 from transformers import AutoModelForCausalLM
 
+from hf_rlhf_trainers.metrics.output_files import PREDICTIONS_NAME
+
 from . import launching, tiny
+from .commands import lines
 
 EXAMPLES = launching.ROOT / "examples"
 SCRIPTS = {  # The rows that each predicts, and a metric that it reports.
@@ -72,14 +75,32 @@ def test_the_demo_prints_figures_before_and_after(model):
     assert Path("out/demo/sft/generated_predictions.jsonl").is_file()
 
 
-@pytest.mark.launch
-@pytest.mark.exhaustive
-def test_the_pipeline_goes_from_fine_tuning_to_an_export_that_is_judged(model):
+def run_commands(script, model):
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
-    command = [EXAMPLES / "pipeline/run.sh", Path(model).absolute(), Path("out").absolute(), "--max_steps", "2"]
+    command = [EXAMPLES / script, Path(model).absolute(), Path("out").absolute(), "--max_steps", "2"]
     environment = os.environ | {"PATH": path, "OMP_NUM_THREADS": "1"}
     run = subprocess.run(command, cwd=launching.ROOT, env=environment, capture_output=True, text=True, timeout=600)
     assert run.returncode == 0, run.stderr
     assert len(re.findall(r"Scored 60 rows\. The mean score is -?\d", run.stderr)) == 2
-    before, after = (AutoModelForCausalLM.from_pretrained(f"out/{stage}") for stage in ("sft", "final"))
+
+
+def assert_moved_a_little(*stages):
+    before, after = (AutoModelForCausalLM.from_pretrained(f"out/{stage}") for stage in stages)
     assert 0 < tiny.relative_error(tiny.weights(after), tiny.weights(before)) < 0.1
+
+
+@pytest.mark.launch
+@pytest.mark.exhaustive
+def test_the_pipeline_goes_from_fine_tuning_to_an_export_that_is_judged(model):
+    run_commands("pipeline/run.sh", model)
+    assert_moved_a_little("sft", "final")
+
+
+@pytest.mark.launch
+@pytest.mark.exhaustive
+def test_the_loop_fine_tunes_on_the_best_samples_and_judges_both_models(model):
+    run_commands("best_of_n.sh", model)
+    assert_moved_a_little("before", "after")
+    samples, best = (lines(Path("out", name).read_bytes()) for name in (f"samples/{PREDICTIONS_NAME}", "best.jsonl"))
+    assert [len(row["responses"]) for row in samples] == [8] * 160
+    assert all(kept["completion"] in row["responses"] for row, kept in zip(samples, best, strict=True))
