@@ -32,6 +32,7 @@ from .heads.base import ModelWithHead
 from .loading import load_reward_model, load_tokenizer
 from .normalization import Normalization
 from .options import Loading
+from .pretrained import read_config
 from .quantization import is_quantized, keep_4bit_layout
 
 logger = logging.getLogger(__name__)
@@ -130,6 +131,7 @@ class RewardScorer:
             base_model: For an adapter, where its base is, if not where it was during training.
             device: By default the GPU, if there is one.
             max_length: By default what the model was trained with. This and the next five are the constructor's.
+                With `attribute_weights`, the labels of any classifier are attributes, as in `POSITIVE=1,NEGATIVE=-1`.
             **model_options: Passed to `from_pretrained` of the model. `dtype` and quantisation default to those that
                 it was trained with.
         """
@@ -137,7 +139,8 @@ class RewardScorer:
         metadata = Loading.parse(options).folder(name).metadata
         if device is not None and metadata.quantization is not None:  # Quantised weights are placed as they load.
             options.setdefault("device_map", {"": device})
-        model = load_reward_model(name, for_training=False, **options).eval()
+        labels = None if attribute_weights is None else _weighted_labels(name, attribute_weights, options)
+        model = load_reward_model(name, for_training=False, attributes=labels, **options).eval()
         if "device_map" not in options and (device is not None or not is_quantized(model)):
             model.to(device or torch.accelerator.current_accelerator(check_available=True) or "cpu")
         tokenizer = load_tokenizer(name, **options)
@@ -242,6 +245,17 @@ def check_finite(scores: Iterable[float], source: RowSource, index: int) -> None
             f"{source.place(index)}: the model's score is not finite. Its weights have diverged, or overflow in this "
             "dtype."
         )
+
+
+def _weighted_labels(name: str | Path, weights: Weights, options: dict[str, Any]) -> Attributes | None:
+    """The labels of an ordinary classifier with several outputs, under these weights. None for any other model."""
+    loading = Loading.parse(options)
+    if Attributes.of_folder(saved := loading.folder(name)) is not None:
+        return None
+    config = read_config(saved, loading)
+    if config.num_labels == 1 or not any(each.endswith("Classification") for each in config.architectures or ()):
+        return None
+    return Attributes.choose([str(label) for _, label in sorted((config.id2label or {}).items())], weights, None)
 
 
 def _batches(rows: list[tuple[int, ...]], size: int) -> Iterator[list[tuple[int, ...]]]:

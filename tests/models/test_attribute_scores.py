@@ -69,3 +69,10 @@ def test_as_a_reward_function_it_is_a_head_with_the_summed_weights(method, outpu
         rewards.append(tiny.logged(trainer, "reward"))
     assert len(rewards[0]) == 1
     assert rewards[0] == pytest.approx(rewards[1], abs=1e-4)
+
+
+def test_weights_make_a_reward_of_an_ordinary_classifiers_labels():
+    model = tiny.reward_model(num_labels=2, id2label={0: "NEGATIVE", 1: "POSITIVE"}).eval()
+    logits = torch.cat([model(torch.tensor([[*tiny.tokenizer().encode(text), tiny.EOS]])).logits for text in TEXTS])
+    scorer = RewardScorer.from_pretrained(tiny.saved(model), attribute_weights="POSITIVE=1,NEGATIVE=-1")
+    assert scorer(TEXTS) == pytest.approx((logits[:, 1] - logits[:, 0]).tolist(), abs=1e-5)
