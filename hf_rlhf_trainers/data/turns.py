@@ -31,7 +31,8 @@ def split_turns(encoded: Rows) -> Rows:
 
 def _turns(row: Row) -> Iterator[Row]:
     last = {name: value for name, value in row.items() if name != EARLIER_TURNS}
-    return (last | turn for turn in [*(row.get(EARLIER_TURNS) or ()), {}])
+    yield from (last | turn for turn in row.get(EARLIER_TURNS) or ())
+    yield last
 
 
 def _split_table(table: dict[str, list[object]]) -> dict[str, list[object]]:

@@ -360,7 +360,8 @@ class SFTTrainer(BaseTrainer[TokenBatch, TokenOutputs], Seq2SeqTrainer):
             self.warning_once(f"Such batches are left out of the metrics of generation: {reason}")
 
         data, warn = self.data_pipeline, self.warning_once
-        if data.options.predict_turns == "all" and any(each.get("turn") is None for each in sources or [{}]):
+        is_tokenized = not sources or any(each.get("turn") is None for each in sources)
+        if is_tokenized and data.options.predict_turns == "all":
             warn("predict_turns='all' needs rows of messages. A tokenised row gets one prediction, of its last answer.")
         generator = PredictionGenerator(self.runner_for(model), data.tokenizer, options, self.args.device, warn)
         with generator.keeping_prompts(has_backend=self.parallel.backend is not None):
