@@ -107,6 +107,8 @@ def test_a_line_keeps_columns_messages_and_tool_calls():
     assert (metrics()["predict_exact_match"], metrics()["predict_tool_call_accuracy"]) == (0.5, 1)
     record = read_prediction(second)
     assert (record.prompt, [*record.responses], record.template_options) == (TALK[:3], answers, {"tools": TOOLS})
+    assert "input_tools" in second
+    assert [*record.other_columns] == ["row", "turn", "id", "chat", "input_input_label", "input_label", "say"]
 
 
 @pytest.mark.parametrize("flags", [["--temperature", "0.9"], ["--num_return_sequences", "2"]])
