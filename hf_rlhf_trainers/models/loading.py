@@ -210,6 +210,7 @@ def _load_classifier(saved: SavedFolder, loading: Loading, for_training: bool, a
         raise ValueError(
             f"{saved} has no trained reward head with one output ({', '.join(sorted(new))} in "
             f"{saved.place(min(new)).name}), so its scores would be random. Train one with RewardTrainer."
+            + (" To score by a classifier's labels, give attribute_weights for them." if opened.misshapen else "")
         )
     if opened.misshapen:
         found = "more than one output" if attributes is None else "another number of outputs"

@@ -221,6 +221,8 @@ def test_resuming_changes_nothing_and_the_save_is_a_stock_classifier_with_named_
     (whole := build(**settings)).train()
     (resumed := build(**settings, output_dir="again")).train("out/checkpoint-1")
     assert tiny.relative_error(tiny.weights(resumed.model), tiny.weights(whole.model)) == 0
+    with pytest.raises(ValueError, match="predicts style, facts"):
+        build(attributes=NAMES[::-1]).train("out/checkpoint-1")
     whole.save_model("saved")
     expected = stock(whole.model.eval(), " the cat")
     if way == "adapter":

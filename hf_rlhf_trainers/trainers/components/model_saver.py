@@ -19,6 +19,7 @@ from ...checkpoints.names import ARGUMENTS_NAME
 from ...checkpoints.trainable import check_base
 from ...distributed.context import ParallelContext
 from ...introspection import Model, is_peft_model, unwrap_head, unwrap_peft, virtual_tokens
+from ...models.attributes import Attributes
 from ...models.base import SavableWrapper
 from ...models.heads.base import ModelWithHead
 from ...models.loading import load_processor_files
@@ -148,6 +149,9 @@ class ModelSaver:
         if not Path(folder).is_dir():
             return False  # On a node without the folder, stock loading says so.
         saved = SavedFolder(folder)
+        stored, own = Attributes.of_folder(saved), Attributes.of(getattr(model, "config", None))
+        if stored is not None and own is not None and stored.names != own.names:
+            raise ValueError(f"{folder} predicts {', '.join(stored.names)}. Resume with those attributes, in order.")
         if self._parallel.backend and not (is_peft_model(model) and self._parallel.can_gather_weights):
             restore_normalization(model, saved)
             return False
