@@ -90,7 +90,7 @@ def _job(folder: Path, source: RowSource, settings: Settings) -> Job:
     """A new job, or one that was stopped. Any other predictions in the folder are refused."""
     values = {name: each.default for name, each in settings.options.items()} | dict(settings.given)
     deciding = {name: values.get(name) for name in _DECIDING}
-    deciding |= {"model": model_stamp(values["model"]), "sources": [each.columns for each in source.members]}
+    deciding |= {"model": model_stamp(settings.given["model"]), "sources": [each.columns for each in source.members]}
     try:
         job = Job(folder / PREDICTIONS_NAME, source, deciding)
     except UsageError as error:

@@ -1,7 +1,7 @@
 """From a few rows of a dataset to their lines in the predictions file."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from transformers import set_seed
@@ -162,7 +162,7 @@ class Predictor:
         """A row as its dataset has it, after that dataset."""
         number, index = self._source.rows.locate(index) if self._source.parts else (0, index)
         part = self._source.members[number]
-        return part, without_filler(part.rows[index], getattr(part.rows, "features", None))
+        return part, cast(Row, without_filler(part.rows[index], getattr(part.rows, "features", None)))
 
     def _line(self, index: int, question: _Question, record: EvalRecord, answers: list[Trajectory]) -> Row:
         prompt, has_turns = question.request.prompt, self._trainer.data_pipeline.options.predict_turns == "all"

@@ -9,8 +9,8 @@ from .formats import read_record
 from .records import Content, Record
 
 _TEMPLATE_KEYS = ("tools", "chat_template_kwargs")
-_KEYS = ("prompt", "predict", "label", "reasoning", "perplexity", "responses", "stopped", "messages", *_TEMPLATE_KEYS)
-_KEYS += ("predict_tool_calls", "label_tool_calls")
+_KEYS = {"prompt", "predict", "label", "reasoning", "perplexity", "predict_tool_calls", "label_tool_calls"}
+_KEYS |= {"responses", "stopped", "messages", *_TEMPLATE_KEYS}
 
 
 def prompt_columns(record: Record) -> dict[str, object]:
