@@ -57,6 +57,7 @@ def recording_waits():
 
 @cache
 def _register():
+    torch.get_device_module()  # It remembers its answer, so that later tests go on getting the CPU's.
     module = backend_registration._DummyBackendModule()
     module.get_amp_supported_dtype = lambda: [torch.bfloat16, torch.float16]
     module.is_available = lambda: False
