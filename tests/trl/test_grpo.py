@@ -92,7 +92,7 @@ def test_a_script_samples_trains_and_evaluates_as_under_trl(rows, options):
         slow({"generation_kwargs": {"min_new_tokens": 3, "max_new_tokens": 5, "temperature": 0.5}}),
         slow({"cache_implementation": "static"}),
     ],
-    ids=str,
+    ids=lambda options: "-".join(options) or "defaults",
 )
 def test_each_option_means_what_it_means_in_trl(options):
     assert_same_run("GRPO", PROMPTS, **options)
@@ -259,7 +259,11 @@ def test_an_environment_may_give_the_prompts_and_the_rewards():
     assert min(tiny.logged(ours, "grad_norm")) > 0 < max(tiny.logged(ours, "tools/call_frequency"))
 
 
-@pytest.mark.parametrize("options", [{"loss_type": "vespo"}, slow({"loss_type": "dapo", **REUSED})], ids=str)
+@pytest.mark.parametrize(
+    "options",
+    [{"loss_type": "vespo"}, slow({"loss_type": "dapo", **REUSED})],
+    ids=lambda options: "-".join(options) or "defaults",
+)
 def test_a_server_samples_and_its_gap_is_logged_under_trls_names(options):
     with Server(policy()) as server:
         server.noise = 1e-3
