@@ -38,15 +38,18 @@ def in_a_format(row: Row, ranking: bool) -> tuple[Row, Layout | None]:
     return (row if layout is None else converted(row, layout)), layout
 
 
-def read_record(row: Row, ranking: bool = True) -> Record:
-    """Read a row of any format. If it fits several, `ranking` prefers those that compare responses."""
+def read_record(row: Row, ranking: bool = True, sampled: bool = False) -> Record:
+    """Read a row of any format. If it fits several, `ranking` prefers those that compare responses.
+
+    `sampled` responses are what a model wrote, so a text stays a text even if it spells out messages.
+    """
     row, layout = in_a_format(row, ranking)
     if not (isinstance(row, Mapping) and _has_format(row)):
         found = f"the columns {short(list(row))}" if isinstance(row, Mapping) else short(row)
         raise DataError(f"found {found}; expected {EXPECTED_FORMATS}")
     refuse_media(row)
     fields, column = _Fields(row), _response_column(row, ranking)
-    responses = _responses(fields, column)
+    responses = _responses(fields, column, sampled)
     lacks_question = column == "messages" and responses[0][0]["role"] == "assistant" and fields.has("prompt")
     prompt_column, prompt = _prompt(fields, "completion" if lacks_question else column)
     if prompt_column == "instruction" and len(responses) == 1:
@@ -102,7 +105,10 @@ def _response_column(row: Row, ranking: bool) -> str | None:
     return next((column for column in columns if row[column] is not None), columns[0] if columns else None)
 
 
-def _responses(fields: _Fields, column: str | None) -> list[Any]:
+def _responses(fields: _Fields, column: str | None, sampled: bool) -> list[Any]:
+    def content(item: object, name: str) -> Content:
+        return item if sampled and isinstance(item, str) else _content(item, name)
+
     if column is None:
         return []
     value = fields.get(column)
@@ -111,11 +117,11 @@ def _responses(fields: _Fields, column: str | None) -> list[Any]:
     if column in ("messages", "conversations"):
         return [read_messages(value, column)]
     if column == "responses" or (column == "output" and isinstance(value, list)):
-        return [_content(item, f"{column}[{index}]") for index, item in enumerate(read_responses(value, column))]
+        return [content(item, f"{column}[{index}]") for index, item in enumerate(read_responses(value, column))]
     if column == "text":
         return [value if isinstance(value, str) else _content(value, column)]
     is_number = type(value) is int or (type(value) is float and isfinite(value))
-    return [str(value) if is_number else _content(value, column)]
+    return [str(value) if is_number else content(value, column)]
 
 
 def _prompt(fields: _Fields, response_column: str | None) -> tuple[str | None, Any]:

@@ -129,7 +129,8 @@ class ScoringProcessor(RewardProcessor):
         if has_responses(row):
             return replace(read_prediction(row), other_columns={})
         if is_prediction(row):
-            row = {"prompt": row.get("prompt"), "completion": read_text(row["predict"], "predict")}
+            sample = read_text(row["predict"], "predict")
+            return read_record({"prompt": row.get("prompt"), "completion": sample}, sampled=True)
         return super().read(row)
 
 
