@@ -6,11 +6,12 @@ from dataclasses import replace
 from .columns import KNOWN_COLUMNS
 from .fields import Row, plain_name
 from .formats import read_record
+from .ranking import read_scores
 from .records import Content, Record
 
 _TEMPLATE_KEYS = ("tools", "chat_template_kwargs")
 _KEYS = {"prompt", "predict", "label", "reasoning", "perplexity", "predict_tool_calls", "label_tool_calls"}
-_KEYS |= {"responses", "stopped", "messages", *_TEMPLATE_KEYS}
+_KEYS |= {"responses", "scores", "stopped", "messages", *_TEMPLATE_KEYS}
 
 
 def prompt_columns(record: Record) -> dict[str, object]:
@@ -56,6 +57,11 @@ def read_prediction(row: Row) -> Record:
     record = read_record({"prompt": row.get("messages") or row.get("prompt"), **columns})
     taken = {*_KEYS, *KNOWN_COLUMNS, "functions", *(f"input_{name}" for name in KNOWN_COLUMNS.intersection(_KEYS))}
     return replace(record, other_columns={name: row[name] for name in row if plain_name(name) not in taken})
+
+
+def given_scores(row: Row, responses: int) -> tuple[float, ...] | None:
+    """The `scores` that a user added to a line. Those of `hf-rlhf score` are a model's, and come with a `score`."""
+    return read_scores(row, responses) if row.get("score") is None else None
 
 
 def _template_columns(template_options: Row) -> dict[str, object]:

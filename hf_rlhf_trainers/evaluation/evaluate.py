@@ -1,7 +1,9 @@
 """From scorers and a dataset to a report."""
 
+import logging
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +13,7 @@ from ..data.columns import ColumnMapping
 from ..data.options import DataOptions
 from ..data.rows import RowSource
 from ..data.sources import open_source
-from ..models.scorer import RewardScorer
+from ..models.scorer import RewardScorer, saved_attribute_weights
 from .examples import Examples
 from .report import RewardReport
 from .results import Scored
@@ -50,11 +52,16 @@ def evaluate_rewards(
         raise ValueError(f"{min(scorer_options)} is no option here. A model that is given by name takes a scorer's.")
     check_writable(output_dir)
     options = DataOptions(ColumnMapping.parse(columns), data_encoding)
-    examples = Examples(data if isinstance(data, RowSource) else open_source(data, "data", options), options, group_by)
+    rows = data if isinstance(data, RowSource) else open_source(data, "data", options)
+    examples = Examples(
+        rows, options, group_by, [_attribute_weights(each, scorer_options) for each in sources.values()]
+    )
+    prepared: dict[str, Inputs] = {}
 
     def loaded(name: str) -> Scorer:
         if isinstance(source := sources[name], str | os.PathLike):
-            return RewardScorer.from_pretrained(os.fspath(source), **scorer_options)
+            with _without_notices() if name in prepared else nullcontext():  # Its first load gave them.
+                return RewardScorer.from_pretrained(os.fspath(source), **scorer_options)
         return source
 
     def scored(name: str, scorer: Scorer, inputs: Inputs | None = None) -> Scored:
@@ -62,7 +69,7 @@ def evaluate_rewards(
         return Scored(score(scorer, inputs, examples, name), inputs.lengths, inputs.unit, inputs.notes)
 
     # The later models load twice, so that none can fail after another's work, and only one is in memory at a time.
-    prepared = {name: prepare(loaded(name), examples, name) for name in list(sources)[1:]}
+    prepared |= {name: prepare(loaded(name), examples, name) for name in list(sources)[1:]}
     report = RewardReport(examples, {name: scored(name, loaded(name), prepared.pop(name, None)) for name in sources})
     if output_dir is not None:
         report.save(output_dir)
@@ -76,6 +83,22 @@ def check_writable(output_dir: str | os.PathLike[str] | None) -> None:
         existing = next(path for path in (folder, *folder.parents) if path.exists())
         if not existing.is_dir() or not os.access(existing, os.W_OK):
             raise ValueError(f"output_dir {output_dir} cannot be written: {existing} is a file, or is read-only.")
+
+
+def _attribute_weights(source: Source, scorer_options: Mapping[str, object]) -> Mapping[str, float]:
+    if isinstance(source, str | os.PathLike):
+        return saved_attribute_weights(os.fspath(source), **scorer_options)
+    return source.attribute_weights if isinstance(source, RewardScorer) else {}
+
+
+@contextmanager
+def _without_notices() -> Iterator[None]:
+    before = logging.root.manager.disable
+    logging.disable(max(before, logging.WARNING))
+    try:
+        yield
+    finally:
+        logging.disable(before)
 
 
 def _by_name(scorers: Source | Sequence[Source] | Mapping[str, Source]) -> dict[str, Source]:

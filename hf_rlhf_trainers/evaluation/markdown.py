@@ -37,7 +37,8 @@ _LENGTH = (
 )
 _BEST_OF_N = (
     "The expected score of the best of N responses, over all subsets of each prompt's responses. It rises under any "
-    "model, so it shows how much there is to pick from, and not that the picks are good. Each model has its own scale."
+    "model, so it shows how much there is to pick from, and not that the picks are good. Each model has its own scale. "
+    "Where the data has scores or ratings, the label of the pick is what they say of it."
 )
 _DIFFERENCES = (
     "The models are compared on the same comparisons, prompt by prompt. A difference is more than noise if p is below "
@@ -54,6 +55,7 @@ def report_text(results: Results, mistakes: Mapping[str, Sequence[Mistake]], pic
 
     grouping = "" if results["group_by"] is None else f", by {_escaped(results['group_by'])}"
     blocks = ["# Reward model report", f"{results['rows']:,} rows of {_escaped(results['data'])}{grouping}."]
+    blocks += [_escaped(f"In the data, {note}.") for note in results["notes"]]
     blocks += [_escaped(f"For {name}, {note}.") for name, own in results["models"].items() for note in own["notes"]]
     blocks += [] if tables.has_labels(results) else [tables.NO_LABELS]
     blocks += section("Accuracy", tables.accuracy_table(results), _ACCURACY, "accuracy")
@@ -80,9 +82,9 @@ def _mistakes(model: str, mistakes: Sequence[Mistake]) -> Iterator[str]:
         yield f"### {number}. {_escaped(example.place)}: {mistake.confidence:.1%} sure"
         if example.prompt:
             yield from ("Prompt:", _fenced(_text(example.prompt)))
-        yield from (f"Chosen, scored {mistake.chosen_score:.3f}:", _fenced(_text(example.responses[mistake.chosen])))
+        yield from (f"Chosen, scored {mistake.chosen_score:.3f}:", _fenced(_text(mistake.chosen)))
         yield f"Rejected, scored {mistake.rejected_score:.3f}:"
-        yield _fenced(_text(example.responses[mistake.rejected]))
+        yield _fenced(_text(mistake.rejected))
         if others := getattr(example.record, "other_columns", None):
             yield from ("Other columns:", _fenced("\n".join(f"{name}: {value}" for name, value in others.items())))
 

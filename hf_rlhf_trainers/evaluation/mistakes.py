@@ -5,16 +5,17 @@ from typing import NamedTuple
 import numpy as np
 
 from .calibration import sigmoid
-from .examples import Example, Examples
+from .examples import Example, Examples, Part
 
 
 class Mistake(NamedTuple):
-    """A row's worst comparison under one model. `chosen` and `rejected` are indices into its responses."""
+    """A row's worst comparison under one model. `rival` is the rejected response's row, which may be the same."""
 
     model: str
     example: Example
-    chosen: int
-    rejected: int
+    rival: Example
+    chosen: Part
+    rejected: Part
     chosen_score: float
     rejected_score: float
 
@@ -30,16 +31,20 @@ class Mistake(NamedTuple):
             key += "_"
         found = {"model": self.model, "row": example.place, "confidence": self.confidence}
         found |= {"chosen_score": self.chosen_score, "rejected_score": self.rejected_score, "prompt": example.prompt}
-        found |= {"chosen": example.responses[self.chosen], "rejected": example.responses[self.rejected]}
+        found |= {"chosen": self.chosen, "rejected": self.rejected}
+        found |= {} if self.rival is example else {"rejected_row": self.rival.place}
         return {**example.row, key: found}
 
 
 def find_mistakes(examples: Examples, scores: np.ndarray, model: str) -> list[Mistake]:
     """Each row in which a better response does not score higher, the most confident first."""
     gaps, mistakes = examples.gaps(scores), dict[int, Mistake]()
+    responses = [response for each in examples.items for response in each.responses]
     for index in np.argsort(gaps, kind="stable")[: (gaps <= 0).sum()]:
         if (row := examples.owners[index]) not in mistakes:
-            sides = np.array([examples.better[index], examples.worse[index]])
-            within = (sides - examples.starts[row]).tolist()
-            mistakes[row] = Mistake(model, examples.items[row], *within, *scores[sides].tolist())
+            better, worse = examples.better[index], examples.worse[index]
+            rows = examples.items[row], examples.items[examples.rows[worse]]
+            mistakes[row] = Mistake(
+                model, *rows, responses[better], responses[worse], *scores[[better, worse]].tolist()
+            )
     return list(mistakes.values())

@@ -50,7 +50,8 @@ def _accuracy(results: Results) -> Figure:
         baseline = axes.plot([each["longer_accuracy"] for each in found], y, "x", color=_GREY)
     axes.axvline(0.5, color=_GREY, linewidth=0.8, linestyle=":")
     names = [_drawable(name, f"group {list(groups).index(name) + 1}") for name in shown]
-    axes.set_yticks(lines, ["all", *names], parse_math=False)
+    axes.set_yticks(lines, ["all", *('"all"' if name == "all" else name for name in names)], parse_math=False)
+    axes.get_yticklabels()[0].set_fontweight("bold")
     axes.set_ylim(len(lines) - 0.5, -0.5)
     axes.xaxis.set_major_formatter(PercentFormatter(1))
     labels = [*(f" {name}" for name in _names(results)), "longer wins"]  # A legend hides what starts with "_".

@@ -18,6 +18,7 @@ from .results import Scored, measure
 logger = logging.getLogger(__name__)
 
 _GROUPS_IN_A_TERMINAL = 12
+_PICTURES = ("accuracy", "reliability", "score_by_length", "best_of_n")
 
 
 class RewardReport:
@@ -26,7 +27,7 @@ class RewardReport:
     Attributes:
         results: The content of `results.json`.
         mistakes: The lines of `mistakes.jsonl`: model by model, the most confident first.
-        scores: For each model, each row's scores in the order of its responses.
+        scores: For each model, each row's scores in the order of its responses. A row that is left out has none.
     """
 
     def __init__(self, examples: Examples, models: Mapping[str, Scored]) -> None:
@@ -35,6 +36,9 @@ class RewardReport:
         self.results = measure(examples, models)
         self.mistakes = [mistake.as_row() for own in self._mistakes.values() for mistake in own]
         self.scores = {name: [row.tolist() for row in examples.by_row(each.scores)] for name, each in models.items()}
+        for own in self.scores.values():
+            for index in examples.skipped:
+                own.insert(index, [])
         found = next(iter(self.results["models"].values()))["rewardbench2"]
         if found and None in found["subsets"].values():
             logger.warning(
@@ -63,6 +67,8 @@ class RewardReport:
             write("report.md", report_text(self.results, self._mistakes, self._draw(folder)))
 
     def _draw(self, folder: Path) -> list[str]:
+        for name in _PICTURES:  # An earlier report may have had more.
+            (folder / f"{name}.png").unlink(missing_ok=True)
         if find_spec("matplotlib") is None:
             logger.warning('Pictures need matplotlib, so the report has none. Install "hf-rlhf-trainers[plots]".')
             return []

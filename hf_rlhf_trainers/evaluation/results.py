@@ -51,7 +51,7 @@ class LengthBias(TypedDict):
 
 
 class BestOfN(TypedDict):
-    """The expected score of the best of `n` responses, and the expected `label` of that pick if rows have `scores`."""
+    """The expected score of the best of `n` responses, and the expected `label` of that pick if rows have labels."""
 
     n: int
     score: float
@@ -88,33 +88,35 @@ class Difference(Lead):
 
 
 class Results(TypedDict):
-    """Everything."""
+    """Everything. `has_rankings` is whether more than two responses are ever compared."""
 
     data: str
     group_by: str | None
     rows: int
+    has_rankings: bool
+    notes: list[str]
     models: dict[str, ModelResults]
     differences: list[Difference]
 
 
 def measure(examples: Examples, models: Mapping[str, Scored]) -> Results:
     """Judge each model, and compare each with those before it."""
-    masks = ((name, np.isin(examples.owners, rows)) for name, rows in examples.groups.items())
-    groups = {name: np.flatnonzero(mask) for name, mask in masks if mask.any()}
     wins = {name: (examples.gaps(each.scores) > 0).astype(int) for name, each in models.items()}
     pairs = list(combinations(models, 2)) if len(examples.owners) else []
     differences: list[Difference] = []
     for baseline, model in pairs:
         leads = wins[model] - wins[baseline]
         lead = _lead(examples, leads, np.arange(len(leads)))
-        by_group = {name: _lead(examples, leads, among) for name, among in groups.items()}
+        by_group = {name: _lead(examples, leads, among) for name, among in examples.groups.items()}
         is_real = lead["p_value"] < SIGNIFICANCE / len(pairs)
         differences.append({"model": model, "baseline": baseline, **lead, "significant": is_real, "groups": by_group})
     return {
         "data": examples.name,
         "group_by": examples.group_by,
         "rows": len(examples.items),
-        "models": {name: _model_results(examples, each, groups) for name, each in models.items()},
+        "has_rankings": bool((np.bincount(examples.contests) > 1).any()),
+        "notes": examples.notes,
+        "models": {name: _model_results(examples, each) for name, each in models.items()},
         "differences": differences,
     }
 
@@ -124,13 +126,8 @@ def within_prompts(examples: Examples, values: np.ndarray) -> np.ndarray:
     return np.concatenate([values[own] - values[own].mean() for own in examples.candidates])
 
 
-def _model_results(examples: Examples, scored: Scored, groups: Mapping[str, np.ndarray]) -> ModelResults:
-    gaps, longer_by, by_row = (
-        examples.gaps(scored.scores),
-        examples.gaps(scored.lengths),
-        examples.by_row(scored.scores),
-    )
-    credits = np.array([top1_credit(own, each.ranks) for own, each in zip(by_row, examples.items, strict=True)])
+def _model_results(examples: Examples, scored: Scored) -> ModelResults:
+    gaps, longer_by = examples.gaps(scored.scores), examples.gaps(scored.lengths)
 
     def share(among: np.ndarray) -> Share:
         wins, counts = examples.by_prompt(gaps[among] > 0, examples.owners[among])
@@ -138,11 +135,11 @@ def _model_results(examples: Examples, scored: Scored, groups: Mapping[str, np.n
         return {"accuracy": accuracy, "interval": interval, "comparisons": len(among), "prompts": len(counts)}
 
     def accuracy(among: np.ndarray) -> Accuracy:
-        rows = np.unique(examples.owners[among])
+        credits, rows = _top1_credits(examples, scored.scores, among)
         return {
             **share(among),
-            "top1_accuracy": float(credits[rows].mean()),
-            "top1_interval": share_interval(*examples.by_prompt(credits[rows], rows)),
+            "top1_accuracy": float(credits.mean()),
+            "top1_interval": share_interval(*examples.by_prompt(credits, rows)),
             "longer_accuracy": float((longer_by[among] > 0).mean()),
         }
 
@@ -150,8 +147,8 @@ def _model_results(examples: Examples, scored: Scored, groups: Mapping[str, np.n
     centred = (within_prompts(examples, each) for each in (scored.lengths, scored.scores))
     return {
         "overall": accuracy(np.arange(len(gaps))) if len(gaps) else None,
-        "groups": {name: accuracy(among) for name, among in groups.items()},
-        "rewardbench2": rewardbench2(examples.items, by_row),
+        "groups": {name: accuracy(among) for name, among in examples.groups.items()},
+        "rewardbench2": rewardbench2(examples.items, examples.by_row(scored.scores)),
         "calibration": calibration(gaps) if len(gaps) else None,
         "length": {
             "unit": scored.unit,
@@ -166,6 +163,16 @@ def _model_results(examples: Examples, scored: Scored, groups: Mapping[str, np.n
     }
 
 
+def _top1_credits(examples: Examples, scores: np.ndarray, among: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The credit for each pick from the responses in these comparisons, and a row that has its prompt."""
+    _, starts = np.unique(examples.contests[among], return_index=True)
+    credits = []
+    for own in np.split(among, starts[1:]):
+        responses = np.union1d(examples.better[own], examples.worse[own])
+        credits.append(top1_credit(scores[responses], examples.merits[responses].max() - examples.merits[responses]))
+    return np.array(credits), examples.owners[among[starts]]
+
+
 def _lead(examples: Examples, leads: np.ndarray, among: np.ndarray) -> Lead:
     sums, counts = examples.by_prompt(leads[among], examples.owners[among])
     interval, p_value = difference_interval(sums, counts), sign_flip_p_value(sums)
@@ -173,10 +180,8 @@ def _lead(examples: Examples, leads: np.ndarray, among: np.ndarray) -> Lead:
 
 
 def _best_of_n(examples: Examples, scores: np.ndarray) -> list[BestOfN]:
-    given = (getattr(each.record, "scores", None) or [np.nan] * len(each.ranks) for each in examples.items)
-    labels = np.concatenate(list(given))
     candidates = [scores[own].tolist() for own in examples.candidates]
-    picked = best_of_n(candidates, [labels[own].tolist() for own in examples.candidates])
+    picked = best_of_n(candidates, [examples.labels[own].tolist() for own in examples.candidates])
     return [
         {"n": n, "score": best, "label": None if np.isnan(picked[n]) else picked[n]}
         for n, best in best_of_n(candidates).items()

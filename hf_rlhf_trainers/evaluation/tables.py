@@ -15,11 +15,9 @@ NO_LABELS = "No response is labelled as better than another, so there is no accu
 def accuracy_table(results: Results, most_groups: int | None = None) -> Table:
     """A line for each model, and under it one for each of the `most_groups` largest groups."""
     table = [["Model", "Prompts", "Accuracy (95% interval)", "Top-1 (95% interval)", "Longer wins"]]
-    has_rankings = False
     for model, own in results["models"].items():
         if (overall := own["overall"]) is None:
             return []
-        has_rankings |= overall["top1_accuracy"] != overall["accuracy"]
         groups = own["groups"]
         shown = sorted(sorted(groups, key=lambda name: -groups[name]["prompts"])[:most_groups])
         for name, each in [(model, overall), *((f"- {name}", groups[name]) for name in shown)]:
@@ -27,7 +25,7 @@ def accuracy_table(results: Results, most_groups: int | None = None) -> Table:
             table.append([name, f"{each['prompts']:,}", _share(each), top1, f"{each['longer_accuracy']:.1%}"])
         if len(groups) > len(shown):
             table.append([f"and {len(groups) - len(shown):,} more groups", *[""] * 4])
-    return table if has_rankings else [[*row[:3], row[4]] for row in table]
+    return table if results["has_rankings"] else [[*row[:3], row[4]] for row in table]
 
 
 def rewardbench_table(results: Results) -> Table:
@@ -65,14 +63,16 @@ def length_table(results: Results) -> Table:
 
 
 def best_of_n_table(results: Results) -> Table:
-    """The expected best score at powers of two and at the largest N. Labelled pairs have no curve worth showing."""
+    """The expected best score at powers of two and at the largest N, and that pick's label. Plain pairs have none."""
     table: Table = []
     for model, own in results["models"].items():
-        if len(curve := own["best_of_n"]) == 2 and has_labels(results):
+        if len(curve := own["best_of_n"]) == 2 and has_labels(results) and curve[0]["label"] is None:
             return []
         points = [each for each in curve if each["n"].bit_count() == 1 or each is curve[-1]]
         table = table or [["Best of N", *(f"N={each['n']}" for each in points)]]
         table.append([model, *(f"{each['score']:.3f}" for each in points)])
+        if curve[0]["label"] is not None:
+            table.append(["- label of its pick", *(_number(each["label"], ".3f") for each in points)])
     return table
 
 

@@ -247,6 +247,14 @@ def check_finite(scores: Iterable[float], source: RowSource, index: int) -> None
         )
 
 
+def saved_attribute_weights(name: str | Path, **options: Any) -> dict[str, float]:
+    """The `attribute_weights` of `RewardScorer.from_pretrained(name, **options)`, without loading its weights."""
+    weights = options.get("attribute_weights")
+    labels = None if weights is None else _weighted_labels(name, weights, options)
+    found = labels or Attributes.choose((), weights, Attributes.of_folder(Loading.parse(options).folder(name)))
+    return {} if found is None else found.by_name(found.weights)
+
+
 def _weighted_labels(name: str | Path, weights: Weights, options: dict[str, Any]) -> Attributes | None:
     """The labels of an ordinary classifier with several outputs, under these weights. None for any other model."""
     loading = Loading.parse(options)

@@ -1,14 +1,17 @@
 """`hf-rlhf evaluate` on tiny models, and the files that it writes."""
 
 import json
+import logging
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from markdown_it import MarkdownIt
 
 from hf_rlhf_trainers import RewardScorer, RewardTrainer, evaluate_rewards
 from hf_rlhf_trainers.cli import main
+from hf_rlhf_trainers.evaluation import pictures
 from hf_rlhf_trainers.evaluation import report as report_module
 
 from .. import tiny
@@ -42,9 +45,9 @@ def test_the_report_agrees_with_the_stock_model_and_with_the_trainer(judge, caps
     )
 
     assert "other against judge" in capsys.readouterr().out
-    pictures = {file.name for file in Path("report").glob("*.png")}
-    assert pictures == {"accuracy.png", "reliability.png", "score_by_length.png"}
-    assert all(f"({name})" in Path("report/report.md").read_text() for name in pictures)
+    drawn = {file.name for file in Path("report").glob("*.png")}
+    assert drawn == {"accuracy.png", "reliability.png", "score_by_length.png"}
+    assert all(f"({name})" in Path("report/report.md").read_text() for name in drawn)
 
 
 def test_the_benchmarks_own_rows_go_through_the_chat_template(judge):
@@ -115,3 +118,30 @@ def test_without_matplotlib_the_rest_is_written(monkeypatch, notices):
     assert sorted(file.name for file in Path("out").iterdir()) == ["mistakes.jsonl", "report.md", "results.json"]
     assert ".png" not in Path("out/report.md").read_text()
     assert ["matplotlib" in notice for notice in notices()] == [True]
+
+
+def test_a_second_report_leaves_none_of_the_firsts_pictures():
+    Path("out").mkdir()
+    for name in ("accuracy", "reliability", "mine"):
+        Path(f"out/{name}.png").touch()
+    evaluate_rewards(told, [{"prompt": "Q", "completion": each} for each in said(0, 1)], output_dir="out")
+    assert {file.stem for file in Path("out").glob("*.png")} == {"best_of_n", "score_by_length", "mine"}
+
+
+def test_a_group_named_all_is_not_the_overall_line():
+    found = evaluate_rewards(told, [pair("Q", 1, 0, kind="all")], group_by="kind").results
+    assert [each.get_text() for each in pictures._accuracy(found).axes[0].get_yticklabels()] == ["all", '"all"']
+
+
+def test_a_model_that_loads_twice_gives_its_notices_once(notices):
+    names = [tiny.saved(tiny.reward_model(), name) for name in "ab"]
+    load = RewardScorer.from_pretrained
+
+    def with_notice(name):
+        logging.getLogger("hf_rlhf_trainers.models").warning(f"Loaded {name}")
+        return load(name)
+
+    with mock.patch.object(RewardScorer, "from_pretrained", with_notice):
+        evaluate_rewards(names, ROWS)
+    assert sorted(notices()) == ["Loaded a", "Loaded b"]
+    assert logging.root.manager.disable == logging.NOTSET

@@ -23,7 +23,7 @@ from ..tokenizing import Draft
 from .base import Encoded, Limits, joined_warnings
 from .reward import NO_COMPLETIONS, RewardProcessor, TrainingRewardProcessor
 
-_RATING_COLUMNS = ("helpfulness", "correctness", "coherence", "complexity", "verbosity", "rating")  # HelpSteer's first.
+RATED_COLUMNS = ("helpfulness", "correctness", "coherence", "complexity", "verbosity", "rating")  # HelpSteer's first.
 _REORDERING = frozenset(layout.name for layout in LAYOUTS)  # They put the winner first.
 _ROWS_TO_LOOK_AT = 100
 
@@ -70,16 +70,16 @@ class RatingsProcessor(RewardProcessor):
         if len(ratings) > 1 and record.format in _REORDERING and _has_rating(ratings):
             raise DataError(f"it is a {record.format} pair, which cannot have ratings; use `responses` + `scores`")
         is_unranked = record.scores is None and row.get("responses") is not None and row.get("chosen") is None
-        scores = self._as_scores(ratings) if is_unranked else record.scores
+        scores = self.as_scores(ratings) if is_unranked else record.scores
         others = {name: value for name, value in record.other_columns.items() if name not in used}
         return replace(record, scores=scores, ratings=ratings, other_columns=others)
 
     def encode(self, row: Row, draft: Draft | None) -> Encoded:
         if draft is not None and not draft.texts:
             return NO_COMPLETIONS
-        ratings = self._of_tokenized(row) if draft is None else draft.record.ratings
+        ratings = self.of_tokenized(row) if draft is None else draft.record.ratings
         if draft is None and row.get("scores") is None:
-            row = {**row, "scores": self._as_scores(ratings)}
+            row = {**row, "scores": self.as_scores(ratings)}
         encoded, options, warnings = super().encode(row, draft), self.options, []
         columns: dict[str, object] = {RATINGS_COLUMN: ratings} if options.attributes else {}
         if options.weight_column is not None:
@@ -101,14 +101,15 @@ class RatingsProcessor(RewardProcessor):
         """A ranking's columns, and these two."""
         return super().features() | {RATINGS_COLUMN: List(List(Value("float64"))), WEIGHT_COLUMN: Value("float64")}
 
-    def _as_scores(self, ratings: Sequence[Sequence[float]]) -> tuple[float, ...] | None:
+    def as_scores(self, ratings: Sequence[Sequence[float]]) -> tuple[float, ...] | None:
         """Each response's reward, from the attributes on which all are rated; or None without any rating."""
         if not _has_rating(ratings):
             return None
         shared = ~np.isnan(table := np.array(ratings)).any(0)
         return tuple((table * self.options.attribute_weights)[:, shared].sum(1).round(9).tolist())
 
-    def _of_tokenized(self, row: Row) -> list[list[float]]:
+    def of_tokenized(self, row: Row) -> list[list[float]]:
+        """A tokenised row's ratings [responses][attributes]."""
         names, responses = self.options.attributes, len(Ranking.from_row(row).ranks)
         if row.get(RATINGS_COLUMN) is None or not names:
             return read_ratings(row, names, responses)[0]
@@ -138,7 +139,7 @@ def find_attributes(source: RowSource, columns: ColumnMapping) -> tuple[str, ...
             if responses != 1 or (index >= _ROWS_TO_LOOK_AT and not any(is_rated.values())):
                 break
             with suppress(DataError):
-                for name in (*named_ratings(row, 1), *_RATING_COLUMNS):
+                for name in (*named_ratings(row, 1), *RATED_COLUMNS):
                     is_rated[name] = is_rated.get(name) or _holds(row, name, 1)
     found = [name for name in is_rated if is_rated[name]]
     return tuple(name for name in found if find_column(dict.fromkeys(found, True), name) == name)  # In one spelling.
