@@ -54,7 +54,7 @@ def has_responses(row: object) -> bool:
 def read_prediction(row: Row) -> Record:
     """A line's prompt and responses. Its `other_columns` are those of the input that no dataset format would read."""
     columns = {name: row.get(name) for name in ("responses", *_TEMPLATE_KEYS)}
-    record = read_record({"prompt": row.get("messages") or row.get("prompt"), **columns})
+    record = read_record({"prompt": row.get("messages") or row.get("prompt"), **columns}, sampled=True)
     taken = {*_KEYS, *KNOWN_COLUMNS, "functions", *(f"input_{name}" for name in KNOWN_COLUMNS.intersection(_KEYS))}
     return replace(record, other_columns={name: row[name] for name in row if plain_name(name) not in taken})
 
