@@ -25,6 +25,10 @@ class EngineError(RuntimeError):
     """A rollout engine cannot be reached, refuses a request, or samples from another model than the trainer's."""
 
 
+class TrajectoryError(EngineError, ValueError):
+    """A rollout engine returns something else than a usable trajectory for each request."""
+
+
 class WriteError(OSError):
     """A file could not be written, as on a full disk."""
 

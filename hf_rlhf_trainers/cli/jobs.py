@@ -1,14 +1,16 @@
 """Long jobs over rows, which write as they go and go on after a kill.
 
-Beside the output lies a hidden journal. Its first line has the job's settings, and each later one a chunk of rows whose
-output is complete. Whatever the output holds after the last such chunk is written again.
+Beside the output lies a hidden journal. Its first line has the job's settings, and each later one a chunk of rows, with
+a checksum for each line of its output. A chunk is recorded before it is written, so the output never holds a line that
+the journal does not know, unless someone else put it there. A chunk that is not all there is written again.
 """
 
 import hashlib
 import json
+import os
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple, TypeVar
 
@@ -19,7 +21,7 @@ from tqdm.auto import tqdm
 from ..data.errors import DataError
 from ..distributed.collectives import all_gather_objects
 from ..errors import ScoreError, WriteError, naming_failed_write
-from ..metrics.output_files import json_line
+from ..metrics.output_files import PREDICTIONS_NAME, json_line
 from .usage import UsageError
 
 _Value = TypeVar("_Value")
@@ -52,9 +54,10 @@ class Job:
         for row in rows:
             digest.update(json.dumps(row, default=str).encode())
             self.total += 1
-        self._settings = json.loads(json.dumps({**settings, "data": digest.hexdigest()}, default=str))
+        data = {"rows": self.total, "sha256": digest.hexdigest()}
+        self._settings = json.loads(json.dumps({**settings, "data": data}, default=str))
         self._rank, self._processes = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
-        self.done = self._on_main(lambda: sum(len(chunk["notes"]) for chunk in self._written_chunks()))
+        self.done = self._on_main(lambda: _rows_in(self._written_chunks()))
 
     def run(
         self, work: Callable[[range], Iterable[Result]], chunk_size: int, description: str, divide: bool = True
@@ -100,31 +103,26 @@ class Job:
         path = self.output
         if not isinstance(path, Path) or not path.exists() or (path.is_file() and not path.stat().st_size):
             return []
-        remedy, journal = "Delete it to start again, or write elsewhere.", _beside(path, "job")
-        lines = journal.read_bytes().split(b"\n")[:-1] if path.is_file() and journal.is_file() else []
-        if not lines:
+        remedy = "Delete it to start again, or write elsewhere."
+        if not (entries := _journal(path)):
             raise UsageError(f"{path} exists, and is no job that can be resumed. Write elsewhere.")
-        settings, *chunks = map(json.loads, lines)
+        settings, *chunks = entries
         if names := [name for name in settings | self._settings if settings.get(name) != self._settings.get(name)]:
             raise UsageError(f"{path} holds the work of a job that differs in: {', '.join(names)}. {remedy}")
-        with path.open("rb") as file:
-            for index, chunk in enumerate(chunks):
-                if len(written := file.read(chunk["bytes"])) < chunk["bytes"]:
-                    return chunks[:index]
-                if zlib.crc32(written) != chunk["crc"]:
-                    raise UsageError(f"{path} has been changed since the job wrote it. {remedy}")
-        return chunks
+        if (complete := _complete_chunks(path, chunks)) is None:
+            raise UsageError(f"{path} has been changed since the job wrote it. {remedy}")
+        return complete
 
     def _go_back(self, notes: list[Any]) -> int:
         """Cut both files after the last complete chunk, collect the `notes` up to there, and count them."""
         chunks = self._written_chunks()
         if isinstance(self.output, Path):
             with naming_failed_write(self.output):
+                with self.output.open("ab") as file:  # First, or a kill would leave lines that the journal lacks.
+                    file.truncate(sum(chunk["bytes"] for chunk in chunks))
                 draft = _beside(self.output, "draft")
                 draft.write_text("".join(json.dumps(line) + "\n" for line in (self._settings, *chunks)))
                 draft.replace(_beside(self.output, "job"))
-                with self.output.open("ab") as file:
-                    file.truncate(sum(chunk["bytes"] for chunk in chunks))
         notes += [note for chunk in chunks for note in chunk["notes"]]
         return len(notes)
 
@@ -135,10 +133,13 @@ class Job:
             self.output.write(written)
             self.output.flush()
             return
-        entry = {"bytes": len(written), "crc": zlib.crc32(written), "notes": [result.note for result in results]}
-        for path, content in ((self.output, written), (_beside(self.output, "job"), f"{json.dumps(entry)}\n".encode())):
+        checksums = [*map(zlib.crc32, written.splitlines(keepends=True))]
+        entry = {"bytes": len(written), "lines": checksums, "notes": [result.note for result in results]}
+        for path, content in ((_beside(self.output, "job"), f"{json.dumps(entry)}\n".encode()), (self.output, written)):
             with naming_failed_write(path), path.open("ab") as file:
                 file.write(content)
+                file.flush()
+                os.fsync(file.fileno())  # So that their order also holds after a power cut.
 
     @contextmanager
     def _locked(self) -> Iterator[None]:
@@ -175,12 +176,51 @@ class Job:
         return all_gather_objects(value) if self._processes > 1 else [value]
 
 
+def check_finished(name: str) -> None:
+    """Raise if `name` is the output of a job that has rows left."""
+    if not (entries := _journal(path := Path(os.path.realpath(os.path.expanduser(name))))):  # noqa: PTH111
+        return
+    settings, *chunks = entries
+    complete = _complete_chunks(path, chunks)  # The output of a finished job may well have been edited.
+    if (done := _rows_in(chunks if complete is None else complete)) < (total := settings["data"]["rows"]):
+        command = "predict" if path.name == PREDICTIONS_NAME else "score"
+        raise DataError(
+            f"{name} is unfinished, with {done:,} of {total:,} rows. Run the same hf-rlhf {command} again to finish "
+            "it, or copy the file to use it as it is."
+        )
+
+
 def model_stamp(name: str) -> object:
     """A model as a job's setting. A folder that has been trained into again is another model."""
     if not (folder := Path(name)).is_dir():
         return name
     weights = sorted(file for file in folder.iterdir() if file.suffix in (".safetensors", ".bin"))
     return [str(folder.resolve()), *(file.stat().st_mtime_ns for file in weights)]
+
+
+def _journal(path: Path) -> list[dict[str, Any]]:
+    """The entries in the journal of the output at `path`. Without one that can be read, there are none."""
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        entries = [*map(json.loads, _beside(path, "job").read_bytes().split(b"\n")[:-1])]
+        if path.is_file() and "rows" in entries[0]["data"]:
+            return entries
+    return []
+
+
+def _complete_chunks(path: Path, chunks: list[dict[str, Any]]) -> list[dict[str, Any]] | None:
+    """The first `chunks`, as far as the file has all their lines; or None if it has a line that they lack."""
+    with path.open("rb") as file:
+        for index, chunk in enumerate(chunks):
+            for checksum in chunk["lines"]:
+                if not (line := file.readline()).endswith(b"\n"):
+                    return chunks[:index]
+                if zlib.crc32(line) != checksum:
+                    return None
+        return None if file.read(1) else chunks
+
+
+def _rows_in(chunks: list[dict[str, Any]]) -> int:
+    return sum(len(chunk["notes"]) for chunk in chunks)
 
 
 def _until_error(work: Callable[[range], Iterable[_Value]], indices: range) -> tuple[list[_Value], Exception | None]:

@@ -77,6 +77,7 @@ def open_rows(
     from ..data.options import DataOptions
     from ..data.sources import open_source
     from ..metrics.output_files import PREDICTIONS_NAME
+    from .jobs import check_finished
 
     options = DataOptions(ColumnMapping.parse(columns), data_encoding)
     if len(data) == 1 and data[0] in _STANDARD_INPUT:
@@ -90,7 +91,11 @@ def open_rows(
     else:
         # The folder that `predict` wrote also holds its metrics, which are no rows.
         names = [name if os.path.isfile(name := f"{each}/{PREDICTIONS_NAME}") else each for each in data]  # noqa: PTH113
+        for name in names:  # Before it is opened, since it may be empty.
+            check_finished(name)
         source = open_source(read_sources(names), "data", options)
+        for name in {part.name for part in source.members if part.is_file}.difference(names):  # As from a pattern.
+            check_finished(name)
     for part in source.members:
         if part.weight != 1:
             raise ValueError("Scores line up with their rows, so --data takes no weight.")

@@ -8,8 +8,9 @@ from pathlib import Path
 from statistics import fmean
 from typing import NamedTuple, TypedDict
 
+from ..data.answer_columns import AnswerColumns
 from ..data.columns import KNOWN_COLUMNS
-from ..data.errors import DataError, short
+from ..data.errors import DataError, printable, short
 from ..data.fields import Row, plain_name
 from ..data.options import DataOptions
 from ..data.predictions import has_responses, read_prediction
@@ -19,7 +20,7 @@ from ..data.processors.reward import ScoringProcessor, is_prediction
 from ..data.ranking import Ranking
 from ..data.records import Record
 from ..data.rows import RowSource
-from ..data.selection import best_first, training_row
+from ..data.selection import best_first, kept_order, training_row
 from ..introspection import row_limits
 from ..metrics.best_of_n import best_of_n
 from ..metrics.output_files import scores_row
@@ -32,11 +33,12 @@ _RESERVED = {*KNOWN_COLUMNS, "functions", "predict"}  # A trainer, or this comma
 
 
 class Note(TypedDict):
-    """What the summary needs of a row: its scores, its kind, and whether the length limit cut its best sample."""
+    """What the summary needs of a row: its scores, its kind, whether its best sample was cut, and lost columns."""
 
     scores: list[float]
     is_pair: bool
     is_cut: bool
+    left_out: list[str]
 
 
 class _Input(NamedTuple):
@@ -107,11 +109,12 @@ class ScoreLines:
             ratings = list(islice(all_ratings, len(scores)))
             stopped = row.get("stopped") if has_responses(row) else None
             is_cut = isinstance(stopped, list) and stopped[best_first(scores)[0] :][:1] == [False]
-            note = Note(scores=scores, is_pair=self._is_pair(row, ranking), is_cut=is_cut)
+            note = Note(scores=scores, is_pair=self._is_pair(row, ranking), is_cut=is_cut, left_out=[])
             if self.keep is None or record is None:
                 yield Result([self._scores_line(row, scores, ratings, note["is_pair"])], note)
             else:
-                yield Result(self._training_lines(row, record, scores, self.keep), note)
+                lines, note["left_out"] = self._training_lines(row, record, scores, self.keep, scorer.attribute_weights)
+                yield Result(lines, note)
 
     def _is_pair(self, row: Row, ranking: Ranking) -> bool:
         """Two `responses` are samples, and count as chosen and rejected only where scores are printed alone."""
@@ -129,12 +132,26 @@ class ScoreLines:
             line = {f"score_{side}": score for side, score in line.items()}
         return _joined({name: row[name] for name in self.keep_columns or row if name in row}, {**line, **attributes})
 
-    def _training_lines(self, row: Row, record: Record, scores: list[float], keep: str) -> list[Row]:
+    def _training_lines(
+        self, row: Row, record: Record, scores: list[float], keep: str, attributes: Collection[str]
+    ) -> tuple[list[Row], list[str]]:
+        """The row to train on, if there is one, and the columns left out of it for describing other responses."""
         if (line := training_row(record, scores, keep)) is None:
-            return []
+            return [], []
         others = read_prediction(row).other_columns if has_responses(row) else record.other_columns
         names = self.keep_columns or [name for name in others if plain_name(name) not in _RESERVED]
-        return [_joined({name: row[name] for name in names if name in row}, line, _RESERVED)]
+        pairs = (pair for part in self.source.members for pair in (part.columns or self.options.columns).pairs)
+        is_renamed = any(target in ("chosen", "rejected", "responses") for target, _ in pairs)
+        answers = AnswerColumns(row, record, kept_order(scores, keep), keep, attributes, is_renamed)
+        columns: dict[str, object] = {}
+        stale = []
+        for name in filter(row.__contains__, names):
+            moved = None if plain_name(name) in _RESERVED else answers.moved(name)
+            stale += [name] * (moved is None)
+            columns |= moved or ({name: row[name]} if self.keep_columns else {})
+        if self.keep_columns:  # Those that were asked for stay, under a name that no trainer reads.
+            return [_joined(columns, line, {*map(plain_name, stale)})], []
+        return [_joined(columns, line)], stale
 
     def _records(self) -> Iterator[Record]:
         read = ScoringProcessor(None, Limits()).read
@@ -162,6 +179,16 @@ def summary(notes: list[Note], keep: str | None) -> str:
         lines.append(f"Left out {tied:,} of {len(notes):,} rows, in which no response scores higher than another.")
     if keep and (cut := sum(note["is_cut"] for note in notes)):
         lines.append(f"In {cut:,} of {len(notes):,} rows the best response was cut off by the length limit.")
+    if keep == "best" and (single := sum(len(note["scores"]) == 1 for note in notes)):
+        lines.append(
+            f"{single:,} of {len(notes):,} rows have only one response, which is kept however low it scores. "
+            "To choose among answers, put a prompt's answers into one row, as `responses`."
+        )
+    if names := dict.fromkeys(name for note in notes for name in note["left_out"]):
+        lines.append(
+            printable(f"Left out columns that may describe other answers than those kept: {', '.join(names)}. ")
+            + "--keep_columns NAME copies one as input_NAME."
+        )
     totals = f"Scored {len(notes):,} rows."
     if others:
         totals += f" The mean score is {fmean(map(fmean, others)):.4f}."

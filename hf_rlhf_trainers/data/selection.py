@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+from .chat.messages import spelt_messages
 from .predictions import prompt_columns
 from .records import Record
 
@@ -12,12 +13,18 @@ def best_first(scores: Sequence[float]) -> list[int]:
     return sorted(range(len(scores)), key=lambda index: -scores[index])
 
 
+def kept_order(scores: Sequence[float], keep: str) -> list[int]:
+    """The indices of the responses in the row that `keep` names, in their order there."""
+    order = best_first(scores)
+    return {"best": order[:1], "pair": [order[0], order[-1]], "all": order}[keep]
+
+
 def training_row(record: Record, scores: Sequence[float], keep: str) -> dict[str, object] | None:
     """The row that `keep` names: `best`, `pair` or `all`. There is no pair if all responses tie."""
-    order = best_first(scores)
+    order = kept_order(scores, keep)
     best, worst = order[0], order[-1]
+    record = _staying_text(_with_prompt_apart(record) if keep == "best" else record, order)
     if keep == "best":
-        record = _with_prompt_apart(record)
         column = "completion" if record.prompt else "messages" if record.is_conversation else "text"
         columns = {column: record.responses[best], "score": scores[best]}
     elif keep == "all":
@@ -28,6 +35,14 @@ def training_row(record: Record, scores: Sequence[float], keep: str) -> dict[str
     else:
         return None
     return {name: value for name, value in prompt_columns(record).items() if value} | columns
+
+
+def _staying_text(record: Record, kept: Sequence[int]) -> Record:
+    """A trainer reads a text that spells out messages as messages, unless it starts with the prompt's last sign."""
+    if record.is_conversation or all(spelt_messages(record.responses[at]) is None for at in kept):
+        return record
+    prompt = record.prompt.rstrip()[:-1]
+    return replace(record, prompt=prompt, responses=tuple(whole[len(prompt) :] for whole in record.wholes()))
 
 
 def _with_prompt_apart(record: Record) -> Record:

@@ -17,6 +17,7 @@ from ..data.processors.prompt import Prompt, PromptProcessor
 from ..data.records import Content
 from ..distributed.collectives import all_reduce_max
 from ..distributed.sharding import has_shards
+from ..errors import TrajectoryError
 from ..introspection import Model, check_token_ids, is_encoder_decoder
 from .conversation import ContextWriter, Conversation
 from .engines.base import RolloutEngine
@@ -69,11 +70,7 @@ class Actor:
         for start in range(0, size * self._most(-(-len(requests) // size)), size):
             own = requests[start : start + size]
             given = own or [self.settings._replace(max_new_tokens=1)]  # The others need this process in their passes.
-            if len(found := self.engine.generate(given)) != len(given):
-                raise ValueError(
-                    f"{type(self.engine).__name__} returned {len(found)} trajectories for {len(given)} requests."
-                )
-            check_token_ids(self.model, torch.tensor([token for each in found for token in each.token_ids]))
+            self._check(found := self.engine.generate(given), len(given))
             trajectories += found[: len(own)]
         return trajectories
 
@@ -81,6 +78,17 @@ class Actor:
     def read_calls(self) -> CallReader:
         """Takes a turn apart."""
         return CallReader(self.processor.records.chat, self.reader)
+
+    def _check(self, found: object, requests: int) -> None:
+        engine = type(self.engine).__name__
+        if not isinstance(found, Sequence) or not all(isinstance(each, Trajectory) for each in found):
+            raise TrajectoryError(f"{engine} returned {short(found)}; expected a list of Trajectory objects.")
+        if len(found) != requests:
+            raise TrajectoryError(f"{engine} returned {len(found)} trajectories for {requests} requests.")
+        try:
+            check_token_ids(self.model, torch.tensor([token for each in found for token in each.token_ids]))
+        except ValueError as error:
+            raise TrajectoryError(f"{engine} returned tokens that the model cannot read. {error}") from None
 
     def _most(self, number: int) -> int:
         return all_reduce_max(number, self.device) if has_shards(self.model) else number

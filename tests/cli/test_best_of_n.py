@@ -4,14 +4,20 @@ import io
 import signal
 import subprocess
 import sys
-from itertools import combinations
+from functools import partial
+from itertools import combinations, permutations
 from pathlib import Path
 from statistics import fmean
+from unittest.mock import ANY
 
 import pytest
 
 from hf_rlhf_trainers import DPOTrainer, RewardScorer, RewardTrainer, SFTTrainer
 from hf_rlhf_trainers.cli import main
+from hf_rlhf_trainers.cli.jobs import Job, Result
+from hf_rlhf_trainers.data.answer_columns import AnswerColumns
+from hf_rlhf_trainers.data.formats import read_record
+from hf_rlhf_trainers.data.ratings import read_ratings
 
 from .. import agents, launching, tiny
 from ..commands import jsonl, lines
@@ -132,6 +138,98 @@ def test_a_job_is_refused_before_any_row_is_scored(judge, capsys):
     assert "--num_return_sequences" in score(capsys, "--data", data, "--keep", "pair", status=2)[1]
     score(capsys, "--data", data, *output)
     assert "differs in: keep." in score(capsys, "--data", data, *output, "--keep", "best", status=2)[1]
+
+
+def test_ratings_stay_with_their_answers_as_a_trainer_reads_them(judge, capsys):
+    rated = {" sat": 1, " ran on": 3, " flew": 2}
+    rows = [
+        {"prompt": "a", "responses": [*each], "helpfulness": [*map(rated.get, each)]} for each in permutations(rated)
+    ]
+    data = jsonl([row | {"id": 7, "tags": ["x", "y", "z"]} for row in rows])
+    for keep, columns in (("best", ["completion"]), ("pair", ["chosen", "rejected"]), ("all", ["responses"])):
+        _, report = score(capsys, "--data", data, "--keep", keep, "--output", f"{keep}.jsonl")
+        assert report.count("other answers than those kept: tags.") == 1
+        for line in lines(Path(f"{keep}.jsonl").read_text()):
+            record = read_record(line)
+            assert {*record.other_columns} - {"score", "score_chosen", "score_rejected"} == {"id", "helpfulness"}
+            assert {*columns} < {*line}
+            assert read_ratings(line, ["helpfulness"], len(record.responses))[0] == [
+                [rated[r]] for r in record.responses
+            ]
+    (line, *_), report = score(capsys, "--data", data, "--keep", "best", "--keep_columns", "tags")
+    assert (line["input_tags"], "tags" in line, "Left out" in report) == (["x", "y", "z"], False, False)
+
+
+def test_a_pairs_columns_change_sides_with_it_and_never_reach_new_samples(judge, capsys):
+    def pair(first, second):
+        row = {"prompt": "a", "chosen": first, "rejected": second, "chosen_by": "Ann"}
+        for side, text in (("chosen", first), ("rejected", second)):
+            row |= {f"{side}_helpfulness": len(text), f"ref_{side}_logps": -len(text), f"{side}_model": text}
+        return row
+
+    rows = [pair(" sat", " ran on"), pair(" ran on", " sat")]
+    (first, second), report = score(capsys, "--data", jsonl(rows), "--keep", "pair")
+    expected = pair(first["chosen"], first["rejected"]) | {"score_chosen": ANY, "score_rejected": ANY}
+    del expected["chosen_by"]
+    assert [first, second] == [expected] * 2
+    assert "kept: chosen_by." in report
+    for line in score(capsys, "--data", jsonl(rows), "--keep", "all")[0]:
+        assert line == {"prompt": "a", "responses": ANY, "scores": ANY, "helpfulness": [*map(len, line["responses"])]}
+    sampled = rows[0] | {"verbosity": 2, "tone": [1, 2], "ratings": {"tone": [1, 2, 3, 4]}} | prediction(SAMPLES[0])
+    (line,), report = score(capsys, "--data", jsonl([sampled]), "--keep", "pair")
+    assert {*line} == {"id", "prompt", "chosen", "rejected", "score_chosen", "score_rejected"}
+    assert "ref_chosen_logps" in report
+
+
+@pytest.mark.parametrize(
+    ("columns", "expected"),
+    [
+        ({"Tone": "[1, 2]"}, {"Tone": [2, 1]}),
+        ({"ratings": {"facts": [1, 2], "style": None}}, {"ratings": {"facts": [2, 1], "style": None}}),
+        ({"ratings": [{"facts": 1}, {"facts": 2}]}, {"ratings": [{"facts": 2}, {"facts": 1}]}),
+        ({"weight": 2, "tags": ["x"]}, {"weight": 2, "tags": ["x"]}),
+        ({"tone": 1, "label": 0, "chosen_tone": 1, "model_a": "x", "meta": {"lengths": [1, 2]}}, {}),
+    ],
+)
+def test_a_column_moves_only_where_that_is_certain(columns, expected):
+    row = {"prompt": "a", "responses": [" b", " c"], **columns}
+    answers = AnswerColumns(row, read_record(row), [1, 0], "all", ["tone"])
+    assert {name: value for column in columns for name, value in (answers.moved(column) or {}).items()} == expected
+
+
+def test_best_says_how_many_rows_leave_no_choice(judge, capsys):
+    rows = [{"prompt": "a", "completion": " cat", "rating": 3}, prediction(SAMPLES[0])]
+    (line, _), report = score(capsys, "--data", jsonl(rows), "--keep", "best")
+    assert line == rows[0] | {"score": ANY}
+    assert "1 of 2 rows have only one response" in report
+
+
+def test_a_sample_that_spells_out_messages_stays_text(judge, capsys):
+    row = prediction([f'[{{"role": "assistant", "content": "{each}"}}]' for each in ("good", "bad")])
+    wholes = {row["prompt"] + each for each in row["responses"]}
+    assert score(capsys, "--data", jsonl([row]))[0][0]["scores"] == pytest.approx(stock_scores(row), abs=1e-4)
+    for keep in ("best", "pair", "all"):
+        record = read_record(score(capsys, "--data", jsonl([row]), "--keep", keep)[0][0])
+        assert not record.is_conversation
+        assert {*record.wholes()} <= wholes
+
+
+def test_unfinished_predictions_are_refused(judge, capsys):
+    def work(indices, stop):
+        if indices.start == stop:
+            raise KeyboardInterrupt
+        return [Result([prediction(SAMPLES[at])]) for at in indices]
+
+    path = Path("out/generated_predictions.jsonl")
+    for stop, data in ((0, "out"), (1, str(path)), (2, "out/*.jsonl")):
+        with pytest.raises(KeyboardInterrupt):
+            Job(path, SAMPLES, {}).run(partial(work, stop=stop), 1, "")
+        error = score(capsys, "--data", data, status=1)[1].splitlines()[-1]
+        assert f"unfinished, with {stop} of 3 rows. Run the same hf-rlhf predict again" in error
+    assert main(["evaluate", "--model", judge, "--data", "out"]) == 1
+    assert "is unfinished" in capsys.readouterr().err
+    Job(path, SAMPLES, {}).run(partial(work, stop=None), 1, "")
+    assert len(score(capsys, "--data", "out")[0]) == 3
 
 
 def test_rank_gives_the_stock_scores_best_first(judge):

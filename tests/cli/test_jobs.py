@@ -1,11 +1,13 @@
 """Jobs that write as they go, and go on after a kill."""
 
+import json
 import os
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
 import pytest
 
-from hf_rlhf_trainers.cli.jobs import Job, Result, model_stamp
+from hf_rlhf_trainers.cli.jobs import Job, Result, check_finished, model_stamp
 from hf_rlhf_trainers.cli.usage import UsageError
 from hf_rlhf_trainers.data.errors import DataError
 
@@ -29,9 +31,11 @@ def test_a_job_goes_on_from_every_state_that_a_kill_can_leave():
     assert run() == [*range(7)]
     output, journal = OUTPUT.read_bytes(), JOURNAL.read_bytes()
     assert lines(output) == EXPECTED
-    # A power cut may also leave the journal ahead of the output.
+    # The journal is written first, so it may be ahead of the output and is never behind.
     states = [(output[:end], journal) for end in range(0, len(output), 5)]
-    states += [(output, journal[:end]) for end in range(journal.index(b"\n") + 1, len(journal), 9)]
+    for end in range(journal.index(b"\n") + 1, len(journal), 9):
+        recorded = sum(json.loads(entry)["bytes"] for entry in journal[:end].split(b"\n")[1:-1])
+        states.append((output[:recorded], journal[:end]))
     for written, recorded in states:
         OUTPUT.write_bytes(written)
         JOURNAL.write_bytes(recorded)
@@ -70,6 +74,25 @@ def test_a_job_leaves_other_work_alone():
     OUTPUT.unlink()
     run(seed=2, before=lambda _: refused("Another job is writing", seed=2))
     assert lines(OUTPUT.read_text()) == EXPECTED
+
+
+@pytest.mark.parametrize("is_finished", [True, False])
+def test_lines_that_someone_else_wrote_are_never_lost(is_finished):
+    def stop(index):
+        if index == 6 and not is_finished:
+            raise KeyboardInterrupt
+
+    with suppress(KeyboardInterrupt):
+        run(before=stop)
+    written = OUTPUT.read_bytes()
+    shortened = b"".join(written.splitlines(keepends=True)[:-1]) + b"{}\n"
+    for edited in (written + b'{"mine": 1}\n', written + b'{"mine": 1}', shortened):
+        OUTPUT.write_bytes(edited)
+        with pytest.raises(UsageError, match="has been changed"):
+            run()
+        assert OUTPUT.read_bytes() == edited
+        with nullcontext() if is_finished else pytest.raises(DataError, match="unfinished, with 6 of 7 rows"):
+            check_finished(str(OUTPUT))
 
 
 def test_a_folder_with_new_weights_is_another_model():

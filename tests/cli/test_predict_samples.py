@@ -171,6 +171,20 @@ def test_options_are_refused_before_weights_load(flags, message, capsys):
     assert message in capsys.readouterr().err.splitlines()[-1]
 
 
+@pytest.mark.parametrize(
+    ("answers", "message"),
+    [
+        (lambda _: [], "Quoting returned 0 trajectories for"),
+        (lambda _: None, "Quoting returned None; expected a list"),
+        (lambda requests: [Trajectory([10**6], [True], [0.0], stopped=True)] * len(requests), "token id 1000000"),
+    ],
+)
+def test_an_engine_that_returns_the_wrong_thing_gets_one_line(answers, message, capsys):
+    with patch.object(Quoting, "generate", staticmethod(answers)):
+        assert predict(tiny.saved(tiny.language_model(), "model"), online.PROMPTS, *QUOTING) == 1
+    assert message in capsys.readouterr().err.splitlines()[-1]
+
+
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("kind", ["t5", "bart", "gpt2", "qwen3_5_text", "ilql", "tokenized"])
 def test_several_answers_of_other_models_and_rows(kind):
