@@ -261,6 +261,7 @@ def test_a_prompt_is_computed_once():
 
 
 @pytest.mark.launch
+@pytest.mark.exhaustive
 def test_a_job_that_was_killed_goes_on_under_accelerate(judge, capsys):
     rows = [prediction([row["chosen"], row["rejected"]]) | {"id": at} for at, row in enumerate(tiny.pairs(45))]
     flags = ["--data", jsonl(rows), "--keep", "pair", "--batch_size", "1"]
@@ -280,7 +281,7 @@ main(sys.argv[1:])
     assert subprocess.run([sys.executable, "-c", script, *command], timeout=600).returncode == -signal.SIGKILL
     assert not Path("pairs.jsonl").read_text().endswith("\n")
     launching.run(*launching.ranks(), "-m", "hf_rlhf_trainers", *command)
-    assert lines(Path("pairs.jsonl").read_text()) == expected
+    assert lines(Path("pairs.jsonl").read_text()) == list(map(tiny.approximately, expected))  # Threads round.
     again = score(capsys, *command[3:])[1]
     assert "already has 45 of the 45 rows" in again
     assert again.splitlines()[-1] == report.splitlines()[-1]

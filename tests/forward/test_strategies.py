@@ -167,7 +167,8 @@ def test_logits_are_formed_at_labels_alone_and_in_tiles(kind, fast_path, monkeyp
     assert trainer.compute_path
     with torch.profiler.profile(record_shapes=True) as profile:
         found = trainer.compute_loss(model, batch)
-    tiles = [each.input_shapes[0] for each in profile.events() if each.name == "aten::amax"]
+    maxima = (each.input_shapes[0] for each in profile.events() if each.name in ("aten::amax", "aten::max"))
+    tiles = [shape for shape in maxima if len(shape) == 2]
     assert max(rows for rows, _ in tiles) <= 8 and max(columns for _, columns in tiles) == 13
     assert sum(rows * columns for rows, columns in tiles) <= 3 * len(ROWS) * tiny.VOCABULARY
     torch.testing.assert_close(found, expected)

@@ -4,7 +4,9 @@ import inspect
 
 import pytest
 import trl
+from transformers import HfArgumentParser
 
+import hf_rlhf_trainers as ours
 from hf_rlhf_trainers import (
     DPOTrainer,
     GRPOTrainer,
@@ -56,3 +58,9 @@ def test_bad_options_are_refused_before_a_model_is_looked_for():
 
 def test_ilql_shows_the_signature_that_it_has():
     assert inspect.signature(ILQLTrainer) == inspect.signature(SFTTrainer)
+
+
+@pytest.mark.parametrize("name", [name for name in ours.__all__ if name.endswith("Arguments")])
+def test_transformers_parser_reads_every_class_of_arguments(name):
+    (args,) = HfArgumentParser(getattr(ours, name)).parse_args_into_dataclasses(["--max_length", "7"])
+    assert args.max_length == 7

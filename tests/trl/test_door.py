@@ -99,7 +99,9 @@ def test_the_reference_is_a_frozen_copy_or_none_under_an_adapter(method):
     assert isinstance(adapted.model, PeftModel) and adapted.ref_model is None
 
 
-@pytest.mark.parametrize("adapter", [None, tiny.lora()], ids=["full", "LoRA"])
+@pytest.mark.parametrize(
+    "adapter", [None, pytest.param(tiny.lora(), marks=pytest.mark.exhaustive)], ids=["full", "LoRA"]
+)
 @every_method
 def test_a_resumed_run_equals_an_uninterrupted_one(method, adapter):
     options = {"max_steps": 3, "save_strategy": "steps", "save_steps": 2, "optim": "adamw_torch", "learning_rate": 1e-3}

@@ -22,7 +22,7 @@ class RewardArguments(BaseArguments):
     normalize_reward: bool = option(False, "After training, measure the rewards' mean and deviation and apply them.")
     eval_group_by: str | None = option(None, "A column. Evaluation also reports the accuracy for each of its values.")
     attributes: list[str] | None = option(None, "The ratings to learn. By default the model's, or else the data's.")
-    attribute_weights: dict | list[float] | str | None = option(
+    attribute_weights: dict | str | list[float] | None = option(
         None, "Their weights in the reward, as in helpfulness=1,verbosity=-0.2. By default the reward is their mean."
     )
     pairwise_loss_weight: float = option(1.0, "Weight of the pairwise loss beside the ratings'. 0 is regression alone.")
