@@ -225,6 +225,7 @@ def test_a_head_in_fp32_gives_fp32_logits_in_a_bf16_model(is_tied):
 
 
 def test_the_table_of_completions_is_trls_without_secrets(monkeypatch):
+    pytest.importorskip("datasets", minversion="4.7")  # What TRL requires.
     monkeypatch.setenv("JUDGE_API_KEY", "the judge's own")
 
     def noted(completions, log_extra, **_):
