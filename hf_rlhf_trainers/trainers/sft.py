@@ -20,7 +20,8 @@ from ..data.options import check_choice
 from ..data.processors.sft import SOURCE_COLUMN, Source
 from ..forward.hooks import overriding
 from ..forward.readouts.base import Readout
-from ..forward.readouts.language import CrossEntropy, LogProbs, SummedLoss, TokenOutputs, top1_of
+from ..forward.readouts.language import LogProbs, TokenOutputs
+from ..forward.readouts.model_loss import CrossEntropy, SummedLoss, top1_of
 from ..host import fetch
 from ..introspection import is_encoder_decoder, is_language_model, with_valid_ids
 from ..kernels.cross_entropy import IGNORE_INDEX, row_nll

@@ -15,7 +15,8 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from ..data.batches import TokenBatch
 from ..data.chat.rendering import template_stop_ids
 from ..forward.readouts.base import Readout
-from ..forward.readouts.language import CrossEntropy, SummedLoss, TokenOutputs, statistics_of
+from ..forward.readouts.language import TokenOutputs
+from ..forward.readouts.model_loss import CrossEntropy, SummedLoss, statistics_of
 from ..introspection import Model
 from ..models.vocabulary import stop_at
 from ..trainers import sft

@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from hf_rlhf_trainers.data.batches import TokenBatch
-from hf_rlhf_trainers.forward.readouts.language import CrossEntropy
+from hf_rlhf_trainers.forward.readouts.model_loss import CrossEntropy
 
 from .. import tiny
 from .exactness import LABELS, ROWS, batched, build, errors, make

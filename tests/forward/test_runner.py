@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from hf_rlhf_trainers import TokenBatch
-from hf_rlhf_trainers.forward.readouts.language import CrossEntropy, LogProbs
+from hf_rlhf_trainers.forward.readouts.language import LogProbs
+from hf_rlhf_trainers.forward.readouts.model_loss import CrossEntropy
 from hf_rlhf_trainers.forward.readouts.scalar import ClassifierScores
 from hf_rlhf_trainers.forward.runner import ModelRunner
 from hf_rlhf_trainers.kernels.attention import sdpa
