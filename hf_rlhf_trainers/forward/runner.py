@@ -95,6 +95,15 @@ class ModelRunner:
         self.findings = max(all_gather_objects(self._tested), key=lambda each: each.path.strategy.caution)
         self.in_lockstep = True
 
+    def follow(self, leader: "ModelRunner", device: torch.device) -> ComputePath | None:
+        """Run as `leader` does, for a model beside its own. The first call tests the model, and returns its path."""
+        path = None
+        if self.findings is None:
+            self.compiler = leader.compiler
+            path = self.test_model(device, *leader.settings)
+        self.in_lockstep, self.max_tokens = leader.in_lockstep, leader.max_tokens
+        return path
+
     def enter_ring(self, group: ProcessGroup) -> None:
         """From now on compute this rank's slice of each batch. The model is tested without a ring, so before."""
         self.packing = replace(self.packing, pack=partial(RingSlice, group=group), attention=ring_attention)

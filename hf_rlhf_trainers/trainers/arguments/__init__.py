@@ -1,6 +1,6 @@
 """The trainers' arguments. Each class only adds fields, which their `help` describes. A trainer works without it."""
 
-from .base import BaseArguments, keywords, loading_options, option, own_options, own_value
+from .base import BaseArguments, keywords, loading_options, option, own_options, own_value, placing_options
 from .distillation import DistillationArguments
 from .kto import KTO_LOSSES, KTOArguments
 from .online import (

@@ -62,3 +62,8 @@ def loading_options(args: BaseArguments) -> dict[str, Any]:
     if isinstance(options.get("token"), str):
         raise ValueError("model_init_kwargs is saved and logged, so it takes no token. Log in, or set HF_TOKEN.")
     return {"trust_remote_code": True, **options} if trl_settings(args).get("trust_remote_code") else options
+
+
+def placing_options(args: BaseArguments) -> dict[str, object]:
+    """Those of the `loading_options` that also apply to a reference or a teacher: where the weights go."""
+    return {name: each for name, each in loading_options(args).items() if name in ("device_map", "max_memory")}

@@ -36,12 +36,10 @@ from ...introspection import Model, is_encoder_decoder, is_peft_model, shares_we
 from ...models.loading import load_language_model
 from ...models.policy_wrapper import PolicyWrapper
 from ...models.reference.hydra import Hydra
-from ..arguments import BaseArguments, loading_options
+from ..arguments import BaseArguments, placing_options
 from .checkpointer import CheckpointPart
 from .critic import GivenModel
 from .model_setup import Policy
-
-_PLACING = ("device_map", "max_memory")
 
 
 class Reference(CheckpointPart):
@@ -98,12 +96,9 @@ class Reference(CheckpointPart):
             if runner is None:
                 with model.reference.activated(model.pretrained_model):
                     return policy.forward(batch, readout).logprobs
-            if runner.findings is None:
-                runner.compiler = policy.compiler
-                path = runner.test_model(self.args.device, *policy.settings)
-                if path.notice and path.strategy != policy.tested_path.strategy:
-                    self._warn(path.notice.replace("Computing", "The reference computes", 1))
-            runner.in_lockstep, runner.max_tokens = policy.in_lockstep, policy.max_tokens
+            path = runner.follow(policy, self.args.device)
+            if path is not None and path.notice and path.strategy != policy.tested_path.strategy:
+                self._warn(path.notice.replace("Computing", "The reference computes", 1))
             return runner.forward(batch, readout).logprobs
 
     def with_policy(self, policy: ModelRunner, batch: TokenBatch, readout: LogProbs) -> tuple[TokenOutputs, Tensor]:
@@ -174,8 +169,7 @@ class Reference(CheckpointPart):
 
     def _load_given(self, given: GivenModel, policy: Policy) -> Model:
         if not isinstance(given, nn.Module):
-            placing = {name: each for name, each in loading_options(self.args).items() if name in _PLACING}
-            given = load_language_model(given, dtype=policy.dtype, **placing)
+            given = load_language_model(given, dtype=policy.dtype, **placing_options(self.args))
         reference = unwrap_head(given)
         if shares_weights(reference, policy):
             raise ValueError("ref_model shares weights with the model, and would move with it. Leave it out.")

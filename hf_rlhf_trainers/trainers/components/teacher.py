@@ -25,14 +25,12 @@ from ...models.loading import load_language_model, own_tokenizer
 from ...models.options import Loading
 from ...models.quantization import keep_4bit_layout
 from ...rollouts.types import Episode
-from ..arguments import DistillationArguments, keywords, loading_options
+from ..arguments import DistillationArguments, keywords, placing_options
 from .critic import GivenModel
 from .model_setup import Policy
 
 TEACHER_COLUMN = "teacher_id"
 """With several teachers, a row names its own here. A batch has that teacher's number in its place."""
-
-_PLACING = ("device_map", "max_memory")
 
 
 class Teachers:
@@ -81,8 +79,7 @@ class Teachers:
 
     def loading_options(self, name: str | PathLike[str], given: dict[str, Any], student: Policy) -> dict[str, Any]:
         """The keywords for loading a teacher: those `given` for it, and else the student's dtype and placing."""
-        placing = {key: each for key, each in loading_options(self.args).items() if key in _PLACING}
-        return placing | given | {"dtype": Loading.parse(given).dtype or student.dtype}
+        return placing_options(self.args) | given | {"dtype": Loading.parse(given).dtype or student.dtype}
 
     def numbering(self, play: Callable[[Sequence[Prompt]], list[Episode]], prompts: Sequence[Prompt]) -> list[Episode]:
         """What `play` makes of the `prompts`. With several teachers, each episode's column has its teacher's number."""
@@ -127,12 +124,9 @@ class Teachers:
 
     def _run(self, runner: ModelRunner, student: ModelRunner, batch: TokenBatch) -> DeferredLogits:
         with torch.no_grad(), in_eval_mode(runner.model):
-            if runner.findings is None:
-                runner.compiler = student.compiler
-                path = runner.test_model(self.args.device, *student.settings)
-                if path.notice and path != student.tested_path:
-                    self._warn(path.notice.replace("Computing", "The teacher computes", 1))
-            runner.in_lockstep, runner.max_tokens = student.in_lockstep, student.max_tokens
+            path = runner.follow(student, self.args.device)
+            if path is not None and path.notice and path != student.tested_path:
+                self._warn(path.notice.replace("Computing", "The teacher computes", 1))
             return runner.forward(batch, HeadInputs())
 
     def _load(self, source: GivenModel, options: dict[str, Any], student: Policy) -> Model:
