@@ -10,7 +10,7 @@ from typing import NamedTuple, TypedDict
 
 from ..data.answer_columns import AnswerColumns
 from ..data.columns import KNOWN_COLUMNS
-from ..data.errors import DataError, printable, short
+from ..data.errors import DataError, naming_row, printable, short
 from ..data.fields import Row, plain_name
 from ..data.options import DataOptions
 from ..data.predictions import has_responses, read_prediction
@@ -157,12 +157,10 @@ class ScoreLines:
         read = ScoringProcessor(None, Limits()).read
         for part in self.source.members:
             for index, row in enumerate(part):
-                try:
+                with naming_row(part.place(index)):
                     if isinstance(row, DataError):
                         raise row
                     record = read((part.columns or self.options.columns)(row))
-                except DataError as error:
-                    raise DataError(f"{part.place(index)}: {error}.") from None
                 yield record
 
 

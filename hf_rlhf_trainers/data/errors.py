@@ -41,3 +41,12 @@ def short(value: object) -> str:
 def unexpected(column: str, value: object, expected: str) -> DataError:
     """The error for a field that holds the wrong thing."""
     return DataError(f"`{column}` holds {short(value)}; expected {expected}")
+
+
+@contextmanager
+def naming_row(place: str) -> Iterator[None]:
+    """Have a `DataError` that describes a row say where that row is."""
+    try:
+        yield
+    except DataError as error:
+        raise DataError(f"{place}: {error}.") from None

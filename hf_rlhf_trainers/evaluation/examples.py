@@ -2,14 +2,13 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from ..data.columns import ColumnMapping
-from ..data.errors import DataError, printable
+from ..data.errors import DataError, naming_row, printable
 from ..data.fields import Row
 from ..data.groups import check_group_column, group_of
 from ..data.layouts import ULTRAFEEDBACK
@@ -155,7 +154,7 @@ class Examples:
             for response in own:
                 example = self.items[self.rows[response]]
                 if example.labels is None and not is_prediction(example.renamed):  # Its columns rate the reference.
-                    with _naming(example.place):
+                    with naming_row(example.place):
                         rated |= dict(zip([response], weighting.ratings(example.renamed), strict=False))
             if rated:
                 self.labels[list(rated)], has_any = weighting.labels(list(rated.values())), True
@@ -177,21 +176,13 @@ class Examples:
         return {name: np.array(groups[name]) for name in sorted(groups)}
 
 
-@contextmanager
-def _naming(place: str) -> Iterator[None]:
-    try:
-        yield
-    except DataError as error:
-        raise DataError(f"{place}: {error}.") from None
-
-
 def _read_source(source: RowSource, options: DataOptions, weighting: Weighting) -> list[Example | None]:
     if source.weight != 1:
         raise DataError(f"{source.name} has a weight, and an evaluation counts each row once; leave it out.")
     rows, columns, examples = list(source), source.columns or options.columns, []
     columns.check(rows, source.name)
     for index, row in enumerate(rows):
-        with _naming(place := source.place(index)):
+        with naming_row(place := source.place(index)):
             examples.append(_read_row(row, columns, place, weighting))
     return examples
 

@@ -40,8 +40,12 @@ class PairCollator:
     pad_to_multiple_of: int | None = None
 
     def __call__(self, features: Sequence[Row]) -> dict[str, Tensor]:
-        rows = [self._row(row["prompt_ids"], row[f"{side}_ids"]) for side in _SIDES for row in features]
-        batch = SFTDataCollator(pad_token_id=self.pad_token_id, pad_to_multiple_of=self.pad_to_multiple_of)(rows)
+        return self.pad([(row["prompt_ids"], row[f"{side}_ids"]) for side in _SIDES for row in features])
+
+    def pad(self, sequences: Sequence[tuple[Sequence[int], Sequence[int]]]) -> dict[str, Tensor]:
+        """The same three tensors, with a row for each prompt and its response."""
+        collate = SFTDataCollator(pad_token_id=self.pad_token_id, pad_to_multiple_of=self.pad_to_multiple_of)
+        batch = collate([self._row(*each) for each in sequences])
         batch["completion_mask"] = (batch.pop("labels") != IGNORE_INDEX).long()
         return batch
 
@@ -79,7 +83,8 @@ class PairPipeline(TrlPipeline, RewardPipeline):
 
     def default_collator(self, model: Model) -> DataCollator:
         pad_token_id = getattr(self.tokenizer, "pad_token_id", None)
-        return PairCollator(pad_token_id, self.args.max_length, self.args.truncation_mode, self.width_multiple)
+        mode = getattr(self.args, "truncation_mode", "keep_start")  # KTO's config has none.
+        return self.collator_class(pad_token_id, self.args.max_length, mode, self.width_multiple)
 
     def holds_text_alone(self, model: Model) -> bool:
         return True

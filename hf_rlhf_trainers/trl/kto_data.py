@@ -1,26 +1,22 @@
 """Rows as TRL's `KTOTrainer` unpairs, tokenises, shuffles, mismatches and cuts them."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from functools import partial
 
 import datasets
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
-from transformers.data.data_collator import DataCollator
 
 from ..data.batches import TOKEN_INPUTS
-from ..data.collators import SFTDataCollator
 from ..data.errors import DataError
 from ..data.fields import Row
 from ..data.processors.feedback import LABEL_COLUMN, read_label
 from ..data.ranking import common_start
 from ..host import on_host, to_device
-from ..introspection import Model
 from ..kernels.cross_entropy import IGNORE_INDEX
 from ..trainers.components.pipeline import Split
-from .dpo_data import PairPipeline, leaves_room, warn_of_boundary, with_prompt
+from .dpo_data import PairCollator, PairPipeline, leaves_room, warn_of_boundary, with_prompt
 from .rows import Dataset, as_lists, first_row, kept, mapped
 from .tokenizing import RowTokenizer
 
@@ -31,29 +27,18 @@ _TENSORS = ("input_ids", "attention_mask", "completion_mask")
 _BEST_BALANCE = (1, 1.33)  # Equation 8 of the paper.
 
 
-@dataclass
-class UnpairedCollator:
+class UnpairedCollator(PairCollator):
     """Gives `input_ids`, `attention_mask` and `completion_mask` [n, width], cut to `max_length`, and `label` [n].
 
     Rows with `KL_completion_ids` give the first three again, with the prefix `KL_`.
     """
 
-    pad_token_id: int | None
-    max_length: int | None = None
-    pad_to_multiple_of: int | None = None
-
     def __call__(self, features: Sequence[Row]) -> dict[str, Tensor]:
-        collate = SFTDataCollator(pad_token_id=self.pad_token_id, pad_to_multiple_of=self.pad_to_multiple_of)
         batch: dict[str, Tensor] = {}
         for prefix in (each for each in _PREFIXES if f"{each}completion_ids" in features[0]):
-            padded = collate([self._row(row["prompt_ids"], row[f"{prefix}completion_ids"]) for row in features])
-            padded["completion_mask"] = (padded.pop("labels") != IGNORE_INDEX).long()
+            padded = self.pad([(row["prompt_ids"], row[f"{prefix}completion_ids"]) for row in features])
             batch |= {prefix + name: each for name, each in padded.items()}
         return batch | {LABEL_COLUMN: torch.tensor([read_label(row) for row in features])}
-
-    def _row(self, prompt: Sequence[int], completion: Sequence[int]) -> Row:
-        labels = [*[IGNORE_INDEX] * len(prompt), *completion]
-        return {"input_ids": [*prompt, *completion][: self.max_length], "labels": labels[: self.max_length]}
 
 
 def as_one_batch(inputs: Mapping[str, Tensor], with_mismatched: bool) -> dict[str, Tensor]:
@@ -92,11 +77,6 @@ class UnpairedPipeline(PairPipeline):
 
     def collated_columns(self) -> Mapping[str, str]:
         return {name: name for name in (*_IDS, "KL_completion_ids", LABEL_COLUMN)}
-
-    def default_collator(self, model: Model) -> DataCollator:
-        return UnpairedCollator(
-            getattr(self.tokenizer, "pad_token_id", None), self.args.max_length, self.width_multiple
-        )
 
     def _tokenized(self, dataset: Dataset) -> Dataset:
         args, columns = self.args, list(first_row(dataset))
