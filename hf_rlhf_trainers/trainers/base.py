@@ -277,7 +277,7 @@ class BaseTrainer(Trainer, Generic[Batch, Outputs]):
 
     @property
     def router_loss_weight(self) -> float | None:
-        """The weight with which `balanced` adds a mixture of experts' router loss, or None to leave that alone."""
+        """The weight with which `balancing` adds a mixture of experts' router loss, or None to leave that alone."""
         asked = trl_settings(self.args).get("router_aux_loss_coef")
         return None if asked is None else router_loss_coefficient(self.model, asked)
 

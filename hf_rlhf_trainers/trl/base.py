@@ -50,13 +50,12 @@ class TrlTrainer(BaseTrainer[Any, Any]):
         options: What becomes of each field of that config.
         averages_each_batch: Whether a step's loss is the mean of its batches' means, and not one mean over them all.
         private_hooks: Methods of TRL's that are never called here, so that a subclass must not override them.
-        takes_adapted_head: Whether TRL trains a model with an adapter on its vocabulary projection.
     """
 
     method: ClassVar[str]
     tag: ClassVar[str]
     options: ClassVar[Options]
-    averages_each_batch = takes_adapted_head = shows_wrapper = False
+    averages_each_batch = shows_wrapper = False
     tries_compute_metrics = True
     private_hooks: tuple[str, ...] = ("_prepare_dataset", "_compute_loss", "_compute_kl_logps", "compute_ref_log_probs")
     args: Any  # TRL's config, with the fields of the `arguments_class` added.
@@ -146,7 +145,7 @@ class TrlTrainer(BaseTrainer[Any, Any]):
         self._set_tokens(model)
         ready = super().prepare_model(model)
 
-        if not self.takes_adapted_head and isinstance(unwrap_peft(ready).get_output_embeddings(), BaseTunerLayer):
+        if isinstance(unwrap_peft(ready).get_output_embeddings(), BaseTunerLayer):
             raise ValueError(
                 "TRL takes no adapter on `lm_head`. Take it out of target_modules, or use the top-level trainer."
             )

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import MISSING, Field, fields, replace
+from functools import cache
 from typing import Any
 
 from transformers import TrainingArguments
@@ -29,7 +30,8 @@ def config_class(args: object) -> type | None:
     return next((each for each in type(args).__mro__ if each.__module__.startswith("trl.")), None)
 
 
-def added_fields(config: type) -> dict[str, Field[object]]:
+@cache  # Trainers ask for every batch.
+def added_fields(config: type) -> Mapping[str, Field[object]]:
     """The fields that a config has and `TrainingArguments` lacks."""
     stock = {each.name for each in fields(TrainingArguments)}
     return {each.name: each for each in fields(config) if each.name not in stock}
