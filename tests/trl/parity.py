@@ -1,5 +1,7 @@
 """One script under both libraries."""
 
+from functools import partial
+
 import pytest
 import torch
 import trl
@@ -13,6 +15,18 @@ from .. import tiny
 SETTINGS = {"max_steps": 2, "optim": "sgd", "learning_rate": 0.1, "max_grad_norm": 0.0, "bf16": False}
 SETTINGS |= {"gradient_checkpointing": False, "lr_scheduler_type": "constant"}
 TIMED = ("runtime", "per_second", "_time", "total_flos")
+
+rarely = partial(pytest.param, marks=pytest.mark.exhaustive)
+
+
+def grid(row_kinds):
+    """Each kind of rows, dense and with experts, full and with an adapter. A quarter of them run by default."""
+    return [
+        (pytest.param if (at + (kind == "mixtral") + 2 * has_adapter) % 4 == 0 else rarely)(rows, kind, has_adapter)
+        for at, rows in enumerate(row_kinds)
+        for kind in ("llama", "mixtral")
+        for has_adapter in (False, True)
+    ]
 
 
 def config(method, library=door, **options):

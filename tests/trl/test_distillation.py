@@ -15,9 +15,8 @@ from .. import agents, distilling, online, tiny
 from ..distributed import backends
 from ..online import PROMPTS
 from . import parity
+from .parity import rarely
 from .sampling import CHATS, EXPERTS, LONG, LORA, policy
-
-slow = partial(pytest.param, marks=pytest.mark.exhaustive)
 
 
 def saved_teacher(kind="llama", dtype=torch.float32):
@@ -49,13 +48,13 @@ def assert_same_run(**options):
             "teacher": partial(saved_teacher, "gemma3_text"),
         },
         {"rows": LONG, "model": EXPERTS, "beta": 0.0, "top_k": 20},
-        slow({"model": EXPERTS, "adapter": LORA, "teacher": partial(distilling.teacher, "mixtral")}),
-        slow({"rows": CHATS, "model": EXPERTS, "gradient_checkpointing": True, "top_p": 0.8, "min_p": 0.05}),
-        slow({"rows": LONG, "adapter": LORA, "beta": 0.5, "shuffle_dataset": False, "logging_steps": 5}),
-        slow({"model": partial(policy, "granite", tie_word_embeddings=True), "max_steps": 4, "seed": 3}),
-        slow({"model": partial(policy, "gpt_neox", hidden_dropout=0.5), "disable_dropout": True}),
-        slow({"generation_kwargs": {"min_new_tokens": 3, "temperature": 0.5}, "repetition_penalty": 1.3}),
-        slow(
+        rarely({"model": EXPERTS, "adapter": LORA, "teacher": partial(distilling.teacher, "mixtral")}),
+        rarely({"rows": CHATS, "model": EXPERTS, "gradient_checkpointing": True, "top_p": 0.8, "min_p": 0.05}),
+        rarely({"rows": LONG, "adapter": LORA, "beta": 0.5, "shuffle_dataset": False, "logging_steps": 5}),
+        rarely({"model": partial(policy, "granite", tie_word_embeddings=True), "max_steps": 4, "seed": 3}),
+        rarely({"model": partial(policy, "gpt_neox", hidden_dropout=0.5), "disable_dropout": True}),
+        rarely({"generation_kwargs": {"min_new_tokens": 3, "temperature": 0.5}, "repetition_penalty": 1.3}),
+        rarely(
             {"teacher": partial(saved_teacher, dtype=torch.bfloat16), "teacher_model_init_kwargs": {"dtype": "float32"}}
         ),
     ],

@@ -17,6 +17,7 @@ from hf_rlhf_trainers import trl as door
 
 from .. import tiny
 from . import parity
+from .parity import rarely
 
 PAIRS = tiny.pairs(8)
 IDS = ["prompt_ids", "chosen_ids", "rejected_ids"]
@@ -43,7 +44,6 @@ OPTIONS = {
     "forward": {"loss_type": ["sigmoid", "discopop"], "f_divergence_type": "forward_kl", "discopop_tau": 0.4},
 }
 same_run, build = partial(parity.assert_same_run, "DPO"), partial(parity.trainer, door, "DPO")
-rarely = partial(pytest.param, marks=pytest.mark.exhaustive)
 
 
 def saved_model(kind="llama", **config):
@@ -58,15 +58,7 @@ def with_reference(**extras):
     return lambda: {"ref_model": reference(), "eval_dataset": Dataset.from_list(PAIRS[:5]), **extras}
 
 
-@pytest.mark.parametrize(
-    ("rows", "kind", "has_adapter"),
-    [
-        (pytest.param if (at + (kind == "mixtral") + 2 * has_adapter) % 4 == 0 else rarely)(rows, kind, has_adapter)
-        for at, rows in enumerate(ROWS)
-        for kind in ("llama", "mixtral")
-        for has_adapter in (False, True)
-    ],
-)
+@pytest.mark.parametrize(("rows", "kind", "has_adapter"), parity.grid(ROWS))
 def test_a_script_gets_trls_weights_and_logs(rows, kind, has_adapter):
     rows, options = ROWS[rows]
     extras = parity.with_lora(target_modules=["q_proj", "v_proj"]) if has_adapter else dict

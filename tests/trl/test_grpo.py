@@ -17,6 +17,7 @@ from ..online import PROMPTS, stopping
 from ..rollouts.server import Server
 from ..simulated_device import simulated_device
 from . import parity
+from .parity import rarely
 from .sampling import (
     CHATS,
     EXPERTS,
@@ -33,7 +34,6 @@ from .sampling import (
     vowels,
 )
 
-slow = partial(pytest.param, marks=pytest.mark.exhaustive)
 # In a batch that is one token wide, TRL counts the masked completions in its mean entropy, with 0.
 MASKED = {"mask_truncated_completions": True, "unlike": ("entropy",)}
 
@@ -44,10 +44,10 @@ MASKED = {"mask_truncated_completions": True, "unlike": ("entropy",)}
         (PROMPTS, {"gradient_accumulation_steps": 2, "rewards": is_short, "num_generations": 2}),
         (CHATS, {"peft_config": LORA, "beta": 0.2, "temperature": 0.7, "top_k": 50, "loss_type": "grpo"}),
         (LONG, {"model": EXPERTS, "beta": 0.2, "gradient_accumulation_steps": 2, "loss_type": "bnpo"}),
-        slow(PROMPTS, {"model": EXPERTS, "peft_config": LORA, "router_aux_loss_coef": 0.5}),
-        slow(CHATS, {"model": EXPERTS, "router_aux_loss_coef": 0.0}),
-        slow(LONG, {"peft_config": LORA}),
-        slow(PROMPTS, {"gradient_checkpointing": True, "beta": 0.1, "top_p": 0.8, "min_p": 0.05}),
+        rarely(PROMPTS, {"model": EXPERTS, "peft_config": LORA, "router_aux_loss_coef": 0.5}),
+        rarely(CHATS, {"model": EXPERTS, "router_aux_loss_coef": 0.0}),
+        rarely(LONG, {"peft_config": LORA}),
+        rarely(PROMPTS, {"gradient_checkpointing": True, "beta": 0.1, "top_p": 0.8, "min_p": 0.05}),
     ],
 )
 def test_a_script_samples_trains_and_evaluates_as_under_trl(rows, options):
@@ -61,26 +61,28 @@ def test_a_script_samples_trains_and_evaluates_as_under_trl(rows, options):
         | {"gradient_accumulation_steps": 2, "rewards": [vowels, sometimes], "reward_weights": [0.5, 2.0]},
         {"loss_type": "luspo", "importance_sampling_level": "sequence", "entropy_coef": 0.3, **REUSED}
         | {"multi_objective_aggregation": "normalize_then_sum", "rewards": [vowels, sometimes]},
-        slow({"loss_type": "dapo", "epsilon_high": 0.1, "delta": 1.2, "beta": 0.1, **REUSED}),
-        slow({"loss_type": "dr_grpo", "scale_rewards": "none", "mask_truncated_completions": True, **REUSED}),
-        slow({"loss_type": "cispo", "epsilon_high": 1.05, "scale_rewards": "batch", **REUSED}),
-        slow({"loss_type": "cispo", "epsilon_high": 1.01, "importance_sampling_level": "sequence", **REUSED}),
-        slow({"loss_type": "sapo", "sapo_temperature_neg": 3.0, "beta": 0.1, "use_bias_correction_kl": False} | REUSED),
-        slow({"loss_type": "vespo", "vespo_k_pos": 1.0, "vespo_lambda_neg": 0.5, **REUSED}),
-        slow({"loss_type": "bnpo", "gradient_accumulation_steps": 4, **MASKED}),
-        slow({"top_entropy_quantile": 0.4, "gradient_accumulation_steps": 2, "entropy_coef": 0.2}),
-        slow({"top_entropy_quantile": 0.4, "rewards": is_short, "num_generations": 2}),
-        slow({"use_adaptive_entropy": True, "entropy_target": 9.0, "entropy_coef_delta": 0.3, "max_steps": 3}),
-        slow({"use_adaptive_entropy": True, "entropy_coef": 0.1, "gradient_accumulation_steps": 2}),
-        slow({"beta": 0.5, "sync_ref_model": True, "ref_model_sync_steps": 1, "max_steps": 3}),
-        slow({"steps_per_generation": 1, "gradient_accumulation_steps": 3, "scale_rewards": "batch"}),
-        slow(
+        rarely({"loss_type": "dapo", "epsilon_high": 0.1, "delta": 1.2, "beta": 0.1, **REUSED}),
+        rarely({"loss_type": "dr_grpo", "scale_rewards": "none", "mask_truncated_completions": True, **REUSED}),
+        rarely({"loss_type": "cispo", "epsilon_high": 1.05, "scale_rewards": "batch", **REUSED}),
+        rarely({"loss_type": "cispo", "epsilon_high": 1.01, "importance_sampling_level": "sequence", **REUSED}),
+        rarely(
+            {"loss_type": "sapo", "sapo_temperature_neg": 3.0, "beta": 0.1, "use_bias_correction_kl": False} | REUSED
+        ),
+        rarely({"loss_type": "vespo", "vespo_k_pos": 1.0, "vespo_lambda_neg": 0.5, **REUSED}),
+        rarely({"loss_type": "bnpo", "gradient_accumulation_steps": 4, **MASKED}),
+        rarely({"top_entropy_quantile": 0.4, "gradient_accumulation_steps": 2, "entropy_coef": 0.2}),
+        rarely({"top_entropy_quantile": 0.4, "rewards": is_short, "num_generations": 2}),
+        rarely({"use_adaptive_entropy": True, "entropy_target": 9.0, "entropy_coef_delta": 0.3, "max_steps": 3}),
+        rarely({"use_adaptive_entropy": True, "entropy_coef": 0.1, "gradient_accumulation_steps": 2}),
+        rarely({"beta": 0.5, "sync_ref_model": True, "ref_model_sync_steps": 1, "max_steps": 3}),
+        rarely({"steps_per_generation": 1, "gradient_accumulation_steps": 3, "scale_rewards": "batch"}),
+        rarely(
             {"generation_batch_size": 20, "gradient_accumulation_steps": 2, "per_device_train_batch_size": 4}
             | {"num_iterations": 2, "max_steps": 12, "learning_rate": 0.01}
         ),
-        slow({"num_generations_eval": 1, "shuffle_dataset": False, "seed": 3, "logging_steps": 5}),
-        slow({"num_generations_eval": 2, "multi_objective_aggregation": "normalize_then_sum"}),
-        slow(
+        rarely({"num_generations_eval": 1, "shuffle_dataset": False, "seed": 3, "logging_steps": 5}),
+        rarely({"num_generations_eval": 2, "multi_objective_aggregation": "normalize_then_sum"}),
+        rarely(
             {
                 **MASKED,
                 "max_completion_length": 1,
@@ -88,9 +90,9 @@ def test_a_script_samples_trains_and_evaluates_as_under_trl(rows, options):
                 "max_steps": 6,
             }
         ),
-        slow({"generation_kwargs": {"num_beams": 2, "length_penalty": -0.1, "top_k": 50}, "entropy_coef": 1.0}),
-        slow({"generation_kwargs": {"min_new_tokens": 3, "max_new_tokens": 5, "temperature": 0.5}}),
-        slow({"cache_implementation": "static"}),
+        rarely({"generation_kwargs": {"num_beams": 2, "length_penalty": -0.1, "top_k": 50}, "entropy_coef": 1.0}),
+        rarely({"generation_kwargs": {"min_new_tokens": 3, "max_new_tokens": 5, "temperature": 0.5}}),
+        rarely({"cache_implementation": "static"}),
     ],
     ids=lambda options: "-".join(options) or "defaults",
 )
@@ -98,7 +100,7 @@ def test_each_option_means_what_it_means_in_trl(options):
     assert_same_run("GRPO", PROMPTS, **options)
 
 
-@pytest.mark.parametrize("is_stream", [False, slow(True)])
+@pytest.mark.parametrize("is_stream", [False, rarely(True)])
 def test_reward_functions_get_what_trl_gives_them_epoch_after_epoch(is_stream):
     rows = Dataset.from_list([row | {"level": at, "completion": row["prompt"]} for at, row in enumerate(CHATS[:5])])
     seen = {}
@@ -120,7 +122,7 @@ def test_reward_functions_get_what_trl_gives_them_epoch_after_epoch(is_stream):
     assert seen[door] == seen[trl]
 
 
-@pytest.mark.parametrize("rows", [CHATS, slow(PROMPTS)])
+@pytest.mark.parametrize("rows", [CHATS, rarely(PROMPTS)])
 def test_a_reward_model_scores_as_under_trl(rows):
     folder = tiny.saved(tiny.reward_model(), "judge", tiny.tokenizer("<s> $A"))
     theirs, ours = assert_same_run("GRPO", rows, rewards=[folder, letters], reward_weights=[3.0, 0.5])
@@ -148,8 +150,8 @@ def test_a_script_reads_and_changes_the_trainers_settings():
     assert {name: getattr(ours, name) for name in names} == {name: getattr(theirs, name) for name in names}
 
 
-@pytest.mark.parametrize("is_stream", [False, slow(True)])
-@pytest.mark.parametrize("step", [3, slow(4)])
+@pytest.mark.parametrize("is_stream", [False, rarely(True)])
+@pytest.mark.parametrize("step", [3, rarely(4)])
 def test_a_resumed_run_equals_an_uninterrupted_one(step, is_stream):
     rows = Dataset.from_list(PROMPTS[:4])
     options = {"use_adaptive_entropy": True, "entropy_target": 9.0, "entropy_coef_delta": 0.1, "beta": 0.1}
@@ -211,7 +213,7 @@ def test_the_models_own_generation_config_counts_as_far_as_in_trl():
     assert_same_run("GRPO", PROMPTS, model=model)
 
 
-@pytest.mark.parametrize("is_tied", [True, slow(False)])
+@pytest.mark.parametrize("is_tied", [True, rarely(False)])
 def test_a_head_in_fp32_gives_fp32_logits_in_a_bf16_model(is_tied):
     options = {"model": partial(policy, tie_word_embeddings=is_tied), "model_init_kwargs": {"dtype": "bfloat16"}}
     (ours := trainer(door, "GRPO", cast_lm_head_to_fp32=True, bf16=True, beta=0.1, **options)).train()
@@ -262,7 +264,7 @@ def test_an_environment_may_give_the_prompts_and_the_rewards():
 
 @pytest.mark.parametrize(
     "options",
-    [{"loss_type": "vespo"}, slow({"loss_type": "dapo", **REUSED})],
+    [{"loss_type": "vespo"}, rarely({"loss_type": "dapo", **REUSED})],
     ids=lambda options: "-".join(options) or "defaults",
 )
 def test_a_server_samples_and_its_gap_is_logged_under_trls_names(options):
@@ -392,8 +394,8 @@ def test_a_sharded_model_samples_and_trains_as_a_whole_one(backend):
     ("method", "options"),
     [
         ("GRPO", {"loss_type": "vespo", "use_adaptive_entropy": True, "off_policy_mask_threshold": 0.1, **REUSED}),
-        slow("GRPO", {"rewards": is_short, "num_generations": 2, "loss_type": "bnpo", "top_entropy_quantile": 0.5}),
-        slow("RLOO", {"mask_truncated_completions": True}),
+        rarely("GRPO", {"rewards": is_short, "num_generations": 2, "loss_type": "bnpo", "top_entropy_quantile": 0.5}),
+        rarely("RLOO", {"mask_truncated_completions": True}),
     ],
 )
 def test_the_losses_on_an_accelerator_are_those_on_the_cpu(method, options):

@@ -37,22 +37,13 @@ OPTIONS = {
     "synced": {"sync_ref_model": True, "ref_model_sync_steps": 1, "gradient_checkpointing": True},
 }
 same_run, build = partial(parity.assert_same_run, "KTO"), partial(parity.trainer, door, "KTO")
-rarely = partial(pytest.param, marks=pytest.mark.exhaustive)
 
 
 def with_reference(**extras):
     return lambda: {"ref_model": far_reference(), "eval_dataset": Dataset.from_list(FEEDBACK[:7]), **extras}
 
 
-@pytest.mark.parametrize(
-    ("rows", "kind", "has_adapter"),
-    [
-        (pytest.param if (at + (kind == "mixtral") + 2 * has_adapter) % 4 == 0 else rarely)(rows, kind, has_adapter)
-        for at, rows in enumerate(ROWS)
-        for kind in ("llama", "mixtral")
-        for has_adapter in (False, True)
-    ],
-)
+@pytest.mark.parametrize(("rows", "kind", "has_adapter"), parity.grid(ROWS))
 def test_a_script_gets_trls_weights_and_logs(rows, kind, has_adapter):
     rows, options = ROWS[rows]
     extras = parity.with_lora(target_modules=["q_proj", "v_proj"]) if has_adapter else dict
