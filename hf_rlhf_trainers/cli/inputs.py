@@ -133,7 +133,12 @@ class TrainingInputs(ModelInputs):
     target_modules: list[str] | None = option(None, "Its layers' names, or a pattern. By default all linear layers.")
     target_parameters: list[str] | None = option(None, "Fused weights to adapt too, such as experts.down_proj.")
     modules_to_save: list[str] | None = option(None, "Layers to train whole beside it, such as embed_tokens lm_head.")
-    resume_from_checkpoint: bool | str | None = option(None, "A checkpoint. Without a value, the latest in output_dir.")
+    resume_from_checkpoint: bool | str | None = option(
+        None,
+        "The checkpoint folder to resume from. Without a value, the run resumes from the latest checkpoint in "
+        "output_dir. With auto, the same command starts the run, resumes it, or does nothing if it has finished.",
+    )
+    overwrite_output_dir: bool = option(False, "Start afresh, even if output_dir holds an earlier run.")
 
     @property
     def adapter(self) -> dict[str, object] | None:

@@ -21,7 +21,8 @@ from .usage import Parser, UsageError, nearest
 
 _SHOWN_FIRST = ("data", "reward_funcs", "teacher_model")
 _Built = TypeVar("_Built", bound=ModelInputs | BaseArguments)
-_NOT_WRITTEN = ("hub_token", "local_rank", "resume_from_checkpoint")  # A secret, and what holds for one start only.
+# A secret, and what holds for one start only.
+_NOT_WRITTEN = ("hub_token", "local_rank", "resume_from_checkpoint", "overwrite_output_dir")
 
 
 @dataclass(frozen=True)

@@ -39,7 +39,6 @@ _OUR_NAMES = {
     "chat_template_path": ("template",),
 }
 _NOT_NEEDED = {
-    "overwrite_output_dir": "An earlier run is never overwritten; delete it, or choose another folder.",
     "packing": "Padding is skipped without it.",
     "padding_free": "Padding is skipped without it.",
     "plot_loss": "Curves are drawn whenever matplotlib is installed.",
