@@ -14,7 +14,8 @@ from hf_rlhf_trainers.cli import main
 from . import agents, commands, launching, tiny
 from .distributed import backends
 
-PAGES = ["README.md", *sorted(f"docs/{page.name}" for page in (launching.ROOT / "docs").glob("*.md"))]
+PAGES = ["README.md", *sorted(str(page.relative_to(launching.ROOT)) for page in launching.ROOT.glob("docs/**/*.md"))]
+GENERATED = ("docs/options.md", "docs/api.md")  # Their code comes from docstrings, and is not meant to run.
 FOLLOWS = {"docs/checkpoints.md": "docs/reward.md"}  # It scores with the model that the other page trains.
 ON_RANKS = "docs/distributed.md"
 
@@ -24,6 +25,8 @@ def text_of(page):
 
 
 def snippets(page):
+    if page in GENERATED:
+        return []
     blocks = re.findall(r"^```(python|yaml|sh)\n(.*?)^```", text_of(page), re.DOTALL | re.MULTILINE)
     return [(kind, code) for kind, code in blocks if kind != "sh" or re.search("^hf-rlhf ", code, re.MULTILINE)]
 
@@ -32,7 +35,7 @@ def run_page(page, model, _backend=None):
     sys.modules["snippets"] = ModuleType("snippets")  # Arguments are pickled, so their class needs a module.
     namespace = vars(sys.modules["snippets"])
     for kind, code in snippets(page):
-        code = code.replace("EleutherAI/pythia-70m", model)
+        code = re.sub("EleutherAI/pythia-70m|HuggingFaceTB/SmolLM2-135M-Instruct", model, code)
         if kind == "python":
             exec(code, namespace)
         elif kind == "yaml":
