@@ -40,7 +40,7 @@ def fine_tune(model: str, folder: Path) -> list[str]:
     trainer.save_model()
     after = trainer.predict(held_out)
     return [
-        *table("BatchPlan summaries, held out", before.metrics, after.metrics, ["perplexity", "rouge-l", "bleu-4"]),
+        *table("Ticket summaries, held out", before.metrics, after.metrics, ["perplexity", "rouge-l", "bleu-4"]),
         f"  reference: {after.rows[0]['label']!r}",
         f"  before:    {before.rows[0]['predict']!r}",
         f"  after:     {after.rows[0]['predict']!r}",
