@@ -20,20 +20,62 @@ def option(default: object, description: str, **metadata: object) -> Any:
 class BaseArguments(TrainingArguments):
     """`TrainingArguments` with the options that every trainer has. Subclass it for a method of your own."""
 
-    max_length: int | None = option(None, "The most tokens in a row. By default the model's context.")
-    max_length_strategy: str = option("truncate", "What to do with a longer row.", choices=MAX_LENGTH_STRATEGIES)
-    fast_path: bool = option(True, "Compute each distinct token once, where that is exact.")
-    max_tokens_per_forward: int | None = option(None, "Run batches in passes of at most this many tokens.")
-    activation_offloading: bool = option(False, "Keep activations in the host's memory until the backward pass.")
+    max_length: int | None = option(
+        None, "The maximum number of tokens in a row. By default, the model's context length."
+    )
+    max_length_strategy: str = option(
+        "truncate",
+        "What to do with a row that is longer than max_length: truncate it, drop it, or raise an error.",
+        choices=MAX_LENGTH_STRATEGIES,
+    )
+    fast_path: bool = option(
+        True,
+        "Skip padding and compute a shared prompt only once, if a short test shows that the model's results stay the "
+        "same. Set it to False to run ordinary padded batches.",
+    )
+    max_tokens_per_forward: int | None = option(
+        None,
+        "Split batches into forward passes of at most this many tokens. This limits memory without changing the "
+        "batch size that you train with. By default there is no limit.",
+    )
+    activation_offloading: bool = option(
+        False, "Save GPU memory by keeping large activations in CPU memory until the backward pass."
+    )
     dataset_num_proc: int | None = option(None, "The number of processes that tokenise a dataset.")
-    eval_split: float | None = option(None, "The share or number of training rows to hold out for evaluation.")
-    columns: dict | str | None = option(None, "Other names for columns, as in prompt=question,completion=answer.")
-    skip_bad_rows: bool = option(False, "Skip and count the rows that cannot be read, instead of stopping.")
-    data_encoding: str | None = option(None, "The encoding of files that are not Unicode, such as cp1251.")
-    chat_template_path: str | None = option(None, "A .jinja file, or a tokenizer whose chat template to use.")
-    save_only_trainable: bool = option(False, "Leave frozen weights out of checkpoints, and name their base.")
-    ring_attention_size: int = option(1, "How many processes share each batch, each computing a slice of its tokens.")
-    model_init_kwargs: dict | str | None = option(None, "Keywords for loading a model that is given by its name.")
+    eval_split: float | None = option(
+        None,
+        "Hold out training rows as the evaluation set: a fraction such as 0.05, or a number of rows such as 500. "
+        "Rows with the same prompt stay on the same side.",
+    )
+    columns: dict | str | None = option(
+        None,
+        "Where to find each field if your columns have other names, as a dict or as text. With "
+        "prompt=question,completion=answer the prompt is read from your column named question.",
+    )
+    skip_bad_rows: bool = option(
+        False, "Skip and count the rows that cannot be read. By default, the first such row raises an error."
+    )
+    data_encoding: str | None = option(None, "The encoding of data files that are not Unicode, such as cp1251.")
+    chat_template_path: str | None = option(
+        None,
+        "Use another chat template than the tokenizer's: the path of a .jinja file, or the name or folder of a "
+        "tokenizer to copy it from.",
+    )
+    save_only_trainable: bool = option(
+        False,
+        "Make checkpoints smaller by leaving out frozen weights. A checkpoint then records the name of the base "
+        "model, from which they are loaded again.",
+    )
+    ring_attention_size: int = option(
+        1,
+        "The number of processes that share each batch by ring attention, each computing a slice of its tokens. Use "
+        "it for sequences that are too long for one device.",
+    )
+    model_init_kwargs: dict | str | None = option(
+        None,
+        "Keyword arguments for loading the model when you pass its name, such as dtype. On the command line, give "
+        "them as JSON.",
+    )
 
     if TYPE_CHECKING:
         output_dir: str = ""  # `__post_init__` leaves no None.

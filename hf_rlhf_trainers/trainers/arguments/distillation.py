@@ -11,8 +11,29 @@ from .online import OnlineArguments
 class DistillationArguments(OnlineArguments):
     """`OnlineArguments` for `DistillationTrainer`. The `temperature` divides the teacher's logits too."""
 
-    lmbda: float | None = option(None, "The share of rows that the student samples for. By default the bare prompts.")
-    beta: float = option(1.0, "The divergence: 0 is forward KL, 1 is reverse KL, and between them generalised JS.")
-    train_on: str = option("answers", "Which tokens of given text are learnt.", choices=TRAIN_ON)
-    teacher_model_init_kwargs: dict | str | None = option(None, "Keywords for loading a teacher by its name.")
-    vllm_importance_sampling_correction: bool = option(False, "Weigh the loss to correct a smaller gap.")
+    lmbda: float | None = option(
+        None,
+        "The probability that a row is trained on a completion that the student samples, instead of on the row's own "
+        "text. By default, only rows that have no answer are sampled for.",
+    )
+    beta: float = option(
+        1.0,
+        "Which divergence from the teacher is minimised: 0 is the forward KL, 1 is the reverse KL, and a value in "
+        "between is the generalised Jensen-Shannon divergence.",
+    )
+    train_on: str = option(
+        "answers",
+        "Which tokens of a row's own text the loss is computed on: the completion or every assistant turn (answers), "
+        "only the last of those (last_answer), or every token (all).",
+        choices=TRAIN_ON,
+    )
+    teacher_model_init_kwargs: dict | str | None = option(
+        None,
+        "Keyword arguments for loading the teacher when you pass its name, such as dtype. With a dict of teachers, "
+        "give a dict with the same keys.",
+    )
+    vllm_importance_sampling_correction: bool = option(
+        False,
+        "Weight the loss by the ratio of the trainer's probabilities to vLLM's. It is off by default here, since the "
+        "loss at a token is right whichever model sampled the tokens before it.",
+    )
