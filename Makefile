@@ -7,7 +7,7 @@ OLDEST := $(VENV)/oldest
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-all test-oldest test-install test-vllm gpu-check lint
+.PHONY: demo test test-all test-oldest test-install test-vllm gpu-check lint docs
 
 demo: $(VENV)/.library
 	$(BIN)/python examples/demo.py
@@ -39,6 +39,11 @@ lint: $(VENV)/.development
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Regenerates docs/options.md and docs/api.md, and builds the site in build/site. A broken link fails the build.
+docs: $(VENV)/.development
+	$(BIN)/python docs/scripts/reference.py
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build
 
 $(VENV)/.library: setup.cfg constraints.txt
 	$(PYTHON) -c "import sys; sys.exit(0 if sys.version_info >= (3, 11) else 'Python 3.11 or newer is needed.')"
