@@ -14,8 +14,8 @@ from .usage import UsageError, not_a_choice
 
 _BOOLEANS = dict.fromkeys(("true", "t", "yes", "y", "on", "1"), True)
 _BOOLEANS |= dict.fromkeys(("false", "f", "no", "n", "off", "0"), False)
-_EXPECTED = {bool: "true or false", int: "a whole number", float: "a number"}
-_EXPECTED |= {list: "a list", dict: "a mapping", str: "one value"}
+EXPECTED = {bool: "true or false", int: "a whole number", float: "a number"}
+EXPECTED |= {list: "a list", dict: "a mapping", str: "one value"}
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,11 @@ class Option:
         return list(self.field.metadata.get("choices", ())) or [member.value for each in enums for member in each]
 
     @property
+    def names(self) -> list[str]:
+        """Its own name, and any others that it answers to."""
+        return [self.field.name, *self.field.metadata.get("other_names", ())]
+
+    @property
     def is_switch(self) -> bool:
         """Whether its flag alone means true."""
         return self.takes(bool) or self.field.metadata.get("const") is True
@@ -66,7 +71,7 @@ class Option:
                 raise UsageError(not_a_choice(label, given, self.choices))
             if (value := self._parsed(given)) is not MISSING:
                 return value
-        expected = next((text for kind, text in _EXPECTED.items() if self.takes(kind)), "a mapping")
+        expected = next((text for kind, text in EXPECTED.items() if self.takes(kind)), "a mapping")
         raise UsageError(f"{label} must be {expected}; got {'nothing' if given is None else short(given)}.")
 
     def built(self, value: object) -> Any:
@@ -100,8 +105,9 @@ class Option:
 def options_of(dataclass_type: type) -> dict[str, Option]:
     """The options for a dataclass's constructor, by name."""
     hints = get_type_hints(dataclass_type)
+    return {each.name: Option(each, members_of(hints[each.name])) for each in fields(dataclass_type) if each.init}
 
-    def members(hint: object) -> tuple[object, ...]:
-        return (hint,) if get_origin(hint) in (None, list, dict) else get_args(hint)
 
-    return {each.name: Option(each, members(hints[each.name])) for each in fields(dataclass_type) if each.init}
+def members_of(hint: object) -> tuple[object, ...]:
+    """The types in a union, or else the one type."""
+    return (hint,) if get_origin(hint) in (None, list, dict) else get_args(hint)

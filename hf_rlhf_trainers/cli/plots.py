@@ -1,5 +1,6 @@
 """Pictures of a run. Import it only if matplotlib is installed."""
 
+import logging
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -7,12 +8,17 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure  # Unlike pyplot, it chooses no backend and keeps no global state.
 from torch import Tensor
+from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
+from ..data.errors import printable
 from ..evaluation.pictures import COLORS, label
 from ..losses.preference import ABSENT
+from ..random_state import keeping_random_state
 from ..trainers.base import BaseTrainer
 from ..trainers.components.episode_report import is_reward
 from ..trainers.reward import RewardTrainer, scored_responses
+
+logger = logging.getLogger(__name__)
 
 # In the order of their panels. A run has only some of them.
 _CURVES = (
@@ -22,6 +28,25 @@ _CURVES = (
 )
 _BLUE, _ORANGE = COLORS[:2]
 _MANY_POINTS = 40
+
+
+class LiveCurves(TrainerCallback):
+    """Draws `curves.png` again at each checkpoint. A resumed run's logs begin with those of its checkpoint."""
+
+    def __init__(self) -> None:
+        self._has_warned = False
+
+    def on_save(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object) -> None:
+        """Draw the logs so far, if there are any."""
+        if not args.should_save or not state.log_history:
+            return
+        try:
+            with keeping_random_state():
+                _write(curves(state.log_history), Path(str(args.output_dir), "curves.png"))
+        except Exception as error:  # No picture is worth a run.
+            if not self._has_warned:
+                logger.warning(printable(f"curves.png could not be updated, and training goes on: {error}"))
+            self._has_warned = True
 
 
 def draw_plots(trainer: BaseTrainer) -> list[Path]:
@@ -38,7 +63,7 @@ def draw_plots(trainer: BaseTrainer) -> list[Path]:
         figures |= {"scores": score_distributions(*scored[:3]), "score_by_length": score_by_length(*scored)}
     files = {Path(trainer.args.output_dir, f"{name}.png"): figure for name, figure in figures.items()}
     for file, figure in files.items():
-        figure.savefig(file, dpi=120)
+        _write(figure, file)
     return list(files)
 
 
@@ -97,6 +122,16 @@ def score_by_length(title: str, scores: Tensor, ranks: Tensor, lengths: Tensor) 
     axes.locator_params(axis="x", integer=True)
     label(axes, f"Score and length of {title}{correlation}", "tokens in prompt and response", "score")
     return figure
+
+
+def _write(figure: Figure, file: Path) -> None:
+    """Replace `file` in one step, so that a viewer or a kill never meets half a picture."""
+    draft = file.with_name(f".{file.name}")
+    try:
+        figure.savefig(draft, dpi=120)
+        draft.replace(file)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def _sides(scores: Tensor, ranks: Tensor) -> list[tuple[str, str, Tensor]]:

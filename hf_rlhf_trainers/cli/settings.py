@@ -1,7 +1,6 @@
 """A command's settings: its dataclasses' defaults, then a YAML file, then flags."""
 
 import argparse
-import re
 import textwrap
 from collections.abc import Mapping, Sequence
 from dataclasses import MISSING, dataclass, fields
@@ -15,9 +14,10 @@ from transformers import Seq2SeqTrainingArguments
 from .. import __version__
 from ..errors import naming_failed_write, require
 from ..trainers.arguments import BaseArguments
+from .config_file import read_config
 from .inputs import ModelInputs
 from .options import Option, options_of
-from .usage import Parser, UsageError, nearest
+from .usage import Parser, UsageError
 
 _SHOWN_FIRST = ("data", "reward_funcs", "teacher_model")
 _Built = TypeVar("_Built", bound=ModelInputs | BaseArguments)
@@ -54,10 +54,8 @@ class Settings:
         if len(files) > 1:
             raise UsageError(f"Pass one config file, not {' and '.join(files)}.")
 
-        given = {}
-        for name, (value, place) in read_config(files[0]).items() if files else ():
-            if name not in options:
-                raise UsageError(f"{place}: there is no option {name}.{nearest(name, options)}")
+        given, own_names = {}, {other: name for name, each in options.items() for other in each.names}
+        for name, (value, place) in read_config(files[0], own_names).items() if files else ():
             given[name] = options[name].read(value, f"{place}: {name}")
         for name, value in parsed.items():
             is_one_text = isinstance(value, list) and len(value) == 1
@@ -95,44 +93,6 @@ class Settings:
             path.write_text(text, encoding="utf-8")
 
 
-class _Loader(yaml.SafeLoader):
-    """Also reads `1e-4` as a number, which YAML 1.1 does not."""
-
-
-_Loader.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?\d+\.?\d*[eE][-+]?\d+$"), "-+0123456789")
-
-
-def read_config(path: str) -> dict[str, tuple[object, str]]:
-    """Each option's value and place. It stays text, as a flag's is, or `save_strategy: no` would be a boolean."""
-    if not Path(path).expanduser().is_file():
-        raise UsageError(f"There is no config file {path}.")
-    try:
-        loader = _Loader(Path(path).expanduser().read_bytes())
-        root = loader.get_single_node()
-        if root is not None and not isinstance(root, yaml.MappingNode):
-            raise UsageError(f"{path} must hold lines of `option: value`.")
-        entries: dict[str, tuple[object, str]] = {}
-        for key, value in [] if root is None else root.value:
-            name, place = str(key.value).replace("-", "_"), f"{path}, line {key.start_mark.line + 1}"
-            if name in entries:
-                raise UsageError(f"{place}: {name} is set a second time.")
-            entries[name] = (_as_given(loader, value), place)
-    except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise UsageError(f"{path}{line}: this is not valid YAML: {error.problem}.") from None
-    except yaml.YAMLError:
-        raise UsageError(f"{path} is not text in UTF-8 or UTF-16.") from None
-    return entries
-
-
-def _as_given(loader: _Loader, node: yaml.Node) -> object:
-    if isinstance(node, yaml.SequenceNode):
-        return [_as_given(loader, item) for item in node.value]
-    is_text = isinstance(node, yaml.ScalarNode) and node.tag.startswith("tag:yaml.org,2002:")
-    is_text = is_text and not node.tag.endswith(":null") and "python" not in node.tag
-    return node.value if is_text else loader.construct_object(node, deep=True)
-
-
 def _parser(command: str, description: str, options: Mapping[str, Option], own: Sequence[str]) -> Parser:
     required = " ".join(f"--{name} {name.upper()}" for name in own if options[name].default is MISSING)
     parser = Parser(
@@ -165,7 +125,8 @@ def _add_flags(group: argparse._ArgumentGroup, option: Option) -> None:
         text += f" (default: {option.default})"
     nargs, const = ("?", "true") if option.is_switch else ("+" if option.takes(list) else None, None)
     action = "extend" if nargs == "+" and option.field.name.endswith(("data", "reward_funcs")) else "store"
-    group.add_argument(f"--{option.field.name}", action=action, help=text.replace("%", "%%"), nargs=nargs, const=const)
+    flags = (f"--{name}" for name in option.names)
+    group.add_argument(*flags, action=action, help=text.replace("%", "%%"), nargs=nargs, const=const)
     if option.default is True:
         name = option.field.name
         group.add_argument(f"--no_{name}", dest=name, action="store_const", const="false", help=argparse.SUPPRESS)

@@ -14,6 +14,7 @@ from hf_rlhf_trainers import GRPOArguments, SFTArguments
 from hf_rlhf_trainers.cli import main
 from hf_rlhf_trainers.cli.inputs import TrainingInputs
 from hf_rlhf_trainers.cli.settings import Settings
+from hf_rlhf_trainers.cli.usage import UsageError
 
 from .. import commands, launching, tiny
 
@@ -64,6 +65,42 @@ def test_target_modules_are_read_in_every_usual_form(written, meant):
     text = f"lora_rank: 2\nlora_alpha: 4\ntarget_modules: {written}"
     assert parse(text=text).build(TrainingInputs).adapter["target_modules"] == meant
     assert parse("--lora_rank", "0", text=text).build(TrainingInputs).adapter is None
+
+
+def test_anchors_and_merge_keys_are_read_and_a_files_own_keys_win():
+    text = """
+seed: 1
+base: &base {seed: 2, learning-rate: 1e-4, save_strategy: no, max_steps: 3}
+x-presets:
+  lora: &lora {<<: *base, lora_rank: 4, max_steps: 5}
+name: &name a.jsonl
+<<: [*lora, {lora_rank: 6, warmup_steps: 7}]
+learning_rate: 2e-4
+eval_data: [&source {path: *name, weight: 2}, {<<: *source, weight: 3}]
+"""
+    settings = parse(text=text)
+    assert settings.given == {
+        **{"model": "m", "train_data": "d", "seed": 1, "learning_rate": 2e-4, "save_strategy": "no", "max_steps": 5},
+        **{"lora_rank": 4, "warmup_steps": 7, "eval_data": [{"path": "a.jsonl", "weight": each} for each in (2, 3)]},
+    }
+
+
+@pytest.mark.parametrize("form", ["[{0}, {0}]", "{{a: {0}, b: {0}}}", "{{<<: [{0}, {0}]}}"])
+def test_aliases_that_double_at_each_line_are_refused(form):
+    lines = ["n0: &n0 {seed: 1}", *(f"n{n + 1}: &n{n + 1} " + form.format(f"*n{n}") for n in range(60))]
+    with pytest.raises(UsageError, match="aliases expand to more than"):
+        parse(text="\n".join([*lines, "eval_data: *n60"]))
+
+
+def test_peft_config_combines_with_the_flags_under_any_of_their_names():
+    text = "peft_config: {use_rslora: true, rank_pattern: {q_proj: 4}}\nlora_modules_to_save: [norm, lm_head]"
+    flags = ["--lora_rank", "2", "--use_dora", "--lora_target_parameters", "a,b", "--lora-target-modules", "q"]
+    assert parse(*flags, text=text).build(TrainingInputs).adapter == {
+        **{"r": 2, "lora_alpha": 16, "lora_dropout": 0, "target_modules": ["q"], "target_parameters": ["a", "b"]},
+        **{"use_dora": True, "use_rslora": True, "rank_pattern": {"q_proj": 4}, "modules_to_save": ["norm", "lm_head"]},
+    }
+    assert parse("--lora_rank", "0", text=text).build(TrainingInputs).adapter is None
+    assert parse("--peft_config", '{"peft_type": "ia3"}').build(TrainingInputs).adapter == {"peft_type": "IA3"}
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -134,6 +171,20 @@ def test_the_saved_settings_have_every_field_but_no_secret_and_read_back(name):
         (["--load_in_4bit"], None, 2, "Add --lora_rank"),
         (["--load_in_4bit", "--load_in_8bit", "--lora_rank", "2"], None, 2, "only one of"),
         (["--lora_alpha", "8"], None, 2, "need a lora_rank"),
+        (["--use_dora"], None, 2, "(--use_dora) need a lora_rank"),
+        (["--peft_config", '{"use_dorra": true}'], None, 2, "no option use_dorra. Did you mean use_dora?"),
+        (["--peft_config", '{"use_dora": "false"}'], None, 2, "use_dora in peft_config must be true or false"),
+        ([], "peft_config: {modules_to_save: lm_head}", 2, "modules_to_save in peft_config must be a list"),
+        ([], "peft_config: {peft_type: LORRA}", 2, "Did you mean LORA?"),
+        ([], "peft_config: {r: 0}", 2, "rank must be a whole number above 0"),
+        ([], "peft_config: {use_dora: true, lora_bias: true}", 2, "peft refuses this LoraConfig"),
+        (["--lora_rank", "2"], "peft_config: {r: 4}", 2, "lora_rank is 2, but peft_config has r: 4"),
+        (["--lora_alpha", "2"], "peft_config: {peft_type: IA3}", 2, "IA3Config has no option lora_alpha"),
+        ([], "eval_data: &a [*a]", 2, "line 1: *a is used inside its own definition"),
+        ([], "lerning_rate: &rate 1", 2, "no option lerning_rate. Did you mean learning_rate?"),
+        ([], "base: &base {sede: 1}\n<<: *base", 2, "line 1: there is no option sede"),
+        ([], "seed: &one 1\nsteps: *one", 2, "line 2: there is no option steps"),
+        ([], "<<: 3", 2, "not valid YAML"),
         (["--lora_rank", "-1"], None, 2, "must not be negative"),
         (["--eval_strategy", "steps"], None, 2, "Evaluation needs --eval_data"),
         (["--bf16", "--fp16"], None, 2, "fp16"),
@@ -210,8 +261,8 @@ def test_help_shows_a_commands_own_options_first(command, capsys):
 
 @pytest.mark.launch
 @pytest.mark.parametrize("flags", [["--help"], ["check", "--help"], ["score", "--help"], ["export", "--help"]])
-def test_help_imports_no_torch(flags):
-    script = "import sys, atexit; atexit.register(lambda: print('torch' in sys.modules))"
+def test_help_imports_neither_torch_nor_transformers(flags):
+    script = "import sys, atexit; atexit.register(lambda: print(bool({'torch', 'transformers'} & {*sys.modules})))"
     output = launching.run("-c", f"{script}; from hf_rlhf_trainers.cli import main; main({flags})")
     assert output.endswith("False\n")
 

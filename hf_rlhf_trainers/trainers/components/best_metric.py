@@ -13,8 +13,9 @@ from .pipeline import DataPipeline
 
 
 def scripts_own(callbacks: Iterable[TrainerCallback], hook: str) -> list[TrainerCallback]:
-    """The callbacks that have this hook from outside transformers, and so may add to an evaluation's metrics."""
-    return [each for each in callbacks if not getattr(each, hook).__module__.startswith("transformers.")]
+    """The callbacks that have this hook from outside transformers and this package, and so may add to the metrics."""
+    libraries = ("transformers.", f"{__name__.partition('.')[0]}.")
+    return [each for each in callbacks if not getattr(each, hook).__module__.startswith(libraries)]
 
 
 def check_best_metric(
