@@ -3,7 +3,7 @@
 import logging
 import re
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import transformers
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
@@ -37,28 +37,42 @@ def early_stopping(inputs: TrainingInputs) -> list[TrainerCallback]:
 
 
 class EarlyStoppingCallback(transformers.EarlyStoppingCallback):
-    """Counts only the evaluations that follow training steps and have the metric, and says why the run stops."""
+    """transformers' callback, made to stop a resumed run where an uninterrupted one stops, and to say why."""
 
     _counted_step: int | None = None
 
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        """With `eval_on_start`, every resume would otherwise use up some patience."""
+        """Take the count from the checkpoint, but keep this run's patience and threshold."""
         super().on_train_begin(args, state, control)
-        self._counted_step = state.global_step
+        saved = cast(dict[str, Any], state.stateful_callbacks).setdefault(type(self).__name__, self.state())
+        self.early_stopping_patience_counter = saved["attributes"]["early_stopping_patience_counter"]
+        self._counted_step = state.global_step  # Or `eval_on_start` would use up some patience at every resume.
+        self._stop_if_due(args, state, control)
 
     def on_evaluate(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, metrics: Any, **_: Any
     ) -> None:
-        """Of several evaluation sets, only one has the metric."""
-        name = "eval_" + str(args.metric_for_best_model).removeprefix("eval_")
-        if name not in metrics or state.global_step == self._counted_step:
+        """Count an evaluation that follows training steps. Of several evaluation sets, only one has the metric."""
+        if _metric_name(args) not in metrics or self._counted_step in (None, state.global_step):
             return
         self._counted_step = state.global_step
         super().on_evaluate(args, state, control, metrics)
-        is_out_of_patience = self.early_stopping_patience_counter >= self.early_stopping_patience
-        if is_out_of_patience and state.global_step < state.max_steps and state.is_world_process_zero:
-            reason = f"{name} has not improved, and early_stopping_patience is {self.early_stopping_patience}"
+        if self._stop_if_due(args, state, control) and args.save_strategy in ("steps", "epoch"):
+            control.should_save = True  # As at any other last step.
+
+    def _stop_if_due(self, args: TrainingArguments, state: TrainerState, control: TrainerControl) -> bool:
+        count = self.early_stopping_patience_counter
+        if count < self.early_stopping_patience or state.global_step >= state.max_steps:
+            return False
+        control.should_training_stop = True
+        if state.is_world_process_zero:
+            reason = f"{_metric_name(args)} has not improved for {count} evaluation{'s' * (count > 1)}"
             logger.warning(printable(f"Stopping early at step {state.global_step}: {reason}."))
+        return True
+
+
+def _metric_name(args: TrainingArguments) -> str:
+    return "eval_" + str(args.metric_for_best_model).removeprefix("eval_")
 
 
 def _defaults(given: dict[str, Any], is_rewarded: bool) -> dict[str, object]:
@@ -80,10 +94,9 @@ def _defaults(given: dict[str, Any], is_rewarded: bool) -> dict[str, object]:
     defaults: dict[str, object] = {"metric_for_best_model": first_set + ("reward" if is_rewarded else "loss")}
 
     # The best model can be restored only if every evaluation has its checkpoint.
-    keeping_best: dict[str, object] = {"load_best_model_at_end": True, "save_strategy": strategy}
-    if strategy == "steps":
-        keeping_best["save_steps"] = given.get("eval_steps") or given.get(
-            "logging_steps", TrainingArguments.logging_steps
-        )
-    is_possible = all(given.get(name, value) == value for name, value in keeping_best.items())
-    return defaults | keeping_best if is_possible else defaults
+    saving: dict[str, object] = {} if given.get("save_strategy") == "best" else {"save_strategy": strategy}
+    if saving and strategy == "steps":
+        saving["save_steps"] = given.get("eval_steps") or given.get("logging_steps", TrainingArguments.logging_steps)
+    saving["load_best_model_at_end"] = True
+    is_possible = all(given.get(name, value) == value for name, value in saving.items())
+    return defaults | saving if is_possible else defaults

@@ -2,7 +2,9 @@
 
 import logging
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -40,13 +42,9 @@ class LiveCurves(TrainerCallback):
         """Draw the logs so far, if there are any."""
         if not args.should_save or not state.log_history:
             return
-        try:
-            with keeping_random_state():
-                _write(curves(state.log_history), Path(str(args.output_dir), "curves.png"))
-        except Exception as error:  # No picture is worth a run.
-            if not self._has_warned:
-                logger.warning(printable(f"curves.png could not be updated, and training goes on: {error}"))
-            self._has_warned = True
+        with keeping_random_state():
+            file = Path(str(args.output_dir), "curves.png")
+            self._has_warned |= not _draw(partial(curves, state.log_history), file, quiet=self._has_warned)
 
 
 def draw_plots(trainer: BaseTrainer) -> list[Path]:
@@ -58,13 +56,12 @@ def draw_plots(trainer: BaseTrainer) -> list[Path]:
     # The evaluation after training is on another scale.
     if scored is not None and getattr(trainer.args, "normalize_reward", False):
         logs = [*logs[:-1], {name: value for name, value in logs[-1].items() if name != "eval_margin"}]
-    figures = {"curves": curves(logs)}
+    figures: dict[str, Callable[[], Figure]] = {"curves": partial(curves, logs)}
     if scored is not None:
-        figures |= {"scores": score_distributions(*scored[:3]), "score_by_length": score_by_length(*scored)}
+        figures["scores"] = partial(score_distributions, *scored[:3])
+        figures["score_by_length"] = partial(score_by_length, *scored)
     files = {Path(trainer.args.output_dir, f"{name}.png"): figure for name, figure in figures.items()}
-    for file, figure in files.items():
-        _write(figure, file)
-    return list(files)
+    return [file for file, figure in files.items() if _draw(figure, file)]
 
 
 def curves(logs: Sequence[Mapping[str, float]]) -> Figure:
@@ -124,14 +121,19 @@ def score_by_length(title: str, scores: Tensor, ranks: Tensor, lengths: Tensor) 
     return figure
 
 
-def _write(figure: Figure, file: Path) -> None:
-    """Replace `file` in one step, so that a viewer or a kill never meets half a picture."""
+def _draw(figure: Callable[[], Figure], file: Path, quiet: bool = False) -> bool:
+    """Replace `file` in one step, so that nobody sees half a picture, and return whether that worked."""
     draft = file.with_name(f".{file.name}")
     try:
-        figure.savefig(draft, dpi=120)
+        figure().savefig(draft, dpi=120)
         draft.replace(file)
-    finally:
-        draft.unlink(missing_ok=True)
+    except Exception as error:  # No picture is worth a run.
+        if not quiet:
+            logger.warning(printable(f"{file} could not be drawn, and the run goes on without it: {error}"))
+        with suppress(OSError):
+            draft.unlink()
+        return False
+    return True
 
 
 def _sides(scores: Tensor, ranks: Tensor) -> list[tuple[str, str, Tensor]]:

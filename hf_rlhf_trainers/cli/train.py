@@ -23,6 +23,7 @@ from ..trainers.arguments import BaseArguments
 from ..trainers.base import BaseTrainer
 from ..trainers.components.episode_report import is_reward
 from .card import card_path, write_card
+from .early_stopping import early_stopping, with_early_stopping
 from .inputs import (
     CriticInputs,
     OnlineInputs,
@@ -58,7 +59,8 @@ def run(command: str, description: str, flags: Sequence[str]) -> int:
     method, inputs_class = _METHODS[command]
     arguments_class = getattr(hf_rlhf_trainers, f"{method}Arguments")
     with setting_up():
-        settings = _logging_often(Settings.parse(command, description, flags, inputs_class, arguments_class))
+        settings = Settings.parse(command, description, flags, inputs_class, arguments_class)
+        settings = with_early_stopping(_logging_often(settings))
         inputs, args = settings.build(inputs_class), settings.build(arguments_class)
         trains = settings.given.get("do_train", True)
         loading = inputs.loading_options(settings.given.get("model_init_kwargs"))
@@ -72,6 +74,10 @@ def run(command: str, description: str, flags: Sequence[str]) -> int:
 
     if trains:
         card, plots = card_path(Path(args.output_dir)), can_plot(quiet=not trainer.is_world_process_zero())
+        if plots:
+            from .plots import LiveCurves
+
+            trainer.add_callback(LiveCurves())
         metrics = _train(trainer, settings)
         trainer.save_model()
         with naming_failed_write(Path(args.output_dir)):
@@ -144,8 +150,7 @@ def _finish(trainer: BaseTrainer, settings: Settings, metrics: dict[str, float],
     if plots:
         from .plots import draw_plots
 
-        with naming_failed_write(Path(args.output_dir)):
-            pictures = draw_plots(trainer)
+        pictures = draw_plots(trainer)
     _predict(trainer, eval_data)
     if args.should_save:
         with naming_failed_write(card):
@@ -170,7 +175,8 @@ def _check(inputs: TrainingInputs, args: BaseArguments, trains: bool, loading: d
     evaluates = inputs.eval_data or args.eval_split
     if not evaluates and (args.eval_strategy != "no" or args.eval_on_start or not trains):
         raise ValueError(
-            "Evaluation needs --eval_data or --eval_split. It is asked for by eval_strategy, eval_on_start or do_train."
+            "Evaluation needs --eval_data or --eval_split. Add one, or leave out what asks for an evaluation: "
+            "--eval_strategy, --eval_on_start or --do_train false."
         )
     if not trains and inputs.resume_from_checkpoint:
         raise ValueError("To evaluate a checkpoint without training, pass it as --model.")
@@ -184,7 +190,10 @@ def _check(inputs: TrainingInputs, args: BaseArguments, trains: bool, loading: d
     check_optimization(args)
     adapter, saved = inputs.adapter, inputs.saved(loading)
     if adapter and saved.adapter_config:
-        raise ValueError(f"{saved} is an adapter. Leave out --lora_rank to train it on, or export it first.")
+        raise ValueError(
+            f"{saved} is an adapter already. To go on training it, leave out --lora_rank and --peft_config. To train a "
+            "new adapter on top of it, merge it first with hf-rlhf export."
+        )
     if Loading.parse(loading).quantizes and not (adapter or saved.adapter_config):
         raise ValueError("Quantised weights cannot be trained. Add --lora_rank, to train an adapter on them.")
 
@@ -196,7 +205,7 @@ def _trainer_options(inputs: TrainingInputs) -> dict[str, object]:
     for name in (*models.values(), *online.get("reward_funcs", ())):
         if isinstance(name, str):
             check_model(SavedFolder(name))
-    return {**data, **models, **online, "peft_config": inputs.adapter}
+    return {**data, **models, **online, "peft_config": inputs.adapter, "callbacks": early_stopping(inputs)}
 
 
 def _online_options(inputs: SamplingInputs) -> dict[str, Any]:

@@ -79,7 +79,8 @@ def nearest(name: str, known: Collection[str], prefix: str = "") -> str:
     ours = [each for each, theirs in _OUR_NAMES.items() if name in theirs and each in known]
     if name in _NOT_NEEDED:
         return f" {_NOT_NEEDED[name]}"
-    matches = ours or difflib.get_close_matches(name.lower(), known, n=1)
+    spelled = {each.lower(): each for each in known}
+    matches = ours or [spelled[each] for each in difflib.get_close_matches(name.lower(), spelled, n=1)]
     return f" Did you mean {' or '.join(prefix + each for each in matches)}?" if matches else ""
 
 

@@ -24,11 +24,6 @@ from ..commands import ROWS, saved_weights, train
 LORA = ["--lora_rank", "2"]
 
 
-@pytest.fixture
-def _no_plots(monkeypatch):
-    monkeypatch.setattr("hf_rlhf_trainers.cli.train.can_plot", lambda quiet: False)  # Each takes a second.
-
-
 def run_snippet(folder="out"):
     namespace, card = {}, Path(folder, "README.md").read_text(encoding="utf-8")
     exec(re.search(r"```python\n(.*?)```", card, re.DOTALL)[1], namespace)
