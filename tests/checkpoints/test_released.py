@@ -15,7 +15,7 @@ import transformers
 
 import hf_rlhf_trainers as ours
 
-from .. import released_runs, tiny, walks
+from .. import released_kinds, released_runs, tiny, walks
 from ..released_runs import PAIRS as ROWS
 from ..released_runs import RELEASED
 
@@ -126,6 +126,22 @@ def test_a_released_language_model_opens_and_resumes(name):
         for resumed in (released_runs.trainer(name), opened):
             resumed.train(resume_from_checkpoint=f"released/{name}")
             assert released_runs.outputs(resumed) == released_runs.expected(name, "resumed")
+
+
+@pytest.mark.parametrize("name", released_kinds.KINDS)
+def test_a_released_checkpoint_of_each_further_kind_opens_and_resumes(name):
+    released_runs.copy()
+    folder = Path("released", name)
+    assert all((folder / each).is_file() for each in released_kinds.KINDS[name].holds)
+    expected = json.loads((folder / "expected.json").read_text())
+    opened = released_kinds.trainer(name, from_checkpoint=True)
+    assert released_kinds.fingerprint(opened) == pytest.approx(expected["opened"], abs=1e-5)
+    # The first has only the checkpoint to take its weights from, and the second its reference.
+    for resumed in (released_kinds.trainer(name), opened):
+        resumed.add_callback(steps := tiny.GradientRecorder())
+        resumed.train(resume_from_checkpoint=str(folder))
+        assert len(steps.steps) == 1
+        assert released_kinds.outcome(resumed) == pytest.approx(expected["resumed"], abs=1e-3)
 
 
 def test_released_pickled_arguments_still_open():
