@@ -91,13 +91,9 @@ class EngineInputs(ModelInputs):
 
 
 @dataclass(kw_only=True)
-class PredictInputs(EngineInputs):
-    """What `predict` takes."""
+class GenerationInputs(ModelInputs):
+    """How the tokens of an answer are chosen, in `predict` and `chat`."""
 
-    data: str | dict | list[str | dict] = option(MISSING, f"The prompts, with or without reference answers. {_DATA}")
-    num_return_sequences: int = option(
-        1, "How many answers to sample for each prompt. The metrics are computed on the first answer."
-    )
     do_sample: bool | None = option(
         None,
         "Sample instead of taking the likeliest token. Setting temperature, top_p, top_k or min_p turns it on. "
@@ -113,10 +109,6 @@ class PredictInputs(EngineInputs):
     def __post_init__(self) -> None:
         if self._sampling and self.do_sample is False:
             raise ValueError(f"--{min(self._sampling)} is for sampling, which --do_sample false switches off.")
-        if self.num_return_sequences > 1 and self.do_sample is False:
-            raise ValueError("--num_return_sequences above 1 needs sampling, so leave out --do_sample false.")
-        if not 1 <= self.num_return_sequences <= MAX_RESPONSES:
-            raise ValueError(f"--num_return_sequences must be from 1 to {MAX_RESPONSES:,}.")
         if any(value <= 0 for value in (self.temperature, self.top_p, self.repetition_penalty) if value is not None):
             raise ValueError(
                 "--temperature, --top_p and --repetition_penalty must be above 0. For greedy decoding, pass "
@@ -126,23 +118,40 @@ class PredictInputs(EngineInputs):
             raise ValueError("--top_k must not be negative, and --top_p must be at most 1.")
 
     @property
-    def uses_engine(self) -> bool:
-        """Whether a rollout engine writes the answers, and not the trainer's call of `generate`."""
-        is_named = self.rollout_engine or self.use_vllm or self.use_transformers_continuous_batching
-        is_implied = self.num_return_sequences > 1 or self.stop_strings or self.per_device_rollout_batch_size
-        return bool(is_named or is_implied)
-
-    @property
     def generation_options(self) -> dict[str, Any]:
-        """Those that are set, for `generate`. An option of sampling implies `do_sample`, as do several answers."""
-        do_sample = True if self._sampling or self.num_return_sequences > 1 else self.do_sample
-        others = {"do_sample": do_sample, "repetition_penalty": self.repetition_penalty}
+        """The options that are set, as keywords for `generate`. Setting a sampling option implies `do_sample`."""
+        others = {"do_sample": bool(self._sampling) or self.do_sample, "repetition_penalty": self.repetition_penalty}
         return self._sampling | {name: value for name, value in others.items() if value is not None}
 
     @property
     def _sampling(self) -> dict[str, float]:
         names = ("temperature", "top_p", "top_k", "min_p")
         return {name: value for name in names if (value := getattr(self, name)) is not None}
+
+
+@dataclass(kw_only=True)
+class PredictInputs(GenerationInputs, EngineInputs):
+    """What `predict` takes."""
+
+    data: str | dict | list[str | dict] = option(MISSING, f"The prompts, with or without reference answers. {_DATA}")
+    num_return_sequences: int = option(
+        1, "How many answers to sample for each prompt. The metrics are computed on the first answer."
+    )
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.num_return_sequences > 1 and self.do_sample is False:
+            raise ValueError("--num_return_sequences above 1 needs sampling, so leave out --do_sample false.")
+        if not 1 <= self.num_return_sequences <= MAX_RESPONSES:
+            raise ValueError(f"--num_return_sequences must be from 1 to {MAX_RESPONSES:,}.")
+        self.do_sample = self.num_return_sequences > 1 or self.do_sample
+
+    @property
+    def uses_engine(self) -> bool:
+        """Whether a rollout engine writes the answers, and not the trainer's call of `generate`."""
+        is_named = self.rollout_engine or self.use_vllm or self.use_transformers_continuous_batching
+        is_implied = self.num_return_sequences > 1 or self.stop_strings or self.per_device_rollout_batch_size
+        return bool(is_named or is_implied)
 
 
 @dataclass(kw_only=True)

@@ -46,6 +46,7 @@ class Settings:
         options = options_of(arguments) | inputs_options
         own = ["model", *(name for name in inputs_options if name.endswith(_SHOWN_FIRST)), "output_dir"]
         own += [name for name in inputs_options if name not in own]
+        own = [name for name in own if name in options]  # `chat` has no output_dir.
         options = {name: options[name] for name in (*own, *options)}
         parsed = vars(_parser(command, description, options, own).parse_args(flags))
         files = [parsed.pop(name) for name in ("file", "config") if name in parsed]

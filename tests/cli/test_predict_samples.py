@@ -156,7 +156,7 @@ def test_a_server_samples_from_the_models_weights_or_is_refused(capsys):
     ("flags", "message"),
     [
         (["--num_return_sequences", "0"], "must be from 1 to 1,024"),
-        (["--num_return_sequences", "2", "--do_sample", "false"], "would be the same answer"),
+        (["--num_return_sequences", "2", "--do_sample", "false"], "above 1 needs sampling"),
         (["--num_return_sequences", "2", "--generation_num_beams", "2"], "A beam search gives one answer"),
         (["--vllm_mode", "server"], "--vllm_mode needs --use_vllm"),
         (["--use_vllm", *QUOTING], "Choose one of"),
