@@ -23,10 +23,12 @@ _COMMANDS = {
     "ilql": ("train", "Train a language model and Q heads on rewarded examples."),
     "distill": ("train", "Train a language model to predict as a teacher does."),
     "predict": ("predict", "Write a saved model's answers to a file, with their ROUGE, BLEU and perplexity."),
+    "chat": ("chat", "Talk to a saved model or adapter, and see a reward model's score for each answer."),
     "score": ("score", "Print a reward model's scores for texts, pairs or predictions, as JSON Lines."),
     "evaluate": ("evaluate", "Judge reward models: accuracy, calibration, length bias and their worst mistakes."),
     "check": ("check", "Report what a trainer would make of a dataset, without loading weights."),
-    "export": ("export", "Merge an adapter, and write a plain model that the stock class opens."),
+    "export": ("export", "Merge an adapter, and write or upload a plain model that transformers opens on its own."),
+    "env": ("env", "Print the versions, devices and accelerate config that a bug report needs."),
 }
 
 

@@ -7,6 +7,7 @@ from statistics import fmean
 
 from transformers.trainer_utils import speed_metrics
 
+from ..checkpoints.folder import SavedFolder
 from ..checkpoints.formats import find_ilql_heads
 from ..data.errors import printable
 from ..data.rows import RowSource
@@ -48,9 +49,7 @@ def run(command: str, description: str, flags: Sequence[str]) -> int:
         inputs = settings.build(PredictInputs)
         check_source_names(inputs.data)
         loading = inputs.loading_options(settings.given.get("model_init_kwargs"))
-        saved = inputs.saved(loading)
-        if trained_task(saved, default="language") == "reward":
-            raise ValueError(f"{saved} is a reward model, which writes no text. See hf-rlhf score.")
+        check_language_model(saved := inputs.saved(loading))
         is_steered = find_ilql_heads(saved) is not None
         args = settings.build(ILQLArguments if is_steered else SFTArguments)
         check_arguments(args)
@@ -84,6 +83,12 @@ def run(command: str, description: str, flags: Sequence[str]) -> int:
         print(printable(f"Wrote {len(records)} predictions to {job.output}."))
     trainer.accelerator.end_training()
     return 0
+
+
+def check_language_model(saved: SavedFolder) -> None:
+    """Raise if `saved` is a reward model."""
+    if trained_task(saved, default="language") == "reward":
+        raise ValueError(f"{saved} is a reward model, which writes no text. See hf-rlhf score.")
 
 
 def _job(folder: Path, source: RowSource, settings: Settings) -> Job:
