@@ -33,6 +33,18 @@ class WriteError(OSError):
     """A file could not be written, as on a full disk."""
 
 
+class FolderInUseError(RuntimeError):
+    """Another run is writing into the same `output_dir`."""
+
+
+class Terminated(SystemExit):
+    """SIGTERM has stopped a run. Unless it is caught, Python exits with 143, as a shell reports for that signal."""
+
+    def __init__(self, advice: str = "") -> None:
+        super().__init__(advice)
+        self.code = 143
+
+
 @contextmanager
 def naming_failed_write(place: Path) -> Iterator[None]:
     """Turn a failure to write `place`, a file or a folder, into a `WriteError` with the file's name.

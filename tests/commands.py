@@ -48,3 +48,9 @@ def train(command, *flags, **inputs):
 
 def saved_weights(folder):
     return {name: each for file in Path(folder).glob("*.safetensors") for name, each in load_file(file).items()}
+
+
+def snapshot(folder):
+    """Each file's content and time of change."""
+    files = (file for file in Path(folder).rglob("*") if file.is_file())
+    return {str(file): (file.read_bytes(), file.stat().st_mtime_ns) for file in files}

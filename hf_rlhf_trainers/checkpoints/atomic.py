@@ -89,6 +89,11 @@ def finish_interrupted_save(folder: str | os.PathLike[str]) -> None:
     shutil.rmtree(staging, ignore_errors=True)
 
 
+def holds_weights(name: str) -> bool:
+    """Whether a file of this name has a saved model's weights, or says where they are."""
+    return name in _OTHER_WEIGHTS or bool(_FULL_WEIGHTS.fullmatch(name))
+
+
 def _claim(folder: Path, rank: int) -> Path | None:
     """Rename a folder for this process, or return None if it is gone.
 
@@ -114,7 +119,7 @@ def _commit(staging: Path) -> None:
 
 def _is_outdated(name: str, saved: Collection[str]) -> bool:
     """Whether a file of an earlier save would be read as a part of the new one."""
-    if not any(each in _OTHER_WEIGHTS or _FULL_WEIGHTS.fullmatch(each) for each in saved):
+    if not any(map(holds_weights, saved)):
         return False
     # A full model beside a new adapter may be that adapter's base.
     return name in _OTHER_WEIGHTS or (bool(_FULL_WEIGHTS.fullmatch(name)) and ADAPTER_CONFIG_NAME not in saved)

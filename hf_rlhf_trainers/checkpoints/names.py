@@ -2,6 +2,7 @@
 
 METADATA_NAME = "hf_rlhf_trainers.json"
 ARGUMENTS_NAME = "training_args.json"
+RUN_RECORD_NAME = "run_record.json"
 HEAD_NAME = "value_head.safetensors"
 PICKLED_HEAD_NAME = "value_head.bin"  # Other libraries write this one, and we only read it.
 REFERENCE_NAME = "reference.safetensors"

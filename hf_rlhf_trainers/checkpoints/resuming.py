@@ -16,16 +16,24 @@ from .tensor_files import tensor_shapes
 
 logger = logging.getLogger(__name__)
 
-STOCK_SENTINEL = "checkpoint-is-incomplete.txt"  # What `enable_jit_checkpoint` leaves if it runs out of time.
-_JSON_NAMES = (TRAINER_STATE_NAME, names.ARGUMENTS_NAME, names.ROLLOUT_STATE_NAME, names.GIVEN_REFERENCE_NAME)
+AUTO = "auto"
+"""The value of `resume_from_checkpoint` that resumes if there is a checkpoint, and otherwise starts."""
+
+_STOCK_SENTINEL = "checkpoint-is-incomplete.txt"  # What `Trainer`'s `enable_jit_checkpoint` leaves if it is cut short.
+_JSON_NAMES: tuple[str, ...] = (TRAINER_STATE_NAME, names.ARGUMENTS_NAME, names.ROLLOUT_STATE_NAME)
+_JSON_NAMES += (names.GIVEN_REFERENCE_NAME, names.RUN_RECORD_NAME)
+
+
+def checkpoints_in(output_dir: str | Path) -> dict[int, Path]:
+    """The checkpoints in `output_dir`, whole or not, by their steps."""
+    pattern = re.compile(rf"{PREFIX_CHECKPOINT_DIR}-(\d+)")
+    folders = (folder for folder in Path(output_dir).glob("*") if folder.is_dir())
+    return {int(match[1]): folder for folder in folders if (match := pattern.fullmatch(folder.name))}
 
 
 def last_whole_checkpoint(output_dir: str | Path, quiet: bool = False, needs: Sequence[Sequence[str]] = ()) -> str:
     """The latest checkpoint in `output_dir` that `check_whole` passes, and that has one file of each of `needs`."""
-    pattern = re.compile(rf"{PREFIX_CHECKPOINT_DIR}-(\d+)")
-    folders = (folder for folder in Path(output_dir).glob("*") if folder.is_dir())
-    steps = {int(match[1]): folder for folder in folders if (match := pattern.fullmatch(folder.name))}
-    errors = []
+    steps, errors = checkpoints_in(output_dir), []
     for step in sorted(steps, reverse=True):
         try:
             check_whole(steps[step])
@@ -51,7 +59,7 @@ def check_whole(folder: str | Path, need_optimizer: bool = True) -> None:
     if not Path(folder).is_dir():
         raise ValueError(f"Can't find a valid checkpoint at {folder}: it is not a folder.")
     saved = SavedFolder(folder)
-    if sentinel := saved.file(STOCK_SENTINEL):
+    if sentinel := saved.file(_STOCK_SENTINEL):
         raise ValueError(f"{sentinel} says that the checkpoint was not finished.")
     saved.required(TRAINER_STATE_NAME)
     for file in sorted([*Path(folder).iterdir(), *Path(folder).glob(f"{names.CRITIC_FOLDER}/*")]):

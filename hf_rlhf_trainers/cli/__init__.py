@@ -10,7 +10,7 @@ from importlib import import_module
 
 from .. import __version__
 from ..data.errors import DataError, printable
-from ..errors import DivergenceError, EngineError, RewardError, ScoreError, WriteError
+from ..errors import DivergenceError, EngineError, FolderInUseError, RewardError, ScoreError, Terminated, WriteError
 from .usage import Parser, UsageError
 
 _COMMANDS = {
@@ -30,10 +30,14 @@ _COMMANDS = {
     "export": ("export", "Merge an adapter, and write or upload a plain model that transformers opens on its own."),
     "env": ("env", "Print the versions, devices and accelerate config that a bug report needs."),
 }
+_MISTAKES = (FolderInUseError, RewardError, ScoreError, UsageError)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Run a command. It returns 0, 1 for bad data or a failed run, 2 for a bad option or model, or 130 for Ctrl-C."""
+    """Run a command, and return its exit status.
+
+    That is 0, 1 for bad data or a failed run, 2 for a bad option or model, 130 for Ctrl-C, or 143 for SIGTERM.
+    """
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # Users' text may not fit the terminal's encoding.
     name = "hf-rlhf"
@@ -41,13 +45,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
         parsed = _parser().parse_args(arguments)
         name, (module, description) = f"{name} {parsed.command}", _COMMANDS[parsed.command]
         return import_module(f".{module}", __name__).run(parsed.command, description, parsed.flags)
-    except (DataError, DivergenceError, EngineError, WriteError, RewardError, ScoreError, UsageError) as error:
+    except (DataError, DivergenceError, EngineError, WriteError, *_MISTAKES) as error:
         print(printable(f"{name}: error: {error}"), file=sys.stderr)
-        return 2 if isinstance(error, RewardError | ScoreError | UsageError) else 1
-    except KeyboardInterrupt as interrupt:
-        with suppress(BrokenPipeError):  # The reader of the logs may have had the same Ctrl-C.
-            print(printable(f"\n{name}: interrupted. {interrupt}".rstrip()), file=sys.stderr)
-        return 130
+        return 2 if isinstance(error, _MISTAKES) else 1
+    except (KeyboardInterrupt, Terminated) as stop:
+        word, status = ("terminated", 143) if isinstance(stop, Terminated) else ("interrupted", 130)
+        with suppress(BrokenPipeError):  # The reader of the logs may have had the same signal.
+            print(printable(f"\n{name}: {word}. {stop}".rstrip()), file=sys.stderr)
+        return status
     except BrokenPipeError:  # Such as `| head`. Python would complain again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1

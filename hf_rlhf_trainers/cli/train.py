@@ -1,8 +1,9 @@
 """The commands that train."""
 
 import logging
+import signal
 from collections.abc import Sequence
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
@@ -35,7 +36,7 @@ from .inputs import (
 )
 from .interruption import interruptible
 from .preflight import check_arguments, check_model, check_optimization
-from .resuming import CONFIG_NAME, checkpoint_to_resume
+from .resuming import RESULTS_NAME, OutputFolder
 from .settings import Settings
 from .usage import UsageError, setting_up
 
@@ -65,33 +66,49 @@ def run(command: str, description: str, flags: Sequence[str]) -> int:
         trains = settings.given.get("do_train", True)
         loading = inputs.loading_options(settings.given.get("model_init_kwargs"))
         _check(inputs, args, trains, loading)
-        args.resume_from_checkpoint = checkpoint_to_resume(command, inputs, args)
+        args.resume_from_checkpoint = inputs.resume_from_checkpoint or None
         args.model_init_kwargs = loading or None
         if not trains and args.max_length is None:
             args.max_length = inputs.saved(loading).metadata.max_length
         args.dataloader_pin_memory &= args.device.type != "cpu"  # Or torch warns about it.
-        trainer = getattr(hf_rlhf_trainers, f"{method}Trainer")(inputs.model, args, **_trainer_options(inputs))
 
-    if trains:
-        card, plots = card_path(Path(args.output_dir)), can_plot(quiet=not trainer.is_world_process_zero())
-        if plots:
-            from .plots import LiveCurves
-
-            trainer.add_callback(LiveCurves())
-        metrics = _train(trainer, settings)
-        trainer.save_model()
-        with naming_failed_write(Path(args.output_dir)):
-            trainer.save_state()
-        trainer.divergence_guard.check_ended_well(trainer.state.global_step, args.output_dir)
-        try:
-            _finish(trainer, settings, metrics, card, plots)
-        except KeyboardInterrupt:
-            raise KeyboardInterrupt(f"Training was complete, and the model is in {args.output_dir}.") from None
-    else:
-        report_metrics(trainer, "eval", trainer.evaluate())
-        _predict(trainer, inputs.eval_data)
+    with interruptible(args), ExitStack() as until_exit:
+        with setting_up():
+            folder = OutputFolder(settings, inputs, args, until_exit)
+            trainer = getattr(hf_rlhf_trainers, f"{method}Trainer")(inputs.model, args, **_trainer_options(inputs))
+            has_finished = trains and folder.has_finished(trainer)
+        if not trains:
+            report_metrics(trainer, "eval", trainer.evaluate())
+            _predict(trainer, inputs.eval_data)
+        elif not has_finished:
+            _train_and_save(trainer, settings, folder)
+        elif trainer.is_world_process_zero():
+            print(printable(f"The run in {args.output_dir} has already finished. Nothing was changed."))
     trainer.accelerator.end_training()
     return 0
+
+
+def _train_and_save(trainer: BaseTrainer, settings: Settings, folder: OutputFolder) -> None:
+    args, signals = trainer.args, trainer.run_control.signals
+    card, plots = card_path(folder.path), can_plot(quiet=not trainer.is_world_process_zero())
+    if plots:
+        from .plots import LiveCurves
+
+        trainer.add_callback(LiveCurves())
+    signals.numbers.append(signal.SIGINT)
+    metrics = _train(trainer, folder)
+    with signals.deferring():  # There may be no checkpoint of the last step.
+        trainer.save_model()
+        with naming_failed_write(folder.path):
+            trainer.save_state()
+    trainer.divergence_guard.check_ended_well(trainer.state.global_step, args.output_dir)
+    try:
+        _finish(trainer, settings, metrics, card, plots)
+    except KeyboardInterrupt:
+        raise KeyboardInterrupt(f"Training was complete, and the model is in {args.output_dir}.") from None
+    folder.end(trainer)
+    if args.should_save:
+        print(printable(f"The model is in {args.output_dir}. {card} says how to load it."))
 
 
 def can_plot(quiet: bool) -> bool:
@@ -109,12 +126,11 @@ def _logging_often(settings: Settings) -> Settings:
     return replace(settings, given={**settings.given, "logging_steps": 10})
 
 
-def _train(trainer: BaseTrainer, settings: Settings) -> dict[str, float]:
+def _train(trainer: BaseTrainer, folder: OutputFolder) -> dict[str, float]:
     """Until the loop begins, a failure is blamed on the settings, and those of an earlier run are kept."""
-    trainer.add_callback(beginning := _Beginning(settings, Path(trainer.args.output_dir, CONFIG_NAME)))
+    trainer.add_callback(beginning := _Beginning(folder))
     try:
-        with interruptible(trainer):
-            metrics = trainer.train(resume_from_checkpoint=trainer.args.resume_from_checkpoint).metrics
+        metrics = trainer.train(resume_from_checkpoint=trainer.args.resume_from_checkpoint).metrics
     except BaseException as error:
         if (bar := getattr(trainer.pop_callback(ProgressCallback), "training_bar", None)) is not None:
             bar.close()  # Or it would draw itself over the message.
@@ -122,24 +138,21 @@ def _train(trainer: BaseTrainer, settings: Settings) -> dict[str, float]:
             raise UsageError(error.args[0]) from error
         with setting_up() if beginning.step is None else nullcontext():
             raise
-    if trainer.state.global_step > (beginning.step or 0):
-        return report_metrics(trainer, "train", metrics)
-    if trainer.is_world_process_zero():
-        logger.warning("The checkpoint was of the last step, so nothing was trained.")
-    return SavedFolder(trainer.args.output_dir).json("train_results.json")
+    earlier = SavedFolder(folder.path).json(RESULTS_NAME) if trainer.run_control.is_finished else {}
+    is_of_this_end = bool(earlier) and earlier.get("epoch") == trainer.state.epoch  # The run may have been extended.
+    return earlier if is_of_this_end else report_metrics(trainer, "train", metrics)
 
 
 class _Beginning(TrainerCallback):
-    def __init__(self, settings: Settings, path: Path) -> None:
-        self.settings, self.path = settings, path
+    def __init__(self, folder: OutputFolder) -> None:
+        self.folder = folder
         self.step: int | None = None
 
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: object
     ) -> None:
         self.step = state.global_step
-        if args.should_save:
-            self.settings.save(self.path)
+        self.folder.begin()
 
 
 def _finish(trainer: BaseTrainer, settings: Settings, metrics: dict[str, float], card: Path, plots: bool) -> None:
@@ -155,7 +168,6 @@ def _finish(trainer: BaseTrainer, settings: Settings, metrics: dict[str, float],
     if args.should_save:
         with naming_failed_write(card):
             write_card(card, settings, trainer, metrics, pictures)
-        print(printable(f"The model is in {args.output_dir}. {card} says how to load it."))
     if args.push_to_hub:
         trainer.create_model_card = lambda **_: None  # type: ignore[method-assign]  # It would replace the one above.
         trainer.push_to_hub()

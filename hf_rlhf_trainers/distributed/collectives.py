@@ -5,7 +5,7 @@ A pass through a sharded model is a collective call. A process that makes one fe
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -33,6 +33,22 @@ def all_gather_objects(value: _Value) -> list[_Value]:
     values = [value] * torch.distributed.get_world_size()
     torch.distributed.all_gather_object(values, value)
     return values
+
+
+def on_main_process(action: Callable[[], _Value], processes: int) -> _Value:
+    """Do `action` in the main process alone. All `processes` return its result, or raise its error."""
+    if processes == 1:
+        return action()
+    value, error = None, None
+    if torch.distributed.get_rank() == 0:
+        try:
+            value = action()
+        except Exception as caught:
+            error = caught
+    value, sent = all_gather_objects((value, error))[0]
+    if sent is not None:
+        raise error or sent
+    return cast(_Value, value)
 
 
 @contextmanager

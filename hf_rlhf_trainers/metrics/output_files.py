@@ -43,7 +43,8 @@ def drop_steps_from(step: int, path: Path) -> None:
     if path.is_file():
         lines = path.read_bytes().splitlines(keepends=True)
         rows = (json.loads(line) for line in lines if line.endswith(b"}\n"))
-        write_predictions([row for row in rows if row["step"] < step], path)
+        if len(kept := [row for row in rows if row["step"] < step]) < len(lines):
+            write_predictions(kept, path)
 
 
 def json_line(row: Mapping[str, object], default: Callable[[object], object] | None = None) -> str:

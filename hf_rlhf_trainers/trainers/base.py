@@ -19,7 +19,6 @@ from transformers import Trainer, TrainerCallback, TrainingArguments, set_seed
 from transformers.data.data_collator import DataCollator
 from transformers.trainer_utils import EvalLoopOutput, TrainOutput
 
-from ..checkpoints.folder import SavedFolder
 from ..checkpoints.tensor_files import under
 from ..data.batches import TokenBatch, split_columns, token_mask
 from ..data.branches import BRANCH_COUNTS, join_branches
@@ -64,6 +63,7 @@ from .components.model_saver import ModelSaver
 from .components.model_setup import ModelKind, ModelSource, Policy, PolicyKind, prepare_model, tokenizer_of
 from .components.pipeline import DataPipeline, Sources, Split, rows_of
 from .components.reference import PrecomputedReference, Reference
+from .components.run_control import RunControl
 from .components.speed_options import Compilation, apply_liger, check_precision, memory_remedies
 from .components.throughput import Throughput, flops_per_token
 from .components.token_budget import EXAMPLES, PASSES, ExampleCarrier, TokenBudget, with_passes
@@ -165,7 +165,8 @@ class BaseTrainer(Trainer, Generic[Batch, Outputs]):
         stock |= {"preprocess_logits_for_metrics": preprocess_logits_for_metrics}
         set_seed(args.seed)  # A new head or adapter is drawn here, before `Trainer` seeds.
         ready = None if model is None else self.prepare_model(model)
-        super().__init__(ready, args, data_collator, rows_of(train), rows_of(evaluation), processing_class, **stock)
+        with overriding(args, enable_jit_checkpoint=False):  # `RunControl` answers SIGTERM instead.
+            super().__init__(ready, args, data_collator, rows_of(train), rows_of(evaluation), processing_class, **stock)
         self.divergence_guard = DivergenceGuard(self.accelerator)
         self._hide_wrapper()
 
@@ -182,14 +183,15 @@ class BaseTrainer(Trainer, Generic[Batch, Outputs]):
         self._saver.check(self.full_model, model)
         if optimizers[0] is not None and given:
             check_optimizer(optimizers[0], self.full_model, [*given, *self._unused_weights()])
+            self.run_control.record.take_optimizer(optimizers[0])
         self.finish_setup()
+        self.run_control.record.take_data(train, self.train_dataset)
 
     def _create_components(self, collator: DataCollator | None, ref_model: GivenModel | None) -> None:
         args, name = self.args, type(self).__name__
         self.warning_once = partial(_warn_once, set(), args.process_index)  # A method would tie us into a cycle.
         self._runner: ModelRunner | None = None
         self._hidden_wrapper: PolicyWrapper | None = None
-        self._resumed: SavedFolder | None = None
         self._noise_alpha: float | None = None
         self._unloaded_random_state: str | None = None
         self._is_evaluating = False
@@ -214,6 +216,7 @@ class BaseTrainer(Trainer, Generic[Batch, Outputs]):
         parts = [*self.create_parts(), *filter(None, [self.reference]), self._frozen_weights]
         self._saver = ModelSaver(args, self.parallel, self.data_pipeline, self.critic)
         self._checkpointer = Checkpointer(args, self.parallel, parts)
+        self.run_control = RunControl(args, self._checkpointer)
 
     # What a method writes.
 
@@ -505,28 +508,40 @@ class BaseTrainer(Trainer, Generic[Batch, Outputs]):
         """In a resumed run, load the checkpoint's random state now. `Trainer` would once it has a step's batches."""
         self._load_rng_state(self._unloaded_random_state)
 
+    def update_run_record(self) -> None:
+        """Have the run's record describe the arguments, data and callbacks that the trainer has now."""
+        self._update_components()
+        if not (record := self.run_control.record).has_data(self.train_dataset):
+            record.take_data(self.data_pipeline.open(self.train_dataset, "train_dataset"), self.train_dataset)
+        record.take_setup(self.model, self.callback_handler.callbacks)
+
     # `Trainer`'s public methods.
 
-    def train(self, resume_from_checkpoint: str | bool | None = None, *args: Any, **kwargs: Any) -> TrainOutput:
-        """Train as the stock class does. `resume_from_checkpoint=True` passes over incomplete checkpoints."""
+    def train(
+        self, resume_from_checkpoint: str | bool | None = None, trial: Any = None, *args: Any, **kwargs: Any
+    ) -> TrainOutput:
+        """Train as the stock class does. SIGTERM finishes the step, saves a checkpoint and raises `SystemExit(143)`.
+
+        `resume_from_checkpoint` may be a checkpoint, True for the latest complete one in `output_dir`, or "auto",
+        which is the same but starts the run if there is none. Resuming a finished run loads it and trains nothing.
+        """
         if self.deepspeed is not None and self.model_init is None:
             raise RuntimeError(
                 "Under DeepSpeed a trainer cannot train once it has trained or evaluated. Use eval_on_start=True, or "
                 "load the model again for a new trainer."
             )
-        self._update_components()
-        checkpoint = self._checkpointer.find(resume_from_checkpoint, self.full_model)
-        self._resumed = None if checkpoint is None else SavedFolder(checkpoint)
-        if self.model_init is None:
-            self._match_checkpoint(self.full_model)
-        # `Trainer.train` would install its own noise, and Liger's loss, if it saw them asked for.
-        noise = overriding(self, _noise_alpha=self.neftune_noise_alpha, neftune_noise_alpha=None)
-        self._until_prepared.enter_context(overriding(self.args, use_liger_kernel=False))
-        try:
-            with self._until_prepared, noise, self._advising_on_memory(is_training=True):
-                output = super().train(checkpoint, *args, **kwargs)
-        finally:
-            self._frozen_weights.release(self.full_model)
+        self.update_run_record()
+        with self.run_control.running(resume_from_checkpoint, self.full_model, trial is not None) as checkpoint:
+            if self.model_init is None:
+                self._match_checkpoint(self.full_model)
+            # `Trainer.train` would install its own noise, and Liger's loss, if it saw them asked for.
+            noise = overriding(self, _noise_alpha=self.neftune_noise_alpha, neftune_noise_alpha=None)
+            self._until_prepared.enter_context(overriding(self.args, use_liger_kernel=False))
+            try:
+                with self._until_prepared, noise, self._advising_on_memory(is_training=True):
+                    output = super().train(checkpoint, trial, *args, **kwargs)
+            finally:
+                self._frozen_weights.release(self.full_model)
         return output._replace(training_loss=output.metrics["train_loss"])
 
     def call_model_init(self, trial: Any = None) -> nn.Module:
@@ -627,6 +642,7 @@ class BaseTrainer(Trainer, Generic[Batch, Outputs]):
         if "loss" in logs:
             logs.update(self.training_metrics())
         self.divergence_guard.correct(logs)
+        self.run_control.correct(logs, self.state)
         super().log(logs, start_time)
 
     def evaluation_loop(
@@ -736,7 +752,8 @@ class BaseTrainer(Trainer, Generic[Batch, Outputs]):
         collator, is_regrouped = data.collator_for(split), is_training and self.is_in_train and self.token_budget
         collating = overriding(self, data_collator=ExampleCarrier(collator) if is_regrouped else collator)
         with data.loader_settings(dataset, split, self.accelerator) as dataset, collating:
-            return super()._get_dataloader(dataset, description, batch_size, sampler_fn, is_training, dataloader_key)
+            loader = super()._get_dataloader(dataset, description, batch_size, sampler_fn, is_training, dataloader_key)
+        return self.run_control.signals.shield_workers(loader)
 
     def _set_signature_columns_if_needed(self) -> None:
         super()._set_signature_columns_if_needed()
@@ -779,6 +796,9 @@ class BaseTrainer(Trainer, Generic[Batch, Outputs]):
         self, max_steps: int, steps_in_epoch: int, epochs: int, resume_from_checkpoint: str | None, trial: object
     ) -> tuple[int, int]:
         start = super()._init_training_state(max_steps, steps_in_epoch, epochs, resume_from_checkpoint, trial)
+        self.run_control.begin(self.state, self.callback_handler)
+        if self.run_control.is_finished:
+            return epochs, 0
         if resume_from_checkpoint is None or not isinstance(self.train_dataset, IterableDataset):
             return start
         return stream_position(resume_from_checkpoint, self.state, self.args, epochs, self._batches_in_epoch)
@@ -798,8 +818,8 @@ class BaseTrainer(Trainer, Generic[Batch, Outputs]):
         if isinstance(self.model_kind, PolicyKind):
             frozen.check_policy(model)
         for part in self._checkpointer.parts:
-            part.load(self._resumed, model)
-        frozen.freeze(model, self._unused_weights(), data.holds_text_alone(model), self._resumed)
+            part.load(self.run_control.saved_parts, model)
+        frozen.freeze(model, self._unused_weights(), data.holds_text_alone(model), self.run_control.resumed)
         if resume_from_checkpoint is not None and self.is_deepspeed_enabled:
             self._restore(resume_from_checkpoint)  # `Trainer` asks only DeepSpeed, which has no frozen reference.
 
@@ -814,6 +834,7 @@ class BaseTrainer(Trainer, Generic[Batch, Outputs]):
         if not self.is_deepspeed_enabled:
             frozen.check_updates(cast(Optimizer, self.optimizer))
         self.divergence_guard = DivergenceGuard(self.accelerator, self.deepspeed)
+        self.divergence_guard.skipped_in_a_row = self.run_control.skipped_in_a_row
         self.start_training()
         if resume_from_checkpoint is None and self.args.metric_for_best_model and self.args.eval_strategy != "no":
             self._check_best_metric()
@@ -825,6 +846,22 @@ class BaseTrainer(Trainer, Generic[Batch, Outputs]):
         grad_norm = super()._get_grad_norm(model, grad_norm=grad_norm)
         return self.divergence_guard.check_step(self.state.global_step + 1, model, grad_norm)
 
+    def _evaluate(self, trial: Any, ignore_keys_for_eval: list[str] | None, skip_scheduler: bool = False) -> Any:
+        if skip_scheduler and self.run_control.repeats_first_evaluation:  # Only `eval_on_start` skips the scheduler.
+            return {}
+        self._checkpointer.saved_step = None  # The best metric and the callbacks' states are about to change.
+        return super()._evaluate(trial, ignore_keys_for_eval, skip_scheduler)
+
+    def _maybe_log_save_evaluate(
+        self, tr_loss: Tensor, grad_norm: Any, model: nn.Module, trial: Any, *args: Any, **kwargs: Any
+    ) -> None:
+        super()._maybe_log_save_evaluate(tr_loss, grad_norm, model, trial, *args, **kwargs)
+        self.run_control.after_step(self.state, self.control, partial(self._save_unscheduled, trial))
+
+    def _finalize_training(self, trial: Any, *args: Any, **kwargs: Any) -> TrainOutput:
+        with self.run_control.ending(self.state, partial(self._save_unscheduled, trial)):
+            return super()._finalize_training(trial, *args, **kwargs)
+
     def _get_output_dir(self, trial: Any) -> str:
         return str(self._checkpointer.staging or super()._get_output_dir(trial))
 
@@ -834,10 +871,11 @@ class BaseTrainer(Trainer, Generic[Batch, Outputs]):
             self.warning_once(f"Step {self.state.global_step} gets no checkpoint, because {reason}.")
             return
         run_dir = Path(self._get_output_dir(trial))
-        folder = self._checkpointer.save(run_dir, self.state, partial(super()._save_checkpoint, model, trial))
-        if folder is not None and self.args.push_to_hub:
+        record = partial(self.run_control.record.save, skipped_in_a_row=self.divergence_guard.skipped_in_a_row)
+        folder = self._checkpointer.save(run_dir, self.state, partial(super()._save_checkpoint, model, trial), record)
+        if self.args.push_to_hub:
             self._push_from_checkpoint(str(folder))
-        if folder is not None and not self.divergence_guard.skipped_in_a_row:  # Or these weights may be ruined.
+        if not self.divergence_guard.skipped_in_a_row:  # Or these weights may be ruined.
             self._checkpointer.delete_older(run_dir, self.state)
 
     def _save(self, output_dir: str | None = None, state_dict: dict[str, Tensor] | None = None) -> None:
@@ -888,6 +926,10 @@ class BaseTrainer(Trainer, Generic[Batch, Outputs]):
         """Whether a class from outside this package and transformers has written the method."""
         owner = next(each for each in type(self).__mro__ if method in vars(each))
         return not owner.__module__.startswith((f"{__name__.partition('.')[0]}.", "transformers."))
+
+    def _save_unscheduled(self, trial: Any) -> None:
+        self._save_checkpoint(self.model_wrapped, trial)
+        self.control = self.callback_handler.on_save(self.args, self.state, self.control)
 
     def _check_best_metric(self) -> None:
         handler, has_function = self.callback_handler, self.compute_metrics is not None
@@ -951,7 +993,15 @@ class BaseTrainer(Trainer, Generic[Batch, Outputs]):
         """A script may have replaced these since."""
         data = self.data_pipeline
         data.processing_class, data.collator = self.processing_class, self.data_collator
-        for component in (data, self.parallel, self._saver, self._checkpointer, *self._checkpointer.parts):
+        saving = (self._saver, self._checkpointer, *self._checkpointer.parts)
+        for component in (
+            data,
+            self.parallel,
+            *saving,
+            self.run_control,
+            self.run_control.record,
+            self.run_control.signals,
+        ):
             vars(component)["args"] = self.args
 
     def _encode(self, source: Sources, split: Split) -> Rows:
@@ -971,8 +1021,8 @@ class BaseTrainer(Trainer, Generic[Batch, Outputs]):
                 auxiliary.to(self.args.device)
 
     def _match_checkpoint(self, model: Model) -> Model:
-        if self._resumed is not None and tower_names(model):
-            match_checkpoint(model, self._resumed, by_name=self.parallel.backend is not None)
+        if self.run_control.resumed is not None and tower_names(model):
+            match_checkpoint(model, self.run_control.resumed, by_name=self.parallel.backend is not None)
         return model
 
     def _restore(self, folder: str) -> bool:

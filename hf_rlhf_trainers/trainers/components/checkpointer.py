@@ -13,7 +13,15 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, rotate_checkpoints
 from ...checkpoints import names
 from ...checkpoints.atomic import discard, publish
 from ...checkpoints.folder import SavedFolder
-from ...checkpoints.resuming import STOCK_SENTINEL, check_backend, check_whole, last_whole_checkpoint
+from ...checkpoints.resuming import (
+    AUTO,
+    check_backend,
+    check_whole,
+    checkpoints_in,
+    has_optimizer,
+    last_whole_checkpoint,
+)
+from ...distributed.collectives import on_main_process
 from ...distributed.context import ParallelContext
 from ...errors import naming_failed_write
 from ...introspection import Model
@@ -39,6 +47,9 @@ class CheckpointPart:
     def load(self, saved: SavedFolder | None, model: Model) -> None:
         """Begin a run from this checkpoint, or with None afresh. The model is not yet wrapped or sharded."""
 
+    def discard_earlier_start(self) -> None:
+        """Remove what a start of this run wrote into `output_dir` before it was killed without a checkpoint."""
+
 
 class Checkpointer:
     """Has a checkpoint written elsewhere, and gives it its name once every process is done.
@@ -46,30 +57,28 @@ class Checkpointer:
     Attributes:
         parts: What it holds besides the stock files, in the order in which that is loaded.
         staging: The folder that takes the place of the run's own while a checkpoint is written, or None.
+        saved_step: The step whose present state a checkpoint holds, or None.
     """
 
     def __init__(self, args: BaseArguments, parallel: ParallelContext, parts: Sequence[CheckpointPart]) -> None:
         self.args, self._parallel, self.parts = args, parallel, parts
         self.staging: Path | None = None
+        self.saved_step: int | None = None
 
     def find(self, asked: str | bool | None, model: Model) -> str | None:
-        """The checkpoint to resume from, or None. If `asked` is True, it is the latest that is complete."""
+        """The checkpoint to resume from, or None. For True and `auto`, it is the latest that is complete."""
         if not asked:
             return None
-        if asked is True:
-            needed = [files for part in self.parts for files in part.required_files(model)]
-            asked = last_whole_checkpoint(self.args.output_dir, self.args.process_index != 0, needed)
-        else:
-            check_whole(asked, need_optimizer=False)
-        check_backend(asked, self._parallel.backend)
-        return asked
+        found = on_main_process(lambda: self._choose(asked, model), self.args.world_size)  # So that all agree.
+        if found is not None:
+            if self.args.process_index != 0:  # It may have a file system of its own.
+                check_whole(found, need_optimizer=False)
+            check_backend(found, self._parallel.backend)
+        return found
 
-    def save(self, run_dir: Path, state: TrainerState, write: Callable[[], None]) -> Path | None:
-        """Have `Trainer` `write` a checkpoint, and publish it. Returns its folder, unless `Trainer` did it all."""
+    def save(self, run_dir: Path, state: TrainerState, write: Callable[[], None], add: Callable[[Path], None]) -> Path:
+        """Have `Trainer` `write` a checkpoint, `add` to its folder, and publish it. Returns that folder."""
         name, rank = f"{PREFIX_CHECKPOINT_DIR}-{state.global_step}", self.args.process_index
-        if self.args.enable_jit_checkpoint and (run_dir / name / STOCK_SENTINEL).is_file():
-            write()  # Each process answers its own SIGTERM, so none may wait for another. The sentinel guards it.
-            return None
         staging, best = run_dir / _STAGING_NAME, state.best_model_checkpoint
         self._parallel.on_each_machine(lambda: discard(staging, rank))  # What a killed run left.
         try:
@@ -77,6 +86,8 @@ class Checkpointer:
             with naming_failed_write(staging):
                 write()
                 self._name_best(run_dir, staging / name, state)
+                if self.args.should_save:
+                    add(staging / name)
             self._parallel.accelerator.wait_for_everyone()
             self._parallel.on_each_machine(lambda: publish(staging / name, run_dir / name, rank))
         except BaseException:
@@ -86,6 +97,7 @@ class Checkpointer:
             raise
         finally:
             self.staging = None
+        self.saved_step = state.global_step
         return run_dir / name
 
     def delete_older(self, run_dir: Path, state: TrainerState) -> None:
@@ -101,6 +113,20 @@ class Checkpointer:
         for name in (names.BASE_FOLDER, names.CRITIC_FOLDER):
             if (checkpoint / name).is_dir():
                 shutil.copytree(checkpoint / name, Path(self.args.output_dir, name), dirs_exist_ok=True)
+
+    def _choose(self, asked: str | bool, model: Model) -> str | None:
+        if asked is not True and asked != AUTO:
+            check_whole(asked, need_optimizer=False)
+            return asked
+        if asked == AUTO and has_optimizer(AUTO):
+            raise ValueError(
+                'resume_from_checkpoint="auto" is ambiguous here, because a checkpoint has that name. Write "./auto" '
+                "to resume from that folder, or rename it."
+            )
+        if asked == AUTO and not checkpoints_in(self.args.output_dir):
+            return None
+        needed = [files for part in self.parts for files in part.required_files(model)]
+        return last_whole_checkpoint(self.args.output_dir, needs=needed)
 
     def _name_best(self, run_dir: Path, written: Path, state: TrainerState) -> None:
         """`Trainer` looked for the best checkpoint in the staging folder."""
@@ -119,8 +145,6 @@ def stream_position(
 
     `Trainer` works those out from the step, which needs a pass's true length. The saved `epoch` says it.
     """
-    if state.global_step >= state.max_steps:
-        return epochs, 0
     position = state.epoch or 0.0
     epoch, length = int(position), batches_in_epoch
     if epochs == sys.maxsize:  # Without a length, a pass counts as long as the whole run that was saved.

@@ -211,6 +211,10 @@ class RolloutManager(CheckpointPart):
         self.metrics = state.pop("metrics", {})
         self._set_state(state)
 
+    def discard_earlier_start(self) -> None:
+        if self.args.process_index == 0:
+            drop_steps_from(0, self.report.file(self.args))
+
     def _prompts(self, dataset: Any, size: int, seed: int, epoch: int) -> Iterator[list[Prompt]]:
         if hasattr(dataset, "set_epoch"):
             dataset.set_epoch(epoch)
