@@ -14,6 +14,14 @@ from .usage import nearest, not_a_choice
 
 _LORA_DEFAULTS = {"r": 8, "lora_alpha": 16, "lora_dropout": 0.0, "target_modules": "all-linear"}
 _CONFIG_CLASSES = {kind.value: config_class for kind, config_class in PEFT_TYPE_TO_CONFIG_MAPPING.items()}
+# peft leaves a part of these methods to the training script, and most would run without it. None is for any value.
+_NEEDS_A_SCRIPT: dict[str, dict[str, tuple[str, ...] | None]] = {
+    "a pass over the data before training": {"init_lora_weights": ("eva", "corda", "astra", "lora_ga")},
+    "a call of its own at each step": {"peft_type": ("adalora",), "use_asa": None},
+    "a loss of its own": {"peft_type": ("cpt", "shadow"), "monteclora_config": None, "kasa_config": None},
+    "a task id for each row": {"peft_type": ("poly", "multitask_prompt_tuning")},
+    "trained adapters to choose between": {"peft_type": ("xlora",), "arrow_config": None},
+}
 
 
 def adapter_config(peft_config: Mapping[str, Any], shorthands: Mapping[str, object]) -> dict[str, object]:
@@ -26,6 +34,7 @@ def adapter_config(peft_config: Mapping[str, Any], shorthands: Mapping[str, obje
     if kind not in _CONFIG_CLASSES:
         raise ValueError(not_a_choice("peft_type", kind, sorted(_CONFIG_CLASSES)))
     config = _LORA_DEFAULTS | config if kind == "LORA" else {"peft_type": kind, **config}
+    _check_needs_no_script(config)
     _check(config, _CONFIG_CLASSES[kind])
     return config
 
@@ -41,6 +50,14 @@ def target_layers(given: Sequence[str] | None) -> list[str] | str | None:
         return "all-linear"
     is_pattern = given and len(given) == 1 and not re.fullmatch(r"[\w., ]+", given[0])  # As `all-linear` is to peft.
     return given[0] if given and is_pattern else layer_names(given)
+
+
+def _check_needs_no_script(config: Mapping[str, Any]) -> None:
+    for need, options in _NEEDS_A_SCRIPT.items():
+        for key, values in options.items():
+            if config.get(key) not in (None, False) and (values is None or str(config[key]).lower() in values):
+                name = key if values is None else f"{key}: {config[key]}"
+                raise ValueError(f"The command cannot train with {name} in peft_config, because that needs {need}.")
 
 
 def _check(config: Mapping[str, Any], config_class: Any) -> None:

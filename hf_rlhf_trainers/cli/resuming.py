@@ -158,5 +158,5 @@ def _check_same_run(checkpoint: Path, config: Path, command: str, adapter: dict[
         raise ValueError(f"{checkpoint} is of hf-rlhf {earlier}. To start {command} from it, pass it as --model.")
     saved = SavedFolder(checkpoint).adapter_config
     for key, flag in (("r", "--lora_rank"), ("lora_alpha", "--lora_alpha")) if adapter else ():
-        if adapter and saved.get(key) != adapter[key]:
+        if adapter and key in adapter and saved.get(key) != adapter[key]:
             raise ValueError(f"{checkpoint} was trained with {flag} {saved.get(key, 'unset')}, and resumes only so.")

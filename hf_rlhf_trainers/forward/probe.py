@@ -7,6 +7,7 @@ from functools import cached_property, partial
 from typing import Any, TypeVar
 
 import torch
+from peft import PeftConfig
 from torch import Tensor, nn
 
 from ..data.batches import TokenBatch, decoder_mask
@@ -136,9 +137,7 @@ class Probe:
 
     def _unknown_rows(self) -> str | None:
         adapter = getattr(self.call.model, "active_peft_config", None) if is_peft_model(self.call.model) else None
-        if adapter is not None and (adapter.is_prompt_learning or getattr(adapter, "alora_invocation_tokens", None)):
-            return "the adapter depends on where a row starts"
-        return None
+        return None if adapter is None else adapter_fallback_reason(adapter)
 
     def _not_a_decoder(self) -> str | None:
         if is_encoder_decoder(self.call.model):
@@ -276,6 +275,12 @@ class Probe:
             return
         with head.register_forward_pre_hook(lambda _head, inputs: states.append(inputs[0])):
             yield lambda: states[-1]
+
+
+def adapter_fallback_reason(adapter: PeftConfig) -> str | None:
+    """Why a model with this adapter needs padded batches, or None."""
+    reads_rows = adapter.is_prompt_learning or getattr(adapter, "alora_invocation_tokens", None)
+    return "the adapter depends on where a row starts" if reads_rows else None
 
 
 def foreign_code(model: nn.Module) -> str | None:

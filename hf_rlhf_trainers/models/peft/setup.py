@@ -16,7 +16,7 @@ from ...introspection import head_names, is_encoder_decoder, is_language_model, 
 from ...wrapper import InnerModel
 from ..options import AdapterConfig
 from ..precision import upcast_adapter
-from .targets import fit_new_targets
+from .targets import fit_new_targets, unmatched_names
 
 logger = logging.getLogger(__name__)
 
@@ -33,7 +33,7 @@ def language_task(model: nn.Module) -> str:
 def changes_its_base(config: PeftConfig) -> bool:
     """Whether a new adapter moves a part of the base's weights into itself, as PiSSA does."""
     start = getattr(config, "init_lora_weights", None)
-    return isinstance(start, str) and start.lower().startswith(("pissa", "olora", "corda", "loftq", "lora_ga"))
+    return str(start).lower().startswith(("pissa", "olora", "corda", "astra", "loftq", "lora_ga"))
 
 
 def add_adapter(
@@ -64,10 +64,14 @@ def add_adapter(
         pooler = ["pooler"] if getattr(model.base_model, "pooler", None) is not None else []
         config.modules_to_save = list(dict.fromkeys([*(config.modules_to_save or ()), *head_names(model), *pooler]))
     fit_new_targets(config, model, adapts_towers)
+    unmatched = unmatched_names(config, model)
     if new_token_ids:
         _train_tokens(config, model, new_token_ids)
     _check_lineage(model, config)
-    return wrap_in_adapter(model, config)
+    adapted = wrap_in_adapter(model, config)  # It raises if nothing at all matches.
+    for option, names in unmatched.items():
+        logger.warning(f"{option} has names that match nothing in the model, and so train nothing: {names}.")
+    return adapted
 
 
 def wrap_in_adapter(model: PreTrainedModel, config: PeftConfig) -> PeftModel:

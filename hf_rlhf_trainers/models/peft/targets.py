@@ -49,6 +49,21 @@ def fit_saved_targets(config: Any, model: PreTrainedModel, tensor_names: Collect
     _leave_out_towers(config, model, bare)
 
 
+def unmatched_names(config: Any, model: PreTrainedModel) -> dict[str, list[str]]:
+    """For each option of `config`, its names that match nothing in `model`. peft passes over those in silence."""
+    modules = dict(model.named_modules(remove_duplicate=False))
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    # Configs often name a head that is added later. And peft translates the old names of fused experts' layers.
+    known = {"modules_to_save": [*modules, "score", "classifier"], "target_parameters": [*parameters]}
+    known |= {} if any(map(_fused_weights, modules.values())) else {"target_modules": [*modules]}
+    unmatched = {
+        option: sorted(name for name in asked if not any(each.endswith(name) for each in names))
+        for option, names in known.items()
+        if isinstance(asked := getattr(config, option, None), list | set)
+    }
+    return {option: names for option, names in unmatched.items() if names}
+
+
 def adapted_modules(model: nn.Module, tensor_names: Iterable[str]) -> set[str]:
     """The modules of `model` to which an adapter with these tensors adds layers. Fused experts are none."""
     modules, paths = dict(model.named_modules()), (name.split(".") for name in tensor_names)

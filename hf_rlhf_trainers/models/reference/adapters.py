@@ -138,6 +138,8 @@ class AdapterCopy(Reference):
 def under_new_adapter(policy: PeftModel) -> Reference:
     """The reference of a policy whose adapter has just been added."""
     config = policy.active_peft_config
+    if config.is_adaption_prompt:
+        return Reference("peft holds one adaption prompt at a time.")
     return copy_of_adapter(policy) if changes_its_base(config) or _trains_biases(config) else AdapterOff()
 
 
