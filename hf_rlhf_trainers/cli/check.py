@@ -48,9 +48,8 @@ def run(command: str, description: str, flags: Sequence[str]) -> int:
 
     with setting_up():
         check_model(SavedFolder(options["model"]))
-        report = check_data(
-            **options | {name: read_sources(options[name]) for name in options if name.endswith("data")}
-        )
+        options |= {name: read_sources(values) for name, values in options.items() if name.endswith("data")}
+        report = check_data(**options)
     print(report, flush=True)
     if tests_model:
         print(f"\n{strategy_report(options['task'], options['model'])}", flush=True)

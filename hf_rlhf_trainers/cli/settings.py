@@ -1,7 +1,5 @@
 """A command's settings: its dataclasses' defaults, then a YAML file, then flags."""
 
-import argparse
-import textwrap
 from collections.abc import Mapping, Sequence
 from dataclasses import MISSING, dataclass, fields
 from functools import partial
@@ -9,15 +7,15 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import yaml
-from transformers import Seq2SeqTrainingArguments
 
 from .. import __version__
 from ..errors import naming_failed_write, require
 from ..trainers.arguments import BaseArguments
 from .config_file import read_config
+from .flags import flags_parser
 from .inputs import ModelInputs
 from .options import Option, options_of
-from .usage import Parser, UsageError
+from .usage import UsageError
 
 _SHOWN_FIRST = ("data", "reward_funcs", "teacher_model")
 _Built = TypeVar("_Built", bound=ModelInputs | BaseArguments)
@@ -27,12 +25,12 @@ _NOT_WRITTEN = ("hub_token", "local_rank", "resume_from_checkpoint", "overwrite_
 
 @dataclass(frozen=True)
 class Settings:
-    """What was asked of a command.
+    """The options with which a command was called.
 
     Attributes:
-        command: Its name.
-        options: All that it takes.
-        given: The plain values from the file and the flags.
+        command: The command's name.
+        options: Every option that the command has.
+        given: The values that the file and the flags set, as plain data.
     """
 
     command: str
@@ -48,7 +46,7 @@ class Settings:
         own += [name for name in inputs_options if name not in own]
         own = [name for name in own if name in options]  # `chat` has no output_dir.
         options = {name: options[name] for name in (*own, *options)}
-        parsed = vars(_parser(command, description, options, own).parse_args(flags))
+        parsed = vars(flags_parser(command, description, options, own).parse_args(flags))
         files = [parsed.pop(name) for name in ("file", "config") if name in parsed]
         for values in (parsed[name] for name in parsed if name.endswith("data")):
             files += [values.pop()] if values[1:] and values[-1].endswith((".yaml", ".yml")) else []
@@ -63,7 +61,7 @@ class Settings:
             given[name] = options[name].read(value[0] if is_one_text else value, f"--{name}")
         if missing := [f"--{name}" for name, each in options.items() if each.default is MISSING and name not in given]:
             if not files and any(flag.endswith((".yaml", ".yml")) for flag in flags):
-                raise UsageError("A flag took the config file for one of its values. Put the file first.")
+                raise UsageError("The config file was read as the value of the flag before it. Put the file first.")
             raise UsageError(f"Pass {' and '.join(missing)}. See hf-rlhf {command} --help.")
         if given.get("deepspeed"):  # transformers would speak of missing metadata.
             require("deepspeed", "--deepspeed")
@@ -92,52 +90,3 @@ class Settings:
         with naming_failed_write(path):
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_text(text, encoding="utf-8")
-
-
-def _parser(command: str, description: str, options: Mapping[str, Option], own: Sequence[str]) -> Parser:
-    required = " ".join(f"--{name} {name.upper()}" for name in own if options[name].default is MISSING)
-    parser = Parser(
-        f"hf-rlhf {command}",
-        usage=f"%(prog)s [CONFIG.yaml] {required} [options]",
-        description=f"{description} The YAML file takes the same options as the flags, which override it.",
-        argument_default=argparse.SUPPRESS,
-        formatter_class=_Formatter,
-    )
-    parser.add_argument("file", nargs="?", help=argparse.SUPPRESS)
-    parser.add_argument("--config", help="The YAML file, if it is not the first argument.")
-    stock, shared = ({each.name for each in fields(owner)} for owner in (Seq2SeqTrainingArguments, BaseArguments))
-    groups = {
-        "model, data and output": own,
-        f"options of {command}": [name for name in options if name not in {*own, *stock, *shared}],
-        "options of every trainer": [name for name in options if name in shared and name not in {*own, *stock}],
-        "options of transformers": [name for name in options if name in stock and name not in own],
-    }
-    for title, names in groups.items():
-        group = parser.add_argument_group(title)
-        for name in names:
-            _add_flags(group, options[name])
-    return parser
-
-
-def _add_flags(group: argparse._ArgumentGroup, option: Option) -> None:
-    text = option.field.metadata.get("help", "").replace("%%", "%")
-    text += f" One of {', '.join(option.choices)}." if option.choices else ""
-    if option.default is not False and option.default not in (MISSING, None, "", []):
-        text += f" (default: {option.default})"
-    nargs, const = ("?", "true") if option.is_switch else ("+" if option.takes(list) else None, None)
-    action = "extend" if nargs == "+" and option.field.name.endswith(("data", "reward_funcs")) else "store"
-    flags = (f"--{name}" for name in option.names)
-    group.add_argument(*flags, action=action, help=text.replace("%", "%%"), nargs=nargs, const=const)
-    if option.default is True:
-        name = option.field.name
-        group.add_argument(f"--no_{name}", dest=name, action="store_const", const="false", help=argparse.SUPPRESS)
-
-
-class _Formatter(argparse.HelpFormatter):
-    """Shows a flag without repeating its name for its value."""
-
-    def _format_action_invocation(self, action: argparse.Action) -> str:
-        return action.option_strings[-1 if action.dest == "help" else 0] if action.option_strings else action.dest
-
-    def _split_lines(self, text: str, width: int) -> list[str]:
-        return textwrap.wrap(" ".join(text.split()), width, break_on_hyphens=False)

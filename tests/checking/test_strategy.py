@@ -14,11 +14,13 @@ from .. import commands, tiny
 TRAINERS = {"sft": SFTTrainer, "reward": RewardTrainer, "dpo": DPOTrainer}
 QUICK = [("sft", "llama"), ("dpo", "bloom"), ("reward", "lfm2"), ("reward", "big_bird")]
 ENCODERS = ("bert", "roberta", "fnet", "big_bird")
-CASES = [(task, kind) for task in TRAINERS for kind in tiny.CONFIGS if task == "reward" or kind not in ENCODERS]
+CASES = [(task, kind) for task in ("sft", "reward") for kind in tiny.CONFIGS if task != "sft" or kind not in ENCODERS]
+CASES += [("dpo", kind) for kind in tiny.STRATEGIES]
 
 
 def check(task, model, capsys, *flags):
-    assert main(["check", "--task", task, "--model", model, "--data", commands.jsonl(tiny.pairs(2)), *flags]) == 0
+    data = commands.jsonl(commands.ROWS[task][:2])
+    assert main(["check", "--task", task, "--model", model, "--data", data, *flags]) == 0
     return {line[:26].strip(): line[26:] for line in capsys.readouterr().out.splitlines()}
 
 
@@ -39,6 +41,7 @@ def test_a_kind_of_layer_that_comes_late_is_tested_too():
     assert strategy.expected_path("sft", model).strategy == "shared_states"
 
 
+@pytest.mark.exhaustive
 def test_a_model_far_larger_than_memory_is_tested_in_little(monkeypatch):
     sizes = {"num_hidden_layers": 40, "num_local_experts": 4096, "hidden_size": 512, "intermediate_size": 1024}
     tiny.config("mixtral", **sizes).save_pretrained("huge")  # 1 TB in float32.

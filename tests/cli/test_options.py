@@ -248,7 +248,7 @@ def test_every_command_names_a_mistake_in_one_line(flags, message, capsys):
 @pytest.mark.parametrize("command", COMMANDS)
 def test_help_shows_a_commands_own_options_first(command, capsys):
     with pytest.raises(SystemExit, match="0"):
-        main([command, "--help"])
+        main([command, "--help" if command in ("score", "check", "export") else "--help_all"])
     flags = [line.split()[0] for line in capsys.readouterr().out.splitlines() if line.startswith("  --")]
     assert "--model" in flags[:3]
     if command not in ("score", "check", "export"):
@@ -257,6 +257,17 @@ def test_help_shows_a_commands_own_options_first(command, capsys):
         assert flags.index("--max_length") < flags.index("--learning_rate")
     if command == "ppo":
         assert flags.index("--reward_funcs") < flags.index("--kl_coef") < flags.index("--max_length")
+
+
+def test_the_short_help_describes_our_options_and_names_the_rare_ones_of_transformers(capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["grpo", "--help"])
+    described, _, named = capsys.readouterr().out.partition("other options of transformers")
+    flags = {line.split()[0][2:] for line in described.splitlines() if line.startswith("  --")}
+    rest = {each.name for each in (*fields(GRPOArguments), *fields(TrainingInputs)) if each.init} - flags
+    assert "learning_rate" in flags
+    assert "adam_beta2" in rest <= {each.name for each in fields(transformers.Seq2SeqTrainingArguments)}
+    assert rest == set(named.partition(":")[2].partition("--help_all")[0].replace(",", " ").split())
 
 
 @pytest.mark.launch
