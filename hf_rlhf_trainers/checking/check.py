@@ -62,21 +62,23 @@ def check_data(
     attributes: Sequence[str] | str | None = None,
     weight_column: str | None = None,
 ) -> DataReport:
-    """Report what a trainer would make of `data`. No weights are loaded, and a bad row is reported, not raised.
+    """Read and tokenise `data` as a trainer would, and return a `DataReport` with its figures, warnings and errors.
 
-    The options from `columns` to `data_encoding` are the training arguments of those names.
+    No weights are loaded, and a bad row is listed in the report instead of raising an error. The options from
+    `columns` to `data_encoding` mean the same as the training arguments with those names.
 
     Args:
-        task: The command that will get the data: any that trains, `predict` or `score`.
-        model: A model's name or folder, for its tokenizer and config.
+        task: The command that will get the data: a training command such as `sft`, or `predict` or `score`.
+        model: The model's name or folder. Only its tokenizer and config are read.
         data: Anything that a trainer takes as one dataset, such as a list of sources. A stream is read to its end.
         eval_data: Evaluation data, which is checked too and searched for the prompts of `data`.
-        batch_size: The batch size for which to estimate what computing each token once saves.
+        batch_size: The batch size for the estimate of how many tokens the fast path saves.
         show: How many rows to show with their trained tokens marked.
-        max_completion_length: For a task that samples, the room that a prompt must leave. By default the trainers'.
-        eval_split: In place of `eval_data`, the share or number of rows to hold out.
-        seed: The trainer's `data_seed`, or else its `seed`.
-        lmbda: For `distill`, the share of rows that are sampled for. By default those that are bare prompts.
+        max_completion_length: For `grpo`, `ppo` and `distill`, the tokens of `max_length` that are kept for the
+            answer. The default is that of the trainers.
+        eval_split: The share or number of rows to hold out and check as evaluation data, instead of `eval_data`.
+        seed: The seed that picks held-out and sampled rows. Pass the trainer's `data_seed`, or else its `seed`.
+        lmbda: For `distill`, the share of rows whose answer the student samples. By default, those without an answer.
         attributes: For `reward`, the ratings to learn. By default the model's, or else the data's.
         weight_column: For `reward`, the column with each row's weight.
 
@@ -90,10 +92,10 @@ def check_data(
     if lmbda is not None and (task != "distill" or not 0 <= lmbda <= 1):
         raise ValueError("lmbda is for distill, and must be between 0 and 1.")
     if (attributes or weight_column) and task != "reward":
-        raise ValueError(f"attributes and weight_column are for reward, and not for {task}.")
+        raise ValueError(f"attributes and weight_column apply only to the task reward, not to {task}.")
     reads_text = task == "distill" and lmbda != 1
     if train_on != "answers" and task not in _FINE_TUNING and not reads_text:
-        raise ValueError(f"train_on is for fine-tuning, and not for {task}.")
+        raise ValueError(f"train_on applies only to fine-tuning on given answers, not to {task}.")
     if max_completion_length is not None and (task not in _SAMPLING or max_completion_length < 1):
         raise ValueError("max_completion_length is for grpo, ppo and distill, and must be 1 or more.")
     options = DataOptions(

@@ -46,29 +46,29 @@ class RatingCount(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class DataReport:
-    """What a trainer would make of a dataset. `print` it for the text that `hf-rlhf check` gives.
+    """The result of `check_data`. Print it to get the report that `hf-rlhf check` shows.
 
     Attributes:
         name: The dataset's path or name.
         sources: The sources of a mix. The other figures count each of their rows once, whatever its weight.
         layouts: How many rows have each dataset format.
         unread_columns: The columns that are not read.
-        rows: All rows, which are `usable_rows`, `dropped_rows` or `bad_rows`.
-        lengths: Percentiles (0, 50, 90, 99, 100) of a row's longest sequence in tokens, before any cut.
-        max_length: The limit that applies, or None.
-        overlong_rows: The rows that are longer than it.
-        cut_tokens: The tokens that cutting takes from them.
-        identical_pairs: Rows in which a better and a worse response are the same.
-        empty_answers: Rows with a response that is empty or only white space.
-        duplicates: Rows that repeat an earlier row.
-        prompts_in_eval: Rows whose prompt the evaluation data has too. None without evaluation data.
+        rows: The number of rows, which is the sum of `usable_rows`, `dropped_rows` and `bad_rows`.
+        lengths: Percentiles (0, 50, 90, 99, 100) of a row's longest sequence in tokens, before truncation.
+        max_length: The maximum number of tokens in a row, or None if there is no limit.
+        overlong_rows: The number of rows that are longer than `max_length`.
+        cut_tokens: The number of tokens that truncation removes from those rows.
+        identical_pairs: The number of rows in which a better and a worse response are the same.
+        empty_answers: The number of rows with a response that is empty or only white space.
+        duplicates: The number of rows that repeat an earlier row.
+        prompts_in_eval: The number of rows whose prompt is also in the evaluation data, or None if there is none.
         longer_is_chosen: The share of comparisons whose better response has more tokens. None without comparisons.
-        saved_share: The share of the padded batches' tokens that computing each token once leaves out, estimated on
+        saved_share: The share of the padded batches' tokens that the fast path skips, estimated on
             a sample of the rows. None for an encoder-decoder, or without a usable row.
         batch_size: The batch size of that estimate.
-        warnings: What may be a mistake, but stops no run.
-        errors: What stops a run: the first few bad rows, each with its place and cause.
-        examples: A few rows as text, by their place, with the trained tokens marked.
+        warnings: Findings that may be mistakes, but that do not stop training.
+        errors: Findings that stop training, such as the first few bad rows with their row numbers and causes.
+        examples: A few rows as text, by their row numbers, with the trained tokens marked.
         evaluation: The same report on the evaluation data, or None.
         ratings: For a reward model, the attributes that it learns.
     """

@@ -15,6 +15,7 @@ from ..introspection import is_encoder_decoder
 from ..models.export import trained_task
 from ..models.towers import tower_names
 from ..trainers.base import BaseTrainer
+from .drafts import replacing
 from .settings import Settings
 
 _GENERATED = (b"generated_from_trainer", b"Model Card for Model ID")  # Our tag, and the title of peft's blank card.
@@ -47,7 +48,7 @@ def card_path(folder: Path) -> Path:
 def write_card(
     path: Path, settings: Settings, trainer: BaseTrainer, metrics: Mapping[str, float], pictures: Sequence[Path]
 ) -> None:
-    """Say what was trained on what, how to load it, and what came out."""
+    """Write the card: the base model and the data, code that loads the result, its metrics and its settings."""
     saved, given = SavedFolder(path.parent), settings.shareable
     name = trainer.hub_model_id or trainer.args.output_dir
     header = {
@@ -71,9 +72,10 @@ def write_card(
         *(f"![{picture.stem.replace('_', ' ')}]({picture.name})" for picture in pictures),
         "## Settings",
         _block("yaml", yaml.safe_dump(given, sort_keys=False, allow_unicode=True)),
-        f"`run_config.yaml` also has the defaults. The versions were hf-rlhf-trainers {__version__}, {libraries}.",
+        f"`run_config.yaml` also lists the defaults. Trained with hf-rlhf-trainers {__version__}, {libraries}.",
     ]
-    path.write_text("\n\n".join(parts) + "\n", encoding="utf-8")
+    with replacing(path) as draft:
+        draft.write_text("\n\n".join(parts) + "\n", encoding="utf-8")
 
 
 def _snippet(name: str, saved: SavedFolder, trainer: BaseTrainer, trusts_code: bool) -> str:

@@ -3,7 +3,7 @@
 import logging
 import re
 from dataclasses import replace
-from typing import Any, cast
+from typing import Any
 
 import transformers
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
@@ -37,42 +37,31 @@ def early_stopping(inputs: TrainingInputs) -> list[TrainerCallback]:
 
 
 class EarlyStoppingCallback(transformers.EarlyStoppingCallback):
-    """transformers' callback, made to stop a resumed run where an uninterrupted one stops, and to say why."""
+    """transformers' callback, which here counts each step at most once and says why the run stops."""
 
     _counted_step: int | None = None
 
     def on_train_begin(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any) -> None:
-        """Take the count from the checkpoint, but keep this run's patience and threshold."""
+        """With `eval_on_start`, every resume would otherwise use up some patience."""
         super().on_train_begin(args, state, control)
-        saved = cast(dict[str, Any], state.stateful_callbacks).setdefault(type(self).__name__, self.state())
-        self.early_stopping_patience_counter = saved["attributes"]["early_stopping_patience_counter"]
-        self._counted_step = state.global_step  # Or `eval_on_start` would use up some patience at every resume.
-        self._stop_if_due(args, state, control)
+        self._counted_step = state.global_step
 
     def on_evaluate(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, metrics: Any, **_: Any
     ) -> None:
         """Count an evaluation that follows training steps. Of several evaluation sets, only one has the metric."""
-        if _metric_name(args) not in metrics or self._counted_step in (None, state.global_step):
+        name = "eval_" + str(args.metric_for_best_model).removeprefix("eval_")
+        if name not in metrics or self._counted_step in (None, state.global_step):
             return
         self._counted_step = state.global_step
         super().on_evaluate(args, state, control, metrics)
-        if self._stop_if_due(args, state, control) and args.save_strategy in ("steps", "epoch"):
-            control.should_save = True  # As at any other last step.
-
-    def _stop_if_due(self, args: TrainingArguments, state: TrainerState, control: TrainerControl) -> bool:
         count = self.early_stopping_patience_counter
         if count < self.early_stopping_patience or state.global_step >= state.max_steps:
-            return False
-        control.should_training_stop = True
+            return
+        control.should_save |= args.save_strategy in ("steps", "epoch")  # As at any other last step.
         if state.is_world_process_zero:
-            reason = f"{_metric_name(args)} has not improved for {count} evaluation{'s' * (count > 1)}"
+            reason = f"{name} has not improved for {count} evaluation{'s' * (count > 1)}"
             logger.warning(printable(f"Stopping early at step {state.global_step}: {reason}."))
-        return True
-
-
-def _metric_name(args: TrainingArguments) -> str:
-    return "eval_" + str(args.metric_for_best_model).removeprefix("eval_")
 
 
 def _defaults(given: dict[str, Any], is_rewarded: bool) -> dict[str, object]:

@@ -44,10 +44,10 @@ class ModelInputs:
         None, "The attention implementation that transformers loads the model with, such as sdpa or flash_attention_2."
     )
     revision: str | None = option(
-        None, "The branch, tag or commit of model on the Hub. It does not apply to the run's other models."
+        None, "The model's branch, tag or commit on the Hub. It does not apply to the run's other models."
     )
     trust_remote_code: bool = option(
-        False, "Allow the code in the repository of model to run. It does not apply to the run's other models."
+        False, "Allow the code in the model's repository to run. It does not apply to the run's other models."
     )
 
     def loading_options(self, model_init_kwargs: dict[str, object] | None) -> dict[str, object]:
@@ -156,7 +156,7 @@ class PredictInputs(GenerationInputs, EngineInputs):
 
 @dataclass(kw_only=True)
 class TrainingInputs(ModelInputs):
-    """What every command that trains takes."""
+    """The options of every training command."""
 
     train_data: str | dict | list[str | dict] = option(MISSING, f"The training data. {_DATA}")
     eval_data: str | dict | list[str | dict] | None = option(
@@ -235,7 +235,7 @@ class TrainingInputs(ModelInputs):
 
 @dataclass(kw_only=True)
 class PolicyInputs(TrainingInputs):
-    """For a method with a reference."""
+    """The options of a method that has a reference model."""
 
     ref_model: str | None = option(
         None, "The reference model's name or folder. The default is the model as it is before training."
@@ -244,7 +244,7 @@ class PolicyInputs(TrainingInputs):
 
 @dataclass(kw_only=True)
 class SamplingInputs(TrainingInputs):
-    """For a method that samples."""
+    """The options of a method that samples answers during training."""
 
     tools: list[str] | None = option(None, f"The functions that the model may call, each named as {_FUNCTION}.")
     environment_factory: str | None = option(
@@ -254,7 +254,7 @@ class SamplingInputs(TrainingInputs):
 
 @dataclass(kw_only=True)
 class OnlineInputs(SamplingInputs, PolicyInputs):
-    """For a method whose samples are rewarded."""
+    """The options of a method that learns from rewards for its samples."""
 
     reward_funcs: list[str] | None = option(
         None, f"One or more rewards. Each is a reward model's name or folder, or a function named as {_FUNCTION}."
@@ -263,7 +263,7 @@ class OnlineInputs(SamplingInputs, PolicyInputs):
 
 @dataclass(kw_only=True)
 class TeacherInputs(SamplingInputs):
-    """For distillation."""
+    """The options of distillation."""
 
     teacher_model: str | dict = option(
         MISSING, "The teacher's name or folder. For several teachers, give a mapping from each row's teacher_id to one."
@@ -272,7 +272,7 @@ class TeacherInputs(SamplingInputs):
 
 @dataclass(kw_only=True)
 class CriticInputs(OnlineInputs):
-    """For a method with values."""
+    """The options of a method that has a critic."""
 
     value_model: str | None = option(
         None, "The name or folder of a separate critic. By default a value head on the model estimates the values."

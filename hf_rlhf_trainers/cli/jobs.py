@@ -1,8 +1,8 @@
-"""Long jobs over rows, which write as they go and go on after a kill.
+"""Long jobs over rows, which write their output as they go and can be resumed after a kill.
 
-Beside the output lies a hidden journal. Its first line has the job's settings, and each later one a chunk of rows, with
-a checksum for each line of its output. A chunk is recorded before it is written, so the output never holds a line that
-the journal does not know, unless someone else put it there. A chunk that is not all there is written again.
+A hidden journal beside the output records the progress. Its first line holds the job's settings. Each later line
+describes a chunk of rows, with a checksum for each line of the chunk's output. A chunk is recorded before it is
+written, so an output line that is missing from the journal was added by someone else. An incomplete chunk is redone.
 """
 
 import hashlib
@@ -35,9 +35,9 @@ class Result(NamedTuple):
 
 
 class Job:
-    """Writes JSON Lines for some rows, in their order. Every process makes one, once the process group is there.
+    """Writes JSON Lines for some rows, in their order. Every process creates one, after the process group is set up.
 
-    Making it writes nothing, and is a `UsageError` if the file holds anything but the work of an equal job.
+    Creating it writes nothing. It raises a `UsageError` if the file exists and was not written by the same job.
 
     Args:
         output: A file, or a stream, which cannot be resumed.
@@ -103,12 +103,12 @@ class Job:
         path = self.output
         if not isinstance(path, Path) or not path.exists() or (path.is_file() and not path.stat().st_size):
             return []
-        remedy = "Delete it to start again, or write elsewhere."
+        remedy = "Delete it to start again, or choose another output."
         if not (entries := _journal(path)):
-            raise UsageError(f"{path} exists, and is no job that can be resumed. Write elsewhere.")
+            raise UsageError(f"{path} exists, and is not the output of a job that can be resumed. Choose another.")
         settings, *chunks = entries
         if names := [name for name in settings | self._settings if settings.get(name) != self._settings.get(name)]:
-            raise UsageError(f"{path} holds the work of a job that differs in: {', '.join(names)}. {remedy}")
+            raise UsageError(f"{path} was written by a job that differs in: {', '.join(names)}. {remedy}")
         if (complete := _complete_chunks(path, chunks)) is None:
             raise UsageError(f"{path} has been changed since the job wrote it. {remedy}")
         return complete
@@ -143,7 +143,7 @@ class Job:
 
     @contextmanager
     def _locked(self) -> Iterator[None]:
-        """The workers of a killed launcher live on, and must not write beside those of the next."""
+        """Lock the output. The workers of a killed launcher may still be writing when the job is started again."""
         if not isinstance(path := self.output, Path):
             yield
             return
@@ -191,7 +191,7 @@ def check_finished(name: str) -> None:
 
 
 def model_stamp(name: str) -> object:
-    """A model as a job's setting. A folder that has been trained into again is another model."""
+    """A model as a job's setting. A folder counts as another model once its weights have been rewritten."""
     if not (folder := Path(name)).is_dir():
         return name
     weights = sorted(file for file in folder.iterdir() if file.suffix in (".safetensors", ".bin"))

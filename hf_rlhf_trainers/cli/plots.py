@@ -3,7 +3,6 @@
 import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -19,6 +18,7 @@ from ..random_state import keeping_random_state
 from ..trainers.base import BaseTrainer
 from ..trainers.components.episode_report import is_reward
 from ..trainers.reward import RewardTrainer, scored_responses
+from .drafts import replacing
 
 logger = logging.getLogger(__name__)
 
@@ -122,16 +122,13 @@ def score_by_length(title: str, scores: Tensor, ranks: Tensor, lengths: Tensor) 
 
 
 def _draw(figure: Callable[[], Figure], file: Path, quiet: bool = False) -> bool:
-    """Replace `file` in one step, so that nobody sees half a picture, and return whether that worked."""
-    draft = file.with_name(f".{file.name}")
+    """Draw the figure into `file`, and return whether that worked."""
     try:
-        figure().savefig(draft, dpi=120)
-        draft.replace(file)
+        with replacing(file) as draft:
+            figure().savefig(draft, dpi=120)
     except Exception as error:  # No picture is worth a run.
         if not quiet:
             logger.warning(printable(f"{file} could not be drawn, and the run goes on without it: {error}"))
-        with suppress(OSError):
-            draft.unlink()
         return False
     return True
 

@@ -1,4 +1,4 @@
-"""Mistakes that would otherwise show only after a model has loaded."""
+"""Checks for mistakes that would otherwise appear only after the model has loaded."""
 
 import os
 from contextlib import nullcontext, suppress
@@ -26,7 +26,8 @@ def check_model(saved: SavedFolder) -> SavedFolder:
         hint = f" Its latest checkpoint is {inside[-1]}." if inside else ""
         raise ValueError(f"{saved} holds no model: it has no {CONFIG_NAME} or {ADAPTER_CONFIG_NAME}.{hint}")
     raise ValueError(
-        f"There is no model {saved}: it is no folder, and the Hub has none by that name that you can reach."
+        f"There is no model {saved}: no folder has that name, and it was not found on the Hub. For a private or gated "
+        "model, log in with hf auth login."
     )
 
 

@@ -12,6 +12,7 @@ from .. import __version__
 from ..errors import naming_failed_write, require
 from ..trainers.arguments import BaseArguments
 from .config_file import read_config
+from .drafts import replacing
 from .flags import flags_parser
 from .inputs import ModelInputs
 from .options import Option, options_of
@@ -19,7 +20,7 @@ from .usage import UsageError
 
 _SHOWN_FIRST = ("data", "reward_funcs", "teacher_model")
 _Built = TypeVar("_Built", bound=ModelInputs | BaseArguments)
-# A secret, and what holds for one start only.
+# A secret, and the options that apply to a single launch.
 _NOT_WRITTEN = ("hub_token", "local_rank", "resume_from_checkpoint", "overwrite_output_dir")
 
 
@@ -68,7 +69,7 @@ class Settings:
         return cls(command, options, given)
 
     def build(self, dataclass_type: type[_Built]) -> _Built:
-        """An instance of one of the two dataclasses."""
+        """Build the inputs or the arguments from the values that were given."""
         names = {each.name for each in fields(dataclass_type)} & self.given.keys()
         try:
             return dataclass_type(**{name: self.options[name].built(self.given[name]) for name in names})
@@ -89,4 +90,5 @@ class Settings:
         text = "\n".join(f"# {title}\n{dump(values)}" for title, values in sections.items() if values)
         with naming_failed_write(path):
             path.parent.mkdir(parents=True, exist_ok=True)
-            path.write_text(text, encoding="utf-8")
+            with replacing(path) as draft:  # A restart may read its options from this very file.
+                draft.write_text(text, encoding="utf-8")

@@ -119,7 +119,7 @@ def can_plot(quiet: bool) -> bool:
 
 
 def _logging_often(settings: Settings) -> Settings:
-    """The stock 500 steps would leave most runs without a curve. But evaluation may take its interval from there."""
+    """Log every 10 steps, because 500 would leave most runs without a curve, unless evaluation uses that interval."""
     is_shared = settings.given.get("eval_strategy") == "steps" and not settings.given.get("eval_steps")
     if is_shared or "logging_steps" in settings.given:
         return settings

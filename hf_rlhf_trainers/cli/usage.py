@@ -1,4 +1,4 @@
-"""Telling a user's mistake, which gets one line, from a bug of ours, which keeps its traceback."""
+"""Errors in how a command was called. They are printed as one line, while a bug of ours keeps its traceback."""
 
 import argparse
 import difflib
@@ -39,10 +39,10 @@ _OUR_NAMES = {
     "chat_template_path": ("template",),
 }
 _NOT_NEEDED = {
-    "packing": "Padding is skipped without it.",
-    "padding_free": "Padding is skipped without it.",
+    "packing": "You do not need it, because padding is skipped by default.",
+    "padding_free": "You do not need it, because padding is skipped by default.",
     "plot_loss": "Curves are drawn whenever matplotlib is installed.",
-    "stage": "The command names the method.",
+    "stage": "The command's name chooses the method, as in hf-rlhf sft.",
 }
 SOURCES: dict[str, Any] = {"nargs": "+", "action": "extend"}
 """How a flag that takes several sources of data is added to a parser."""
@@ -53,7 +53,7 @@ class UsageError(Exception):
 
 
 def read_sources(values: list[str]) -> object:
-    """What such a flag was given: one source or a list, in which a JSON object is a source with its options."""
+    """The source, or the list of sources, in a flag's values. A JSON object is a source with its options."""
     try:
         sources = [json.loads(value) if value.startswith("{") else value for value in values]
     except ValueError as error:
@@ -63,7 +63,7 @@ def read_sources(values: list[str]) -> object:
 
 @contextmanager
 def setting_up() -> Iterator[None]:
-    """While options are read and models opened, a bad value or an unreadable file is the user's to mend."""
+    """Turn a bad value or an unreadable file into a `UsageError`, while options are read and models are opened."""
     try:
         yield
     except DataError:

@@ -41,7 +41,7 @@ def test_a_run_stops_when_its_patience_is_used_up_and_keeps_the_best_model(notic
     assert json.loads(Path("out/eval_results.json").read_text())["eval_loss"] == pytest.approx(losses[best])
 
 
-@pytest.mark.parametrize("steps_left", [1])
+@pytest.mark.parametrize("steps_left", [1, pytest.param(0, marks=pytest.mark.exhaustive)])
 def test_a_resumed_run_stops_where_an_uninterrupted_one_does(steps_left):
     last = overfit("--eval_on_start", output_dir="whole")["global_step"]
     for step in range(1, last - steps_left + 1):
@@ -50,6 +50,17 @@ def test_a_resumed_run_stops_where_an_uninterrupted_one_does(steps_left):
     torch.testing.assert_close(saved_weights("out"), saved_weights("whole"), rtol=0, atol=0)
 
 
+@pytest.mark.exhaustive
+def test_a_run_that_stopped_early_has_finished_unless_it_gets_more_patience(capsys):
+    last = overfit("--resume_from_checkpoint", "auto")["global_step"]
+    written = {file: file.stat().st_mtime_ns for file in Path("out").rglob("*")}
+    overfit("--resume_from_checkpoint", "auto")
+    assert "has already finished" in capsys.readouterr().out
+    assert {file: file.stat().st_mtime_ns for file in Path("out").rglob("*")} == written
+    assert overfit("--resume_from_checkpoint", "auto", "--early_stopping_patience", 4)["global_step"] > last
+
+
+@pytest.mark.exhaustive
 def test_early_stopping_can_be_added_to_a_resumed_run():
     flags = ["--eval_data", "sft.jsonl", *EACH_STEP, "--max_steps", 5, "--save_steps", 1]
     assert train("sft", *flags, output_dir="first") == 0
@@ -58,6 +69,7 @@ def test_early_stopping_can_be_added_to_a_resumed_run():
     assert state_of("out")["global_step"] == 3
 
 
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     ("command", "flags", "metric", "best_of"),
     [

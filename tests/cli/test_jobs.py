@@ -70,7 +70,7 @@ def test_a_job_leaves_other_work_alone():
     OUTPUT.write_bytes(OUTPUT.read_bytes().replace(b"5", b"4"))
     refused("has been changed")
     JOURNAL.unlink()
-    refused("is no job that can be resumed")
+    refused("is not the output of a job that can be resumed")
     OUTPUT.unlink()
     run(seed=2, before=lambda _: refused("Another job is writing", seed=2))
     assert lines(OUTPUT.read_text()) == EXPECTED

@@ -50,7 +50,7 @@ def test_a_picture_that_fails_half_way_spoils_neither_the_earlier_one_nor_the_ru
 @pytest.mark.usefixtures("_no_plots")
 @pytest.mark.parametrize(
     "command",
-    ["sft", "grpo", *(pytest.param(name, marks=pytest.mark.exhaustive) for name in ("dpo", "kto", "ppo", "ilql"))],
+    ["sft", *(pytest.param(name, marks=pytest.mark.exhaustive) for name in ("dpo", "kto", "grpo", "ppo", "ilql"))],
 )
 def test_tensorboard_has_every_logged_value_at_its_step(command):
     assert train(command, "--report_to", "tensorboard", "--logging_steps", 1, "--eval_data", f"{command}.jsonl") == 0
