@@ -61,8 +61,8 @@ def _prompt(row: object, columns: ColumnMapping) -> list[object]:
     with suppress(DataError):
         if not isinstance(renamed := columns(row), Mapping):
             return []
-        if is_tokenized(renamed):
-            return [_tokenized_prompt(renamed)]
+        if is_tokenized(renamed) or renamed.get("completion_ids") is not None:
+            return [prompt_ids(renamed) or _tokenized_prompt(renamed)]
         has_prompt = renamed.get("prompt") is not None  # Beside one, `text` may be meant for a reward function.
         record = read_record({name: value for name, value in renamed.items() if name != "text" or not has_prompt})
         prompt, _ = record.split()
@@ -76,7 +76,7 @@ def _prompt(row: object, columns: ColumnMapping) -> list[object]:
 def _tokenized_prompt(row: Row) -> list[int]:
     first, *others = Ranking.from_row(row).sequences
     if others:
-        return prompt_ids(row) or first[: common_start(first, *others)]
+        return first[: common_start(first, *others)]
     for column, ignored in (("labels", IGNORE_INDEX), ("completion_mask", 0), ("assistant_masks", 0)):
         if row.get(column) is not None:
             marks, ids = read_token_ids(row[column], column), read_token_ids(row["input_ids"], "input_ids")

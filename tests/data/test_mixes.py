@@ -10,7 +10,7 @@ import datasets
 import pytest
 import torch
 
-from hf_rlhf_trainers import DataError, check_data
+from hf_rlhf_trainers import DataError, KTOArguments, KTOTrainer, check_data
 from hf_rlhf_trainers.cli import main
 
 from .. import tiny
@@ -173,6 +173,18 @@ class TestEvalSplit:
         tokens = [{"input_ids": [5 + n // 2, 30 + n], "labels": [-100, 30 + n]} for n in range(12)]
         first, second = trainer_for("sft", tokens, eval_split=2, seed=seed).eval_dataset
         assert first["input_ids"][0] == second["input_ids"][0]
+
+    @pytest.mark.parametrize("column", ["completion_ids", "input_ids"])
+    def test_single_tokenised_responses_are_grouped_by_their_prompt_ids(self, column):
+        def row(prompt, token):
+            return {"prompt_ids": prompt, column: [*prompt, token] if column == "input_ids" else [token], "label": True}
+
+        feedback = [row([5, 10 + n // 4], 30 + n) for n in range(40)]
+        trainer = KTOTrainer(tiny.language_model(), tiny.arguments(KTOArguments, eval_split=8), None, feedback)
+        train, held = (
+            {each["input_ids"][1] for each in side} for side in (trainer.train_dataset, trainer.eval_dataset)
+        )
+        assert (len(held), train & held) == (2, set())
 
     @pytest.mark.parametrize("opening", ["{}", "hello"])
     def test_a_conversation_is_on_one_side_in_any_layout(self, opening):
