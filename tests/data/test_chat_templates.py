@@ -9,6 +9,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from hf_rlhf_trainers import DataError, RewardArguments, RewardScorer, RewardTrainer, SFTArguments, SFTTrainer
+from hf_rlhf_trainers.data.chat.replies import ReplyReader
 from hf_rlhf_trainers.data.processors.base import Limits
 from hf_rlhf_trainers.data.processors.reward import RewardProcessor
 from hf_rlhf_trainers.data.processors.sft import SOURCE_COLUMN, SFTProcessor
@@ -75,6 +76,12 @@ def test_unwritten_tools_and_a_missing_terminator_give_a_warning():
     assert warning(tiny.CHATML) == ""
     assert "`tools`" in warning(tiny.CHATML, tools=[{"name": "f"}])
     assert "cannot teach the model to stop" in warning(tiny.CHATML.replace("<|end|>", "").replace("<|start|>", ""))
+
+
+def test_a_reply_is_read_under_a_template_without_a_terminator():
+    tokenizer = tiny.tokenizer(chat_template="{% for m in messages %}{{ m.role }}: {{ m.content }}{% endfor %}")
+    reader = ReplyReader(tokenizer)
+    assert reader.reply(reader.text([*tokenizer.encode("the cat"), tiny.EOS]), []).answer == "the cat"
 
 
 def test_the_trained_tokens_can_be_the_last_answer_or_all():

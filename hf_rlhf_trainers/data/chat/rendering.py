@@ -142,7 +142,8 @@ class ChatRenderer:
             self._probe([_QUESTION, _ANSWER]).partition(MARKER),
         )
         opening = before.removeprefix(prompt) if before.startswith(prompt) else ""
-        return opening.strip(), after.partition(self.terminator)[0].strip()
+        closing = after.partition(self.terminator)[0] if self.terminator else ""
+        return opening.strip(), closing.strip()
 
     def _probe(self, messages: list[Message], options: Row | None = None, prompt: bool = False) -> str:
         with suppress(DataError):
