@@ -242,6 +242,18 @@ def test_the_table_of_completions_is_trls_without_secrets(monkeypatch):
     assert tables[1]["note"][0] == "this is <REDACTED>"
 
 
+def test_the_printed_table_shows_messages_as_the_dataset_has_them(capsys):
+    call = {"type": "function", "function": {"name": "add", "arguments": {"a": 1}}}
+    prompt = [  # Arrow gives each the keys of the others, as None.
+        {"role": "user", "content": [{"type": "text", "text": "the hill"}]},
+        {"role": "assistant", "tool_calls": [call]},
+    ]
+    options = {"rewards": is_short, "log_completions": True, "max_steps": 1}
+    trainer(door, "GRPO", [{"prompt": prompt}] * 2, **options).train()
+    output = capsys.readouterr().out
+    assert "user: the hill" in output and "assistant: add({'a': 1})" in output
+
+
 def test_an_environment_may_give_the_prompts_and_the_rewards():
     numbers = itertools.count()
 

@@ -140,12 +140,11 @@ def _as_text(content: str | Sequence[Row]) -> str:
         return content
     lines = []
     for entry in content:
-        calls = (call.get("function", call) for call in entry.get("tool_calls", ()))
-        parts = [
-            entry.get("reasoning_content"),
-            entry["content"],
-            *(f"{each['name']}({each.get('arguments')})" for each in calls),
-        ]
+        said = entry.get("content")  # TRL's trainers leave messages as the dataset has them.
+        parts = [entry.get("reasoning_content")]
+        parts += [block.get("text") for block in said] if isinstance(said, list) else [said]
+        calls = (call.get("function", call) for call in entry.get("tool_calls") or ())
+        parts += [f"{each['name']}({each.get('arguments')})" for each in calls]
         lines.append(f"{entry['role']}: {' '.join(filter(None, parts))}")
     return "\n".join(lines)
 
