@@ -1,8 +1,8 @@
 """Scores under a head that can only be called, such as a quantised one or one with an adapter."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from functools import partial
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -11,6 +11,8 @@ from torch.utils.checkpoint import checkpoint
 
 from .devices import backend_for, sizes_for
 from .softmax import Scores, Softmax, checked_targets, initial_statistics
+
+Result = TypeVar("Result")
 
 
 def chunked_scores(
@@ -21,33 +23,32 @@ def chunked_scores(
     softmax: Softmax,
     sized_for: int,
 ) -> Scores:
-    """The scores of `targets` [n] under `head(hidden)`. Given `counts` [n], the likelihood is summed.
-
-    A sharded head communicates in every call, so the number of calls depends only on the larger of n and `sized_for`.
-    """
+    """The scores of `targets` [n] under `head(hidden)`. Given `counts` [n], the likelihood is summed."""
 
     def score(hidden: Tensor, targets: Tensor) -> tuple[Tensor, ...]:
         logits = head(hidden).contiguous()
         return _LogitScores.apply(logits, checked_targets(targets, logits.shape[1], logits.device), softmax)
 
-    calls = -(-max(len(targets), sized_for, 1) // sizes_for(hidden).chunk_tokens)
-    # Backward forms each chunk's logits again, unless that would save no memory.
-    run = partial(checkpoint, score, use_reentrant=False) if calls > 1 and torch.is_grad_enabled() else score
-    with without_autocast_cache():
-        chunks = [run(*chunk) for chunk in zip(hidden.tensor_split(calls), targets.tensor_split(calls), strict=True)]
+    chunks = in_chunks(score, (hidden, targets), sizes_for(hidden).chunk_tokens, sized_for)
     likelihood, *rest = (torch.cat(parts) for parts in zip(*chunks, strict=True))
     if counts is not None:
         likelihood = (likelihood * counts.to(likelihood.device, non_blocking=counts.is_cpu)).sum()
     return Scores(likelihood, *rest)
 
 
-@contextmanager
-def without_autocast_cache() -> Iterator[None]:
-    """If chunks shared one half-precision copy of an fp32 weight, their gradients would add up in half precision."""
+def in_chunks(score: Callable[..., Result], tensors: Sequence[Tensor], size: int, sized_for: int) -> list[Result]:
+    """Call `score` on chunks of at most `size` tokens of the `tensors`, which are [n, ...] each.
+
+    A sharded head communicates in every call, so the number of calls depends only on the larger of n and `sized_for`.
+    """
+    calls = -(-max(len(tensors[0]), sized_for, 1) // size)
+    # Backward forms each chunk's logits again, unless that would save no memory.
+    run = partial(checkpoint, score, use_reentrant=False) if calls > 1 and torch.is_grad_enabled() else score
+    # If chunks shared one half-precision copy of an fp32 weight, their gradients would add up in half precision.
     was_enabled = torch.is_autocast_cache_enabled()
     torch.set_autocast_cache_enabled(False)
     try:
-        yield
+        return [run(*chunk) for chunk in zip(*(each.tensor_split(calls) for each in tensors), strict=True)]
     finally:
         torch.set_autocast_cache_enabled(was_enabled)
 

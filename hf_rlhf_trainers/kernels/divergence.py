@@ -5,14 +5,12 @@ a chunk has all of a token's logits.
 """
 
 from collections.abc import Callable
-from functools import partial
 
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
 from ..losses.divergence import entropy, generalized_jsd
-from .any_head import without_autocast_cache
+from .any_head import in_chunks
 from .softmax import row_blocks
 from .vocabulary import Head, LogitRule
 
@@ -69,9 +67,4 @@ def token_divergences(
         return torch.cat([compare(*block) for block in blocks], 1)
 
     size = CPU_CHUNK_TOKENS if hidden.is_cpu else ACCELERATOR_CHUNK_TOKENS
-    calls = -(-max(len(targets), sized_for, 1) // size)
-    chunks = zip(*(each.tensor_split(calls) for each in (hidden, targets, torch.arange(len(targets)))), strict=True)
-    # Backward forms each chunk's logits again, unless that would save no memory.
-    run = partial(checkpoint, score, use_reentrant=False) if calls > 1 and torch.is_grad_enabled() else score
-    with without_autocast_cache():
-        return torch.cat([run(*chunk) for chunk in chunks], 1)
+    return torch.cat(in_chunks(score, (hidden, targets, torch.arange(len(targets))), size, sized_for), 1)
