@@ -69,6 +69,13 @@ class Backend(NamedTuple):
     add_product_: Callable[[Tensor, Tensor, Tensor, int], None] = add_product_
 
 
+def computing_dtype(tensor: Tensor) -> torch.dtype:
+    """What autocast would make of `tensor`, for the kernels that it does not know."""
+    device = tensor.device.type
+    is_cast = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
+    return torch.get_autocast_dtype(device) if is_cast else tensor.dtype
+
+
 def sizes_for(tensor: Tensor) -> Sizes:
     """The sizes that suit the device of `tensor`."""
     return CPU_SIZES if tensor.is_cpu else ACCELERATOR_SIZES

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import FunctionCtx, once_differentiable
 
-from .devices import backend_for
+from .devices import backend_for, computing_dtype
 from .softmax import Scores, Softmax, checked_targets, exponentials_to_gradient_, initial_statistics, update_statistics_
 
 _LEAST_KEPT = 0.6  # The share of a sum's logits that must be kept for the deferred schedule to be worth its time.
@@ -26,9 +26,7 @@ def linear_scores(
     hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, counts: Tensor | None, softmax: Softmax
 ) -> Scores:
     """The scores of `targets` [n] under `hidden @ weight.T + bias`. Given `counts` [n], the likelihood is summed."""
-    device = weight.device.type
-    is_cast = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
-    hidden = hidden.to(torch.get_autocast_dtype(device) if is_cast else weight.dtype)
+    hidden = hidden.to(computing_dtype(weight))
     targets = checked_targets(targets, len(weight), weight.device)
     counts = None if counts is None else counts.to(weight.device, non_blocking=counts.is_cpu)
     return Scores(*_LinearScores.apply(hidden, weight, bias, targets, counts, softmax, torch.is_grad_enabled()))

@@ -14,9 +14,9 @@ from torch.autograd.function import once_differentiable
 from torch.nn.functional import pad
 
 from ...packing.ring_slice import RingSlice
+from ..devices import computing_dtype
 from .fused import fused_backward, fused_forward
 from .sdpa import AttentionSettings
-from .varlen import computing_dtype
 
 
 def ring_attention(query: Tensor, key: Tensor, value: Tensor, packed: RingSlice, settings: AttentionSettings) -> Tensor:

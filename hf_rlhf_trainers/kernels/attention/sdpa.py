@@ -13,7 +13,8 @@ from torch.nn.functional import dropout, pad, scaled_dot_product_attention
 from torch.utils.checkpoint import checkpoint
 
 from ...packing.packed_batch import PackedBatch
-from .varlen import computing_dtype, flash_attention, flash_takes
+from ..devices import computing_dtype
+from .varlen import flash_attention, flash_takes
 
 BACKEND_VARIABLE = "HF_RLHF_ATTENTION"
 _CAPPED_TILE = 1024

@@ -15,6 +15,7 @@ from torch.nn.attention import current_flash_attention_impl, varlen
 from transformers.modeling_flash_attention_utils import lazy_import_flash_attention
 
 from ...packing.packed_batch import PackedBatch
+from ..devices import computing_dtype
 
 logger = logging.getLogger(__name__)
 
@@ -23,10 +24,10 @@ _TOLERANCE = 0.05  # Half precision rounds to about a tenth of this, and a wrong
 
 
 class _Bounds(NamedTuple):
-    queries: Tensor
-    keys: Tensor
-    most_queries: int
-    most_keys: int
+    cu_seqlens_q: Tensor
+    cu_seqlens_k: Tensor
+    max_seqlen_q: int
+    max_seqlen_k: int
 
 
 def flash_takes(query: Tensor, key: Tensor, value: Tensor, dropout: float, implementation: str | None = None) -> bool:
@@ -58,20 +59,13 @@ def flash_attention(
     return kernel(query, key, value, bounds, window, scale)
 
 
-def computing_dtype(query: Tensor) -> torch.dtype:
-    """What autocast would make of `query`, for the kernels that it does not know."""
-    device = query.device.type
-    is_cast = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
-    return torch.get_autocast_dtype(device) if is_cast else query.dtype
-
-
 def _torch_kernel(
     query: Tensor, key: Tensor, value: Tensor, bounds: _Bounds, window: int | None, scale: float | None
 ) -> Tensor:
     options: dict[str, Any] = {"enable_gqa": True} if _NAMES_GROUPED_HEADS else {}
     if not options and (groups := query.shape[1] // key.shape[1]) > 1:
         key, value = key.repeat_interleave(groups, dim=1), value.repeat_interleave(groups, dim=1)
-    window_size = (-1 if window is None or window >= bounds.most_keys else window - 1, 0)
+    window_size = (-1 if window is None or window >= bounds.max_seqlen_k else window - 1, 0)
     output = varlen.varlen_attn(query, key, value, *bounds, scale=scale, window_size=window_size, **options)
     assert isinstance(output, Tensor)
     return output
@@ -87,9 +81,9 @@ def _transformers_kernel(
     scale: float | None,
 ) -> Tensor:
     kernel, keywords_for = _load(implementation)
-    sizes = {"max_seqlen_q": bounds.most_queries, "max_seqlen_k": bounds.most_keys}
+    sizes = {"max_seqlen_q": bounds.max_seqlen_q, "max_seqlen_k": bounds.max_seqlen_k}
     keywords = keywords_for(*sizes.values(), is_causal=True, softmax_scale=scale, sliding_window=window, **sizes)
-    output = kernel(query, key, value, cu_seqlens_q=bounds.queries, cu_seqlens_k=bounds.keys, **keywords)
+    output = kernel(query, key, value, cu_seqlens_q=bounds.cu_seqlens_q, cu_seqlens_k=bounds.cu_seqlens_k, **keywords)
     return output[0] if isinstance(output, tuple) else output
 
 
