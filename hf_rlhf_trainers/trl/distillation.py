@@ -78,7 +78,7 @@ class DistillationTrainer(TrlOnlineTrainer, distillation.DistillationTrainer):
             model,
             args,
             quantization_config,
-            teacher_model=getattr(args, "teacher_model_name_or_path", None) if teacher_model is None else teacher_model,
+            teacher_model=teacher_model,
             train_dataset=train_dataset,
             eval_dataset=eval_dataset,
             processing_class=processing_class,

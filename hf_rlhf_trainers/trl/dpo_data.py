@@ -73,10 +73,14 @@ class PairPipeline(TrlPipeline, RewardPipeline):
             dataset = mapped(dataset, partial(_tokenized, tokenizer=self.row_tokenizer), args)
         elif not {*_IDS} <= columns:
             raise DataError(f"A row needs `chosen` and `rejected`, or {', '.join(_IDS)}; it has {sorted(columns)}.")
-        if args.max_length is None or args.truncation_mode == "keep_end" or split == "test":
+        return dataset if args.truncation_mode == "keep_end" else self.with_room(dataset, split)
+
+    def with_room(self, dataset: Dataset, split: Split) -> Dataset:
+        """Without the rows in which no token of a response fits after the prompt."""
+        if (limit := self.args.max_length) is None or split == "test":
             return dataset
-        reason = f"the prompt alone fills max_length={args.max_length}"
-        return kept(dataset, partial(leaves_room, limit=args.max_length), args, reason)
+        reason = f"the prompt alone fills max_length={limit}"
+        return kept(dataset, partial(_leaves_room, limit=limit), self.args, reason)
 
     def collated_columns(self) -> Mapping[str, str]:
         return {name: name for name in _IDS}
@@ -92,13 +96,18 @@ class PairPipeline(TrlPipeline, RewardPipeline):
 
 def _tokenized(row: Row, tokenizer: RowTokenizer) -> Row:
     parts = {} if "prompt" in row else with_prompt(row["chosen"], row["rejected"])
-    if (row := {**row, **parts})["prompt"] in (None, []):
+    return {**parts, **divided_ids({**row, **parts}, tokenizer, _SIDES, warns=not parts)}
+
+
+def divided_ids(row: Row, tokenizer: RowTokenizer, columns: Sequence[str], warns: bool = True) -> Row:
+    """`prompt_ids`, and `<column>_ids` for each of the responses in these `columns`."""
+    if row["prompt"] in (None, []):
         raise DataError("A row has no `prompt`, or its two conversations differ from their first message on.")
-    chosen, rejected = (tokenizer.whole(row, side)["input_ids"] for side in _SIDES)
-    start = common_start(prompt := tokenizer.prompt_ids(row), chosen, rejected)
-    if start < len(prompt) and not parts:
+    wholes = {column: tokenizer.whole(row, column)["input_ids"] for column in columns}
+    start = common_start(prompt := tokenizer.prompt_ids(row), *wholes.values())
+    if start < len(prompt) and warns:
         warn_of_boundary()
-    return {**parts, "prompt_ids": prompt[:start], "chosen_ids": chosen[start:], "rejected_ids": rejected[start:]}
+    return {"prompt_ids": prompt[:start]} | {f"{column}_ids": ids[start:] for column, ids in wholes.items()}
 
 
 def with_prompt(chosen: Sequence[object], rejected: Sequence[object]) -> Row:
@@ -111,8 +120,7 @@ def with_prompt(chosen: Sequence[object], rejected: Sequence[object]) -> Row:
     return {"prompt": chosen[:start], "chosen": chosen[start:], "rejected": rejected[start:]}
 
 
-def leaves_room(row: Row, limit: int) -> bool:
-    """Whether a token of the response fits after the prompt."""
+def _leaves_room(row: Row, limit: int) -> bool:
     return len(row["prompt_ids"]) < limit
 
 

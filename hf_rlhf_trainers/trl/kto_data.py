@@ -12,12 +12,11 @@ from ..data.batches import TOKEN_INPUTS
 from ..data.errors import DataError
 from ..data.fields import Row
 from ..data.processors.feedback import LABEL_COLUMN, read_label
-from ..data.ranking import common_start
 from ..host import on_host, to_device
 from ..kernels.cross_entropy import IGNORE_INDEX
 from ..trainers.components.pipeline import Split
-from .dpo_data import PairCollator, PairPipeline, leaves_room, warn_of_boundary, with_prompt
-from .rows import Dataset, as_lists, first_row, kept, mapped
+from .dpo_data import PairCollator, PairPipeline, divided_ids, with_prompt
+from .rows import Dataset, as_lists, first_row, mapped
 from .tokenizing import RowTokenizer
 
 _SIDES = ("chosen", "rejected")
@@ -64,10 +63,7 @@ class UnpairedPipeline(PairPipeline):
     collator_class = UnpairedCollator
 
     def prepare(self, dataset: Dataset, split: Split) -> Dataset:
-        args, dataset = self.args, self._tokenized(as_lists(dataset))
-        if args.max_length is not None and split != "test":
-            reason = f"the prompt alone fills max_length={args.max_length}"
-            dataset = kept(dataset, partial(leaves_room, limit=args.max_length), args, reason)
+        args, dataset = self.args, self.with_room(self._tokenized(as_lists(dataset)), split)
         if split == "train" and isinstance(dataset, datasets.Dataset):
             dataset = dataset.shuffle(seed=args.seed)  # Once, since batches are then taken in order.
             self._advise_on_weights([read_label({LABEL_COLUMN: each}) for each in dataset[LABEL_COLUMN]])
@@ -117,13 +113,8 @@ def _unpaired(pairs: Mapping[str, list[object]]) -> Row:
 
 
 def _with_ids(row: Row, tokenizer: RowTokenizer) -> Row:
-    if row["prompt"] in (None, []):
-        raise DataError("A row has no `prompt`, or its two conversations differ from their first message on.")
-    read_label(row)
-    prompt, whole = tokenizer.prompt_ids(row), tokenizer.whole(row, "completion")["input_ids"]
-    if (start := common_start(prompt, whole)) < len(prompt):
-        warn_of_boundary()
-    return {"prompt_ids": prompt[:start], "completion_ids": whole[start:]}
+    read_label(row)  # A bad one raises now, and not in some later batch.
+    return divided_ids(row, tokenizer, ["completion"])
 
 
 def _rotated(batch: Mapping[str, list[object]]) -> Row:
