@@ -17,6 +17,7 @@ from ..data.batches import TokenBatch
 from ..host import on_host
 from ..introspection import Model, forward_parameters, unwrap_peft
 from ..packing.packed_batch import PackedBatch
+from ..packing.padding import left_padded
 from .hooks import overriding
 from .paths import ComputePath, Strategy
 from .probe import Findings
@@ -75,14 +76,10 @@ class PromptCache:
 
     def _compute(self, prompts: Sequence[list[int]], device: torch.device) -> Tensor:
         self._passes.clear()
-        width = max(map(len, prompts))
-        input_ids = torch.tensor([[0] * (width - len(prompt)) + prompt for prompt in prompts], device=device)
-        lengths = torch.tensor([[len(prompt)] for prompt in prompts], device=device)
-        mask = torch.arange(width, device=device) >= width - lengths
         runner = ModelRunner(self._model, _Prefill())  # The very module that `generate` calls.
         runner.findings = Findings(ComputePath(Strategy.PACKED))
         with torch.no_grad(), self.filling(runner):
-            return runner.forward(TokenBatch({"input_ids": input_ids, "attention_mask": mask}), _Prefill())
+            return runner.forward(TokenBatch(left_padded(prompts, device)), _Prefill())
 
 
 class _Prefill(Readout[Tensor]):

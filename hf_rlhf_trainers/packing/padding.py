@@ -9,6 +9,15 @@ from torch import Tensor
 from ..host import on_host, to_device
 
 
+def left_padded(prompts: Sequence[list[int]], device: torch.device) -> dict[str, Tensor]:
+    """`input_ids` and `attention_mask` [prompts, the longest one's length]."""
+    width = max(map(len, prompts))
+    # A row is padded with a token of its own, because a repetition penalty reads padding too.
+    input_ids = torch.tensor([prompt[:1] * (width - len(prompt)) + prompt for prompt in prompts], device=device)
+    mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts], device=device)
+    return {"input_ids": input_ids, "attention_mask": mask}
+
+
 def at_last_token(values: Tensor, mask: Tensor) -> Tensor:
     """Pick from `values` [rows, width] at the last position where `mask` [rows, width] is true."""
     last = (mask * torch.arange(mask.shape[1], device=mask.device)).argmax(1, keepdim=True)

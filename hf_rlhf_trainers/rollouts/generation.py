@@ -26,6 +26,7 @@ from ..introspection import (
     unwrap_peft,
     virtual_tokens,
 )
+from ..packing.padding import left_padded
 
 Options = dict[str, Any]
 """Keywords for `generate`."""
@@ -192,16 +193,8 @@ def _generate(model: Any, prompts: Sequence[list[int]], device: torch.device, op
         batch = SFTDataCollator(label_inputs=False)([{"input_ids": prompt} for prompt in prompts])
         output = model.generate(**{name: tensor.to(device) for name, tensor in batch.items()}, **options)
         return getattr(output, "sequences", output)[:, 1:].tolist()
-    output = model.generate(**_left_padded(prompts, device), **options)
+    output = model.generate(**left_padded(prompts, device), **options)
     return getattr(output, "sequences", output)[:, max(map(len, prompts)) :].tolist()
-
-
-def _left_padded(prompts: Sequence[list[int]], device: torch.device) -> dict[str, torch.Tensor]:
-    width = max(map(len, prompts))
-    # A row is padded with a token of its own, because a repetition penalty reads padding too.
-    input_ids = torch.tensor([prompt[:1] * (width - len(prompt)) + prompt for prompt in prompts], device=device)
-    mask = torch.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts], device=device)
-    return {"input_ids": input_ids, "attention_mask": mask}
 
 
 def _up_to_stop(tokens: list[int], stops: Sequence[int]) -> list[int]:
