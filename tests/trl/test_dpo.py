@@ -155,7 +155,8 @@ def test_an_adapter_that_goes_on_training_is_its_own_reference():
     def model():
         return get_peft_model(tiny.language_model(), tiny.lora())
 
-    same_run(PAIRS, model, unlike=["rewards/accuracies"])
+    # At the usual rate the second step amplifies rounding so much that TRL differs from itself by the tolerance.
+    same_run(PAIRS, model, unlike=["rewards/accuracies"], learning_rate=0.01)
 
 
 def test_a_resumed_run_with_a_synced_reference_equals_an_uninterrupted_one():
