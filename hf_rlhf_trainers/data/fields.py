@@ -4,7 +4,7 @@ import ast
 import json
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from decimal import Decimal
 from numbers import Real
@@ -28,6 +28,11 @@ _MAYBE_THOUSANDS = re.compile(r"[+-]?[1-9]\d{0,2},\d{3}")
 _MEDIA_COLUMNS = frozenset({"image", "images", "video", "videos", "audio", "audios"})
 # A quoted text, the two ends of NumPy's array(...), a number or a name, and any other character.
 _LITERAL_TOKEN = re.compile(r"""'(?:[^'\\]++|\\.)*+'|"(?:[^"\\]++|\\.)*+"|,\s*dtype=[^)]*\)|array\(|[\w.+-]+|\S""")
+
+
+def by_row(columns: Mapping[str, Sequence[object]]) -> Iterator[dict[str, Any]]:
+    """The rows of a batch that `datasets` gives by column."""
+    return (dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True))
 
 
 def plain_name(column: object) -> str:

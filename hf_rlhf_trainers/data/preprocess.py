@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import chain, islice, pairwise
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import datasets
 import numpy as np
@@ -17,7 +17,7 @@ import torch
 from .caching import cache_folder, fingerprint
 from .chat.rendering import ensure_template
 from .errors import DataError, printable
-from .fields import Row, is_blank, read_fp32
+from .fields import Row, by_row, is_blank, read_fp32
 from .groups import GROUP_COLUMN, group_of
 from .io.reading import FileData, FileRows
 from .options import DataOptions
@@ -251,7 +251,7 @@ class Preprocessor:
 
         stats, kept, has_chat = PreprocessStats(), np.empty(len(encoded), dtype=bool), False
         batches = encoded.select_columns(list(_STATS_COLUMNS)).iter(_ROWS_AT_A_TIME)
-        for index, stored in enumerate(row for batch in batches for row in _by_row(batch)):
+        for index, stored in enumerate(row for batch in batches for row in by_row(batch)):
             outcome = Encoded({}, **{column[1:]: value for column, value in stored.items()})
             stats.add(outcome)
             kept[index], has_chat = self._keeps(outcome), has_chat or outcome.is_chat
@@ -273,7 +273,7 @@ class Preprocessor:
         restore: Callable[[Row], object],
         columns: list[str],
     ) -> dict[str, list[object]]:
-        outcomes = zip(self._encode_many(map(restore, _by_row(stored))), indices, strict=True)
+        outcomes = zip(self._encode_many(map(restore, by_row(stored))), indices, strict=True)
         rows = [self._accepted(encoded, index) for (_, encoded), index in outcomes]
         stats = {column: [getattr(encoded, column[1:]) for encoded in rows] for column in _STATS_COLUMNS}
         return {column: [encoded.row.get(column) for encoded in rows] for column in columns} | stats
@@ -352,10 +352,6 @@ def _as_table(rows: FileData | Sequence[object]) -> tuple[datasets.Dataset, Call
     if isinstance(rows, datasets.Dataset):
         return rows, partial(without_filler, features=rows.features)
     return datasets.Dataset.from_dict({"index": np.arange(len(rows))}), partial(_row_at, rows=rows)
-
-
-def _by_row(columns: dict[str, list[object]]) -> Iterator[dict[str, Any]]:
-    return (dict(zip(columns, values, strict=True)) for values in zip(*columns.values(), strict=True))
 
 
 def _row_at(stored: Row, rows: Sequence[object]) -> object:

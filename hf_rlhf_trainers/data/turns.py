@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import datasets
 
-from .fields import Row
+from .fields import Row, by_row
 from .preprocess import EncodedRows
 from .processors.sft import EARLIER_TURNS
 from .rows import Rows, RowSource
@@ -36,6 +36,5 @@ def _turns(row: Row) -> Iterator[Row]:
 
 
 def _split_table(table: dict[str, list[object]]) -> dict[str, list[object]]:
-    rows = (dict(zip(table, values, strict=True)) for values in zip(*table.values(), strict=True))
-    turns = [turn for row in rows for turn in _turns(row)]
+    turns = [turn for row in by_row(table) for turn in _turns(row)]
     return {name: [turn[name] for turn in turns] for name in turns[0]}

@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable, Iterator
 
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
-from ..introspection import Model, embedding_rows
+from ..introspection import Model, embedding_rows, id_list
 
 logger = logging.getLogger(__name__)
 
@@ -33,7 +33,7 @@ def separate_pad_token(model: Model, tokenizer: PreTrainedTokenizerBase | None, 
     """Give the model's config and the tokenizer one pad token that is neither EOS nor in `final_ids`."""
     config, rows = model.config.get_text_config(), embedding_rows(model) or 0
     eos = config.eos_token_id if tokenizer is None and hasattr(config, "eos_token_id") else None
-    taken = {*final_ids, getattr(tokenizer, "eos_token_id", None), *(eos if isinstance(eos, list) else [eos])}
+    taken = {*final_ids, getattr(tokenizer, "eos_token_id", None), *id_list(eos)}
     candidates = _candidates(config, tokenizer, rows)
     pad_id = next((id_ for id_ in candidates if id_ is not None and 0 <= id_ < rows and id_ not in taken), None)
     if pad_id is None:

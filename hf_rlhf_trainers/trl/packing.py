@@ -13,7 +13,7 @@ import numpy as np
 from torch.utils.data import Subset
 
 from ..data.branches import BRANCH_LENGTHS, cut
-from ..data.fields import Row
+from ..data.fields import Row, by_row
 from ..data.options import check_choice
 from ..data.rows import Rows, RowSource
 from ..kernels.cross_entropy import IGNORE_INDEX
@@ -104,8 +104,7 @@ def _has_label(row: Row) -> bool:
 
 
 def _pack(table: dict[str, list[list[int]]], size: int, strategy: str) -> dict[str, list[list[int]]]:
-    rows = (dict(zip(table, values, strict=True)) for values in zip(*table.values(), strict=True))
-    sequences = [each for row in rows for each in _sequences(row) if each[0]]
+    sequences = [each for row in by_row(table) for each in _sequences(row) if each[0]]
     if strategy == "wrapped":
         whole = _joined(sequences)
         return {name: _pieces(whole[name], size) for name in _COLUMNS}
