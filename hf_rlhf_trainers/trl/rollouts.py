@@ -22,10 +22,10 @@ from ..trainers.arguments import OnlineArguments
 from ..trainers.components.episode_report import EpisodeReport
 from ..trainers.components.episodes import EpisodeSampler
 from ..trainers.components.rollout_manager import RolloutManager
-from .completions import write_table
 from .prompts import PromptCollator, batches_per_rollout, prompts_per_rollout, training_rows
 from .reward_funcs import TrlRewards
 from .rows import Dataset
+from .table import write_table
 
 _SUMMARIES: dict[str, Callable[[list[int]], float]] = {"mean": fmean, "min": min, "max": max}
 
