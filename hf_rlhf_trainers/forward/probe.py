@@ -239,7 +239,7 @@ class Probe:
         mask = decoder_mask(batch.inputs) if batch.encoder_decoder else batch.attention_mask
         mask = mask.to(self._expected.device)
 
-        def real(states: Tensor) -> Tensor:
+        def unpadded(states: Tensor) -> Tensor:
             if len(states) == 1:
                 tokens = PackedBatch(batch.input_ids, batch.attention_mask).token_index
                 states = states[0, tokens.to(states.device)]
@@ -248,9 +248,9 @@ class Probe:
         def states_of(run: Callable[[], object]) -> Tensor:
             with self._final_states() as states:
                 run()
-                return real(states())
+                return unpadded(states())
 
-        run, expected = partial(strategy, self.call, batch, self._readout), real(self._expected)
+        run, expected = partial(strategy, self.call, batch, self._readout), unpadded(self._expected)
         found = states_of(lambda: self._readout.check_result(self, run))
         spread, tolerance = (expected - expected.mean(0)).norm(), self.tolerance
         error = (found - expected).norm() / spread

@@ -27,7 +27,7 @@ def token_rows(inputs: Mapping[str, Tensor], encoder_decoder: bool) -> list[np.n
     ids, mask = on_host(inputs["input_ids"]).long(), on_host(token_mask(inputs))
     if encoder_decoder and (labels := inputs.get("labels")) is not None:
         ids, mask = torch.cat([ids, on_host(labels)], 1), torch.cat([mask, on_host(decoder_mask(inputs))], 1)
-    return [row[real] for row, real in zip(ids.numpy(), mask.numpy(), strict=True)]
+    return [row[attended] for row, attended in zip(ids.numpy(), mask.numpy(), strict=True)]
 
 
 def pass_planner(units: Sequence[Unit], is_packed: bool, share_prefixes: bool) -> PassPlanner:

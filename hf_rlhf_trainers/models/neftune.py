@@ -49,13 +49,13 @@ def neftune(model: Model, alpha: float) -> Iterator[None]:
 
 def _row_lengths(input_ids: Tensor, attention_mask: Tensor | None, position_ids: Tensor | None) -> Tensor:
     """[rows, width]: the length of the example that each token belongs to, and 0 at padding."""
-    real = torch.ones_like(input_ids)
+    mask = torch.ones_like(input_ids)
     if attention_mask is not None and attention_mask.shape == input_ids.shape:
-        real = (attention_mask != 0).long()
+        mask = (attention_mask != 0).long()
     # Where several examples lie in one row, each starts at position 0.
-    examples = torch.zeros_like(real) if position_ids is None else ((position_ids == 0) * real).cumsum(1)
-    sizes = real.new_zeros(len(real), real.shape[1] + 1).scatter_add_(1, examples, real)
-    return sizes.gather(1, examples) * real
+    examples = torch.zeros_like(mask) if position_ids is None else ((position_ids == 0) * mask).cumsum(1)
+    sizes = mask.new_zeros(len(mask), mask.shape[1] + 1).scatter_add_(1, examples, mask)
+    return sizes.gather(1, examples) * mask
 
 
 def _input_embeddings(model: PreTrainedModel) -> set[nn.Module]:

@@ -50,7 +50,7 @@ class PackedBatch:
         ids, mask = on_host(input_ids).long().numpy(), on_host(attention_mask).bool().numpy()
         if not mask.any():
             raise ValueError("The batch has no tokens: its attention_mask is zero everywhere.")
-        rows = [row[real] for row, real in zip(ids, mask, strict=True)]
+        rows = [row[attended] for row, attended in zip(ids, mask, strict=True)]
         order = sorted(range(len(rows)), key=lambda row: rows[row].tobytes()) if share_prefixes else range(len(rows))
 
         self.segments: list[Segment] = []

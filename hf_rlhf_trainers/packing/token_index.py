@@ -26,8 +26,8 @@ class TokenIndex:
     def of(cls, tokens: Tensor, attention_mask: Tensor, count: int) -> "TokenIndex":
         """From which of `count` tokens each true place of `attention_mask` [rows, width] holds, row after row."""
         device, tokens, mask = attention_mask.device, on_host(tokens), on_host(attention_mask)
-        real = mask.flatten().nonzero()[:, 0]
-        places = tokens.new_zeros(count).scatter_reduce(0, tokens, real, "amin", include_self=False)
+        attended = mask.flatten().nonzero()[:, 0]
+        places = tokens.new_zeros(count).scatter_reduce(0, tokens, attended, "amin", include_self=False)
         return cls(
             to_device(tokens.new_zeros(mask.shape).masked_scatter(mask, tokens), device), to_device(places, device)
         )

@@ -81,11 +81,11 @@ class Streams(NamedTuple):
 def unpadded_streams(model: nn.Module, inputs: Mapping[str, Any], shares_rows: bool) -> Streams:
     """A model's real tokens. An encoder-decoder has its encoder's distinct rows, all its rows, and its decoder's."""
     mask = token_mask(inputs)
-    ids, real = on_host(inputs["input_ids"]), on_host(mask)
-    rows = ids.masked_fill(~real, -1).tolist() if shares_rows else [[row] for row in range(len(mask))]
+    ids, attended = on_host(inputs["input_ids"]), on_host(mask)
+    rows = ids.masked_fill(~attended, -1).tolist() if shares_rows else [[row] for row in range(len(mask))]
     firsts, copies = distinct_rows(rows)
-    distinct = _unpadded(to_device(real[firsts], mask.device))
-    every_row = TokenIndex.of(on_host(distinct.tokens)[copies][real], mask, len(distinct.places))
+    distinct = _unpadded(to_device(attended[firsts], mask.device))
+    every_row = TokenIndex.of(on_host(distinct.tokens)[copies][attended], mask, len(distinct.places))
     if not is_encoder_decoder(model):
         return Streams([every_row], {})
     indexes, encoder = [distinct, every_row, _unpadded(decoder_mask(inputs))], unwrap_peft(model).get_encoder()

@@ -85,7 +85,7 @@ class ContinuousEngine(LocalEngine):
         if not (is_plain and self.runner.tested_path.strategy == Strategy.PACKED and PromptCache.suits(model)):
             return "the model needs more than a cache of keys and values"
         ids, mask = sample_batch(model, self.accelerator.device)
-        prompts = [replace(like.prompt, ids=row[real.bool()].tolist()) for row, real in zip(ids, mask, strict=True)]
+        prompts = [replace(like.prompt, ids=row[kept.bool()].tolist()) for row, kept in zip(ids, mask, strict=True)]
         requests = [RolloutRequest(prompt, [0], 3, 1.0, top_k=1) for prompt in prompts]
         try:
             with _quietly():
