@@ -1,7 +1,8 @@
-"""Tiny models in the classes that they are published in: a text model and a vision tower."""
+"""Tiny models in the classes that they are published in: a text model and a vision tower, or quantised experts."""
 
 import torch
 import transformers
+from safetensors.torch import save_file
 
 from . import tiny
 
@@ -65,3 +66,21 @@ def model(kind, **text_overrides):
 
 def is_in_tower(name):
     return any(part in name for part in ("visual", "vision", "multi_modal_projector"))
+
+
+def save_in_mxfp4(folder, tokenizer=None, **overrides):
+    """Save a gpt-oss whose experts are stored as the published ones are, and return the model that it stands for."""
+    plain = tiny.language_model("gpt_oss", intermediate_size=32, **overrides)
+    tiny.saved(plain, folder, tokenizer)
+    tensors = plain.state_dict()
+    magnitudes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])  # Of E2M1. A code's highest bit is its sign.
+    for name in [name for name in tensors if name.endswith(("experts.gate_up_proj", "experts.down_proj"))]:
+        weight = tensors.pop(name).mT  # [experts, outputs, 32]: one block of 32 inputs shares a power of two.
+        codes = torch.randint(16, weight.shape)
+        weight.copy_(torch.cat([magnitudes, -magnitudes])[codes] * 2**-5)
+        tensors[f"{name}_blocks"] = (codes[..., ::2] + 16 * codes[..., 1::2]).byte()[:, :, None]
+        tensors[f"{name}_scales"] = torch.full((*weight.shape[:2], 1), 127 - 5, dtype=torch.uint8)
+    save_file(tensors, f"{folder}/model.safetensors", {"format": "pt"})
+    settings = plain.config.to_dict() | {"quantization_config": {"quant_method": "mxfp4"}}
+    type(plain.config).from_dict(settings).save_pretrained(folder)
+    return plain

@@ -16,7 +16,7 @@ from ..models.heads.ilql import ILQL_CLASSES
 from ..models.loading import load_tokenizer
 from ..models.options import Loading
 from ..models.precision import loading_dtype
-from ..models.quantization import keep_4bit_layout
+from ..models.quantization import dequantizing, keep_4bit_layout
 from ..models.scorer import RewardScorer
 from ..trainers.arguments import option
 from ..trainers.components.model_setup import ModelKind
@@ -110,6 +110,7 @@ def _load(inputs: ChatInputs) -> tuple[Conversation, RewardScorer | None]:
     loading.setdefault("dtype", loading_dtype(bool(saved.adapter_config), device))
     if Loading.parse(loading).quantizes or saved.metadata.quantization is not None:
         loading["device_map"] = {"": device}  # Quantised weights are placed as they load.
+    loading |= dequantizing(saved, Loading.parse(loading))
     model = ModelKind(None if find_ilql_heads(saved) is None else ILQL_CLASSES).load(inputs.model, **loading).eval()
     keep_4bit_layout(model)
     if "device_map" not in loading:

@@ -26,8 +26,9 @@ from .loading import load_language_model, load_processor_files, load_reward_mode
 from .normalization import Normalization
 from .options import Loading
 from .precision import HALF
-from .pretrained import has_classifier, has_score_layer, read_config
+from .pretrained import base_of, has_classifier, has_score_layer, read_config
 from .processor_files import write_processor
+from .quantization import dequantizing
 from .saving import describe
 
 TASKS = ("reward", "language")
@@ -103,7 +104,8 @@ def export_model(name: str, output_dir: str | os.PathLike[str], task: str | None
 def _check_mergeable(saved: SavedFolder, loading: Loading) -> None:
     if saved.adapter_config.get("num_virtual_tokens"):
         raise ValueError(f"{saved} is a learnt prompt, which cannot be merged into weights. Open it with peft.")
-    if getattr(read_config(saved, loading), "quantization_config", None):
+    is_unpacked = (base := base_of(saved, loading)) is not None and dequantizing(base, loading)
+    if getattr(read_config(saved, loading), "quantization_config", None) and not is_unpacked:
         raise ValueError(f"The weights under {saved} are stored quantised. Pass the unquantised model as base_model.")
 
 

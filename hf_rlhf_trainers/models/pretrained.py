@@ -27,7 +27,7 @@ from ..distributed.sharding import full_tensor, has_shards, loading_with, withou
 from ..introspection import Model, check_has_decoder, head_names, is_language_model
 from .normalization import Normalization
 from .options import Loading
-from .quantization import is_quantized, quantization_config, saved_quantization_config
+from .quantization import dequantizing, is_quantized, quantization_config, saved_quantization_config
 from .towers import drop_towers, has_text_only_class, in_towers
 
 _BASE_HINT = " If it holds only trainable parameters, pass base_model."
@@ -100,6 +100,7 @@ def open_model(auto_class: Any, saved: SavedFolder, loading: Loading) -> Opened:
     loading = replace(loading, base_model=None, dtype=loading.dtype or metadata.dtype)
     if base is None:
         return _open_full(auto_class, saved, loading, None)
+    loading = replace(loading, **dequantizing(base, loading))  # As it was in training.
     if not saved.adapter_config:
         opened = _open_trainable(auto_class, saved, base, loading)
     else:

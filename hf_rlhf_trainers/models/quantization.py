@@ -1,11 +1,17 @@
-"""A frozen base in 4 or 8 bits, through bitsandbytes."""
+"""Quantised weights: a frozen base in 4 or 8 bits through bitsandbytes, and models that are published in MXFP4."""
+
+from typing import Any
 
 import torch
 from torch import nn
 from transformers import BitsAndBytesConfig
+from transformers.utils import CONFIG_NAME
+from transformers.utils.quantization_config import Mxfp4Config
 
+from ..checkpoints.folder import SavedFolder
 from ..errors import require
 from ..introspection import Model, unwrap_peft
+from .options import Loading
 from .precision import HALF, compute_in_fp32
 
 
@@ -26,6 +32,16 @@ def saved_quantization_config(settings: dict[str, object]) -> BitsAndBytesConfig
     """The config that `quantization_settings` described."""
     require("bitsandbytes", "This adapter was trained on a quantised base, which")
     return BitsAndBytesConfig.from_dict(settings)
+
+
+def dequantizing(saved: SavedFolder, loading: Loading) -> dict[str, Any]:
+    """The loading keywords that unpack a model stored in MXFP4, as gpt-oss is. They are empty for any other model.
+
+    MXFP4 weights have no backward pass and take no adapter.
+    """
+    stored = saved.json(CONFIG_NAME).get("quantization_config") or {}
+    is_packed = stored.get("quant_method") == "mxfp4" and not loading.quantizes
+    return {"quantization_config": Mxfp4Config(dequantize=True)} if is_packed else {}
 
 
 def quantization_settings(model: nn.Module) -> dict[str, object] | None:

@@ -1,5 +1,6 @@
 """`hf-rlhf export`."""
 
+import copy
 import re
 from pathlib import Path
 
@@ -20,7 +21,7 @@ from hf_rlhf_trainers import (
 )
 from hf_rlhf_trainers.cli import main
 
-from .. import tiny
+from .. import published, tiny
 
 Causal = AutoModelForCausalLMWithValueHead
 TEXTS = [row["prompt"] + row["chosen"] for row in tiny.pairs(5)]
@@ -83,6 +84,17 @@ def test_a_qlora_adapter_is_merged_into_the_unquantised_base(export):
     (difference,) = export()
     assert "4-bit base" in difference
     assert stock_scores() == pytest.approx(unquantised, abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    "adapter", [pytest.param(None, marks=pytest.mark.exhaustive), tiny.lora(target_parameters=["experts.down_proj"])]
+)
+def test_a_model_stored_in_mxfp4_trains_and_exports_as_its_unpacked_weights_do(adapter, export):
+    tiny.saved(published.save_in_mxfp4("base"), "unpacked")
+    expected = trained_language("unpacked", copy.deepcopy(adapter), output_dir="other")(IDS).logits
+    torch.testing.assert_close(trained_language("base", copy.deepcopy(adapter))(IDS).logits, expected)
+    assert export() == []
+    torch.testing.assert_close(AutoModelForCausalLM.from_pretrained("plain")(IDS).logits, expected)
 
 
 @pytest.mark.parametrize(("has_bias", "normalises"), [(True, False), (False, True), (True, True)])

@@ -42,7 +42,7 @@ from ...models.peft.targets import frozen_experts
 from ...models.policy_wrapper import PolicyWrapper, unwrap_policy
 from ...models.precision import leave_fp16, loading_dtype
 from ...models.pretrained import build_model, has_classifier, language_model_class
-from ...models.quantization import keep_4bit_layout
+from ...models.quantization import dequantizing, keep_4bit_layout
 from ...models.towers import tower_names
 from ...models.vocabulary import embed_new_tokens, foreign_token_ids, stop_at
 from ...module_tree import forget_tree
@@ -191,8 +191,9 @@ def load_model(source: ModelSource, kind: ModelKind, args: BaseArguments, has_ad
     """The model of a name or a config. A live one stays as it is."""
     if isinstance(source, str | os.PathLike):
         name, loading = os.fspath(source), Loading.parse(options := loading_options(args))
-        dtype = loading.dtype or loading_dtype(has_adapter or bool(loading.folder(name).adapter_config), args.device)
-        return kind.load(name, **options | {"dtype": dtype})
+        saved = loading.folder(name)
+        dtype = loading.dtype or loading_dtype(has_adapter or bool(saved.adapter_config), args.device)
+        return kind.load(name, **options | {"dtype": dtype} | dequantizing(saved, loading))
     if own_value(args, "model_init_kwargs"):
         raise ValueError("model_init_kwargs can be applied only to a model that is given by its name.")
     if isinstance(source, PreTrainedConfig):
