@@ -288,11 +288,11 @@ def reward_source(name: str) -> str | Callable[..., object]:
         return name
     if module.endswith(".py"):
         sys.path.append(str(Path(module).parent.absolute()))  # As a script does, it may import its neighbours.
-        namespace = runpy.run_path(module)
+        found = runpy.run_path(module).get(function)
     else:
         if "" not in sys.path:
             sys.path.append("")  # An installed command does not look in the current folder, as `python -m` does.
-        namespace = vars(import_module(module))
-    if not callable(namespace.get(function)):
+        found = getattr(import_module(module), function, None)  # A package may load its names on first use.
+    if not callable(found):
         raise ValueError(f"{module} has no function {function}.")
-    return namespace[function]
+    return found
