@@ -1,0 +1,23 @@
+# Train Gemma 4 with GRPO on maths problems that have an `answer` column, using LoRA.
+# Tested on a tiny model of this architecture, and not tuned. See docs/recipes.md.
+model: google/gemma-4-E2B-it
+output_dir: out/gemma4-grpo
+lora_rank: 16
+lora_alpha: 32
+
+reward_funcs: [hf_rlhf_trainers:accuracy_reward]  # It needs the math extra.
+num_generations: 8
+max_completion_length: 1024
+max_length: 2048
+
+per_device_train_batch_size: 4
+gradient_accumulation_steps: 16
+learning_rate: 1e-5
+lr_scheduler_type: constant
+max_steps: 500
+bf16: true
+gradient_checkpointing: true
+
+logging_steps: 1
+save_steps: 50
+save_total_limit: 2
