@@ -123,7 +123,7 @@ class Conversation:
             answers = rows[:, 1 if self._is_seq2seq else len(prompt) :].tolist()
             return torch.tensor(list(map(self._has_stop_string, answers)), device=rows.device)
 
-        options = self._options | {"stopping_criteria": StoppingCriteriaList([is_done])}
+        options: Options = self._options | {"stopping_criteria": StoppingCriteriaList([is_done])}
         if setting(self._model, options, "num_beams") in (None, 1):  # Beam search has no answer until it ends.
             options["streamer"] = streamer
         return complete(self._model, [prompt], self._model.device, self._stop_ids, **options)[0]

@@ -13,17 +13,28 @@ from .usage import SOURCES, Parser, UsageError, setting_up
 
 
 def run(command: str, description: str, flags: Sequence[str]) -> int:
-    """Print the short tables, and write the report if there is a folder for it."""
+    """Print the summary tables, and write the full report if `--output_dir` is given."""
     parser = Parser(f"hf-rlhf {command}", description=description, argument_default=argparse.SUPPRESS)
     add = parser.add_argument
-    add("--model", required=True, help="a reward model's folder or name, or several to compare", **SOURCES)
-    add("--data", required=True, help="pairs, rankings, best-of-four rows or what predict wrote", **SOURCES)
-    add("--group_by", default=None, help="a column, for each of whose values accuracy is also given")
-    add("--output_dir", default=None, help="where to write results.json, mistakes.jsonl and report.md")
+    add("--model", required=True, help="The reward model's name or folder. Give several to compare them.", **SOURCES)
+    add(
+        "--data",
+        required=True,
+        help="The rows to evaluate on: preference pairs, ranked responses, RewardBench 2 rows, or the output folder "
+        "of predict.",
+        **SOURCES,
+    )
+    add("--group_by", default=None, help="Also report the accuracy for each value of this column, such as a topic.")
+    add(
+        "--output_dir",
+        default=None,
+        help="A folder for the full report: report.md, results.json and mistakes.jsonl. Without it, only the summary "
+        "tables are printed.",
+    )
     add_scorer_options(parser)
     options = vars(parser.parse_args(flags))
     if int(os.environ.get("WORLD_SIZE", "1")) > 1:
-        raise UsageError("Every process would write the same report. Start it without a launcher.")
+        raise UsageError("hf-rlhf evaluate runs in one process. Start it without accelerate launch or torchrun.")
 
     from ..evaluation.evaluate import check_writable, evaluate_rewards
 
@@ -36,7 +47,7 @@ def run(command: str, description: str, flags: Sequence[str]) -> int:
         report = evaluate_rewards(models, open_rows(data, **reading)[0], group_by=group_by, **reading, **options)
     try:
         print(report, flush=True)
-    finally:  # A closed pipe must not cost the files.
+    finally:  # Save the report even if standard output is a closed pipe.
         if output_dir is not None:
             report.save(output_dir)
             print(printable(f"The report is in {Path(output_dir, 'report.md')}."), file=sys.stderr)

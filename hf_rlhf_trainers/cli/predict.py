@@ -33,7 +33,7 @@ CONFIG_NAME = "predict_config.yaml"
 _RESULTS_NAME = "predict_results.json"
 # `Trainer` takes a quantised model only under an adapter, and a new one changes no output.
 _IDLE_ADAPTER = {"r": 1, "target_modules": "all-linear"}
-# A job is resumed only with the same model, data and these. One that ran out of memory may go on in smaller batches.
+# A job resumes only with the same model, data and these options. Batch sizes may change, as after an OOM error.
 _DECIDING = (
     *("load_in_4bit", "load_in_8bit", "dtype", "revision", "model_init_kwargs", "bf16", "fp16", "seed"),
     *("num_return_sequences", "do_sample", "temperature", "top_p", "top_k", "min_p", "repetition_penalty"),
@@ -43,7 +43,7 @@ _DECIDING = (
 
 
 def run(command: str, description: str, flags: Sequence[str]) -> int:
-    """Generate for every row that an earlier run has not, and write the predictions, their metrics and the settings."""
+    """Generate an answer for each row, and write the answers, their metrics and the settings. A killed job resumes."""
     with setting_up():
         settings = Settings.parse(command, description, flags, PredictInputs, SFTArguments)
         inputs = settings.build(PredictInputs)
@@ -88,7 +88,7 @@ def run(command: str, description: str, flags: Sequence[str]) -> int:
 def check_language_model(saved: SavedFolder) -> None:
     """Raise if `saved` is a reward model."""
     if trained_task(saved, default="language") == "reward":
-        raise ValueError(f"{saved} is a reward model, which writes no text. See hf-rlhf score.")
+        raise ValueError(f"{saved} is a reward model, which cannot generate text. To use it, run hf-rlhf score.")
 
 
 def _job(folder: Path, source: RowSource, settings: Settings) -> Job:
@@ -106,7 +106,7 @@ def _job(folder: Path, source: RowSource, settings: Settings) -> Job:
 
 
 def _metrics(trainer: SFTTrainer, records: list[EvalRecord]) -> dict[str, float]:
-    """What one loop over all the rows would report."""
+    """The metrics over all rows, equal to those of a single evaluation loop."""
     losses = [record["batch_loss"] for record in records if record.get("batch_loss") is not None]
     metrics = {"loss": fmean(losses) if losses else None} | (trainer.summarize(records) if records else {})
     return {f"predict_{name}": value for name, value in metrics.items() if value is not None}

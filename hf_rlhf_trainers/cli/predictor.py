@@ -35,7 +35,7 @@ _UNCOUNTED = ("prompt", "reasoning", "message")  # No metric reads these fields 
 
 
 class _Question(NamedTuple):
-    """One turn to predict: as the trainer's loop takes it, as it is read, and as an engine takes it."""
+    """One turn to predict: the trainer's encoded row, its prompt and label, and the rollout engine's request."""
 
     encoded: Row
     source: Source
@@ -51,7 +51,7 @@ class Predictor:
 
     Attributes:
         chunk_size: How many rows keep all processes busy.
-        loop_metrics: The time and memory that the trainer's loops have reported, each at its greatest.
+        loop_metrics: The largest value of each time and memory metric that the trainer's loops have reported.
     """
 
     def __init__(
@@ -66,7 +66,7 @@ class Predictor:
         data, args = trainer.data_pipeline, trainer.args
         self._encoded: Any = data.encode(source, "test", trainer.model)
         if (tokenizer := data.tokenizer_for(trainer.model)) is None:
-            raise ValueError(f"{inputs.model} holds no tokenizer, so its answers cannot be read.")
+            raise ValueError(f"{inputs.model} has no tokenizer to decode its answers with. Save one into its folder.")
         self._read, self._reader = PredictionReader(tokenizer, trainer.warning_once), ReplyReader(tokenizer)
         self._is_seq2seq = is_encoder_decoder(trainer.model)
         self._starts, sampling.max_length = self._survey()
@@ -77,7 +77,7 @@ class Predictor:
         self.chunk_size = size * args.world_size
 
     def __call__(self, indices: range) -> Iterator[Result]:
-        """For each row, a line for each predicted turn. Its note has their records, from which the metrics come."""
+        """Yield each row's output lines, one for each predicted turn, with the records that the metrics need."""
         rows = [[self._question(index, self._encoded[at]) for at in self._turns(index)] for index in indices]
         questions = [each for row in rows for each in row]
         entropy = [self._trainer.args.seed, indices.start, self._trainer.args.process_index]
@@ -96,7 +96,7 @@ class Predictor:
         return list(zip(self._trainer.eval_records.records, answers, strict=True))
 
     def _sample(self, questions: list[_Question]) -> _Answers:
-        """The engine's answers. The first of each is what a label is compared with."""
+        """Sample answers with the rollout engine. The metrics compare each prompt's first answer with its label."""
         pairs = zip(questions, self.sampler([each.request for each in questions]), strict=True)
         found = [(self._read(each.source, answers[0].token_ids), answers) for each, answers in pairs]
         if labelled := [at for at, each in enumerate(questions) if each.is_labelled]:
@@ -106,7 +106,7 @@ class Predictor:
         return found
 
     def _loop(self, rows: Sequence[Row], generates: bool) -> Predictions:
-        """The trainer's own loop over encoded rows, without what a job does once: metrics, a bar and callbacks."""
+        """Run `trainer.predict` on encoded rows, without metrics or callbacks, which the job handles once."""
         trainer, options = self._trainer, self._inputs.generation_options
         with (
             overriding(trainer.args, predict_with_generate=generates, prediction_loss_only=not generates),
@@ -120,7 +120,7 @@ class Predictor:
         return output
 
     def _survey(self) -> tuple[list[int], int]:
-        """Where each row's turns start among the encoded ones, and the most tokens of a prompt with its answer."""
+        """Check every prompt. Return the index of each row's first turn, and the longest prompt plus answer."""
         starts, longest = [0], 0
         for at in range(len(self._encoded)):
             source = self._source_of(self._encoded[at])
@@ -159,7 +159,7 @@ class Predictor:
         return _Question(encoded, source, request)
 
     def _row(self, index: int) -> tuple[RowSource, Row]:
-        """A row as its dataset has it, after that dataset."""
+        """The dataset that holds row `index`, and that row with its original columns."""
         number, index = self._source.rows.locate(index) if self._source.parts else (0, index)
         part = self._source.members[number]
         return part, cast(Row, without_filler(part.rows[index], getattr(part.rows, "features", None)))

@@ -26,17 +26,17 @@ from ..trainers.validation import with_defaults
 from .inputs import PredictInputs, reward_source
 
 _FROM_CONFIG = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "stop_strings")
-# What a generation config may ask of `generate` and no engine does, with the value that asks nothing.
+# The options of a generation config that rollout engines ignore, each with the value that switches it off.
 _NOT_APPLIED = {"num_beams": 1, "typical_p": 1} | dict.fromkeys(
     ("min_length", "min_new_tokens", "no_repeat_ngram_size", "bad_words_ids", "sequence_bias", "suppress_tokens")
 )
 _NOT_APPLIED |= dict.fromkeys(("begin_suppress_tokens", "forced_bos_token_id", "epsilon_cutoff", "eta_cutoff"))
-_QUEUED_BATCHES = 8  # What an engine with a queue gets at a time: enough to keep it busy, and little to lose in a kill.
+_QUEUED_BATCHES = 8  # Enough to keep an engine with a queue busy, and little to lose if the job is killed.
 _CHECKED_ANSWERS = 8
 
 
 def sampling_arguments(inputs: PredictInputs, args: SFTArguments, is_steered: bool) -> OnlineArguments:
-    """The options as an online trainer has them. It raises if they cannot be honoured."""
+    """Convert the options of `predict` into `OnlineArguments`. Raise if they cannot be used together."""
     sampling = cast(OnlineArguments, with_defaults(copy.copy(args), OnlineArguments))
     shared = {each.name for each in fields(inputs)} & {each.name for each in fields(OnlineArguments)}
     given = {name: value for name in shared if (value := getattr(inputs, name)) != getattr(PredictInputs, name)}
@@ -46,9 +46,15 @@ def sampling_arguments(inputs: PredictInputs, args: SFTArguments, is_steered: bo
     if not inputs.use_vllm and (idle := sorted(name for name in given if name.startswith("vllm_"))):
         raise ValueError(f"--{idle[0]} needs --use_vllm.")
     if inputs.uses_engine and (args.generation_num_beams or 1) > 1:
-        raise ValueError("A beam search gives one answer, and takes no rollout engine. Leave out generation_num_beams.")
+        raise ValueError(
+            "Beam search does not work with several answers, stop strings or a rollout engine. Leave out "
+            "--generation_num_beams."
+        )
     if is_steered and (inputs.use_vllm or inputs.use_transformers_continuous_batching):
-        raise ValueError("ILQL heads steer neither vLLM nor continuous batching. Leave that option out.")
+        raise ValueError(
+            "A model with ILQL heads cannot generate with vLLM or continuous batching, which would ignore the heads. "
+            "Leave out --use_vllm and --use_transformers_continuous_batching."
+        )
     if inputs.use_vllm and inputs.vllm_mode == "colocate":
         require("vllm", "--use_vllm")
     return sampling
@@ -62,9 +68,9 @@ def named_engine(name: str) -> RolloutEngine:
     try:
         engine = found()
     except TypeError as error:
-        raise ValueError(f"{name} cannot be made without arguments: {error}") from error
+        raise ValueError(f"{name} cannot be built without arguments: {error}") from error
     if not isinstance(engine, RolloutEngine):
-        raise ValueError(f"{name} is no RolloutEngine.")
+        raise ValueError(f"{name} is not a RolloutEngine.")
     return engine
 
 
@@ -72,8 +78,8 @@ class Sampler:
     """Samples with the model of a `trainer` whose loop has prepared it.
 
     Args:
-        args: From `sampling_arguments`. What `inputs` leaves open is taken from the model's generation config.
-        engine: The user's own.
+        args: From `sampling_arguments`. Options that `inputs` does not set come from the model's generation config.
+        engine: The user's own engine, or None for a built-in one.
     """
 
     def __init__(
@@ -102,7 +108,7 @@ class Sampler:
 
     @contextmanager
     def synced(self) -> Iterator[None]:
-        """The engine has the model's weights inside."""
+        """Give the engine the model's weights on entry, and let it free its memory on exit."""
         self._checker.sync()
         yield
         self.actor.engine.sleep()

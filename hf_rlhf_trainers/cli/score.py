@@ -19,26 +19,38 @@ if TYPE_CHECKING:
     from ..data.rows import RowSource
 
 _STANDARD_INPUT = ("-", "/dev/stdin")
-_SPEED_OPTIONS = ("batch_size", "max_tokens_per_forward", "device", "trust_remote_code")  # A job may go on with others.
+_SPEED_OPTIONS = ("batch_size", "max_tokens_per_forward", "device", "trust_remote_code")  # These may change on resume.
 
 
 def run(command: str, description: str, flags: Sequence[str]) -> int:
     """Write a line for each row as soon as it is scored, and a summary to standard error."""
     parser = Parser(f"hf-rlhf {command}", description=description, argument_default=argparse.SUPPRESS)
     add = parser.add_argument
-    add("--model", required=True, help="a reward model's folder or name, in our format or another library's")
+    add("--model", required=True, help="The reward model's name or folder, saved by us or by another library.")
     add(
         "--data",
-        help="texts, conversations, pairs, ranked responses or what predict wrote (default: -, for standard input)",
+        help="The rows to score: texts, conversations, preference pairs, ranked responses, or the output folder of "
+        "predict. Without it, or with -, JSON Lines are read from standard input.",
         **SOURCES,
     )
     add(
         "--keep",
         choices=("best", "pair", "all"),
-        help="write rows to train on: the best response for sft, the best and the worst for dpo, or a ranking",
+        help="Write training rows instead of scores. best keeps each prompt's best response, for sft. pair keeps the "
+        "best and the worst, for dpo. all keeps every response with its score.",
     )
-    add("--keep_columns", nargs="*", metavar="NAME", help="copy these columns of the input, or without a name all")
-    add("--output", "--output_file", type=Path, help="write to this file; the same command then resumes a killed job")
+    add(
+        "--keep_columns",
+        nargs="*",
+        metavar="NAME",
+        help="Copy these columns from the input to the output. Give no names to copy all of them.",
+    )
+    add(
+        "--output",
+        "--output_file",
+        type=Path,
+        help="Write to this file instead of standard output. If the job is killed, the same command resumes it.",
+    )
     add_scorer_options(parser)
     options = vars(parser.parse_args(flags))
     if "data" not in options and sys.stdin.isatty():
@@ -46,7 +58,7 @@ def run(command: str, description: str, flags: Sequence[str]) -> int:
     data, output = options.pop("data", ["-"]), options.pop("output", sys.stdout.buffer)
     if _is_launched() and (not isinstance(output, Path) or data[0] in _STANDARD_INPUT):
         raise UsageError("Several processes cannot share standard input or output. Give --data and --output as files.")
-    with redirect_stdout(sys.stderr):  # Whatever a library prints is no JSON.
+    with redirect_stdout(sys.stderr):  # Standard output must hold nothing but JSON Lines.
         _score(output, data, **options)
     return 0
 
@@ -54,19 +66,44 @@ def run(command: str, description: str, flags: Sequence[str]) -> int:
 def add_scorer_options(parser: Parser) -> None:
     """Add the flags that say how data is read, and those of `RewardScorer.from_pretrained`."""
     add = parser.add_argument
-    add("--columns", help="other names for columns, as in text=review")
-    add("--data_encoding", help="the encoding of files that are not Unicode, such as cp1251")
-    add("--max_length", type=int, help="longer rows lose their start (default: as in training)")
-    add("--batch_size", type=int, help="the texts in one forward pass (default: 16)")
-    add("--max_tokens_per_forward", type=int, help="a batch with more tokens runs in several passes")
-    add("--attribute_weights", help="for a model of ratings, as in helpfulness=1,verbosity=-0.2 (default: as saved)")
-    add("--no_normalize_reward", dest="normalize_reward", action="store_false", help="give the model's raw scores")
-    add("--device", help="such as cpu or cuda:1 (default: the GPU, if there is one)")
-    add("--dtype", choices=("float32", "bfloat16", "float16"), help="default: what the model was trained in")
-    add("--load_in_4bit", action="store_true", help="quantise the weights to NF4 (default: as in training)")
-    add("--base_model", help="where an adapter's base is, if not where the adapter says")
-    add("--revision", help="the model's branch, tag or commit on the Hub")
-    add("--trust_remote_code", action="store_true", help="run the code in the model's repository")
+    add("--columns", help="Map the standard column names to those in your data, as in text=review.")
+    add("--data_encoding", help="The encoding of data files that are not Unicode, such as cp1251.")
+    add(
+        "--max_length",
+        type=int,
+        help="Longer rows are truncated from the start. The default is the max_length that the model was trained with.",
+    )
+    add("--batch_size", type=int, help="How many texts are scored in one batch. The default is 16.")
+    add(
+        "--max_tokens_per_forward",
+        type=int,
+        help="Split a batch into forward passes of at most this many tokens, to save memory.",
+    )
+    add(
+        "--attribute_weights",
+        help="For a model that predicts several ratings, the weight of each in the score, as in "
+        "helpfulness=1,verbosity=-0.2. The default is the weights that were saved with the model.",
+    )
+    add(
+        "--no_normalize_reward",
+        dest="normalize_reward",
+        action="store_false",
+        help="Give raw scores, even if the model was trained with normalize_reward.",
+    )
+    add("--device", help="Where the model runs, such as cpu or cuda:1. The default is the GPU, if there is one.")
+    add(
+        "--dtype",
+        choices=("float32", "bfloat16", "float16"),
+        help="The dtype in which the weights are loaded. The default is the dtype that the model was trained in.",
+    )
+    add(
+        "--load_in_4bit",
+        action="store_true",
+        help="Quantise the weights to 4 bits (NF4). An adapter that was trained with QLoRA gets a 4-bit base anyway.",
+    )
+    add("--base_model", help="The base model to load the adapter on. The default is the one that the adapter names.")
+    add("--revision", help="The model's branch, tag or commit on the Hub.")
+    add("--trust_remote_code", action="store_true", help="Allow the code in the model's repository to run.")
 
 
 def open_rows(
@@ -89,22 +126,22 @@ def open_rows(
             except DataError as error:
                 raise DataError(str(error).replace(str(path), "Standard input")) from None
     else:
-        # The folder that `predict` wrote also holds its metrics, which are no rows.
+        # From the output folder of `predict`, read only the predictions and not the files of metrics.
         names = [name if os.path.isfile(name := f"{each}/{PREDICTIONS_NAME}") else each for each in data]  # noqa: PTH113
         for name in names:  # Before it is opened, since it may be empty.
             check_finished(name)
         source = open_source(read_sources(names), "data", options)
-        for name in {part.name for part in source.members if part.is_file}.difference(names):  # As from a pattern.
+        for name in {part.name for part in source.members if part.is_file}.difference(names):  # Matched by a pattern.
             check_finished(name)
     for part in source.members:
         if part.weight != 1:
-            raise ValueError("Scores line up with their rows, so --data takes no weight.")
+            raise ValueError("Each row is scored exactly once, so a source in --data cannot have a weight.")
         (part.columns or options.columns).check(part, part.name)
     return source, options
 
 
 def check_scorer(model: str, **options: Any) -> None:
-    """Raise if the device or the model cannot be used, as far as that shows before any weights load."""
+    """Check the device and the model's files without loading any weights."""
     import torch
 
     from ..models.options import Loading

@@ -1,4 +1,4 @@
-"""What `hf-rlhf score` writes for each row, and what it says of them all."""
+"""The lines that `hf-rlhf score` writes for each row, and its final summary."""
 
 from collections import deque
 from collections.abc import Collection, Iterator, Mapping
@@ -28,12 +28,12 @@ from ..models.scorer import RewardScorer, check_finite
 from .jobs import Job, Result
 from .usage import UsageError, nearest
 
-_BATCHES_AT_A_TIME = 4  # Enough for rows to find neighbours, and few enough for results to come soon.
+_BATCHES_AT_A_TIME = 4  # Enough to batch similar rows together, and few enough for results to come soon.
 _RESERVED = {*KNOWN_COLUMNS, "functions", "predict"}  # A trainer, or this command, would read a column of such a name.
 
 
 class Note(TypedDict):
-    """What the summary needs of a row: its scores, its kind, whether its best sample was cut, and lost columns."""
+    """For the summary: a row's scores, its kind, whether its best sample was cut off, and its dropped columns."""
 
     scores: list[float]
     is_pair: bool
@@ -50,7 +50,7 @@ class _Input(NamedTuple):
 
 @dataclass(frozen=True)
 class ScoreLines:
-    """The output for the rows of `source`. Making it checks the two flags against the rows.
+    """Builds the output for the rows of `source`. Creating it checks `keep` and `keep_columns` against the data.
 
     Attributes:
         keep: `best`, `pair` or `all` for rows to train on, or None for scores.
@@ -79,7 +79,7 @@ class ScoreLines:
         """Score the rows that `job` has left. It returns every row's note."""
         processor = ScoringProcessor(scorer.tokenizer, row_limits(scorer.model, scorer.tokenizer, scorer.max_length))
         preprocessor = Preprocessor(processor, self.options, keep_every_row=True, quiet=quiet)
-        if isinstance(job.output, Path):  # A job cannot go on with mended data, so a bad row has to show now.
+        if isinstance(job.output, Path):  # A job cannot resume on corrected data, so find bad rows first.
             deque(preprocessor.encode_rows(self.source), maxlen=0)
             deque(self._records() if self.keep else (), maxlen=0)
             preprocessor = replace(preprocessor, quiet=True)
@@ -117,7 +117,7 @@ class ScoreLines:
                 yield Result(lines, note)
 
     def _is_pair(self, row: Row, ranking: Ranking) -> bool:
-        """Two `responses` are samples, and count as chosen and rejected only where scores are printed alone."""
+        """Whether the row is a preference pair. Two `responses` count as one only without the `--keep` options."""
         are_samples = row.get("responses") is not None and (self.keep or self.keep_columns is not None)
         return ranking.ranks == [0, 1] and not (are_samples or is_prediction(row))
 
@@ -165,7 +165,7 @@ class ScoreLines:
 
 
 def summary(notes: list[Note], keep: str | None) -> str:
-    """The best score by the number of responses if rows have several, and a last line with the totals."""
+    """The best-of-N table if rows have several responses, notes on what was left out, and the totals."""
     pairs = [note["scores"] for note in notes if note["is_pair"]]
     others = [note["scores"] for note in notes if not note["is_pair"]]
     lines, curve = [], best_of_n(others)

@@ -40,7 +40,7 @@ def calibration(gaps: np.ndarray) -> Calibration:
 def best_temperature(gaps: np.ndarray) -> float | None:
     """What to divide `gaps` by for the least log loss.
 
-    There is none without a wrong gap, where lower is always better, or unless the mean gap is positive.
+    Return None if there is no minimum: when no gap is negative, or when the mean gap is not positive.
     """
     if gaps.min() >= 0 or gaps.sum() <= 0:
         return None

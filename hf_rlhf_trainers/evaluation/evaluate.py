@@ -34,22 +34,25 @@ def evaluate_rewards(
 ) -> RewardReport:
     """Judge reward models: accuracy, calibration, length bias, mistakes, best-of-N, and how they differ.
 
-    Every row and every model is checked before the first score.
+    Every row and every model is checked before scoring starts, so a mistake in either shows early.
 
     Args:
         scorer: A `RewardScorer`, a model's folder or name, or a function from a list of texts or conversations to
             their scores. To compare several, a list of them, or a dict by name.
-        data: Pairs, rankings, best-of-four rows or several samples for each prompt, from any source that a trainer
-            takes.
-        group_by: A column. Accuracy is also given for each of its values.
-        output_dir: Where to `save` the report.
-        columns: Other names for columns, as in `prompt=question`.
+        data: Preference pairs, ranked responses, RewardBench 2 rows or several samples for each prompt. It may be a
+            dataset, a list of rows, or anything else that a trainer takes as data.
+        group_by: The name of a column. The accuracy is also reported for each of its values.
+        output_dir: A folder to save the report in, as `RewardReport.save` does.
+        columns: Maps the standard column names to those in your data, as in `prompt=question`.
         data_encoding: The encoding of files that are not Unicode.
-        **scorer_options: For `RewardScorer.from_pretrained`, where a model is given by name.
+        **scorer_options: Keywords for `RewardScorer.from_pretrained`, used for each model that is given by name.
     """
     sources = _by_name(scorer)
     if scorer_options and not any(isinstance(each, str | os.PathLike) for each in sources.values()):
-        raise ValueError(f"{min(scorer_options)} is no option here. A model that is given by name takes a scorer's.")
+        raise ValueError(
+            f"{min(scorer_options)} is not an option of evaluate_rewards. The options of RewardScorer apply only to "
+            "models that are given by name."
+        )
     check_writable(output_dir)
     options = DataOptions(ColumnMapping.parse(columns), data_encoding)
     rows = data if isinstance(data, RowSource) else open_source(data, "data", options)
@@ -77,7 +80,7 @@ def evaluate_rewards(
 
 
 def check_writable(output_dir: str | os.PathLike[str] | None) -> None:
-    """Raise if a folder is given in which no report can be saved."""
+    """Raise if `output_dir` is given and cannot be written to."""
     if output_dir is not None:
         folder = Path(output_dir).absolute()
         existing = next(path for path in (folder, *folder.parents) if path.exists())

@@ -38,10 +38,10 @@ class Example:
         record: What was read from those, or None for token ids.
         prompt: What its responses start with. It is empty if they share no prompt.
         responses: What each adds to that.
-        key: What rows with the same prompt have in common.
+        key: A string that is equal for rows with the same prompt.
         ranks: [K], where 0 is best. All are 0 for samples, which nobody has compared.
-        labels: [K] what its scores or ratings say that each response is worth, if it has any.
-        unused: The columns that might rate responses which are taken as best first.
+        labels: [K] each response's score or weighted rating in the data, or None.
+        unused: Numeric columns that look like ratings, but were not used to rank the responses.
     """
 
     place: str
@@ -70,7 +70,7 @@ class Examples:
         prompts: [rows] a number that rows with the same prompt share.
         starts: [rows + 1] where each row's responses start.
         rows: [responses] each one's row.
-        labels: [responses] what the data says that each is worth, or NaN.
+        labels: [responses] each one's score or weighted rating in the data, or NaN.
         merits: [responses] higher is better among the candidates for a prompt, and NaN is not compared.
         candidates: The responses to pick from: those of one row, or the single ones of rows that share a prompt.
         better: [comparisons] the better response of each. Those among the same candidates are adjacent.
@@ -91,9 +91,7 @@ class Examples:
         if self.skipped:
             self.notes.append(f"{len(self.skipped)} of {len(read)} rows have no completions, and are left out")
         if unused := sorted({column for each in self.items for column in each.unused}):
-            self.notes.append(
-                f"responses without `scores` are taken as best first, whatever `{'`, `'.join(unused)}` may say"
-            )
+            self.notes.append(f"responses without `scores` are taken as best first, ignoring `{'`, `'.join(unused)}`")
         if not self.items:
             raise DataError(f"{self.name} has no rows{' with completions' * bool(read)}.")
 
@@ -188,7 +186,7 @@ def _read_source(source: RowSource, options: DataOptions, weighting: Weighting) 
 
 
 def _read_row(row: Row | DataError, columns: ColumnMapping, place: str, weighting: Weighting) -> Example | None:
-    """None for a row of UltraFeedback without completions, as a published one is."""
+    """Read one row. Return None for an UltraFeedback row without completions, which the published dataset has."""
     if isinstance(row, DataError):
         raise row
     prompt: Part

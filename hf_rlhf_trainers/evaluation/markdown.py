@@ -19,12 +19,12 @@ _MARKUP = re.compile(r"[\\`*\[\]<>|&#~$@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=w
 
 _ACCURACY = (
     "Accuracy is the share of comparisons in which the better response scores strictly higher. Top-1, for rankings, "
-    "is the share of rows in which a best response scores highest. Intervals treat a prompt as the unit. A model that "
-    'does not beat "longer wins" may have learnt only length.'
+    "is the share of rows in which a best response scores highest. The intervals allow for several comparisons "
+    'sharing a prompt. A model that does not beat "longer wins" may have learnt only length.'
 )
 _REWARDBENCH = (
-    "A subset's score is its top-1 accuracy, but for Ties, which has its own formula. The score is the mean over the "
-    "subsets here, and compares with published ones only if all six are here in full."
+    "A subset's score is its top-1 accuracy, except for Ties, which has its own formula. The overall score is the mean "
+    "over the subsets in the data. It is comparable with published scores only if all six subsets are complete."
 )
 _CALIBRATION = (
     "The model's confidence in its pick is the sigmoid of the gap between two scores. ECE is the mean distance between "
@@ -38,7 +38,7 @@ _LENGTH = (
 _BEST_OF_N = (
     "The expected score of the best of N responses, over all subsets of each prompt's responses. It rises under any "
     "model, so it shows how much there is to pick from, and not that the picks are good. Each model has its own scale. "
-    "Where the data has scores or ratings, the label of the pick is what they say of it."
+    "Where the data has scores or ratings, the label of its pick is the data's score for the chosen response."
 )
 _DIFFERENCES = (
     "The models are compared on the same comparisons, prompt by prompt. A difference is more than noise if p is below "

@@ -46,12 +46,12 @@ class Weighting:
 
 
 def unused_numbers(row: Row) -> list[str]:
-    """The columns that might rate responses which are about to be taken as best first. Raise if one surely does."""
+    """The numeric columns that might be ratings of the responses. Raise if one has a known name for ratings."""
     columns = [name for name in row if name not in KNOWN_COLUMNS and _has_numbers(row[name])]
     if column := find_column({name: row[name] for name in columns}, "ratings", RATINGS_COLUMN, *RATED_COLUMNS):
         raise DataError(
-            f"no model here says how to weight its `{column}`, so it is unknown which response is better; add "
-            "`scores`, one for each response"
+            f"it has ratings in `{column}`, but none of the models has attribute_weights to combine them, so it is "
+            "unknown which response is better; add `scores`, one for each response"
         )
     return columns
 

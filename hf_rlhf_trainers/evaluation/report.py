@@ -22,11 +22,11 @@ _PICTURES = ("accuracy", "reliability", "score_by_length", "best_of_n")
 
 
 class RewardReport:
-    """What `evaluate_rewards` found. `print` it for the short tables.
+    """The result of `evaluate_rewards`. Print it to see the summary tables.
 
     Attributes:
-        results: The content of `results.json`.
-        mistakes: The lines of `mistakes.jsonl`: model by model, the most confident first.
+        results: Every metric, as a dict with the content of `results.json`.
+        mistakes: The rows that each model gets wrong, the most confident first, as in `mistakes.jsonl`.
         scores: For each model, each row's scores in the order of its responses. A row that is left out has none.
     """
 

@@ -32,7 +32,7 @@ class Share(TypedDict):
 
 
 class Accuracy(Share):
-    """Also the share of rows in which a best response scores highest, and the accuracy of "longer wins"."""
+    """A `Share` with top-1 accuracy, and the accuracy of always choosing the longer response."""
 
     top1_accuracy: float
     top1_interval: list[float]
@@ -59,7 +59,7 @@ class BestOfN(TypedDict):
 
 
 class ModelResults(TypedDict):
-    """One model's. What needs preferences is None or empty if the rows have none."""
+    """One model's results. Fields that need preference labels are None or empty if the data has none."""
 
     overall: Accuracy | None
     groups: dict[str, Accuracy]
@@ -71,7 +71,7 @@ class ModelResults(TypedDict):
 
 
 class Lead(TypedDict):
-    """One model's accuracy less another's, on the same comparisons."""
+    """One model's accuracy minus another's, on the same comparisons."""
 
     difference: float
     interval: list[float]
@@ -88,7 +88,7 @@ class Difference(Lead):
 
 
 class Results(TypedDict):
-    """Everything. `has_rankings` is whether more than two responses are ever compared."""
+    """The whole of `results.json`. `has_rankings` says whether any prompt has more than two ranked responses."""
 
     data: str
     group_by: str | None

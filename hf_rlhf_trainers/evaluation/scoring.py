@@ -1,4 +1,4 @@
-"""One model's scores for a dataset, in two steps, so that every model can refuse a row before any scores one."""
+"""Scoring a dataset. Tokenising is a separate step, so that bad rows show for every model before scoring starts."""
 
 import logging
 from collections.abc import Callable, Sequence

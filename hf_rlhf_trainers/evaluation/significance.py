@@ -17,7 +17,7 @@ def share_interval(wins: np.ndarray, counts: np.ndarray) -> list[float]:
     total, prompts = counts.sum(), len(counts)
     share, size = wins.sum() / total, total**2 / np.square(counts).sum()
     if 0 < share < 1:
-        # One prompt's worth of full agreement, or a few prompts that happen to be alike would show no variance.
+        # Add one prompt whose comparisons all agree. Otherwise a few similar prompts would give zero variance.
         observed, agreeing = np.square(wins - share * counts).sum() / total**2, share * (1 - share) / size
         size = share * (1 - share) * prompts / ((prompts - 1) * observed + agreeing)
     centre = (share + _Z**2 / (2 * size)) / (1 + _Z**2 / size)

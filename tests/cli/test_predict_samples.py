@@ -157,11 +157,11 @@ def test_a_server_samples_from_the_models_weights_or_is_refused(capsys):
     [
         (["--num_return_sequences", "0"], "must be from 1 to 1,024"),
         (["--num_return_sequences", "2", "--do_sample", "false"], "above 1 needs sampling"),
-        (["--num_return_sequences", "2", "--generation_num_beams", "2"], "A beam search gives one answer"),
+        (["--num_return_sequences", "2", "--generation_num_beams", "2"], "Beam search does not work"),
         (["--vllm_mode", "server"], "--vllm_mode needs --use_vllm"),
         (["--use_vllm", *QUOTING], "Choose one of"),
         (["--rollout_engine", "vllm"], "as module:Class"),
-        (["--rollout_engine", "pathlib:Path"], "is no RolloutEngine"),
+        (["--rollout_engine", "pathlib:Path"], "is not a RolloutEngine"),
         (["--rollout_engine", "tests.agents:add"], "without arguments"),
     ],
 )

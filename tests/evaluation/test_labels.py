@@ -78,7 +78,7 @@ def test_ratings_that_no_model_weights_need_scores(ratings):
 def test_numbers_that_may_be_ratings_are_passed_over_aloud(notices):
     row = {"prompt": "[1]", "responses": said(0, 1), "facts": [1, 5], "models": ["a", "b"], "id": 3}
     assert results([row])["overall"]["accuracy"] == 0
-    assert ["best first, whatever `facts` may say" in notice for notice in notices()] == [True]
+    assert ["best first, ignoring `facts`" in notice for notice in notices()] == [True]
 
 
 def test_single_rated_rows_are_compared_within_their_prompt(notices):
