@@ -11,13 +11,17 @@ import psutil
 ROOT = Path(__file__).parent.parent
 
 
-def run(*arguments, timeout=600):
+def environment():
     paths = [str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])]
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     settings = {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": loopback, "PYTHONPATH": os.pathsep.join(paths)}
     settings["HF_DATASETS_CACHE"] = str(Path("datasets-cache").absolute())
+    return os.environ | settings
+
+
+def run(*arguments, timeout=600):
     command, pipes = [sys.executable, *map(str, arguments)], {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
-    with subprocess.Popen(command, env=os.environ | settings, text=True, **pipes) as process:
+    with subprocess.Popen(command, env=environment(), text=True, **pipes) as process:
         try:
             output, errors = process.communicate(timeout=timeout)
         except subprocess.TimeoutExpired:

@@ -18,17 +18,23 @@ PAGES = ["README.md", *sorted(str(page.relative_to(launching.ROOT)) for page in 
 GENERATED = ("docs/options.md", "docs/api.md")  # Their code comes from docstrings, and is not meant to run.
 FOLLOWS = {"docs/checkpoints.md": "docs/reward.md"}  # It scores with the model that the other page trains.
 ON_RANKS = "docs/distributed.md"
+GUIDES = [page for page in PAGES if page.startswith("docs/guides/")]
 
 
 def text_of(page):
     return (launching.ROOT / page).read_text(encoding="utf-8")
 
 
+def blocks(page):
+    return re.findall(r"^```(\w*)\n(.*?)^```", text_of(page), re.DOTALL | re.MULTILINE)
+
+
+def is_snippet(kind, code):
+    return kind in ("python", "yaml") or (kind == "sh" and re.search("^hf-rlhf ", code, re.MULTILINE))
+
+
 def snippets(page):
-    if page in GENERATED:
-        return []
-    blocks = re.findall(r"^```(python|yaml|sh)\n(.*?)^```", text_of(page), re.DOTALL | re.MULTILINE)
-    return [(kind, code) for kind, code in blocks if kind != "sh" or re.search("^hf-rlhf ", code, re.MULTILINE)]
+    return [] if page in GENERATED else [block for block in blocks(page) if is_snippet(*block)]
 
 
 def run_page(page, model, _backend=None):
@@ -37,7 +43,7 @@ def run_page(page, model, _backend=None):
     for kind, code in snippets(page):
         code = re.sub("EleutherAI/pythia-70m|HuggingFaceTB/SmolLM2-135M-Instruct", model, code)
         if kind == "python":
-            exec(code, namespace)
+            exec(re.sub(r'(max_steps=|"max_steps": )\d+', r"\g<1>2", code) if page in GUIDES else code, namespace)
         elif kind == "yaml":
             Path(code.partition("\n")[0].removeprefix("# ")).write_text(code, encoding="utf-8")
         else:
@@ -69,6 +75,13 @@ def test_the_snippets_for_several_processes_run_on_two(model):
     ((first, second),) = backends.on_ranks("zero3", [partial(run_page, ON_RANKS, model)])
     assert len(first) == 2
     assert first == second
+
+
+@pytest.mark.parametrize("page", GUIDES)
+def test_a_guide_has_no_code_that_goes_untested(page):
+    assert snippets(page)
+    others = {kind for kind, code in blocks(page) if not is_snippet(kind, code)} - {"text", "json"}
+    assert others == ({"bash"} if page == "docs/guides/cluster.md" else set())  # `test_slurm.py` runs that one.
 
 
 @pytest.mark.parametrize("page", PAGES)
