@@ -82,7 +82,10 @@ def check_has_decoder(config: PreTrainedConfig) -> None:
     """Raise if `config` is an encoder's."""
     if is_encoder(config):
         name = config.name_or_path or config.model_type
-        raise ValueError(f"{name} is an encoder, which would see the tokens that it is to predict.")
+        raise ValueError(
+            f"{name} is an encoder, so it would see the tokens that it has to predict. Use a causal or an "
+            "encoder-decoder language model."
+        )
 
 
 def virtual_tokens(model: nn.Module) -> int:
@@ -178,7 +181,7 @@ def final_width(config: PreTrainedConfig) -> int:
     """The width of the decoder's last hidden state. OPT-350m projects them to less than its layers have."""
     config = config.get_text_config(decoder=True) if hasattr(config, "get_text_config") else config
     if not (width := getattr(config, "word_embed_proj_dim", None) or getattr(config, "hidden_size", None)):
-        raise ValueError(f"{type(config).__name__} has no hidden_size, so the width of a head is unknown.")
+        raise ValueError(f"{type(config).__name__} has no hidden_size, which is needed to build a head on the model.")
     return width
 
 

@@ -117,7 +117,7 @@ class TokenBatch:
             return "the batch has no input_ids"
         if self.encoder_decoder:
             is_hidden = (on_host(self.has_target) & ~on_host(decoder_mask(self.inputs))).any()
-            return "the batch has labels that are predicted from padding" if is_hidden else None
+            return "some labels in the batch would be predicted from padding" if is_hidden else None
         shape, given = self.input_ids.shape, self.inputs.get("attention_mask")
         if len(shape) != 2 or self.labels.shape != shape or (given is not None and given.shape != shape):
             return "the batch's input_ids, attention_mask and labels differ in shape"
@@ -126,8 +126,8 @@ class TokenBatch:
         mask, given, has_target = map(on_host, (self.attention_mask, given, self.has_target))
         starts = mask[:, 0] + (mask[:, 1:] & ~mask[:, :-1]).sum(1)
         if (starts > 1).any() or (mask & (given != 1)).any():
-            return "the batch's attention_mask is not one run of ones in each row"
-        return "the batch has labels that are predicted from padding" if (has_target & ~mask).any() else None
+            return "the batch's attention_mask has gaps, or values other than 0 and 1"
+        return "some labels in the batch would be predicted from padding" if (has_target & ~mask).any() else None
 
 
 @dataclass(frozen=True)
@@ -198,7 +198,9 @@ class ColumnCarrier:
     def __call__(self, features: Sequence[Row]) -> dict[str, object]:
         names = [name for name in self.names if any(row.get(name) is not None for row in features)]
         if lacking := [name for name in names for row in features if row.get(name) is None]:
-            raise DataError(f"A row has no `{lacking[0]}`, which the loss reads.")
+            raise DataError(
+                f"A row has no `{lacking[0]}`, which the loss reads. Every row needs a number in each of loss_columns."
+            )
         columns = {name: torch.tensor([float(row[name]) for row in features]) for name in names}
         return {**columns, **self.collator(features)}
 
@@ -206,7 +208,10 @@ class ColumnCarrier:
 def split_columns(batch: Mapping[str, Tensor], names: Sequence[str]) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
     """A batch without the columns `names`, and those."""
     if absent := [name for name in names if name not in batch]:
-        raise DataError(f"The loss reads the column `{absent[0]}`, and a batch has only {list(batch)}.")
+        raise DataError(
+            f"The loss reads the column `{absent[0]}`, but the batch has only {list(batch)}. Have the data_collator "
+            "return it."
+        )
     return {name: batch[name] for name in batch if name not in names}, {name: batch[name].float() for name in names}
 
 

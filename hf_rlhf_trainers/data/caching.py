@@ -44,5 +44,8 @@ def fingerprint(tokenizer: PreTrainedTokenizerBase | None, *inputs: object) -> s
     try:
         return Hasher.hash((code_digest(), described, *inputs))
     except Exception as error:  # A user's dataset may hold anything.
-        logger.warning(f"The dataset cannot be hashed, so it is tokenised anew in every process and run: {error!r}")
+        logger.warning(
+            "The dataset cannot be hashed, so its tokens are not cached, and every process and run tokenises it "
+            f"again: {error!r}"
+        )
         return None

@@ -31,7 +31,9 @@ class ColumnMapping:
         pairs = tuple((plain_name(target), source.strip()) for target, source in entries)
         for target, source in pairs:
             if target not in {*KNOWN_COLUMNS, *LAYOUT_COLUMNS, *loss_columns}:
-                raise ValueError(f"No dataset format has a column {target!r}. {_advice(target, source)}")
+                raise ValueError(
+                    f"`columns` names the field {target!r}, which no dataset format has. {_advice(target, source)}"
+                )
         if len(dict(pairs)) < len(pairs):
             raise ValueError(f"columns names a column twice: {columns!r}.")
         return cls(pairs, tuple(loss_columns))
@@ -104,6 +106,6 @@ def _find(column: str, row: Row) -> str | None:
 
 def _advice(target: str, source: str) -> str:
     if plain_name(source) in KNOWN_COLUMNS:
-        return f"The format's name comes first: {plain_name(source)}={target}."
+        return f"Put the field first and your column second: {plain_name(source)}={target}."
     nearest = difflib.get_close_matches(target, KNOWN_COLUMNS, n=1)
     return f"Did you mean {nearest[0]!r}?" if nearest else f"They have {sorted(KNOWN_COLUMNS)}."

@@ -57,7 +57,7 @@ def read_number(value: object, column: str) -> float:
     number = value.tolist() if hasattr(value, "tolist") else value
     if isinstance(number, str) and _NUMBER.fullmatch(text := number.strip().replace("\N{MINUS SIGN}", "-")):
         if _MAYBE_THOUSANDS.fullmatch(text):
-            raise unexpected(column, value, "a decimal point, since that comma could also mark thousands")
+            raise unexpected(column, value, "a decimal point, since the comma could also be a thousands separator")
         number = float(text.replace(",", "."))
     with suppress(OverflowError):
         if isinstance(number, Real | Decimal) and math.isfinite(number):
@@ -81,8 +81,8 @@ def read_structure(value: object, column: str, expected: str) -> Any:
     tokens = _LITERAL_TOKEN.findall(value) if value.lstrip().startswith(("[", "{")) else []
     if "..." in tokens:
         raise DataError(
-            f"`{column}` holds {short(value)}, a list that lost its middle when it was printed, as to_csv() does to "
-            "long ones; save the data as JSON Lines or Parquet"
+            f"`{column}` holds {short(value)}, a list whose middle was replaced with '...', as to_csv() does to long "
+            "arrays; save the data as JSON Lines or Parquet"
         )
     with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError), catch_warnings(action="ignore"):
         return json.loads(json.dumps(ast.literal_eval(_as_python(tokens))), object_hook=_without_none)

@@ -137,7 +137,9 @@ def _prompt(fields: _Fields, response_column: str | None) -> tuple[str | None, A
         if turns[-1]["role"] != "assistant":
             return column, turns
         if column == "conversations":
-            raise DataError("`conversations` ends with an answer; expected it to end where `chosen` would reply")
+            raise DataError(
+                "`conversations` ends with an answer; expected it to end with the message that `chosen` replies to"
+            )
     # A pair may be whole; anything else that has the column has lost its prompt.
     if response_column not in _RANKING_COLUMNS and (lost := [name for name in PROMPT_COLUMNS if name in fields]):
         raise unexpected(lost[0], None, "text or a list of messages")

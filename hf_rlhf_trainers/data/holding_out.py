@@ -23,9 +23,12 @@ def hold_out(source: RowSource, size: float, options: DataOptions) -> tuple[RowS
     The choice depends on the seed and on the prompts, and not on their order.
     """
     if not (0 < size < 1 or (size >= 1 and size % 1 == 0)):
-        raise ValueError(f"eval_split must be a share between 0 and 1, or a number of rows; got {size}.")
+        raise ValueError(f"eval_split must be a fraction between 0 and 1, or a whole number of rows; got {size}.")
     if source.is_stream:
-        raise ValueError(f"eval_split cannot divide a stream. Pass {source.name}.take(n) as eval_dataset, and skip(n).")
+        raise ValueError(
+            f"eval_split does not work with a streaming dataset. Pass {source.name}.take(n) as eval_dataset, and "
+            f"train on {source.name}.skip(n)."
+        )
     parts, rows = source.members, len(source.rows)
     if (wanted := max(round(size * rows), 1) if size < 1 else int(size)) >= rows:
         raise ValueError(f"eval_split={size:g} leaves none of the {rows} rows of {source.name} to train on.")
@@ -36,7 +39,10 @@ def hold_out(source: RowSource, size: float, options: DataOptions) -> tuple[RowS
         if len(sizes) > 1:
             break
     else:
-        raise ValueError(f"eval_split cannot divide {source.name}, whose rows all have the same prompt.")
+        raise ValueError(
+            f"eval_split cannot divide {source.name}, because all its rows have the same prompt, and such rows are "
+            "kept together. Pass an eval_dataset instead."
+        )
 
     is_held = np.zeros(len(sizes), dtype=bool)
     for group, count in enumerate(sizes.tolist()):

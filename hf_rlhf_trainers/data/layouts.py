@@ -91,7 +91,9 @@ def _arena_table(prompt: object, first: object, second: object, first_wins: obje
 
     def conversation(answers: list[str]) -> list[Message]:
         if len(answers) != len(questions):
-            raise DataError(f"it has {len(questions)} prompts and {len(answers)} responses; expected as many")
+            raise DataError(
+                f"it has {len(questions)} prompts and {len(answers)} responses; expected one response for each prompt"
+            )
         pairs = zip(questions, answers, strict=True)
         return [turn for asked, said in pairs for turn in (message("user", asked), message("assistant", said))]
 
@@ -134,12 +136,14 @@ def _annotated_rating(note: object, attribute: str) -> float:
 
 def _message_tree(*_: object) -> Row:
     raise DataError(
-        "it is one message of a tree, as in OpenAssistant's files, and its `text` is no whole example; write each "
-        "path through the tree as `messages`"
+        "it is one message of a conversation tree, as in OpenAssistant's files, and not a whole example; convert "
+        "each path through the tree to a row of `messages`"
     )
 
 
-_STRENGTH = "have a strength of preference, of which only the sign is used; to use its size, add a `margin` column"
+_STRENGTH = (
+    "say how strong the preference is, but only its direction is used; to use the strength too, add a `margin` column"
+)
 _SWIFT = Layout("ms-swift pair", ("messages", "rejected_response"), _swift)
 _REWARDBENCH = Layout("RewardBench 2", ("chosen", "rejected"), _rewardbench)
 ULTRAFEEDBACK = Layout("UltraFeedback", ("instruction", "completions"), _ultrafeedback)

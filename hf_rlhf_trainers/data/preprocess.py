@@ -79,8 +79,8 @@ class PreprocessStats:
         counts = {f"cut to max_length={max_length}, by {self.cut_tokens} tokens": self.cut_rows}
         counts |= {f"{verb} {drop_reason}": count for drop_reason, count in self.drop_reasons.items()} | self.warnings
         counts[
-            f"are learnt in branches, because the chat template rewrites earlier turns: {self.branch_tokens} distinct "
-            f"tokens, where one row for each answer would have {self.turn_tokens}"
+            "are split into several sequences (branches), because the chat template rewrites earlier turns: "
+            f"{self.branch_tokens} distinct tokens, where one row for each answer would have {self.turn_tokens}"
         ] = self.branched_rows
         return [f"{count} of {self.rows} rows {phrase}" for phrase, count in counts.items() if count]
 
@@ -214,7 +214,9 @@ class Preprocessor:
         if encoded.error and (not self.options.skip_bad_rows or encoded.is_final):
             raise _BadRowError(index, encoded.error)
         if encoded.error and self.keep_every_row:
-            raise _BadRowError(index, f"{encoded.error}. Predictions line up with their rows, so none is skipped")
+            raise _BadRowError(
+                index, f"{encoded.error}. skip_bad_rows does not apply to prediction, since every row must get a result"
+            )
         return encoded
 
     def _keeps(self, encoded: Encoded) -> bool:

@@ -95,7 +95,7 @@ def _is_row(value: object) -> bool:
 def _open_entry(entry: Any, name: str, options: DataOptions, quiet: bool) -> list[RowSource]:
     entry = entry if type(entry) is dict else {"path": entry}
     if "path" not in entry or not entry.keys() <= {*_ENTRY_KEYS}:
-        raise DataError(f"{name} has the keys {short(list(entry))}; a source has {', '.join(_ENTRY_KEYS)}.")
+        raise DataError(f"{name} has the keys {short(list(entry))}; a source may have only {', '.join(_ENTRY_KEYS)}.")
     weight, max_rows = entry.get("weight", 1), entry.get("max_rows")
     if not isinstance(weight, int | float) or not 0 < weight <= MAX_WEIGHT:
         raise DataError(f"{name} has the weight {short(weight)}; expected a number above 0 and at most {MAX_WEIGHT:,}.")
@@ -104,7 +104,10 @@ def _open_entry(entry: Any, name: str, options: DataOptions, quiet: bool) -> lis
     columns = ColumnMapping.parse(entry["columns"], options.columns.loss_columns) if "columns" in entry else None
     parts = _Opener(replace(options, columns=columns or options.columns), quiet).open(entry["path"], name)
     if any(part.is_stream for part in parts):
-        raise DataError(f"{name} is a stream, which cannot be counted; join streams with datasets.interleave_datasets.")
+        raise DataError(
+            f"{name} is a streaming dataset, which cannot be mixed by counting rows; combine streams with "
+            "datasets.interleave_datasets."
+        )
     if max_rows and (rows := sum(len(part.rows) for part in parts)) > max_rows:
         parts = _selected(parts, sample_rows(rows, int(max_rows), options.seed))
     return [replace(part, weight=weight, columns=columns) for part in parts]
@@ -156,7 +159,9 @@ class _Opener:
 
     def _path(self, path: Path, name: str, config: str | None = None, split: str | None = None) -> list[RowSource]:
         if not (path.is_file() or path.is_dir()):
-            raise DataError(f"{name} is a pipe or a device, and data is read more than once; save it to a file.")
+            raise DataError(
+                f"{name} is a pipe or a device, which cannot be read more than once; save the data to a file."
+            )
         wanted = KNOWN_COLUMNS | LAYOUT_COLUMNS | self.options.columns.sources
         with naming(name):
             path = unpacked(path, wanted) if path.is_file() else path
@@ -179,7 +184,7 @@ class _Opener:
                 f"{name} holds no file or sheet that can be read as data; it has {short([*map(str, others)])}."
             )
         if others:
-            self._say(name, f"{short([str(file) for file in others])} are not data that can be read, and are left out")
+            self._say(name, f"{short([str(file) for file in others])} are not data files, and are left out")
         with naming(name):
             by_split = split_files(path, files, config)
 
@@ -195,7 +200,10 @@ class _Opener:
     ) -> list[RowSource]:
         """The rows that a `split` such as `train+test[:10%]` names, given how to `read` each of the `splits`."""
         if split is None and len(splits) > 1 and "train" in splits:
-            self._say(name, f"it has the splits {short(list(splits))}, and `train` is read; for another, add :split")
+            self._say(
+                name,
+                f"it has the splits {short(list(splits))}, and `train` is read; to choose another, write name:split",
+            )
         parts = []
         for piece in (split or (next(iter(splits)) if len(splits) == 1 else "train")).split("+"):
             if (key := piece.partition("[")[0]) not in splits:

@@ -165,8 +165,8 @@ class RecordTokenizer:
             labels[turns.index(turn)] = label
         if any(entry.get("weight", 0) not in (0, entry["role"] == "assistant") for entry in response):
             transcript.warnings.append(
-                "have a turn whose weight is not applied: an answer is learnt in full unless its weight is 0, and "
-                "other turns are not learnt"
+                "have a turn whose `weight` is ignored: only 0 on an assistant turn has an effect, which is to leave "
+                "it out of the loss"
             )
         last = max(labels, default=len(turns))
         return Written(passages, True, transcript.warnings, labels.get(last, ""), last), labels
@@ -176,7 +176,10 @@ class RecordTokenizer:
         if not self.encoder_decoder:
             return written
         if not (prompt := _prompt_of(written.passages[-1])):
-            raise DataError("an encoder-decoder needs a prompt to encode; use `prompt` + `completion` or `messages`")
+            raise DataError(
+                "an encoder-decoder model needs a prompt as its encoder's input; use `prompt` + `completion` or "
+                "`messages`"
+            )
         output = [Passage(written.label_text)] if written.passages[-1].learnt else []
         return written._replace(passages=[Passage(prompt), *output])
 
@@ -207,7 +210,7 @@ def stop_token_ids(tokenizer: PreTrainedTokenizerBase) -> list[int]:
 
 def _only_whole(record: Record) -> Any:
     if len(record.responses) > 1:
-        hint = ". For the better one, set `columns` to completion=chosen" * ("chosen" in record.format)
+        hint = ". To train on the better one, set `columns` to completion=chosen" * ("chosen" in record.format)
         raise DataError(f"it has {len(record.responses)} responses; fine-tuning takes one" + hint)
     return record.wholes()[0]
 

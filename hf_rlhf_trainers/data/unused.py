@@ -26,10 +26,10 @@ def unused_warnings(record: Record, only: tuple[str, ...] | None = None) -> list
     warnings = [record.warning]
     for column, value in record.other_columns.items():
         if column in _FOR_TEMPLATES and isinstance(value, str | list | dict) and value not in _EMPTY:
-            warnings.append(f"have `{column}`, which only a conversation can show the model, and are plain text")
+            warnings.append(f"have `{column}`, which is ignored because they are plain text and not conversations")
         elif (column in only if only else _is_suspect(column, value, record)) and is_left_out(value, record.wholes()):
             name = short(column)[1:-1] if isinstance(column, str) else short(column)
-            advice = "to use it, join it to another column or set `columns`"
+            advice = "to use it, merge it into another column or set `columns`"
             warnings.append(f"have text in `{name}` that is left out; {advice}")
     if record.responses and not any(record.responses):
         warnings.append("have no text in any response")
@@ -38,7 +38,9 @@ def unused_warnings(record: Record, only: tuple[str, ...] | None = None) -> list
         and not record.is_conversation
         and all(map(_LIST_OF_TEXTS.fullmatch, record.responses))
     ):
-        warnings.append("have printed lists as responses, which are read as text; to rank their items, use `responses`")
+        warnings.append(
+            "have responses that look like lists but are read as text; to rank the items of a list, use `responses`"
+        )
     return warnings
 
 

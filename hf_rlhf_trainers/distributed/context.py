@@ -40,7 +40,8 @@ class ParallelContext:
             return
         if self.splits_model_or_rows or self.args.train_sampling_strategy == "batch_rebalance":
             raise ValueError(
-                "ring_attention_size works neither with batch_rebalance nor with a parallelism_config that splits rows."
+                "ring_attention_size cannot be combined with train_sampling_strategy='batch_rebalance', or with a "
+                "parallelism_config for tensor, context or sequence parallelism."
             )
         self.ring_group = self.ring_group or torch.distributed.new_subgroups(self.ring_size)[0]
         # Data is divided among rings, and one rank of each is heard. A subclass's loaders and metrics then follow too.
@@ -103,7 +104,10 @@ def _prepare_for_rings(
     if getattr(loader, "_is_accelerate_prepared", False):
         return loader
     if accelerator.dispatch_batches:
-        raise ValueError("dispatch_batches=True cannot give the ranks of a ring the same batch.")
+        raise ValueError(
+            "Ring attention does not work with dispatch_batches=True, since the processes of a ring need the same "
+            "batch. Set it to False in accelerator_config."
+        )
     config = accelerator.dataloader_config
     names = ("split_batches", "even_batches", "use_seedable_sampler", "data_seed", "non_blocking")
     return prepare_data_loader(

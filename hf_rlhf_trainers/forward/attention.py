@@ -68,7 +68,7 @@ class CausalMask:
 
     def __getitem__(self, index: tuple[slice, ...]) -> "CausalMask":
         if any(each not in (slice(None), slice(0, None)) for each in index):
-            raise NotPackableError("it takes a part of the attention mask")
+            raise NotPackableError("it slices the attention mask")
         return self  # Gemma 4 takes all of it.
 
 
@@ -118,7 +118,7 @@ def _attention(
 ) -> tuple[Tensor, None]:
     """Take [1, heads, N, width] tensors and return [1, N, heads, width]; or the same for a mixer's rows."""
     if packed_batch is None or packed_attention is None:
-        raise NotPackableError("its layers do not pass keywords on to their attention")
+        raise NotPackableError("its layers do not pass keyword arguments on to their attention")
     if not isinstance(attention_mask, CausalMask) or is_causal is False:
         raise NotPackableError("it builds its own attention mask")
     for name, setting in keywords.items():

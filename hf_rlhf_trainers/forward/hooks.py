@@ -93,7 +93,8 @@ def last_hidden_state(model: nn.Module) -> Iterator[Callable[[], Tensor]]:
     def read() -> Tensor:
         if threading.get_ident() not in latest:
             raise ValueError(
-                f"{type(model).__name__} calls no transformers model inside it, so its states cannot be read."
+                f"{type(model).__name__} does not call a transformers model in its forward, so its hidden states "
+                "cannot be read."
             )
         return latest[threading.get_ident()]
 

@@ -37,15 +37,18 @@ def separate_pad_token(model: Model, tokenizer: PreTrainedTokenizerBase | None, 
     candidates = _candidates(config, tokenizer, rows)
     pad_id = next((id_ for id_ in candidates if id_ is not None and 0 <= id_ < rows and id_ not in taken), None)
     if pad_id is None:
-        raise ValueError("Every token ends some row, so none can pad. Add a pad token and resize the embeddings.")
+        raise ValueError(
+            "No token can be used for padding, because each one is the last token of some row. Add a pad token and "
+            "resize the embeddings."
+        )
 
     config.pad_token_id = pad_id
     if tokenizer is not None and tokenizer.pad_token_id != pad_id:
         token = tokenizer.convert_ids_to_tokens(pad_id)
         if tokenizer.pad_token is not None:
             logger.warning(
-                f"Padding with {token!r} instead of {tokenizer.pad_token!r}: a reward model needs a pad token that it "
-                "can embed and that ends no row."
+                f"Padding with {token!r} instead of {tokenizer.pad_token!r}: a reward model needs a pad token that "
+                "has an embedding and is never the last token of a row."
             )
         tokenizer.pad_token = token
     return pad_id

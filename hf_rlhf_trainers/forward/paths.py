@@ -24,9 +24,9 @@ class Strategy(StrEnum):
 
 
 _GIVEN_UP = {
-    Strategy.UNPACKED_MIXERS: "each token once, but for some layers' mixing of tokens, which runs on padded rows",
-    Strategy.SHARED_PROJECTIONS: "projections once for each token, but attention on padded rows",
-    Strategy.UNPADDED_PROJECTIONS: "projections without padding, but a shared prefix once for each row",
+    Strategy.UNPACKED_MIXERS: "each token once, except in the layers that mix tokens, which run on padded rows",
+    Strategy.SHARED_PROJECTIONS: "the linear layers once for each token, but attention on padded rows",
+    Strategy.UNPADDED_PROJECTIONS: "the linear layers without padding, but a shared prefix again for each row",
 }
 
 

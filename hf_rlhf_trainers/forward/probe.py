@@ -109,7 +109,7 @@ class Probe:
             findings = self._first_exact(fallback_reason, is_enabled)
             if not were_swapped():
                 return findings
-        reason = "a short input changes its layers" if is_enabled else SWITCHED_OFF
+        reason = "the model replaces some of its layers when it gets a short input" if is_enabled else SWITCHED_OFF
         return Findings(ComputePath(Strategy.PADDED, reason))
 
     def _first_exact(self, fallback_reason: str | None, is_enabled: bool) -> Findings:
@@ -118,7 +118,11 @@ class Probe:
         with evaluating(self.call.model):
             with CapacityTracer() as capacity:
                 head_reason = self._attempt(self._check_head)
-            reason = "its experts have a capacity" if capacity.found else self._unknown_rows()
+            reason = (
+                "its experts have a capacity limit, so a token's result depends on the other tokens"
+                if capacity.found
+                else self._unknown_rows()
+            )
             if reason := reason if is_enabled else SWITCHED_OFF:
                 self._check_tiles()
                 return self._padded(reason)
@@ -216,7 +220,7 @@ class Probe:
         self._readout.from_padded(replace(self.call, forward=trying), self.batch)
         head = self._readout.head(self.call.model) if self.call.logits is not None else None  # It is the readout's.
         own = {name: each for name, each in modules.items() if head not in [*model.get_submodule(name).modules()]}
-        self.require(bool(own), "none of its modules treats each token alone")
+        self.require(bool(own), "none of its modules works on each token independently")
         convolving = (each for each in model.modules() if any(isinstance(part, nn.Conv1d) for part in each.children()))
         wrappers = {each: partial(trials.in_padded, each) for each in convolving if is_causal and cache_keyword(each)}
         if wrappers:
@@ -260,7 +264,7 @@ class Probe:
             with embedding.register_forward_hook(lambda _, __, each: each * (1 + 2**-7)):
                 amplified = 3 * float((states_of(run) - found).norm() / spread)
             tolerance = min(max(amplified, tolerance), _LARGEST_TOLERANCE)
-        self.require(error <= tolerance, f"its states differ from the padded ones by {error:.1%}")
+        self.require(error <= tolerance, f"its hidden states differ from those of a padded batch by {error:.1%}")
 
     def _agree(self, found: Tensor, expected: Tensor) -> bool:
         return self.holds((found - expected).float().norm() <= self.tolerance * expected.float().norm())

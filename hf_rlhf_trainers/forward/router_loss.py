@@ -24,7 +24,8 @@ def router_loss_coefficient(model: Model, asked: float | None) -> float:
     """The `asked` weight of the loss, or else the config's if that switches it on, as it does for a language model."""
     if asked and not has_experts(model):
         raise ValueError(
-            "router_aux_loss_coef was given, but the model is no mixture of experts that reports its routing."
+            "router_aux_loss_coef is set, but the model is not a mixture of experts that can return router_logits. "
+            "Leave the option out."
         )
     if asked is not None:
         return asked
@@ -69,13 +70,17 @@ def _collecting(model: Model, hides_routing: bool) -> Iterator[list[Tensor]]:
 
     def measure(_module: nn.Module, _args: object, kwargs: dict[str, Any], output: ModelOutput) -> None:
         if not (router_logits := getattr(output, "router_logits", None)):
-            raise ValueError(f"{type(backbone).__name__} returns no router_logits, so its load cannot be balanced.")
+            raise ValueError(
+                f"{type(backbone).__name__} returns no router_logits, so the load-balancing loss cannot be computed. "
+                "Set router_aux_loss_coef=0."
+            )
         states, mask = output[0], kwargs.get("attention_mask")
         if hides_routing:  # Some language models add their loss whenever they see it.
             output["router_logits"] = None
         if states.requires_grad and not router_logits[-1].requires_grad and is_checkpointing(backbone):
             raise ValueError(
-                "The load-balancing loss gets no gradient from reentrant checkpointing. Pass use_reentrant=False."
+                "The load-balancing loss gets no gradient under reentrant checkpointing. Pass use_reentrant=False in "
+                "gradient_checkpointing_kwargs."
             )
         if (packed := kwargs.get("packed_batch")) is not None:
             losses.append(packed_router_loss(model, router_logits, packed))

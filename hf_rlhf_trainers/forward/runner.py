@@ -114,15 +114,18 @@ class ModelRunner:
         path = self.tested_path
         if readout.needs_model_output:  # It was asked for, so it is no fallback.
             if self.in_ring:
-                self.warn("All the logits were asked for, so each rank of a ring computes such a batch whole.")
-            path = ComputePath(Strategy.PADDED, "the model's whole output was asked for")
+                self.warn(
+                    "The full logits of a batch are needed, so ring attention cannot split it, and every process of "
+                    "the ring computes all of it."
+                )
+            path = ComputePath(Strategy.PADDED, "the model's full output is needed")
             self.latest_path = path if self.model.training else self.latest_path  # Metrics say nothing of training.
             return path
         if path.strategy.caution < Strategy.PADDED.caution:
             reason = readout.fallback_reason(batch)
             # The paths may call a sharded model's modules a different number of times.
             if self._call.for_any_process(bool(reason), batch.device):
-                path = ComputePath(Strategy.PADDED, reason or "another process's batch needs them")
+                path = ComputePath(Strategy.PADDED, reason or "another process's batch needs padding")
             elif path.strategy == Strategy.SHARED_PROJECTIONS and drops_apart(self.model, self._tested.tokenwise):
                 path = ComputePath(Strategy.UNPADDED_PROJECTIONS, f"{path.reason}; its dropout differs between rows")
         self.latest_path = self.announce(path)
@@ -133,7 +136,10 @@ class ModelRunner:
         path = path or self.tested_path
         if self.in_ring and path.strategy != Strategy.PACKED:
             reason = path.reason or "the model has layers that mix tokens outside attention"
-            raise ValueError(f"Ring attention needs the fast path, with all layers packed. Here {reason}.")
+            raise ValueError(
+                f"Ring attention needs the fast path in every layer, which cannot be used here because {reason}. Set "
+                "ring_attention_size=1."
+            )
         if path.notice:
             self.warn(path.notice)
         return path
@@ -156,9 +162,9 @@ class ModelRunner:
     def _within_budget(self, path: ComputePath, batch: TokenBatch, readout: Readout[Result]) -> Result:
         assert self.max_tokens is not None
         splitter = BatchSplitter(batch, path) if "input_ids" in batch.inputs else None
-        held = "the model's whole output is asked for" if readout.needs_model_output else None
+        held = "the model's full output is needed" if readout.needs_model_output else None
         if name := "its input" if splitter is None else splitter.indivisible_input:
-            held = f"{name} cannot be divided by row"
+            held = f"{name} cannot be split into rows"
         passes = [] if splitter is None else splitter.planner.fewest(self.max_tokens)
         if held and len(passes) != 1:
             self.warn(f"A batch runs in one pass in spite of max_tokens_per_forward, because {held}.", True)

@@ -92,12 +92,12 @@ def backend_for(tensor: Tensor) -> Backend:
 def tested_backend(device: torch.device, dtype: torch.dtype) -> Backend:
     """CUDA's kernels, less those that fail here. Triton needs a compiler and a driver that suit it."""
     backend = plain = Backend(ACCELERATOR_SIZES)
-    for name, add_kernels in (("Triton", _with_triton), ("products that sum in fp32", _with_fused_products)):
+    for name, add_kernels in (("Triton", _with_triton), ("fused matrix products", _with_fused_products)):
         try:
             candidate = add_kernels(backend)
             pairs = zip(_trial(candidate, device, dtype), _trial(plain, device, dtype), strict=True)
             error = torch.stack([(a - b).norm() / b.norm() for a, b in pairs]).max().item()
-            fault = None if error <= max(2 * torch.finfo(dtype).eps, 1e-4) else f"it is off by {error:.2%}"
+            fault = None if error <= max(2 * torch.finfo(dtype).eps, 1e-4) else f"its result is off by {error:.2%}"
         except torch.OutOfMemoryError:
             raise
         except Exception as failure:  # Triton's errors have no common base.
@@ -105,7 +105,7 @@ def tested_backend(device: torch.device, dtype: torch.dtype) -> Backend:
         if fault is None:
             backend = candidate
         else:
-            logger.warning(f"The vocabulary loss does without {name}, and is slower, because {fault}.")
+            logger.warning(f"The vocabulary loss runs without {name}, which is slower, because {fault}.")
     return backend
 
 

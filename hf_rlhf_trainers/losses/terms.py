@@ -30,8 +30,8 @@ class Loss:
         if not isinstance(loss, Loss) or loss.values.shape not in (mask.shape, mask.shape[:1]):
             found = list(loss.values.shape) if isinstance(loss, Loss) else type(loss).__name__
             raise ValueError(
-                f"Expected a Loss with a value for each token, comparison or row, {list(mask.shape)}; got {found}. "
-                "Leave the mean to the trainer."
+                "loss() must return a Loss with a value for each token, comparison or row, of shape "
+                f"{list(mask.shape)} or its first dimension; got {found}. Leave the mean to the trainer."
             )
         if "loss" in loss.metrics:
             raise ValueError("A metric cannot be called 'loss', which the trainer logs itself.")
@@ -45,8 +45,9 @@ class Loss:
         for name, each in (*counts.items(), *self.terms.items()):
             if name not in counts or torch.as_tensor(each).shape != self.values.shape:
                 raise ValueError(
-                    f"{name!r} needs an entry for each of the batch's {len(self.values)} examples, in `denominators` "
-                    "and in any term of that name. Leave the sum and the mean to the trainer."
+                    f"{name!r} must be in `denominators` with one entry for each of the batch's {len(self.values)} "
+                    "examples, and `Loss.terms` of that name needs the same shape. Leave the sum and the mean to the "
+                    "trainer."
                 )
         first, *others = counts
         sums = {name: self.terms[name] for name in others if name in self.terms}

@@ -96,7 +96,10 @@ def generation_metrics(records: Sequence[EvalRecord], overlap: bool, warn: Calla
     turns = [[list(map(_as_call, each[name] or ())) for name in _CALL_FIELDS] for each in answered]
     readable = [(predicted, expected) for predicted, expected in turns if not any(call.error for call in expected)]
     if left_out := len(turns) - len(readable):
-        warn(f"{left_out} of {len(turns)} labels have a tool call that cannot be read, which tool metrics leave out.")
+        warn(
+            f"{left_out} of {len(turns)} labels have a tool call that cannot be parsed. They are left out of the tool "
+            "metrics."
+        )
     metrics |= tool_call_metrics(readable)
     if overlap:
         from .text import Bleu, Rouge  # Importing `evaluate` takes seconds.

@@ -56,7 +56,10 @@ class Attributes:
         if weights is None:
             return own if own.names else None
         if not own.names:
-            raise ValueError("attribute_weights is for a model that predicts ratings, and this one has no attributes.")
+            raise ValueError(
+                "attribute_weights needs a model that predicts ratings, and this one has no attributes. Leave the "
+                "option out."
+            )
         by_name = _weights_by_name(weights, names or own.names)
         return cls(own.names, tuple(by_name.get(name, 0.0) for name in own.names))
 
@@ -101,7 +104,7 @@ def _weights_by_name(given: Weights, names: Sequence[str]) -> dict[str, float]:
     except (TypeError, ValueError):
         raise error from None
     if unknown := [name for name in weights if name not in names]:
-        raise ValueError(f"attribute_weights names {unknown[0]!r}, and the attributes are {', '.join(names)}.")
+        raise ValueError(f"attribute_weights names {unknown[0]!r}, but the attributes are {', '.join(names)}.")
     if not (any(weights.values()) and all(map(math.isfinite, weights.values()))):
         raise error
     return weights

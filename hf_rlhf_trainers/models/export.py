@@ -103,7 +103,9 @@ def export_model(name: str, output_dir: str | os.PathLike[str], task: str | None
 
 def _check_mergeable(saved: SavedFolder, loading: Loading) -> None:
     if saved.adapter_config.get("num_virtual_tokens"):
-        raise ValueError(f"{saved} is a learnt prompt, which cannot be merged into weights. Open it with peft.")
+        raise ValueError(
+            f"{saved} is a prompt-learning adapter, which cannot be merged into the weights. Open it with peft instead."
+        )
     is_unpacked = (base := base_of(saved, loading)) is not None and dequantizing(base, loading)
     if getattr(read_config(saved, loading), "quantization_config", None) and not is_unpacked:
         raise ValueError(f"The weights under {saved} are stored quantised. Pass the unquantised model as base_model.")
@@ -116,7 +118,10 @@ def trained_task(saved: SavedFolder, default: str | None = None) -> str:
         if settings is not None:
             return "reward" if settings.gives_rewards else "language"
         if default is None:  # LLaMA-Factory's reward models look like TRL's policies.
-            raise ValueError(f"{saved} has a value head, and does not say whether it gives rewards. Pass --task.")
+            raise ValueError(
+                f"{saved} has a value head, and could be either a reward model or a policy. Pass --task reward or "
+                "--task language."
+            )
         return default
     classes = saved.json(CONFIG_NAME).get("architectures") or ()
     is_classifier = any(name.endswith("ForSequenceClassification") for name in classes)
@@ -126,12 +131,15 @@ def trained_task(saved: SavedFolder, default: str | None = None) -> str:
 def _as_language_model(name: str, options: dict[str, Any], export: Export) -> tuple[PreTrainedModel, Tensor]:
     """The plain model, and what it should give on the sample."""
     if (head := find_head(SavedFolder(name))) is not None and head.name != VALUE_HEAD:
-        raise ValueError(f"{name} is a reward model, which has no trained vocabulary projection.")
+        raise ValueError(
+            f"{name} is a reward model, so it has no trained language-model head and cannot be exported as a language "
+            "model."
+        )
     model = load_language_model(name, **options)
     if isinstance(model, ModelWithHead):
         has_q_heads = find_ilql_heads(SavedFolder(name)) is not None
         export.differences.append(
-            "The ILQL heads are left out, so generation is no longer steered: it is that of beta=0."
+            "The ILQL heads are left out, so the exported model generates as with beta=0, without their steering."
             if has_q_heads
             else "The value head and the reference are left out. The logits do not depend on them."
         )
@@ -162,8 +170,8 @@ def _as_classifier(
     normalization, attributes = Normalization.of(classifier.config), Attributes.of(classifier.config)
     if attributes is not None:
         export.differences.append(
-            f"The stock class gives {', '.join(attributes.names)}. The reward is their sum under the "
-            "attribute_weights in config.json, which RewardScorer applies."
+            f"The transformers class outputs the ratings {', '.join(attributes.names)}. The reward is their sum, "
+            "weighted by the attribute_weights in config.json. RewardScorer computes it for you."
         )
     if normalization.normalize_reward or bias:
         applied = normalization if normalization.normalize_reward else Normalization(True)
@@ -172,10 +180,9 @@ def _as_classifier(
         folded.store(classifier.config)
         causes = compress(("head's bias", "normalisation"), (bias, applied is normalization))
         export.differences.append(
-            f"The stock class has no place for the {' or the '.join(causes)}. The trained score is "
-            f"({'logit' if attributes is None else 'sum'} - mean) / std, with mean = {folded.mean:.9g} and "
-            f"std = {folded.std:.9g}; rankings are the same. "
-            "Both numbers are in config.json, and RewardScorer applies them."
+            f"The transformers class cannot hold the {' or the '.join(causes)}. The trained score is "
+            f"({'logit' if attributes is None else 'sum'} - mean) / std, with mean = {folded.mean:.9g} and std = "
+            f"{folded.std:.9g}; rankings are the same. Both numbers are in config.json, and RewardScorer applies them."
         )
     return classifier, expected
 
@@ -193,7 +200,10 @@ def _as_reward_model(name: str, options: dict[str, Any], export: Export) -> tupl
 
 def _score_layer(model: RewardModel) -> nn.Linear:
     if not isinstance(model.head, nn.Linear):
-        raise ValueError("The head is an MLP, and the stock classifier has a single linear layer.")
+        raise ValueError(
+            "The head is an MLP, so it does not fit the transformers classifier, which has a single linear layer. "
+            "Score with RewardScorer."
+        )
     if not has_score_layer(model.config):
         raise ValueError(
             f"transformers has no {model.config.model_type} classifier that is one linear layer at the last token, as "

@@ -62,7 +62,7 @@ def load_language_model(name: Name, **options: Any) -> Model:
     opened = open_model(language_model_class(read_config(saved, loading)), saved, loading)
     opened.check(may_be_new=head_names(opened.model))
     if new := sorted(opened.missing | opened.misshapen):
-        logger.warning(f"{opened.source} has no {', '.join(new)}, so that starts from random weights.")
+        logger.warning(f"{opened.source} has no {', '.join(new)}, so those weights are initialised randomly.")
     if not saved.adapter_config:
         return opened.model
     return load_adapter(opened.model, saved, language_task(opened.model), trainable=True)
@@ -84,9 +84,12 @@ def load_reward_model(name: Name, for_training: bool, attributes: Attributes | N
     if head is None:
         return (RewardModel.from_backbone if for_training else RewardModel.from_pretrained)(name, **options)
     if not for_training and saved.metadata.head is not None and saved.metadata.head.is_new:
-        logger.warning(f"The head of {name} was saved as it was drawn, untrained, so its scores are random.")
+        logger.warning(f"The head of {name} was never trained, so its scores are random.")
     elif not for_training and head.name == VALUE_HEAD and saved.metadata.head and not saved.metadata.head.gives_rewards:
-        logger.warning(f"{name} is a policy, so its scores are the values that it expects, and no learnt reward.")
+        logger.warning(
+            f"{name} is a policy with a value head, not a reward model, so its scores are value estimates and not "
+            "learnt rewards."
+        )
     if head.name == VALUE_HEAD:
         return with_heads(VALUE_HEAD_CLASSES, name, **options)
     return RewardModel.from_pretrained(name, **options)
@@ -103,7 +106,9 @@ def build_reward_model(config: PreTrainedConfig, outputs: int = 1, **options: An
 
 def no_classifier_error(model: object) -> ValueError:
     """The error for a model that is to learn ratings, and has a head of ours or needs one."""
-    return ValueError(f"Ratings are learnt by an AutoModelForSequenceClassification, and {model} cannot be one.")
+    return ValueError(
+        f"Training on ratings needs an AutoModelForSequenceClassification, and {model} cannot be loaded as one."
+    )
 
 
 def with_heads(
@@ -136,7 +141,10 @@ def load_critic(source: Name | SavedFolder | nn.Module) -> CriticModel:
 def check_critic(critic: CriticModel, policy: nn.Module, tokens: int) -> None:
     """Raise unless it can give the values of a `policy` whose tokenizer has that many `tokens`."""
     if vocabulary_size(critic) < tokens or is_encoder_decoder(critic) != is_encoder_decoder(policy):
-        raise ValueError("The value_model reads the policy's tokens, so it needs its tokenizer and its kind of model.")
+        raise ValueError(
+            "The value_model must have the policy's vocabulary, and be an encoder-decoder only if the policy is one, "
+            "since it reads the policy's tokens."
+        )
     if shares_weights(critic, policy):
         raise ValueError("The value_model shares weights with the model. Leave it out, to use the model's own head.")
     check_has_decoder(critic.config)
@@ -203,7 +211,10 @@ def _load_classifier(saved: SavedFolder, loading: Loading, for_training: bool, a
     if attributes is not None:
         attributes.store(model.config)
         if own is not None and own.names != attributes.names and len(own.names) == outputs:
-            logger.warning(f"The head of {saved} predicts {', '.join(own.names)}, and now learns other attributes.")
+            logger.warning(
+                f"The head of {saved} was trained to predict {', '.join(own.names)}, and will now learn other "
+                "attributes."
+            )
     if saved.adapter_config:
         return load_adapter(model, saved, "SEQ_CLS", for_training, new_head=score_layer_name(model) if new else None)
     if new and not for_training:

@@ -37,7 +37,10 @@ def match_checkpoint(model: nn.Module, saved: SavedFolder, by_name: bool) -> Non
     else:
         is_text_only = saved.json(CONFIG_NAME).get("model_type") == base.config.get_text_config().model_type
     if is_text_only and has_text_only_class(base):
-        logger.warning(f"{saved} is of the text-only class of {type(base).__name__}, so the run goes on in that class.")
+        logger.warning(
+            f"{saved} was saved from the text-only class of {type(base).__name__}, so the resumed run uses that class "
+            "too."
+        )
         for each in [module for module in model.modules() if isinstance(module, PreTrainedModel)]:
             if has_text_only_class(each):  # The policy, and any frozen copy of it.
                 drop_towers(each)

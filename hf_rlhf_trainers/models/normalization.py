@@ -25,7 +25,9 @@ class Normalization:
 
     def __post_init__(self) -> None:
         if not (math.isfinite(self.mean) and math.isfinite(self.std) and self.std >= 0):
-            raise ValueError(f"Rewards cannot be normalised with a mean of {self.mean} and a deviation of {self.std}.")
+            raise ValueError(
+                f"Rewards cannot be normalised with a mean of {self.mean} and a standard deviation of {self.std}."
+            )
 
     @classmethod
     def of(cls, config: PreTrainedConfig | None, normalize_reward: bool | None = None) -> "Normalization":
@@ -34,7 +36,10 @@ class Normalization:
         # Without that field, another kind of model may mean something else by the other two.
         mean, std = (None if stored is None else getattr(config, name, None) for name in ("mean", "std"))
         if normalize_reward and mean is None and std is None:
-            raise ValueError("normalize_reward=True needs a mean and a deviation. See RewardTrainer.measure_rewards.")
+            raise ValueError(
+                "normalize_reward=True needs the mean and standard deviation of the rewards, which this model has "
+                "not saved. Call RewardTrainer.measure_rewards first."
+            )
         applies = stored if normalize_reward is None else normalize_reward
         return cls(bool(applies), float(mean or 0.0), 1.0 if std is None else float(std))
 

@@ -29,7 +29,10 @@ class PolicyWrapper(SavableWrapper):
         if not is_language_model(pretrained_model):
             raise ValueError(f"Expected a language model, not {type(pretrained_model).__name__}.")
         if getattr(pretrained_model, "_hf_peft_config_loaded", False):
-            raise ValueError("The model got its adapter from transformers. Pass the adapter's folder or a PeftModel.")
+            raise ValueError(
+                "This model's adapter was loaded by transformers and not by peft, which is not supported. Pass the "
+                "adapter's folder or a PeftModel."
+            )
         super().__init__(pretrained_model)
         self.reference, self.companions = Reference(), nn.ModuleDict()
         self.training = pretrained_model.training

@@ -142,7 +142,7 @@ def base_of(saved: SavedFolder, loading: Loading) -> SavedFolder | None:
     if is_adapter and is_full and base.stored:  # An adapter was saved into its base's folder.
         base.adapter_config = {}
     elif Path(name).resolve() == Path(saved.name).resolve():
-        raise ValueError(f"{saved} names itself as its base, and holds no full model. Pass base_model.")
+        raise ValueError(f"{saved} names itself as its base model, but holds no full model. Pass base_model.")
     elif is_adapter:
         raise ValueError(f"The base of {saved}, {name}, is an adapter itself. Merge that with `hf-rlhf export`.")
     return base
@@ -208,7 +208,10 @@ def _open_full(auto_class: Any, saved: SavedFolder, loading: Loading, config: Pr
 
 def _open_trainable(auto_class: Any, saved: SavedFolder, base: SavedFolder, loading: Loading) -> Opened:
     if _quantization(saved, loading) is not None:
-        raise ValueError(f"{saved} holds only trainable parameters, which cannot be quantised. Export it first.")
+        raise ValueError(
+            f"{saved} holds only trainable parameters, so it cannot be loaded quantised. Make a full model with "
+            "`hf-rlhf export` first."
+        )
     metadata = saved.metadata
     file = saved.required(TRAINABLE_NAME if metadata.base_model else WEIGHTS_NAME)
     if base_of(base, loading) is None and metadata.base_model:
@@ -228,7 +231,9 @@ def _open_trainable(auto_class: Any, saved: SavedFolder, base: SavedFolder, load
 
     is_comparable = metadata.frozen_digest and _is_as_saved(model, saved) and not opened.missing | opened.misshapen
     if is_comparable and frozen_digest(model, model.state_dict(), tensors) != metadata.frozen_digest:
-        raise ValueError(f"{file} was trained on other frozen weights than {base} has. Pass the right base_model.")
+        raise ValueError(
+            f"The frozen weights of {base} are not those that {file} was trained with. Pass the right base_model."
+        )
     restore_normalization(model, saved)
     vars(model)["trainable_origin"] = origin(model)._replace(names=origin(model).names.union(tensors))
     remember_source(model, saved)

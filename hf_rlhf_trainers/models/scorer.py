@@ -86,13 +86,13 @@ class RewardScorer:
         self._attributes = Attributes.choose((), attribute_weights, saved := Attributes.of(model.config))
         if self._attributes != saved and Normalization.of(model.config, normalize_reward).normalize_reward:
             raise ValueError(
-                "The scores' mean and deviation were measured with other attribute_weights. Pass "
-                "normalize_reward=False, or in the command --no_normalize_reward."
+                "The saved mean and standard deviation of the scores were measured with other attribute_weights. "
+                "Pass normalize_reward=False, or in the command --no_normalize_reward."
             )
         if isinstance(model, ModelWithHead):
             model.check_gives_values()
         elif model.config.num_labels != 1 and saved is None:
-            raise ValueError(f"A reward model has one output, and this one has {model.config.num_labels}.")
+            raise ValueError(f"A reward model must have one output, but this one has {model.config.num_labels}.")
         if batch_size < 1 or (max_length is not None and max_length < 2):
             raise ValueError(f"batch_size must be 1 or more and max_length 2 or more; got {batch_size}, {max_length}.")
         if max_tokens_per_forward is not None and max_tokens_per_forward < 1:
@@ -168,7 +168,7 @@ class RewardScorer:
         With `return_attributes`, each gets a dict of its predicted ratings instead.
         """
         if return_attributes and self._attributes is None:
-            raise ValueError("This model gives one score, and has no attributes. Train one on ratings.")
+            raise ValueError("return_attributes needs a model that was trained on ratings. This one has no attributes.")
         items = [] if isinstance(inputs, str) else list(inputs)
         if isinstance(inputs, str) or any(isinstance(item, Mapping) for item in items):
             raise TypeError("Pass a list of texts or of conversations. To score a single one, put it in a list.")

@@ -33,11 +33,13 @@ def embed_new_tokens(model: Model, tokenizer_size: int, tokens: Mapping[str, int
         return []
     if is_peft_model(model):
         raise ValueError(
-            f"The chat template writes {missing}, which the model has no embeddings for, and its adapter could not "
-            "learn new ones. Pass the model without an adapter, and a peft_config."
+            f"The chat template uses the tokens {missing}, which the model has no embeddings for, and its existing "
+            "adapter cannot learn new ones. Pass the model without an adapter, together with a peft_config."
         )
     model.resize_token_embeddings(tokenizer_size)  # New rows start at the mean of the old ones.
-    logger.warning(f"The chat template brings {missing}, so the model now has {tokenizer_size} embeddings, not {rows}.")
+    logger.warning(
+        f"The chat template adds the tokens {missing}, so the model now has {tokenizer_size} embeddings, not {rows}."
+    )
     return list(range(rows, tokenizer_size))
 
 

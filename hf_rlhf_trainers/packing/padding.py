@@ -47,7 +47,9 @@ def unpack_rows(
     """
     lengths = torch.as_tensor(lengths, device=input_ids.device).flatten()
     if len(input_ids) != 1 or "decoder_input_ids" in inputs:
-        raise ValueError("With packed_seq_lens, input_ids must be one row [1, N], and the only sequence of tokens.")
+        raise ValueError(
+            "With packed_seq_lens, input_ids must be one row [1, N], and decoder_input_ids cannot be given."
+        )
     if len(lengths) == 0 or lengths.min() < 1 or lengths.sum() != attention_mask.sum():
         raise ValueError(
             f"packed_seq_lens must be positive and add up to the {int(attention_mask.sum())} real tokens; "

@@ -114,7 +114,9 @@ class RingSlice(PackedBatch):
         )
         checksums = _Gather.apply(to_device(torch.tensor(zlib.crc32(b"".join(content))), self._device), self.group)
         if (checksums != checksums[0]).any():
-            raise ValueError("The ranks of a ring must be given the same batch, and these were given different ones.")
+            raise ValueError(
+                "Ring attention needs the same batch on every process of a ring, but they were given different ones."
+            )
 
 
 class _Gather(torch.autograd.Function):

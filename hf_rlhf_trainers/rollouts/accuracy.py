@@ -24,7 +24,10 @@ def accuracy_reward(
     """
     math_verify = require("math_verify", "accuracy_reward")
     if solution is None and answer is None:
-        raise RewardError("accuracy_reward needs the column `answer` or `solution`. Name another one with `columns`.")
+        raise RewardError(
+            "accuracy_reward needs the column `answer` or `solution`. If yours has another name, set `columns`, as "
+            "in answer=result."
+        )
     # Its time limits are signals, which only the main thread gets.
     seconds = _SECONDS if threading.current_thread() is threading.main_thread() else None
     parse = partial(math_verify.parse, parsing_timeout=seconds)

@@ -39,7 +39,9 @@ def _rows(episode: Episode, encoder_decoder: bool) -> list[Branch]:
     if not encoder_decoder:
         return [Branch(prompt + trajectory.token_ids, [IGNORE_INDEX] * len(prompt) + trajectory.labels)]
     if not all(trajectory.loss_mask):
-        raise ValueError("An encoder-decoder's decoder reads its own labels, so a loss_mask can have no gap.")
+        raise ValueError(
+            "With an encoder-decoder model, a trajectory's loss_mask can have no gap: it must be true for every token."
+        )
     return [Branch(prompt, trajectory.labels)]
 
 
@@ -83,7 +85,9 @@ def rollout_tensors(
     for name, values in given.items():
         if values is not None and values.shape != rollout.loss_mask.shape:
             shapes = list(rollout.loss_mask.shape), list(values.shape)
-            raise ValueError(f"The {name} must be like the rollout's loss_mask, {shapes[0]}; got {shapes[1]}.")
+            raise ValueError(
+                f"The {name} must have the shape of the rollout's loss_mask, {shapes[0]}; got {shapes[1]}."
+            )
     given["advantages"] = advantages.advantages.cpu().where(rollout.scored[:, None], 0)
     given["importance_weights"] = importance_weights
     given = {name: None if each is None else each.cpu().where(rollout.loss_mask, 0) for name, each in given.items()}

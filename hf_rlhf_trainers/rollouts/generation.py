@@ -119,7 +119,10 @@ def _shares(runner: object, prompts: list[list[int]], device: torch.device) -> b
     if runner.prefill_reason is None:
         runner.prefill_reason = prefill_fallback_reason(runner.model, device)
         if runner.prefill_reason:
-            runner.warn(f"Generation computes a prompt once for each sample, because {runner.prefill_reason}.")
+            runner.warn(
+                "Generation computes a prompt again for each of its samples, which is slower, because "
+                f"{runner.prefill_reason}."
+            )
     return not runner.prefill_reason
 
 

@@ -100,12 +100,14 @@ class Rewards:
         try:
             result = self.call(name, function, episodes, context)
         except HungError as error:
-            raise RewardError(f"The reward function {name} hung: it gave {error} (reward_timeout).") from None
+            raise RewardError(
+                f"The reward function {name} hung: it gave {error}. If it is only slow, raise reward_timeout."
+            ) from None
         for column, values in columns.items():
             if len(values) != len(episodes):
                 raise RewardError(
-                    f"The reward function {name} gave log_extra {len(values)} values of {column!r} for "
-                    f"{len(episodes)} completions."
+                    f"The reward function {name} passed {len(values)} values of {column!r} to log_extra; expected one "
+                    f"for each of the {len(episodes)} completions."
                 )
             for episode, value in zip(episodes, values, strict=True):
                 episode.logged_columns[column] = value
@@ -174,7 +176,8 @@ def _checked(name: str, result: Any, episodes: Sequence[Episode]) -> list[float 
         raise RewardError(f"The reward function {name} returned {short(result)}; expected a list of numbers.") from None
     if rewards.shape != (len(episodes),):
         raise RewardError(
-            f"The reward function {name} returned shape {list(rewards.shape)} for {len(episodes)} completions."
+            f"The reward function {name} returned shape {list(rewards.shape)} for {len(episodes)} completions; "
+            "expected one number for each."
         )
     for reward, episode in zip(rewards.tolist(), episodes, strict=True):
         if not abs(reward) <= LARGEST_FP32:
@@ -225,11 +228,13 @@ def _as_function(
 def _as_scorer(model: Any, tokenizer: PreTrainedTokenizerBase | None, device: torch.device) -> RewardScorer:
     if not hasattr(model, "config"):
         raise TypeError(
-            f"reward_funcs cannot take a {type(model).__name__}, which is no classifier. Call it in a function."
+            f"reward_funcs cannot take a {type(model).__name__}, which is not a classifier. Wrap it in a function "
+            "that returns rewards."
         )
     if has_shards(model):
         raise ValueError(
-            f"The reward model {source_name(model)} is sharded, and each process needs all of it. Pass its name."
+            f"The reward model {source_name(model)} is sharded, but each process needs all of it. Pass its name "
+            "instead of the loaded model."
         )
     if (tokenizer := tokenizer or own_tokenizer(model)) is None:
         raise ValueError(f"The reward model {source_name(model)} needs its tokenizer in reward_processing_classes.")

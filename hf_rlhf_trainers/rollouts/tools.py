@@ -130,8 +130,11 @@ class Toolbox:
                 if call.name not in self._has_failed:
                     self._has_failed.add(call.name)
                     self._warn(
-                        f"The tool {call.name} failed, and the policy was told: {short(error)}. "
-                        "tools/failure_frequency counts such calls." + _THREAD_HINT * ("thread" in error.lower())
+                        (
+                            f"The tool {call.name} failed, and the model got this as the result: {short(error)}. The "
+                            "metric tools/failure_frequency counts such calls."
+                        )
+                        + _THREAD_HINT * ("thread" in error.lower())
                     )
         content = (str({"error": error}) if error else text).encode(errors="replace").decode()
         return {"role": "tool", "name": call.name, "content": content}, bool(error)
@@ -169,7 +172,7 @@ def _schemas(tools: Sequence[Tool]) -> list[Row]:
                 f"The tool {name} must be a function with type hints and a docstring with `Args:`. {error}"
             ) from error
         if schemas.setdefault(tool.__name__, schema) is not schema:
-            raise ValueError(f"Two tools are called {tool.__name__}.")
+            raise ValueError(f"Two tools are called {tool.__name__}. Rename one of them.")
     return list(schemas.values())
 
 

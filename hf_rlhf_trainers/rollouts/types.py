@@ -71,8 +71,8 @@ class Trajectory:
         lengths = [len(each) for each in lists if each is not None]
         if len(set(lengths)) > 1 or not any(self.loss_mask):
             raise ValueError(
-                "A Trajectory needs as many entries in loss_mask and logprobs as in token_ids, and a token in its "
-                f"loss_mask; got {lengths[:3]} entries and {sum(self.loss_mask)} such tokens."
+                "A Trajectory's token_ids, loss_mask and logprobs must have the same length, and loss_mask must be "
+                f"true for at least one token; got the lengths {lengths[:3]} and {sum(self.loss_mask)} such tokens."
             )
 
     def masked(self, values: Sequence[float]) -> list[float]:

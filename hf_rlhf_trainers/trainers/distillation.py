@@ -103,9 +103,14 @@ class DistillationTrainer(OnlineTrainer):
         args = self.args
         check_ranges(args, shares=("lmbda", "beta"))
         if args.lmbda not in (None, 1) and self._has_tools:
-            raise ValueError("Tools and environments take part in the student's own episodes, so they need lmbda=1.")
+            raise ValueError(
+                "Tools and environments need lmbda=1, since they are used only in episodes that the student samples."
+            )
         if (args.lmbda == 1 or self._has_tools) and args.train_on != "answers":
-            raise ValueError("train_on is for given text, and with lmbda=1 or tools the student samples all of it.")
+            raise ValueError(
+                "train_on has no effect with lmbda=1 or with tools, since the student then samples all the text. "
+                "Leave it out."
+            )
         if args.lmbda == 0 and (args.use_vllm or self.rollout_engine is not None):
             raise ValueError("With lmbda=0 nothing is sampled, so leave out use_vllm and rollout_engine.")
         self.teachers = self.teachers_class(self._teacher_model, args, self.warning_once)

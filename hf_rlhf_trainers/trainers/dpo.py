@@ -68,7 +68,9 @@ class DPOTrainer(PreferenceTrainer[PreferenceOutputs]):
         if (alpha := self.args.ld_alpha) is None:
             return batch.tokens
         if len(batch.owners) != 2 * len(batch.ranks) or batch.ranks.shape[1] != 2:
-            raise ValueError("ld_alpha compares the two lengths of a pair, so every row must have two responses.")
+            raise ValueError(
+                "ld_alpha compares the lengths of a pair's responses, so every row must have two responses."
+            )
         discounts = via_host(partial(length_discounts, alpha=alpha), batch.tokens.target_counts)
         return replace(batch.tokens, token_weights=discounts)
 
@@ -97,15 +99,21 @@ class DPOTrainer(PreferenceTrainer[PreferenceOutputs]):
         """The losses that the arguments ask for. An option that they would not read is an error."""
         args = self.args
         if len(smoothing := {args.label_smoothing, args.label_smoothing_factor} - {0}) > 1:
-            raise ValueError(f"label_smoothing must be one value of at least 0 and below 0.5; got {sorted(smoothing)}.")
+            raise ValueError(
+                "label_smoothing and label_smoothing_factor mean the same here, so set only one; got "
+                f"{sorted(smoothing)}."
+            )
         mix = LossMix(args, PAIRWISE_LOSSES, sum(smoothing))
         if len({*mix.names}) < len(mix.names) or mix.names == ["sft"]:
-            raise ValueError(f"loss_type takes each loss once, and sft not alone; got {mix.names}.")
+            raise ValueError(f"loss_type must name each loss once, and needs a loss other than sft; got {mix.names}.")
         if unused := mix.unused_options():
             raise ValueError(" ".join(unused))
         is_plain = (mix.names, args.loss_weights or [1], args.f_divergence_type) == (["sigmoid"], [1], "reverse_kl")
         if self.compute_loss_func is not None and (smoothing or args.use_weighting or not is_plain):
-            raise ValueError("compute_loss_func replaces the built-in losses, so their options would have no effect.")
+            raise ValueError(
+                "compute_loss_func replaces the built-in losses, so loss_type, loss_weights, label_smoothing, "
+                "f_divergence_type and use_weighting would have no effect. Leave them out."
+            )
         return mix
 
     def configure_method(self) -> None:
@@ -114,9 +122,12 @@ class DPOTrainer(PreferenceTrainer[PreferenceOutputs]):
         check_ranges(args, positive=["ref_model_sync_steps"], shares=["ref_model_mixup_alpha"])
         options = [name for name in ("precompute_ref_log_probs", "sync_ref_model") if getattr(args, name)]
         if options and not self.needs_reference:
-            raise ValueError(f"These losses use no reference, so leave out {options[0]}.")
+            raise ValueError(f"The losses in loss_type use no reference model, so leave out {options[0]}.")
         if args.sync_ref_model and (args.precompute_ref_log_probs or self.peft_config is not None):
-            raise ValueError("sync_ref_model moves a whole model, so it takes no adapter or precompute_ref_log_probs.")
+            raise ValueError(
+                "sync_ref_model does not work with an adapter or with precompute_ref_log_probs, since it updates a "
+                "full copy of the model."
+            )
         if args.precompute_ref_log_probs:
             self.reference_class = PrecomputedReference
 

@@ -121,12 +121,19 @@ class GRPOTrainer(OnlineTrainer):
         check_choice("loss_type", args.loss_type, self.loss_types)
         check_choice("importance_sampling_level", args.importance_sampling_level, RATIO_LEVELS)
         if (size := args.num_generations) < 2:
-            raise ValueError(f"A group needs completions to compare, so num_generations={size} is too few.")
+            raise ValueError(
+                f"num_generations={size} is too few. It must be 2 or more, since a prompt's completions are compared "
+                "with each other."
+            )
         if args.delta is not None and args.loss_type in ("cispo", "sapo"):
-            raise ValueError(f"delta bounds the clipped loss, so it has no effect with loss_type={args.loss_type}.")
+            raise ValueError(
+                f"delta has no effect with loss_type={args.loss_type}, which does not use the clipped loss. Leave it "
+                "out."
+            )
         if args.max_tokens_per_forward and (args.loss_type == "bnpo" or args.top_entropy_quantile < 1):
             raise ValueError(
-                "bnpo and top_entropy_quantile depend on each batch, which max_tokens_per_forward regroups."
+                "max_tokens_per_forward cannot be used with loss_type='bnpo' or top_entropy_quantile, which depend "
+                "on which completions share a batch. Lower the batch size instead."
             )
         super().configure_method()
 
@@ -138,9 +145,10 @@ class GRPOTrainer(OnlineTrainer):
         is_misaligned = size % step_size and (step_size % size or args.num_iterations > 1)
         if (args.generation_batch_size or args.steps_per_generation) and (size % args.num_generations or is_misaligned):
             raise ValueError(
-                f"generation_batch_size or steps_per_generation gives {size} completions. That must be a multiple of "
-                f"num_generations={args.num_generations}, and of the {step_size} in an optimizer step. With "
-                "num_iterations=1 it may also divide those."
+                f"generation_batch_size or steps_per_generation gives {size} completions per rollout. That must be a "
+                f"multiple of num_generations={args.num_generations}, and of the {step_size} completions in an "
+                "optimizer step (batch size x accumulation x processes). With num_iterations=1, it may also be a "
+                f"divisor of {step_size}."
             )
         super().check_rollout_size()
 

@@ -95,7 +95,9 @@ class ILQLTrainer(SFTTrainer):
     def finish_setup(self) -> None:
         super().finish_setup()
         if self.compute_metrics is not None and not self.args.predict_with_generate:
-            raise ValueError("ILQLTrainer gives compute_metrics generated tokens, so set predict_with_generate=True.")
+            raise ValueError(
+                "ILQLTrainer passes generated tokens to compute_metrics, so set predict_with_generate=True."
+            )
         self._set_beta()
         self.add_callback(_KeepHeads(self._move_targets, self._set_beta))
 

@@ -53,7 +53,10 @@ class KTOTrainer(BaseTrainer[FeedbackBatch, FeedbackOutputs]):
         """A value for each response. The KL is estimated from this batch of every process."""
         mismatched = outputs.mismatched_log_ratios
         if self.args.loss_type == "kto" and not len(mismatched):
-            raise ValueError("The kto loss needs a mismatched response for each real one, and the batch has none.")
+            raise ValueError(
+                "The kto loss estimates the KL from mismatched responses (a prompt with another row's response), and "
+                "the batch has none. Use the default data_collator, or loss_type='apo_zero_unpaired'."
+            )
         sums = torch.stack([mismatched.sum(), mismatched.new_full((), len(mismatched))])
         total, count = self.summed_over_processes(sums) if len(mismatched) else sums
         return self._loss_at(total / count.clamp(min=1), batch.labels, outputs.log_probs, outputs.log_ratios)
@@ -112,11 +115,14 @@ class KTOTrainer(BaseTrainer[FeedbackBatch, FeedbackOutputs]):
             raise ValueError("include_for_metrics cannot hold 'inputs': a batch has several rows for each example.")
         if args.max_tokens_per_forward and args.loss_type == "kto":
             raise ValueError(
-                "The kto loss estimates the KL from each batch, which max_tokens_per_forward regroups. Use smaller "
-                "batches, or loss_type='apo_zero_unpaired'."
+                "max_tokens_per_forward cannot be used with the kto loss, whose KL estimate depends on which rows "
+                "share a batch. Use smaller batches, or loss_type='apo_zero_unpaired'."
             )
         if args.sync_ref_model and (args.precompute_ref_log_probs or self.peft_config is not None):
-            raise ValueError("sync_ref_model moves a whole model, so it takes no adapter or precompute_ref_log_probs.")
+            raise ValueError(
+                "sync_ref_model does not work with an adapter or with precompute_ref_log_probs, since it updates a "
+                "full copy of the model."
+            )
         if args.precompute_ref_log_probs:
             self.reference_class = PrecomputedReference
 

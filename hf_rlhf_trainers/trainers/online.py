@@ -118,15 +118,19 @@ class OnlineTrainer(BaseTrainer[RolloutBatch, TokenOutputs]):
         rollout_func: Callable[..., Row] | None = None,
     ) -> None:
         if data_collator is not None:
-            raise ValueError(f"{type(self).__name__} makes its own batches from prompts, so it takes no data_collator.")
+            raise ValueError(f"{type(self).__name__} makes its own batches from prompts, so leave out data_collator.")
         if value_model is not None and not self.needs_values:
-            raise ValueError(f"{type(self).__name__} uses no values, so leave out value_model.")
+            raise ValueError(f"{type(self).__name__} has no critic, so leave out value_model.")
         if model_init is not None and isinstance(value_model, nn.Module):
             raise ValueError(
-                "With model_init every run starts afresh, so pass the value_model's name and not a live one."
+                "With model_init, pass the value_model's name and not a loaded model, so that every run can start "
+                "from fresh weights."
             )
         if rollout_func is not None and (tools or environment_factory):
-            raise ValueError("A rollout_func plays whole episodes, so it calls any tools and environments itself.")
+            raise ValueError(
+                "rollout_func cannot be combined with tools or environment_factory. It generates whole episodes, so "
+                "call any tools and environments inside it."
+            )
         if train_dataset is None and environment_factory is not None and getattr(args, "max_steps", 0) > 0:
             if isinstance(environment_factory, Mapping):
                 raise ValueError(
@@ -145,7 +149,9 @@ class OnlineTrainer(BaseTrainer[RolloutBatch, TokenOutputs]):
     def advantages(self, rollout: Rollout) -> Tensor | Advantages:
         """How much better than expected each chosen token was, like `rollout.loss_mask`. It runs once a rollout."""
         if self.needs_rewards:
-            raise NotImplementedError(f"{type(self).__name__} needs an advantages(rollout) that returns a tensor.")
+            raise NotImplementedError(
+                f"{type(self).__name__} must define advantages(rollout) and return a tensor from it."
+            )
         return torch.zeros_like(rollout.logprobs)
 
     def play(self, actor: Actor, prompts: Sequence[Prompt], seeds: Seeds) -> list[Episode]:
@@ -160,7 +166,9 @@ class OnlineTrainer(BaseTrainer[RolloutBatch, TokenOutputs]):
     def sample(self, prompt_ids: Sequence[Sequence[int]], max_new_tokens: int | None = None) -> list[Trajectory]:
         """Inside a `rollout_func`: one turn for each of these contexts, from the engine and with the run's settings."""
         if self._sampler is None:
-            raise RuntimeError("sample is for a rollout_func. Elsewhere, use predict or the model's generate.")
+            raise RuntimeError(
+                "sample can be called only inside a rollout_func. Elsewhere, use predict or the model's generate."
+            )
         return self._sampler.sample(prompt_ids, max_new_tokens)
 
     def method_state(self) -> dict[str, object]:
@@ -189,13 +197,19 @@ class OnlineTrainer(BaseTrainer[RolloutBatch, TokenOutputs]):
         check_ranges(args, positive=["ref_model_sync_steps"], shares=["ref_model_mixup_alpha"])
         if args.train_sampling_strategy not in ("random", "sequential"):
             raise ValueError(
-                "A rollout sorts its own prompts, so train_sampling_strategy must be random or sequential."
+                "train_sampling_strategy must be random or sequential in a trainer that samples completions, since "
+                "it sorts the prompts of each rollout itself."
             )
         if "inputs" in args.include_for_metrics:
-            raise ValueError("include_for_metrics cannot hold 'inputs': a batch of prompts is no tensor.")
+            raise ValueError(
+                "include_for_metrics cannot hold 'inputs' in this trainer, since a batch of prompts is not a tensor."
+            )
         if args.auto_find_batch_size and shape.group_size > 1:
             name = type(self).__name__
-            raise ValueError(f"{name} takes no auto_find_batch_size, which would leave a rollout with parts of groups.")
+            raise ValueError(
+                f"{name} does not support auto_find_batch_size, since a smaller batch could split a prompt's group of "
+                "completions between rollouts. Set the batch size yourself."
+            )
         check_ranges(shape, positive=("group_size", "mini_batches", "epochs"))
         self.check_rollout_size()
 
@@ -242,9 +256,7 @@ class OnlineTrainer(BaseTrainer[RolloutBatch, TokenOutputs]):
         super().finish_setup()
         args, model = self.args, self.model
         if (tokenizer := self.data_pipeline.tokenizer_for(model)) is None:
-            raise ValueError(
-                "Completions are read as text, so the trainer needs a tokenizer. Pass it as processing_class."
-            )
+            raise ValueError("The trainer needs a tokenizer to decode completions. Pass it as processing_class.")
         if self._toolbox is not None and is_encoder_decoder(model):
             raise ValueError("Tools and environments need a decoder-only model.")
         if self._toolbox is not None and self._toolbox.has_tools:
@@ -254,7 +266,8 @@ class OnlineTrainer(BaseTrainer[RolloutBatch, TokenOutputs]):
         if args.sync_ref_model:
             if self.reference is None or self.reference.is_given or is_peft_model(unwrap_head(model)):
                 raise ValueError(
-                    "sync_ref_model moves a frozen copy, so it needs a KL term, no ref_model and no adapter."
+                    "sync_ref_model updates the trainer's own frozen copy of the model, so it needs a KL term (in "
+                    "GRPO, beta above 0), no ref_model and no adapter."
                 )
             self.add_callback(self.reference.synced(args.ref_model_sync_steps, args.ref_model_mixup_alpha))
 

@@ -89,7 +89,10 @@ class PreferenceTrainer(BaseTrainer[PreferenceBatch, Scores]):
         """Run the model. The result has each response's score as `logits` [rows, 1], and is what `loss` gets."""
         read = {*TOKEN_INPUTS, "completion_mask", "ranks", "margin", CUT_COLUMN, BRANCH_COUNTS}
         if unknown := sorted(batch.inputs.keys() - read):
-            raise ValueError(f"The batch holds {', '.join(unknown)}, which the trainer would not read.")
+            raise ValueError(
+                f"The batch holds {', '.join(unknown)}, which the trainer would not read. Remove that from what the "
+                "data_collator returns."
+            )
         tokens, runner, reference = self.scored_tokens(batch), self.runner, self.reference
         cached = None if reference is None else reference.cached(tokens, self.model)
         readout = LogProbs(statistics=self.needs_statistics)

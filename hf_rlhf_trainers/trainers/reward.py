@@ -122,7 +122,8 @@ class RewardTrainer(PreferenceTrainer[SequenceClassifierOutput]):
             Normalization().store(self.model.config)
         elif Normalization.of(self.model.config).normalize_reward:
             self.warning_once(
-                "The model's mean and deviation of rewards date from before this training. See measure_rewards."
+                "The mean and standard deviation that normalise this model's rewards date from before this training. "
+                "To update them, set normalize_reward=True or call measure_rewards."
             )
         output = super().train(*args, **kwargs)
         if measures:
@@ -163,7 +164,10 @@ class RewardTrainer(PreferenceTrainer[SequenceClassifierOutput]):
             raise ValueError(f"label_smoothing_factor must be at least 0 and below 0.5; got {smoothing}.")
         check_ranges(args, not_negative=("center_rewards_coefficient", "router_aux_loss_coef", "pairwise_loss_weight"))
         if args.neftune_noise_alpha:
-            raise ValueError("neftune_noise_alpha is for SFTTrainer: noise would differ between the sides of a pair.")
+            raise ValueError(
+                "RewardTrainer does not support neftune_noise_alpha, since the two responses of a pair would get "
+                "different noise. Leave it out."
+            )
         options = ("margin", "label_smoothing_factor", "center_rewards_coefficient")
         unused = ", ".join(name for name in options if getattr(args, name))
         if unused and own_value(args, "pairwise_loss_weight") == 0:
@@ -175,14 +179,15 @@ class RewardTrainer(PreferenceTrainer[SequenceClassifierOutput]):
     def finish_setup(self) -> None:
         if self.parallel.splits_model_or_rows:
             raise ValueError(
-                "RewardTrainer does not support tensor, context or sequence parallelism. See ring_attention_size."
+                "RewardTrainer does not support tensor, context or sequence parallelism. For long sequences, use "
+                "ring_attention_size."
             )
         super().finish_setup()
 
     def _measured_dataset(self) -> object:
         has_one = self.eval_dataset is not None and not isinstance(self.eval_dataset, dict)
         if not has_one and not isinstance(self.train_dataset, Sized):
-            raise ValueError("Measuring rewards needs one eval_dataset, or a train_dataset that is not a stream.")
+            raise ValueError("Measuring rewards needs a single eval_dataset, or a train_dataset that is not a stream.")
         return self.eval_dataset if has_one else self.train_dataset
 
     def _router_coefficient(self, model: Model) -> float:

@@ -288,9 +288,12 @@ class SFTTrainer(BaseTrainer[TokenBatch, TokenOutputs], Seq2SeqTrainer):
         self.supported_options = OPTIONS if self.uses_model_loss else self.supported_options
         alphas = {alpha for alpha in (self._given_noise_alpha, args.neftune_noise_alpha) if alpha is not None}
         if len(alphas) > 1 or any(alpha < 0 for alpha in alphas):
-            raise ValueError(f"neftune_noise_alpha must be one value that is not negative; got {sorted(alphas)}.")
+            raise ValueError(
+                "neftune_noise_alpha must not be negative, and must be the same if it is given both to the trainer "
+                f"and in args; got {sorted(alphas)}."
+            )
         if any(alphas) and "NEFTune" not in self.supported_options:
-            raise ValueError(f"{type(self).__name__} takes no NEFTune.")
+            raise ValueError(f"{type(self).__name__} does not support NEFTune. Leave out neftune_noise_alpha.")
         if args.max_new_tokens is not None and args.max_new_tokens < 1:
             raise ValueError(f"max_new_tokens must be 1 or more; got {args.max_new_tokens}.")
         if isinstance(args, SFTArguments) and args.max_new_tokens and args.generation_max_length:
@@ -314,10 +317,14 @@ class SFTTrainer(BaseTrainer[TokenBatch, TokenOutputs], Seq2SeqTrainer):
         }
         if used := [name for name, is_used in conflicts.items() if is_used]:
             raise ValueError(
-                f"A parallelism_config that splits rows does not work with {used[0]}. Use ring_attention_size."
+                f"Context or sequence parallelism in parallelism_config does not work with {used[0]}. Use "
+                "ring_attention_size instead."
             )
         if config.sp_enabled:
-            self.warning_once("Under Ulysses, as in Trainer, a step's loss is the mean of its batches' means.")
+            self.warning_once(
+                "With Ulysses sequence parallelism, a step's loss is the mean of its batches' means, as in Trainer, "
+                "and not one mean over all its tokens."
+            )
 
     @property
     def _is_dft(self) -> bool:
@@ -347,7 +354,7 @@ class SFTTrainer(BaseTrainer[TokenBatch, TokenOutputs], Seq2SeqTrainer):
         smooths = self.label_smoother is not None and has_labels and not has_function
         if smooths and isinstance(self.model, ModelWrapper) and not is_encoder_decoder(self.model):
             raise ValueError(
-                "With a value head, label smoothing works neither under DataParallel nor with shift_labels."
+                "For a model with a value head, label smoothing does not work under DataParallel or with shift_labels."
             )
         return super(BaseTrainer, self).compute_loss(model, inputs, True, num_items_in_batch)
 
@@ -358,7 +365,7 @@ class SFTTrainer(BaseTrainer[TokenBatch, TokenOutputs], Seq2SeqTrainer):
         def refuse(reason: str) -> None:
             if not self._generates_for_own_metrics:
                 raise ValueError(reason)
-            self.warning_once(f"Such batches are left out of the metrics of generation: {reason}")
+            self.warning_once(f"Some batches are left out of the generation metrics: {reason}")
 
         data, warn = self.data_pipeline, self.warning_once
         is_tokenized = not sources or any(each.get("turn") is None for each in sources)

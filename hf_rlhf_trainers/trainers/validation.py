@@ -36,11 +36,14 @@ def refuse_options(args: BaseArguments, trainer: str, compute_loss_func: object,
     splits = args.parallelism_config and args.parallelism_config.non_data_parallel_size > 1
     ring_size = args.ring_attention_size or 1
     used = (compute_loss_func, args.neftune_noise_alpha, args.label_smoothing_factor, ring_size > 1, splits)
-    endings = {"compute_loss_func": "; override loss instead", "parallelism_config": " that splits the model or rows"}
+    endings = {
+        "compute_loss_func": "; override the method `loss` instead",
+        "parallelism_config": " that splits the model or rows",
+    }
     endings |= dict.fromkeys(("NEFTune", "label smoothing"), "; leave it out, or use it in SFTTrainer")
     for name, is_used in zip(OPTIONS, used, strict=True):
         if is_used and name not in supported:
-            raise ValueError(f"{trainer} takes no {name}{endings.get(name, '')}.")
+            raise ValueError(f"{trainer} does not support {name}{endings.get(name, '')}.")
 
 
 def complete_arguments(args: object, arguments_class: type[BaseArguments], strict: bool = False) -> BaseArguments:
@@ -56,13 +59,15 @@ def complete_arguments(args: object, arguments_class: type[BaseArguments], stric
     others = [name for name, usual in own_options(args).items() if name not in read and getattr(args, name) != usual]
     if others and args.process_index == 0:  # No error, since a script may pass one object to several trainers.
         logger.warning(
-            f"{', '.join(others)} is set in {type(args).__name__}, and has no effect in this trainer. "
-            f"{arguments_class.__name__} has the options that do."
+            f"{', '.join(others)} is set in {type(args).__name__}, and has no effect in this trainer, which reads the "
+            f"options of {arguments_class.__name__}."
         )
     args = with_defaults(args, arguments_class)
     advice = import_advice(args)
     if unread := unread_options(args, arguments_class):
-        message = f"TRL's {unread} would have no effect. Use {arguments_class.__name__}, which has the options that do."
+        message = (
+            f"TRL's {unread} would have no effect. This trainer's options are those of {arguments_class.__name__}."
+        )
         advice = f"{message} {advice or ''}".strip()
         if strict:
             raise ValueError(advice)

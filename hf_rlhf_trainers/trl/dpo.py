@@ -77,7 +77,9 @@ class DPOTrainer(TrlFeedbackTrainer, dpo.DPOTrainer):
     def choose_losses(self) -> LossMix:
         """TRL passes over an option that no loss reads, so here that is a warning."""
         mix = LossMix(self.args, _LOSSES, self.args.label_smoothing)
-        factor = ["label_smoothing_factor is not for DPO."] * bool(self.args.label_smoothing_factor)
+        factor = ["label_smoothing_factor is not for DPO, which uses label_smoothing."] * bool(
+            self.args.label_smoothing_factor
+        )
         for notice in (*mix.unused_options(), *factor):
             self.warning_once(f"{notice} It has no effect here, as in TRL.")
         return mix
@@ -85,7 +87,7 @@ class DPOTrainer(TrlFeedbackTrainer, dpo.DPOTrainer):
     def configure_method(self) -> None:
         super().configure_method()
         if (mode := self.args.truncation_mode) not in ("keep_start", "keep_end"):
-            raise ValueError(f"truncation_mode is keep_start or keep_end; got {mode!r}.")
+            raise ValueError(f"truncation_mode must be keep_start or keep_end; got {mode!r}.")
 
     def read_batch(self, inputs: Mapping[str, Tensor]) -> PreferenceBatch:
         self.loss_mix = self.choose_losses()  # A callback may have changed the settings.

@@ -128,6 +128,7 @@ def _leaves_room(row: Row, limit: int) -> bool:
 def warn_of_boundary() -> None:
     """Say once that a prompt's tokens are not the start of the whole row's."""
     logger.warning(
-        "A prompt's last tokens change once a response follows it, so the response is scored from the first token "
-        "that changes. Look at the chat template, or move the prompt's last space to the responses."
+        "A prompt's last tokens change when it is tokenised together with a response, so the response is scored from "
+        "the first token that changes. Check the chat template, or move the prompt's trailing space to the start of "
+        "the responses."
     )

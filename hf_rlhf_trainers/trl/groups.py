@@ -49,7 +49,9 @@ class TrlGroupTrainer(TrlOnlineTrainer):
     def configure_method(self) -> None:
         args = self.args
         if args.sync_ref_model and not args.beta:
-            raise ValueError("With beta=0.0 there is no reference, so sync_ref_model has nothing to move.")
+            raise ValueError(
+                "sync_ref_model needs a reference model, and with beta=0.0 there is no reference. Set beta above 0."
+            )
         self.num_iterations, self.shuffle_dataset = args.num_iterations, args.shuffle_dataset
         self.epsilon_low = args.epsilon
         self.epsilon_high = args.epsilon if args.epsilon_high is None else args.epsilon_high
@@ -57,7 +59,9 @@ class TrlGroupTrainer(TrlOnlineTrainer):
 
     def prepare_model(self, source: ModelSource) -> Model:
         if self.args.sync_ref_model and (self.peft_config is not None or isinstance(source, PeftModel)):
-            raise NotImplementedError("sync_ref_model moves a whole reference, and a PEFT model has none.")
+            raise NotImplementedError(
+                "sync_ref_model does not work with a PEFT model, which has no separate reference model to update."
+            )
         return super().prepare_model(source)
 
     def finish_setup(self) -> None:

@@ -79,7 +79,10 @@ class KTOTrainer(TrlFeedbackTrainer, kto.KTOTrainer):
                 f"`train_sampling_strategy='sequential'`; got {args.train_sampling_strategy!r}. {advice}"
             )
         if args.per_device_train_batch_size < 2:
-            raise ValueError(f"The batch size must be > 1, or no other row gives a mismatched completion. {advice}")
+            raise ValueError(
+                "The batch size must be > 1, since the kto loss pairs each prompt with another row's completion to "
+                f"estimate the KL. {advice}"
+            )
 
     def readout(self) -> LogProbs:
         return LogProbs(statistics=True)

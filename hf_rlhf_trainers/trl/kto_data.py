@@ -95,8 +95,8 @@ class UnpairedPipeline(PairPipeline):
         lowest, highest = (round(each * self.args.undesirable_weight * bad / good, 2) for each in _BEST_BALANCE)
         if not lowest <= self.args.desirable_weight <= highest:
             self.say(
-                f"{good} rows are desirable and {bad} are not. For that, KTO's paper advises a desirable_weight from "
-                f"{lowest} to {highest}, or the same ratio by a change of undesirable_weight."
+                f"{good} rows are desirable and {bad} are not. For that ratio, KTO's paper advises a desirable_weight "
+                f"from {lowest} to {highest}, or a matching change of undesirable_weight."
             )
 
 

@@ -98,7 +98,10 @@ class TrlOnlineTrainer(TrlTrainer, OnlineTrainer):
         self.num_generations_eval = getattr(args, "num_generations_eval", None) or self.group_size
         self.chat_template_kwargs = args.chat_template_kwargs or {}
         if args.max_tokens_per_forward:
-            raise ValueError("max_tokens_per_forward would regroup TRL's batches. Use the top-level trainer for it.")
+            raise ValueError(
+                "max_tokens_per_forward is not supported in hf_rlhf_trainers.trl, since it would change TRL's "
+                "batches. To use it, import the trainer from hf_rlhf_trainers."
+            )
         if self._uses_generate:
             check_generation_kwargs(args)
         with overriding(args, generation_kwargs=None if self._uses_generate else args.generation_kwargs):
@@ -112,7 +115,10 @@ class TrlOnlineTrainer(TrlTrainer, OnlineTrainer):
     def finish_setup(self) -> None:
         model, tokenizer = self.model, self.data_pipeline.row_tokenizer.tokenizer
         if is_encoder_decoder(model):
-            raise ValueError("TRL samples from decoder-only models alone. The top-level trainers take the others.")
+            raise ValueError(
+                "This trainer supports only decoder-only models, as in TRL. For an encoder-decoder, import the "
+                "trainer from hf_rlhf_trainers."
+            )
         if not isinstance(first_row(self.train_dataset).get("prompt"), str):
             stop_at(model, template_stop_ids(tokenizer))
         stop_ids = [*id_list(tokenizer.eos_token_id), *id_list(model.generation_config.eos_token_id)]
@@ -205,7 +211,10 @@ class TrlOnlineTrainer(TrlTrainer, OnlineTrainer):
         if (dataset := self.eval_dataset if dataset is None else dataset) is None:
             raise ValueError("Trainer: evaluation requires an eval_dataset.")
         if args.eval_batch_size * args.world_size % size:
-            raise ValueError(f"per_device_eval_batch_size x processes must be a multiple of a group's size, {size}.")
+            raise ValueError(
+                "per_device_eval_batch_size x processes must be a multiple of num_generations_eval (by default "
+                f"num_generations), which is {size}."
+            )
         if isinstance(dataset := self.prepare_dataset(dataset, "eval"), datasets.IterableDataset):
             dataset = [row for row in dataset.shuffle(seed=args.seed) for _ in range(size)]
             order = list(range(len(dataset)))

@@ -43,7 +43,12 @@ class RewardPipeline(TrlPipeline, data_kinds.RewardPipeline):
                 raise DataError(f"A row needs `chosen` and `rejected`, or their ids; it has {sorted(columns)}.")
         if limit is None or split == "test":
             return dataset
-        return kept(dataset, partial(_fits, limit=limit), self.args, f"a side is longer than max_length={limit}")
+        return kept(
+            dataset,
+            partial(_fits, limit=limit),
+            self.args,
+            f"the chosen or the rejected text is longer than max_length={limit}",
+        )
 
     def collated_columns(self) -> Mapping[str, str]:
         return {name: name for name in (*_IDS, "margin")}

@@ -70,7 +70,10 @@ class TrlRolloutManager(RolloutManager):
         args, size, is_sized = self.args, prompts_per_rollout(self.args), isinstance(dataset, Sized)
         seed = args.seed if getattr(args, "shuffle_dataset", True) else None
         if is_sized and len(dataset) < size:
-            raise ValueError(f"A rollout takes {size} prompts, and the training set has only {len(dataset)}.")
+            raise ValueError(
+                f"A rollout takes {size} prompts, and the training set has only {len(dataset)}. Add prompts, or lower "
+                "the batch size or generation_batch_size."
+            )
 
         def rollouts() -> Iterator[RolloutPrompts]:
             numbers = count(epoch_now() * (len(dataset) // size) if is_sized else 0)

@@ -26,7 +26,7 @@ _LEAVE_LOGITS |= {"bos_token_id", "eos_token_id", "pad_token_id", "output_attent
 def check_generation_kwargs(args: OnlineArguments) -> None:
     """Raise for a keyword that a `GenerationConfig` would store and `generate` would never read."""
     if unknown := keywords(args, "generation_kwargs").keys() - vars(GenerationConfig()).keys():
-        raise ValueError(f"generation_kwargs takes the fields of a GenerationConfig, and {min(unknown)} is none.")
+        raise ValueError(f"generation_kwargs has {min(unknown)}, which is not a field of GenerationConfig.")
 
 
 def sampling_config(

@@ -58,13 +58,13 @@ class SFTPipeline(TrlPipeline, data_kinds.SFTPipeline):
             "DataCollatorForVisionLanguageModeling, and no packing.": (
                 self._has_images and (self.collator is None or args.packing)
             ),
-            "padding_free and packing make their own batches, so they take no data_collator.": (
+            "padding_free and packing make their own batches, so leave out data_collator.": (
                 self.collator is not None and (args.padding_free or packs_apart)
             ),
-            "assistant_only_loss is for conversational rows, and these are not.": (
+            "assistant_only_loss needs conversational rows, and these are plain text.": (
                 args.assistant_only_loss and not self.has_conversations
             ),
-            "A formatting_func makes one text of a row, so completion_only_loss must be False.": (
+            "completion_only_loss must be False with a formatting_func, which turns a row into one text.": (
                 self.formatting_func is not None and self.completion_only_loss and not self._is_skipped
             ),
         }
@@ -80,12 +80,15 @@ class SFTPipeline(TrlPipeline, data_kinds.SFTPipeline):
         if self._is_skipped:
             only_pads = self.uses_our_collator or is_from_trl(self.collator)
             if only_pads and "labels" not in row and {"completion_mask", "assistant_masks"} & row.keys():
-                raise ValueError("With skip_prepare_dataset nothing turns masks into labels, so add a `labels` column.")
+                raise ValueError(
+                    "With skip_prepare_dataset, completion_mask and assistant_masks are not turned into labels, so "
+                    "add a `labels` column."
+                )
             return dataset
         if getattr(dataset, "format", {}).get("type") == "custom":
             raise ValueError(
-                "Tokenising would freeze one result of the dataset's with_transform. Use `map` instead, or have the "
-                "transform tokenise and set dataset_kwargs={'skip_prepare_dataset': True}."
+                "The dataset has a with_transform, which would be applied only once, when it is tokenised. Use `map` "
+                "instead, or have the transform tokenise and set dataset_kwargs={'skip_prepare_dataset': True}."
             )
         dataset = as_lists(dataset)
         formatting_func = None if "input_ids" in row or _is_conversation(row) else self.formatting_func

@@ -153,7 +153,7 @@ def test_rounding_to_half_precision_is_said(export):
         (lambda: trained_reward(RewardModel.from_backbone(base("t5"))), [], "no t5 classifier that is one linear"),
         (lambda: trained_reward(base()), ["--task", "language"], "is a reward model"),
         (lambda: trained_language(base()), ["--task", "reward"], "no trained reward head"),
-        (lambda: trained_language(base(), PromptTuningConfig(num_virtual_tokens=2)), [], "learnt prompt"),
+        (lambda: trained_language(base(), PromptTuningConfig(num_virtual_tokens=2)), [], "prompt-learning adapter"),
     ],
 )
 def test_what_cannot_be_exported_is_refused(train, flags, message, export):

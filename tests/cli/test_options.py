@@ -298,5 +298,5 @@ def test_model_init_kwargs_load_a_named_model_and_are_refused_for_a_live_one():
     assert (str(model.dtype), model.config._attn_implementation) == ("torch.bfloat16", "eager")
     with pytest.raises(ValueError, match="given by its name"):
         hf_rlhf_trainers.SFTTrainer(model, args)
-    with pytest.raises(ValueError, match="takes no token"):
+    with pytest.raises(ValueError, match="must not hold a token"):
         hf_rlhf_trainers.SFTTrainer("base", tiny.arguments(SFTArguments, model_init_kwargs={"token": "secret"}))

@@ -148,7 +148,7 @@ def test_a_server_samples_from_the_models_weights_or_is_refused(capsys):
         server.restart()
         server.ignores_weights = True
         assert predict("base", online.PROMPTS[:2], *flags, output_dir="stale") == 1
-    assert "samples from other weights" in capsys.readouterr().err
+    assert "sample from other weights" in capsys.readouterr().err
     assert not Path("stale", OUTPUT.name).read_text()
 
 

@@ -82,7 +82,8 @@ def test_the_log_and_the_check_give_the_cost_beside_one_row_for_each_answer(noti
     cost = f"{distinct} distinct tokens, where one row for each answer would have {sum(map(len, rows))}"
     trainer_for(CHATS[:2])
     assert (
-        f"1 of 2 rows are learnt in branches, because the chat template rewrites earlier turns: {cost}" in notices()[-1]
+        f"1 of 2 rows are split into several sequences (branches), because the chat template rewrites earlier turns: {cost}"
+        in notices()[-1]
     )
     Path("chat.jinja").write_text(FORGETFUL)
     report = check_data("sft", tiny.saved(tiny.language_model()), CHATS[:2], chat_template_path="chat.jinja")
@@ -186,11 +187,11 @@ def test_each_branch_is_cut_alone_and_options_choose_among_them():
         learnt(turns=[turn | {"loss": False} if n == 3 else turn for n, turn in enumerate(conversation(3))])[0]
         == answers[::2]
     )
-    assert "as the chat template rewrites them" in learnt(train_on="all")[1].warning
+    assert "in the form that the chat template rewrites" in learnt(train_on="all")[1].warning
 
 
 def test_too_many_branches_are_refused():
-    with pytest.raises(DataError, match="more branches than the limit of 256"):
+    with pytest.raises(DataError, match="the limit is 256 branches"):
         SFTProcessor(tokenizer(), Limits())({"messages": conversation(257)})
 
 

@@ -46,19 +46,19 @@ def test_a_template_without_a_system_role_gets_it_in_the_users_turn(template):
         == RewardProcessor(tokenizer, Limits())({"messages": TURNS}).row["input_ids"]
     )
     assert labelled_texts(encoded.row, tokenizer) == ["cat<|end|>", "dog<|end|>"]
-    assert "system message put before the user's" in encoded.warning
+    assert "system message merged into the user's" in encoded.warning
     assert tokenizer.chat_template == template
 
 
 @pytest.mark.parametrize(
     ("template", "turn", "message"),
     [
-        (tiny.CHATML, say("assistant", "", tool_calls=[{"name": "f"}]), "does not write 1 of its 1 tool calls"),
+        (tiny.CHATML, say("assistant", "", tool_calls=[{"name": "f"}]), "leaves out 1 of its 1 tool calls"),
         (tiny.CHATML, say("assistent", "a"), "`role` holds 'assistent'"),
         (
             tiny.CHATML.replace("in messages", "in messages if m.role != 'tool'"),
             say("tool", "a"),
-            "does not write message 1",
+            "leaves out message 1",
         ),
     ],
 )
@@ -204,7 +204,7 @@ def test_new_tokens_that_could_not_be_learnt_are_refused():
         SFTTrainer(model, tiny.arguments(), None, CHATS, None, foreign_tokenizer(), **options)
 
     size = len(tiny.tokenizer())
-    with pytest.raises(ValueError, match="its adapter could not learn"):
+    with pytest.raises(ValueError, match="its existing adapter cannot learn"):
         build(peft.get_peft_model(tiny.language_model(vocab_size=size), tiny.lora()))
     with pytest.raises(ValueError, match="PromptTuningConfig cannot learn"):
         build(tiny.language_model(vocab_size=size), peft_config=peft.PromptTuningConfig(num_virtual_tokens=2))

@@ -100,7 +100,7 @@ def test_in_every_format_a_cut_that_makes_a_pair_equal_drops_it():
     tokenizer, texts = tiny.tokenizer(), ("the", " good" + " cat" * 9, " bad" + " cat" * 9)
     ids = [tokenizer.encode(texts[0] + answer) for answer in texts[1:]]
     for row in samples.text_pairs(*texts) + samples.chat_pairs(*texts) + samples.tokenized_pairs(*ids):
-        assert "cuts off all" in sequences(row, tokenizer, 8)[1]
+        assert "identical once they are cut" in sequences(row, tokenizer, 8)[1]
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -186,14 +186,14 @@ def test_collators_lose_nothing_and_add_only_masked_padding(seed):
         ),
         ({"prompt": None, "completion": "a"}, "`prompt` holds None"),
         ({"prompt": "a", "completion": "b\ud83d"}, r"`completion` holds 'b\\ud83d'; expected valid text"),
-        ({"prompt": "a", "completion": "b", "reward": "1,234"}, "could also mark thousands"),
+        ({"prompt": "a", "completion": "b", "reward": "1,234"}, "could also be a thousands separator"),
         ({"instruction": "a", "output": "b", "history": ["q"]}, r"`history` holds \['q'\]; expected a list of \[q"),
         ({"instruction": "a", "input": 7, "output": "b"}, "`input` holds 7; expected text"),
         ({"conversations": [shared("human", "a"), {"from": "gpt"}]}, r"`conversations\[1\]` holds"),
         ({"conversations": [shared("function_call", "{")]}, "expected a tool call"),
         ({"messages": [say("user", [{"type": "image"}])]}, r"`messages\[0\].content` holds"),
         ({"responses": "['a', 'b'"}, "or its JSON"),
-        ({"responses": "['a' ... 'b']"}, "lost its middle when it was printed"),
+        ({"responses": "['a' ... 'b']"}, "whose middle was replaced"),
         ({"messages": "hello"}, "expected a list of messages"),
         ({"messages": [say("user", "a")] * 2001}, "2,001 messages; the limit is 2,000"),
         ({"messages": [say("user", "a")], "chat_template_kwargs": [1]}, "expected a dict"),

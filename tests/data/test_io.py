@@ -261,7 +261,7 @@ def test_a_row_that_cannot_be_parsed_spoils_no_other(name, content, place, error
         ("a.csv", b"\xd0\xcf\x11\xe0", "workbook"),
         ("a.txt", "question\tanswer\na\tb\n", "found the header"),
         ("a.csv", "text" + ",a" * 100_000, "100,001 columns; the limit is 4,096"),
-        ("a.pkl", b"\x80\x04", "expected a name that ends in"),
+        ("a.pkl", b"\x80\x04", "expected a file name that ends in"),
     ],
     ids=range(16),
 )
@@ -284,7 +284,9 @@ def test_a_cell_that_is_a_columns_name_does_not_make_its_row_the_header():
 
 
 def test_quotation_marks_in_a_tsv_file_join_no_rows_and_are_not_dropped_in_silence(notices):
-    with pytest.raises(DataError, match=r"1 rows if the mark in .* is quoting, and 3 if it is text"):
+    with pytest.raises(
+        DataError, match=r"1 rows if the quotation mark in .* starts a quoted cell, and 3 if it is ordinary text"
+    ):
         source("a.tsv", 'id\ttext\n1\t"open\n2\ta\n3\t5"\n')
     assert read("a.tsv", 'id\ttext\n1\t"Hi"\n') == [{"id": "1", "text": "Hi"}]
-    assert "as quoting, not as text" in notices()[0]
+    assert "read as quoting and removed" in notices()[0]

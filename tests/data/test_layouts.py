@@ -153,12 +153,15 @@ def test_a_turn_that_is_switched_off_is_not_learnt(key, off, on):
 @pytest.mark.parametrize(
     ("row", "warning"),
     [
-        ({"messages": [*ASK, GOOD[0] | {"loss_weight": 0.5}]}, "weight is not applied"),
-        ({"messages": [ASK[0] | {"loss": True}, *GOOD]}, "weight is not applied"),
+        ({"messages": [*ASK, GOOD[0] | {"loss_weight": 0.5}]}, "`weight` is ignored"),
+        ({"messages": [ASK[0] | {"loss": True}, *GOOD]}, "`weight` is ignored"),
         ({"prompt": "q", "completion": "a", "tools": json.dumps([CALL])}, "have `tools`"),
         ({"promt": "why", "completion": "a"}, "text in `promt`"),
         ({"prompt": "q", "completion": "a", "rationale": "it is so"}, "text in `rationale`"),
-        ({"messages": [*ASK, GOOD[0] | {"reasoning_content": "hm"}]}, "lose part of an answer"),
+        (
+            {"messages": [*ASK, GOOD[0] | {"reasoning_content": "hm"}]},
+            "an answer of which the chat template leaves out",
+        ),
         ({"messages": [say("user", "a<|end|>"), *GOOD]}, "turn markers in a message"),
         ({"prompt": "q", "completion": "a", "label": "False"}, "`label` false"),
     ],
@@ -181,7 +184,7 @@ def test_an_undesirable_answer_is_not_imitated(tag, is_kept):
         ({"messages": ASK + GOOD, "images": ["cat.png"]}, "`images` holds .* only text can be read"),
         ({"messages": [ASK[0] | {"images": ["cat.png"]}, *GOOD]}, "`images` holds"),
         ({"messages": [say("user", [{"type": "image_url", "text": "a"}]), *GOOD]}, "expected text, or blocks"),
-        ({"text": "a", "role": "prompter", "parent_id": None}, "one message of a tree"),
+        ({"text": "a", "role": "prompter", "parent_id": None}, "one message of a conversation tree"),
         ({"prompt": "q", "response_a": "a", "response_b": "b", "winner": "c"}, "`winner` holds 'c'; expected one of"),
         ({"prompt": "q", "completion": True}, "`completion` holds True"),
         ({"prompt": "q", "completion": float("nan")}, "`completion` holds nan"),

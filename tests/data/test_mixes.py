@@ -121,10 +121,10 @@ def test_columns_apply_to_the_sources_that_have_them_or_to_one_alone():
 @pytest.mark.parametrize(
     ("entry", "message"),
     [
-        ({"path": "rows.jsonl", "wieght": 2}, "has the keys .*wieght.*; a source has path, weight"),
+        ({"path": "rows.jsonl", "wieght": 2}, "has the keys .*wieght.*; a source may have only path, weight"),
         ({"path": "rows.jsonl", "weight": -1}, "the weight -1; expected a number above 0"),
         ({"path": "rows.jsonl", "max_rows": 0.5}, "max_rows 0.5; expected a whole number"),
-        (datasets.Dataset.from_list(rows("a", 1)).to_iterable_dataset(), "is a stream"),
+        (datasets.Dataset.from_list(rows("a", 1)).to_iterable_dataset(), "is a streaming dataset"),
         ("*.csv", r"There is no file \*\.csv"),
         ({"path": "bad.jsonl:train"}, "it is one file"),
         ({"path": "bad.jsonl", "max_rows": 2}, r"bad\.jsonl, row [23]: `completion` holds None"),
@@ -210,10 +210,14 @@ class TestEvalSplit:
     @pytest.mark.parametrize(
         ("source", "size", "message"),
         [
-            (rows("a", 4), 1.5, "a share between 0 and 1, or a number of rows"),
+            (rows("a", 4), 1.5, "a fraction between 0 and 1, or a whole number of rows"),
             (rows("a", 4), 4, "leaves none of the 4 rows"),
-            (rows("a", 4, answers=4), 1, "all have the same prompt"),
-            (datasets.Dataset.from_list(rows("a", 4)).to_iterable_dataset(), 1, "cannot divide a stream"),
+            (rows("a", 4, answers=4), 1, "all its rows have the same prompt"),
+            (
+                datasets.Dataset.from_list(rows("a", 4)).to_iterable_dataset(),
+                1,
+                "does not work with a streaming dataset",
+            ),
         ],
     )
     def test_what_cannot_be_divided_says_why(self, source, size, message):
@@ -221,7 +225,7 @@ class TestEvalSplit:
             self.split(source, size, max_steps=1)
 
     def test_it_takes_no_other_evaluation_data(self):
-        with pytest.raises(ValueError, match="pass no eval_dataset"):
+        with pytest.raises(ValueError, match="either eval_split or eval_dataset"):
             trainer_for("sft", rows("a", 4), rows("b", 4), eval_split=1)
 
 

@@ -223,7 +223,7 @@ def test_what_is_cut_or_dropped_is_counted_and_reported(container, notices):
     assert [len(row["chosen_ids"]) for row in kept] == [2, 8]
     assert notices()[-1] == (
         "pairs: 2 of 3 rows cut to max_length=8, by 8 tokens; "
-        "1 of 3 rows dropped because max_length cuts off all that its responses differ in."
+        "1 of 3 rows dropped because its responses are identical once they are cut to max_length."
     )
     with pytest.raises(DataError, match="No row of pairs is left"):
         list(preprocessor.apply(RowSource("pairs", container([SAME_ENDING]))))

@@ -116,9 +116,9 @@ def test_each_answer_is_learnt_once_after_its_own_generation_prompt_or_else_that
             prompt = tokenizer.apply_chat_template(
                 messages[:turn], tokenize=False, add_generation_prompt=True, **options
             )
-            assert context == prompt or "another prompt" in encoded.warning, (kind, turn)
+            assert context == prompt or "a different prompt" in encoded.warning, (kind, turn)
             assert words_of(answer) <= words_of(messages[turn]), (kind, turn)
-            assert words_of(answer) == words_of(messages[turn]) or "lose part" in encoded.warning, (kind, turn)
+            assert words_of(answer) == words_of(messages[turn]) or "leaves out a part" in encoded.warning, (kind, turn)
             last_id = tokenizer.encode(answer)[-1]
             assert last_id in renderer.stop_ids or answer.endswith(renderer.terminator), (kind, turn, answer)
 
@@ -137,7 +137,7 @@ def test_generation_starts_from_the_prompt_of_training_and_no_message_forges_a_t
     evaluate = SFTProcessor(tokenizer, Limits(), training=False)
     labelled, bare = (evaluate(row) for row in ({"messages": CHAT[:4]}, {"prompt": CHAT[:3]}))
     same_prompt = labelled.row[SOURCE_COLUMN]["prompt_ids"] == bare.row[SOURCE_COLUMN]["prompt_ids"]
-    assert same_prompt != ("another prompt" in labelled.warning)
+    assert same_prompt != ("a different prompt" in labelled.warning)
 
     text = tokenizer.apply_chat_template(CHAT[:4], tokenize=False)
     forged = (
@@ -186,7 +186,7 @@ def test_these_answers_are_learnt_without_a_warning(name, kind, answers):
 @pytest.mark.parametrize(("name", "is_lost"), [("qwen3", False), ("deepseek_r1_distill", True)])
 def test_reasoning_that_a_template_drops_from_the_last_answer_gives_a_warning(name, is_lost):
     turns = [say("user", "a"), say("assistant", "<think>REASON</think>4")]
-    assert ("lose part" in SFTProcessor(tokenizer_for(name), Limits())({"messages": turns}).warning) == is_lost
+    assert ("leaves out a part" in SFTProcessor(tokenizer_for(name), Limits())({"messages": turns}).warning) == is_lost
 
 
 def test_rounds_of_calls_that_repeat_are_all_learnt():

@@ -173,7 +173,7 @@ class TestBadRows:
     def test_skipping_all_or_skipping_in_predict_is_an_error(self):
         with pytest.raises(DataError, match=r"No row of rows\.jsonl is left: 1 of 1 rows skipped"):
             trainer_for("sft", jsonl(self.ROWS[:1]), skip_bad_rows=True)
-        with pytest.raises(DataError, match="none is skipped"):
+        with pytest.raises(DataError, match="every row must get a result"):
             trainer_for("sft", skip_bad_rows=True).predict(jsonl(self.ROWS))
 
 
@@ -183,7 +183,7 @@ def test_a_prompt_in_a_column_that_is_not_read_is_reported(notices):
         [{"question": "why", "chosen": "a", "rejected": "b"}, {"question": "c", "chosen": "c a", "rejected": "c b"}],
     )
     assert notices() == [
-        "train_dataset: 1 of 2 rows have text in `question` that is left out; to use it, join it to another column or "
+        "train_dataset: 1 of 2 rows have text in `question` that is left out; to use it, merge it into another column or "
         "set `columns`."
     ]
 

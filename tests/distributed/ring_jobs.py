@@ -119,9 +119,9 @@ def noise_has_the_rows_bound_and_differs_between_ranks(backend):
 
 def what_cannot_work_is_refused(backend):
     group, ids = ring_groups()[0], torch.tensor([[5, 6, 7]])
-    with pytest.raises(ValueError, match="must be given the same batch"):
+    with pytest.raises(ValueError, match="needs the same batch on every process"):
         built(RewardModel)(ids + distributed.get_rank(), ring_group=group)
-    with pytest.raises(ValueError, match="no attention dropout"):
+    with pytest.raises(ValueError, match="does not support attention dropout"):
         built(RewardModel, attention_dropout=0.1)(ids, ring_group=group)
     with pytest.raises(ValueError, match=r"needs the fast path.*return_output"):
         built(RewardModel)(ids, ring_group=group, return_output=True)

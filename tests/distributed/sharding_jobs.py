@@ -191,7 +191,7 @@ def a_saved_adapter_goes_on_training_with_its_reference(backend, source="policy"
 
 
 def a_learnt_prompt_is_refused(backend):
-    with pytest.raises(ValueError, match="learnt prompt from sharded weights"):
+    with pytest.raises(ValueError, match="prompt-learning adapter from sharded weights"):
         SFTTrainer(
             "base", backends.arguments(backend, SFTArguments), peft_config=PromptTuningConfig(num_virtual_tokens=2)
         )

@@ -121,7 +121,7 @@ def test_a_loss_that_no_sample_would_show_is_kept_too():
 
 def test_wrong_positions_are_found_in_bf16():
     model = tiny.language_model("roberta", is_decoder=True).bfloat16()  # It counts from after the padding index.
-    assert "differ from the padded ones" in build("sft", model).compute_path.reason
+    assert "differ from those of a padded batch" in build("sft", model).compute_path.reason
 
 
 def test_a_classifier_with_a_pooling_of_its_own_keeps_it():

@@ -96,7 +96,7 @@ def test_the_model_is_tested_with_the_attention_and_the_readout_that_it_will_run
 
     runner = ModelRunner(tiny.language_model(), LogProbs())
     runner.packing = replace(runner.packing, attention=lambda query, *rest: sdpa.attend(query.flip(1), *rest))
-    assert "its states differ" in runner.test_model(CPU).reason
+    assert "its hidden states differ" in runner.test_model(CPU).reason
     assert "this readout" in ModelRunner(runner.model, Failing()).test_model(CPU).reason
 
 

@@ -129,11 +129,15 @@ def finds_no_compiler(*_):
 @pytest.mark.parametrize(
     ("name", "kernel", "notice"),
     [
-        ("update_statistics_", forgets_the_targets, "without Triton, and is slower, because it is off by"),
-        ("write_gradient_", forgets_the_entropy, "without Triton, and is slower, because it is off by"),
-        ("write_gradient_", lambda *arguments: arguments[-1].fill_(math.nan), "it is off by nan"),
+        ("update_statistics_", forgets_the_targets, "without Triton, which is slower, because its result is off by"),
+        ("write_gradient_", forgets_the_entropy, "without Triton, which is slower, because its result is off by"),
+        ("write_gradient_", lambda *arguments: arguments[-1].fill_(math.nan), "its result is off by nan"),
         ("update_statistics_", finds_no_compiler, "because it fails (OSError('no compiler'))"),
-        ("fused_add_product_", lambda total, left, right, _: total.copy_(left @ right), "without products that sum"),
+        (
+            "fused_add_product_",
+            lambda total, left, right, _: total.copy_(left @ right),
+            "without fused matrix products",
+        ),
     ],
 )
 def test_a_kernel_that_is_wrong_or_fails_is_not_used(name, kernel, notice, kernels, monkeypatch, notices):

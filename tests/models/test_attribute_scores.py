@@ -50,7 +50,7 @@ def test_the_command_writes_both(outputs, capfd):
 
 def test_an_ordinary_classifier_is_still_no_reward_model():
     model = tiny.reward_model(num_labels=2, id2label={0: "style", 1: "facts"}, problem_type="regression")
-    with pytest.raises(ValueError, match="has one output, and this one has 2"):
+    with pytest.raises(ValueError, match="must have one output, but this one has 2"):
         RewardScorer(model, tiny.tokenizer())
     with pytest.raises(ValueError, match="no trained reward head with one output"):
         RewardScorer.from_pretrained(tiny.saved(model))

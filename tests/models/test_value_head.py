@@ -122,7 +122,7 @@ def test_top_layers_that_read_inside_the_trunk_get_it_computed_again(notices):
     model = disturb(with_head(stock, num_layers_unfrozen=1))
     for _ in range(2):
         torch.testing.assert_close(model(**batch_for(stock), with_reference=True).reference_logits, expected)
-    assert ["computes the trunk again" in notice for notice in notices()] == [True]
+    assert ["runs the frozen lower layers again" in notice for notice in notices()] == [True]
 
 
 @pytest.mark.parametrize("options", [{"num_layers_unfrozen": 1}, {"peft_config": tiny.lora(target_modules=["c_attn"])}])
@@ -192,7 +192,7 @@ def test_a_reference_that_would_move_is_refused():
     thawed = with_head(tiny.language_model(), num_layers_unfrozen=1)
     thawed.get_input_embeddings().requires_grad_(True)
     for model in (biases, thawed):
-        with pytest.raises(ValueError, match="would move with"):
+        with pytest.raises(ValueError, match="the reference would change"):
             model.forward_hydra(**batch_for(model))
 
 

@@ -167,7 +167,7 @@ def test_a_rollout_with_gaps_resumes():
     [
         ("llama", [GAP], "ScriptedEngine returned 1 trajectories for 2 requests"),
         ("llama", [GAP, scripted([70, tiny.VOCABULARY], [1, 1])], "token id 400"),
-        ("t5", [GAP, SHORT], "a loss_mask can have no gap"),
+        ("t5", [GAP, SHORT], "loss_mask can have no gap"),
     ],
 )
 def test_trajectories_that_cannot_be_trained_on_are_refused(kind, trajectories, message):
@@ -177,5 +177,5 @@ def test_trajectories_that_cannot_be_trained_on_are_refused(kind, trajectories, 
 
 @pytest.mark.parametrize("mask", [[1], [0, 0]])
 def test_a_trajectory_needs_a_mask_that_fits_and_holds_a_token(mask):
-    with pytest.raises(ValueError, match="A Trajectory needs"):
+    with pytest.raises(ValueError, match="Trajectory's .* must have the same length"):
         scripted([70, 71], mask)

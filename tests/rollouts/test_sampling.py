@@ -137,7 +137,7 @@ def test_a_finished_row_gives_its_place_to_a_waiting_one_and_a_group_shares_its_
 def test_long_rows_are_not_batched_continuously_without_flash_attention(length, waits, notices):
     rows = [{"input_ids": [token] * length} for token in (300, 301)]
     found, expected = (sampled(rows=rows, per_device_rollout_batch_size=size)[0]["ids"] for size in (3, 8))
-    assert (found, any("Sampling waits" in each for each in notices())) == (expected, waits)
+    assert (found, any("Continuous batching is not used" in each for each in notices())) == (expected, waits)
 
 
 def test_later_turns_are_batched_continuously_too():
@@ -154,8 +154,8 @@ def test_later_turns_are_batched_continuously_too():
 @pytest.mark.parametrize("kind", ["qwen3_5_text", "t5", "bloom"])
 def test_a_model_that_cannot_batch_continuously_says_so_and_raises_if_that_was_asked_for(kind, notices):
     sampled(online.base(kind), per_device_rollout_batch_size=3, max_steps=2)
-    assert sum("Sampling waits" in each for each in notices()) == 1
-    with pytest.raises(ValueError, match="use_transformers_continuous_batching cannot be honoured"):
+    assert sum("Continuous batching is not used" in each for each in notices()) == 1
+    with pytest.raises(ValueError, match="use_transformers_continuous_batching=True cannot be used"):
         sampled("base", per_device_rollout_batch_size=3, use_transformers_continuous_batching=True)
 
 
@@ -177,9 +177,9 @@ def test_the_template_gets_the_runs_keywords_unless_a_row_has_its_own():
         ({"top_k": -2}, "top_k must be 0 or more"),
         ({"generation_kwargs": {"min_p": 2}}, "min_p must be between"),
         ({"generation_kwargs": {"num_beams": 2}}, "takes only .* got num_beams"),
-        ({"stop_strings": [""]}, "not empty"),
+        ({"stop_strings": [""]}, "non-empty strings"),
         ({"use_vllm": True, "use_transformers_continuous_batching": True}, "Choose one of"),
-        ({"use_vllm": True, "vllm_server_base_url": "http://127.0.0.1:1"}, "is for vllm_mode='server'"),
+        ({"use_vllm": True, "vllm_server_base_url": "http://127.0.0.1:1"}, "Set vllm_mode='server'"),
     ],
 )
 def test_options_that_cannot_be_honoured_are_refused(settings, message):

@@ -412,8 +412,8 @@ def undocumented(a: int) -> int:
         ({"environment_factory": dict}, "needs a reset method"),
         ({"environment_factory": Idle, "reward_funcs": None}, "Pass reward_funcs"),
         ({"train_dataset": online.PROMPTS}, "must be a list of messages"),
-        ({"processing_class": tiny.tokenizer()}, "does not write tools"),
-        ({"rollout_func": print}, "calls any tools and environments itself"),
+        ({"processing_class": tiny.tokenizer()}, "does not support tools"),
+        ({"rollout_func": print}, "call any tools and environments inside it"),
         ({"tools": None, "rollout_func": lambda *_: {"prompt_ids": []}}, "left out completion_ids"),
         (
             {

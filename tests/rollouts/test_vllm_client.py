@@ -77,9 +77,7 @@ def test_a_stale_server_stops_the_run_and_the_last_checkpoint_resumes():
         (whole := client(server, output_dir="whole")).train()
         server.restart()
         server.ignores_weights = True
-        with pytest.raises(
-            EngineError, match=rf"{server.url} .* differ from the trainer's by .* rounding explains 0\.002"
-        ):
+        with pytest.raises(EngineError, match=rf"{server.url} .* differ from the trainer's by .* the limit is 0\.002"):
             (stale := client(server, save_strategy="steps", save_steps=1)).train()
         with pytest.raises(EngineError, match="differ from the trainer's"):
             stale.evaluate()
@@ -126,7 +124,7 @@ def test_a_server_that_restarts_gets_the_weights_again_and_the_run_is_the_same(o
         server.fault = restarting
         (troubled := client(server, options)).train()
     torch.testing.assert_close(tiny.weights(troubled.model), tiny.weights(whole.model), rtol=0, atol=0)
-    assert any("gets the weights again" in each for each in notices())
+    assert any("Sending the weights again" in each for each in notices())
 
 
 @pytest.mark.parametrize("state", ["down", "slow"])
@@ -175,7 +173,7 @@ def test_filters_need_the_servers_unfiltered_log_probabilities():
     [
         ("t5", {}, {}, "decoder-only"),
         ("llama", {"peft_config": tiny.lora(use_dora=True)}, {}, "this one sets use_dora"),
-        ("llama", {}, {"vllm_mode": "server", "vllm_server_base_url": "file:///weights"}, "must be like http"),
+        ("llama", {}, {"vllm_mode": "server", "vllm_server_base_url": "file:///weights"}, "must look like http"),
     ],
 )
 def test_what_vllm_cannot_serve_is_refused(kind, options, settings, message):

@@ -183,7 +183,7 @@ def test_a_term_or_a_count_that_is_already_summed_is_refused(name, summed):
             values = super().loss(batch, outputs).values
             return Loss(values, terms={"rows": values.mean() if summed == "term" else torch.ones(4)})
 
-    with pytest.raises(ValueError, match="'rows' needs an entry for each of the batch's 4 examples"):
+    with pytest.raises(ValueError, match="'rows' must be in `denominators` .* each of the batch's 4 examples"):
         Summing(base(), tiny.arguments(), train_dataset=METHODS[name][2]).train()
 
 
@@ -255,5 +255,5 @@ def test_a_tokenised_row_without_the_column_is_an_error():
 def test_a_method_that_is_not_written_says_what_it_lacks():
     with pytest.raises(NotImplementedError, match="BaseTrainer needs a loss"):
         BaseTrainer(base(), tiny.arguments(), train_dataset=tiny.completions()).train()
-    with pytest.raises(NotImplementedError, match="OnlineTrainer needs an advantages"):
+    with pytest.raises(NotImplementedError, match="OnlineTrainer must define advantages"):
         OnlineTrainer("base", tiny.arguments(), train_dataset=online.PROMPTS, reward_funcs=online.letters).train()

@@ -311,11 +311,11 @@ def test_an_accelerator_has_the_losses_of_the_cpu():
         ({"beta": 1.5}, "beta must be between 0 and 1"),
         ({"lmbda": -0.1}, "lmbda must be between 0 and 1"),
         ({"temperature": 0}, "temperature must be above 0"),
-        ({"lmbda": 1, "train_on": "all"}, "train_on is for given text"),
+        ({"lmbda": 1, "train_on": "all"}, "train_on has no effect"),
         ({"lmbda": 0, "use_vllm": True}, "nothing is sampled"),
         ({"lmbda": 0.5, "options": {"tools": [agents.add]}}, "need lmbda=1"),
         ({"teacher_model_init_kwargs": {"dtype": "auto"}}, "already instantiated"),
-        ({"teacher_model": "any", "teacher_model_init_kwargs": {"token": "secret"}}, "takes no token"),
+        ({"teacher_model": "any", "teacher_model_init_kwargs": {"token": "secret"}}, "must not hold a token"),
         ({"teacher_model": {"a": "any"}, "teacher_model_init_kwargs": {"b": {}}}, "unknown teacher IDs"),
     ],
 )

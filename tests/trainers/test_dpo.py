@@ -208,7 +208,7 @@ def test_a_precomputed_run_that_resumes_with_new_rows_scores_them_or_stops_befor
     resumed = set_up(name, **settings, **PRECOMPUTED)
     resumed.eval_dataset = rows
     if name == "frozen_copy":
-        with pytest.raises(ValueError, match="left no reference"):
+        with pytest.raises(ValueError, match="has freed the reference"):
             resumed.train(resume_from_checkpoint="out/checkpoint-2")
         assert resumed.state.global_step == 2
     else:
@@ -329,7 +329,7 @@ def test_a_precomputed_reference_runs_once_is_freed_and_changes_no_number():
         9 + 3 * 2 - 3,
         None,
     )  # The evaluation rows are training rows.
-    with pytest.raises(ValueError, match="left no reference"):
+    with pytest.raises(ValueError, match="has freed the reference"):
         precomputed.predict(tiny.pairs(2, seed=5))
     with pytest.raises(ValueError, match="cannot take a stream"):
         dpo(None, {"train_dataset": Dataset.from_list(tiny.pairs()).to_iterable_dataset()}, **PRECOMPUTED).train()
@@ -393,7 +393,7 @@ def test_a_long_row_loses_the_same_start_of_its_prompt_on_both_sides(notices):
         )
         == 1
     )
-    assert "cuts off all that its responses differ in" in " ".join(notices())
+    assert "identical once they are cut to max_length" in " ".join(notices())
     assert "a response has no token to score" in " ".join(notices())
 
 
@@ -436,7 +436,7 @@ def test_a_rows_margin_and_a_loss_function_of_ones_own_are_used():
     assert dpo(loss_type="hinge").evaluate(rows)["eval_loss"] == pytest.approx(3)
     simpo = [dpo(loss_type="simpo", simpo_gamma=2.0).evaluate(tiny.pairs(4))["eval_loss"]]
     assert simpo == [pytest.approx(dpo(loss_type="simpo", simpo_gamma=0.0).evaluate(rows)["eval_loss"])]
-    with pytest.raises(ValueError, match="no place for a row's `margin`"):
+    with pytest.raises(ValueError, match="have a `margin`, but .* cannot use one"):
         dpo(loss_type="ipo").evaluate(rows)
 
     def own(outputs, labels, num_items_in_batch):
@@ -498,7 +498,7 @@ def test_the_collator_and_the_metrics_are_the_reward_trainers():
     ("options", "settings", "message"),
     [
         ({}, {"loss_type": "kto"}, "loss_type takes one or several of"),
-        ({}, {"loss_type": ["sft"]}, "sft not alone"),
+        ({}, {"loss_type": ["sft"]}, "a loss other than sft"),
         ({}, {"loss_weights": [1, 2]}, "loss_weights must be 1"),
         ({}, {"beta": 0.0}, "beta must be above 0"),
         ({}, {"label_smoothing": 0.5}, "below 0.5"),
@@ -508,21 +508,21 @@ def test_the_collator_and_the_metrics_are_the_reward_trainers():
         ({"ref_model": "base"}, {"loss_type": "simpo"}, "leave out ref_model"),
         ({"compute_loss_func": sum}, {"loss_type": "ipo"}, "would have no effect"),
         ({"train_dataset": tiny.completions()}, {}, "it has one response"),
-        ({}, {"neftune_noise_alpha": 5.0}, "takes no NEFTune"),
+        ({}, {"neftune_noise_alpha": 5.0}, "does not support NEFTune"),
         ({}, {"loss_type": "exo_pair"}, "greater than 0.0 for exo_pair"),
         ({}, {"discopop_tau": 0.1}, "for the discopop loss"),
-        ({}, {"f_divergence_type": "kl"}, "f_divergence_type is one of"),
+        ({}, {"f_divergence_type": "kl"}, "f_divergence_type must be one of"),
         ({}, {"f_divergence_type": "forward_kl", "loss_type": ["sigmoid", "apo_zero"]}, "only supported for"),
-        ({}, {"f_alpha_divergence_coef": 0.3}, "is for f_divergence_type='alpha_divergence'"),
+        ({}, {"f_alpha_divergence_coef": 0.3}, "only with f_divergence_type='alpha_divergence'"),
         ({}, {"ld_alpha": 1.5}, "ld_alpha must be between"),
-        ({}, {"ld_alpha": 0.5, "loss_type": "simpo"}, "not for simpo and orpo"),
-        ({}, {"use_weighting": True, "loss_type": "aot"}, "takes the pairs apart"),
-        ({}, {"max_tokens_per_forward": 64, "loss_type": "aot_unpaired"}, "depends on a batch's rows"),
-        ({}, {"max_tokens_per_forward": 64, "loss_type": "orpo", "use_weighting": True}, "depends on a batch's rows"),
+        ({}, {"ld_alpha": 0.5, "loss_type": "simpo"}, "cannot be used with simpo or orpo"),
+        ({}, {"use_weighting": True, "loss_type": "aot"}, "breaks up the pairs"),
+        ({}, {"max_tokens_per_forward": 64, "loss_type": "aot_unpaired"}, "which rows share a batch"),
+        ({}, {"max_tokens_per_forward": 64, "loss_type": "orpo", "use_weighting": True}, "which rows share a batch"),
         ({"compute_loss_func": sum}, {"use_weighting": True}, "would have no effect"),
-        ({}, {**SYNCED, **PRECOMPUTED}, "no adapter or precompute"),
+        ({}, {**SYNCED, **PRECOMPUTED}, "adapter or with precompute"),
         ({}, {**SYNCED, "loss_type": "simpo"}, "leave out sync_ref_model"),
-        ({"peft_config": NEW_LORA}, SYNCED, "takes no adapter"),
+        ({"peft_config": NEW_LORA}, SYNCED, "does not work with an adapter"),
     ],
 )
 def test_what_cannot_be_honoured_raises(options, settings, message):
@@ -538,7 +538,7 @@ def test_a_model_that_gives_no_logits_is_refused():
 
 def test_an_adapter_that_cannot_be_trained_as_it_is_gets_advice(notices):
     folder = online.fine_tuned("saved_adapter")
-    with pytest.raises(ValueError, match="adapter from transformers"):
+    with pytest.raises(ValueError, match="adapter was loaded by transformers"):
         dpo(AutoModelForCausalLM.from_pretrained(folder))
     model = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained("base"), folder)
     for trainer in (SFTTrainer(model, tiny.arguments(), train_dataset=tiny.completions()), dpo(model)):

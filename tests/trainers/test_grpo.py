@@ -205,7 +205,7 @@ def test_a_run_without_any_signal_says_so_once(steps, count, notices):
     grpo(
         None, {"reward_funcs": lambda prompts: list(map(len, prompts))}, max_steps=steps, max_completion_length=1
     ).train()
-    assert sum("no group has had two different rewards" in each for each in notices()) == count
+    assert sum("all completions of each prompt got the same reward" in each for each in notices()) == count
 
 
 @pytest.mark.parametrize("name", ["frozen_copy", "hydra"])
@@ -355,13 +355,13 @@ def test_an_epoch_gives_each_prompt_one_group_and_plain_training_arguments_work(
         ({}, {"num_generations": 3}, "8 completions .* multiple of num_generations=3"),
         ({}, {"loss_type": "vespo"}, "loss_type must be"),
         ({}, {"loss_type": "sapo", "delta": 2.0}, "no effect with loss_type=sapo"),
-        ({}, {"loss_type": "bnpo", "max_tokens_per_forward": 50}, "depend on each batch"),
+        ({}, {"loss_type": "bnpo", "max_tokens_per_forward": 50}, "which completions share a batch"),
         ({}, {"steps_per_generation": 3, "gradient_accumulation_steps": 2}, "gives 24 completions"),
         ({}, {"steps_per_generation": 2, "generation_batch_size": 8}, "Set only one"),
         ({}, {"sync_ref_model": True}, "needs a KL term"),
         ({"peft_config": {"r": 2}}, {"sync_ref_model": True, "beta": 0.1}, "no adapter"),
         ({}, {"scale_rewards": "rank"}, "scale_rewards must be"),
-        ({}, {"auto_find_batch_size": True}, "parts of groups"),
+        ({}, {"auto_find_batch_size": True}, "could split a prompt's group"),
         ({}, {"max_completion_length": None}, "must be a number"),
         ({}, {"beta": -1.0}, "beta must be 0 or more"),
         ({"ref_model": "base"}, {}, "leave out ref_model"),

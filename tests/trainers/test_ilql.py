@@ -222,7 +222,7 @@ def test_the_command_trains_and_export_says_what_is_lost(capsys):
     assert main(["ilql", *flags, "--output_dir", "out", "--use_cpu", "--beta", "2"]) == 0
     assert Causal.from_pretrained("out").beta == 2
     assert main(["export", "--model", "out", "--output_dir", "plain"]) == 0
-    assert "no longer steered" in capsys.readouterr().out
+    assert "without their steering" in capsys.readouterr().out
 
 
 def test_the_evaluation_loss_is_a_mean_over_actions_whatever_the_batch_size():
@@ -240,6 +240,6 @@ def test_a_live_model_with_q_heads_is_no_reward_model_but_its_folder_gives_value
     model = AutoModelForCausalLMWithILQLHeads.from_pretrained(tiny.saved(tiny.language_model()))
     uses = (lambda: RewardScorer(model, tiny.tokenizer()), lambda: RewardTrainer(model, tiny.arguments()))
     for use in (*uses, lambda: CriticModel.from_pretrained(model)):
-        with pytest.raises(ValueError, match="ILQL heads gives no reward"):
+        with pytest.raises(ValueError, match="ILQL heads cannot be used as a reward model"):
             use()
     assert len(RewardScorer.from_pretrained(tiny.saved(model, "saved"))(["a"])) == 1

@@ -188,9 +188,9 @@ def test_a_bad_row_is_named(row, message):
         ({"loss_type": "sigmoid"}, "loss_type must be one of kto, apo_zero_unpaired"),
         ({"beta": 0}, "beta must be above 0"),
         ({"undesirable_weight": -1}, "undesirable_weight must be 0 or more"),
-        ({"max_tokens_per_forward": 100}, "estimates the KL from each batch"),
-        (PRECOMPUTED | SYNCED, "takes no adapter or precompute_ref_log_probs"),
-        ({"neftune_noise_alpha": 5}, "takes no NEFTune"),
+        ({"max_tokens_per_forward": 100}, "depends on which rows share a batch"),
+        (PRECOMPUTED | SYNCED, "an adapter or with precompute_ref_log_probs"),
+        ({"neftune_noise_alpha": 5}, "does not support NEFTune"),
     ],
 )
 def test_bad_options_are_refused_before_the_model_loads(settings, message):

@@ -281,7 +281,7 @@ def test_the_coefficient_is_the_configs_if_that_asks_for_the_loss():
     asking = tiny.reward_model("mixtral", output_router_logits=True, router_aux_loss_coef=0.5)
     assert loss(asking) == loss(tiny.reward_model("mixtral"), router_aux_loss_coef=0.5)
     assert loss(tiny.reward_model("mixtral")) == loss(tiny.reward_model("mixtral"), router_aux_loss_coef=0.0) < 1
-    with pytest.raises(ValueError, match="no mixture of experts"):
+    with pytest.raises(ValueError, match="not a mixture of experts"):
         loss(tiny.reward_model(), router_aux_loss_coef=0.5)
 
 

@@ -262,7 +262,7 @@ def test_a_resumed_run_equals_an_uninterrupted_one(name, step):
 
 def test_resuming_with_another_batch_size_or_without_the_critic_is_an_error():
     ppo(options={"value_model": base()}, save_strategy="steps", save_steps=2).train()
-    with pytest.raises(ValueError, match="no rollout that fits"):
+    with pytest.raises(ValueError, match="rollout in the checkpoint does not fit"):
         ppo(options={"value_model": "base"}, per_device_train_batch_size=3).train(
             resume_from_checkpoint="out/checkpoint-2"
         )
@@ -423,18 +423,18 @@ def test_plain_training_arguments_and_model_init_work():
     ("options", "settings", "message"),
     [
         ({"reward_funcs": None}, {}, "Pass reward_funcs"),
-        ({"reward_funcs": torch.nn.Linear(1, 1)}, {}, "which is no classifier"),
-        ({"data_collator": list}, {}, "takes no data_collator"),
-        ({"compute_loss_func": sum}, {}, "takes no compute_loss_func"),
+        ({"reward_funcs": torch.nn.Linear(1, 1)}, {}, "which is not a classifier"),
+        ({"data_collator": list}, {}, "leave out data_collator"),
+        ({"compute_loss_func": sum}, {}, "does not support compute_loss_func"),
         ({"train_dataset": [{"prompt": "a", "completions": "b"}]}, {}, "rename it"),
         ({"ref_model": tiny.language_model(vocab_size=500)}, {}, "same vocabulary"),
-        ({"value_model": CriticModel.from_backbone(tiny.config("t5"))}, {}, "its kind of model"),
+        ({"value_model": CriticModel.from_backbone(tiny.config("t5"))}, {}, "only if the policy is one"),
         ({"value_model": CriticModel.from_backbone(tiny.config("bert"))}, {}, "an encoder"),
         ({}, {"reward_weights": [1, 2]}, "reward_weights must be 1"),
         ({}, {"temperature": 0.0}, "temperature must be above 0"),
         ({}, {"lam": 1.5}, "between 0 and 1"),
         ({}, {"max_completion_length": 128}, "no room for a prompt"),
-        ({}, {"neftune_noise_alpha": 5.0}, "takes no NEFTune"),
+        ({}, {"neftune_noise_alpha": 5.0}, "does not support NEFTune"),
     ],
 )
 def test_what_cannot_be_honoured_raises(options, settings, message):
@@ -535,7 +535,7 @@ def test_a_policy_from_the_hub_brings_its_critic(tmp_path):
 def test_a_critic_that_an_earlier_save_left_is_pointed_out(notices):
     online.ppo(options={"value_model": "base"}).save_model()
     online.ppo().save_model()
-    assert ["critic is from another save" in notice for notice in notices()] == [True]
+    assert ["critic is left from another save" in notice for notice in notices()] == [True]
 
 
 def test_nothing_of_a_prompt_is_lost_without_a_word(notices):

@@ -314,9 +314,9 @@ def test_only_the_token_ids_in_use_are_validated(kind):
             "splits",
         ),
         (lambda: {"model": tiny.language_model("t5"), "train_dataset": [{"text": "a"}]}, "needs a prompt"),
-        (lambda: {"args": tiny.arguments(neftune_noise_alpha=5), "neftune_noise_alpha": 10}, "one value"),
+        (lambda: {"args": tiny.arguments(neftune_noise_alpha=5), "neftune_noise_alpha": 10}, "must be the same"),
         (lambda: {"args": tiny.arguments(SFTArguments, max_length=1)}, "2 or more"),
-        (lambda: {**language_modeling(None), "train_dataset": tiny.completions()}, "discard the labels"),
+        (lambda: {**language_modeling(None), "train_dataset": tiny.completions()}, "overwrite the labels"),
         (
             lambda: (
                 tokenizing_collator(None)

@@ -60,7 +60,7 @@ def test_asking_for_all_the_logits_shows_in_compute_path_in_training_alone():
 
     rows = tiny.completions()
     (reading := Reading(base(), tiny.arguments(), train_dataset=rows)).train()
-    assert reading.compute_path.reason == "the model's whole output was asked for"
+    assert reading.compute_path.reason == "the model's full output is needed"
     (plain := SFTTrainer("base", tiny.arguments())).predict(rows)
     assert plain.compute_path.fast
 

@@ -174,11 +174,11 @@ def test_a_resumed_run_with_a_synced_reference_equals_an_uninterrupted_one():
         ({}, {"loss_type": "simpo"}, "loss_type takes one or several of"),
         ({}, {"loss_type": "exo_pair"}, "greater than 0.0"),
         ({}, {"loss_type": "udpo", "label_smoothing": 0.5}, "below 0.5"),
-        ({}, {"loss_type": "aot", "use_weighting": True}, "takes the pairs apart"),
+        ({}, {"loss_type": "aot", "use_weighting": True}, "breaks up the pairs"),
         ({}, {"loss_type": "bco_pair", "f_divergence_type": "forward_kl"}, "only supported for"),
         ({}, {"truncation_mode": "middle"}, "keep_start or keep_end"),
         ({}, {"sync_ref_model": True, "precompute_ref_log_probs": True}, "precompute_ref_log_probs"),
-        ({"peft_config": tiny.lora()}, {"sync_ref_model": True}, "takes no adapter"),
+        ({"peft_config": tiny.lora()}, {"sync_ref_model": True}, "does not work with an adapter"),
     ],
 )
 def test_what_trl_refuses_is_refused_before_a_model_loads(extras, options, message):

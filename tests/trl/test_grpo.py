@@ -298,8 +298,12 @@ def test_a_server_samples_and_its_gap_is_logged_under_trls_names(options):
         ({"generation_kwargs": {"top_q": 2}}, ValueError, "top_q is none"),
         ({"multi_objective_aggregation": "mean"}, ValueError, "multi_objective_aggregation must be"),
         ({"loss_type": "vespo", "use_vllm": True}, ValueError, "token_truncate"),
-        ({"sync_ref_model": True}, ValueError, "nothing to move"),
-        ({"sync_ref_model": True, "beta": 0.1, "peft_config": LORA}, NotImplementedError, "PEFT model has none"),
+        ({"sync_ref_model": True}, ValueError, "there is no reference"),
+        (
+            {"sync_ref_model": True, "beta": 0.1, "peft_config": LORA},
+            NotImplementedError,
+            "does not work with a PEFT model",
+        ),
         ({"reward_weights": [1.0, 2.0]}, ValueError, "reward_weights must be 1"),
     ],
 )

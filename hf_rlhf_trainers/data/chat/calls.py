@@ -54,7 +54,7 @@ class CallReader:
     def __init__(self, renderer: ChatRenderer, reader: ReplyReader, needs_schemas: bool = True) -> None:
         self._renderer, self._reader = renderer, reader
         if needs_schemas and not renderer.takes_tools:
-            raise ValueError("The chat template does not write tools. Set chat_template_path to one that does.")
+            raise ValueError("The chat template does not support tools. Set chat_template_path to one that does.")
         self._takes_several = False
         with suppress(DataError):
             self._takes_several = bool(self._written(_TRIAL, _TRIAL))
@@ -67,8 +67,8 @@ class CallReader:
             is_read = False
         if not is_read:
             raise ValueError(
-                "The chat template writes tool calls in a form that cannot be read back. Set the tokenizer's "
-                "response_template, or chat_template_path to another template."
+                "The tool calls that this chat template writes cannot be parsed. Set the tokenizer's "
+                "response_template, or set chat_template_path to another template."
             )
 
     def __call__(

@@ -90,7 +90,7 @@ class ChatRenderer:
                 apply = self.tokenizer.apply_chat_template
                 text = str(apply(messages, tokenize=False, add_generation_prompt=generation_prompt, **options))
         except Exception as error:  # A template is a program of its own, and raises what it likes.
-            raise DataError(f"the chat template refuses the conversation: {error!s:.300}") from error
+            raise DataError(f"the chat template raised an error for this conversation: {error!s:.300}") from error
         return text.replace(_SPELT_ESCAPE, ESCAPE)  # A template may write a text as its JSON or `repr`.
 
     def adapt(self, messages: list[Message], options: Row) -> tuple[list[Message], Row]:
@@ -162,7 +162,10 @@ class ChatRenderer:
     def _find_terminators(self) -> None:
         head, written, tail = self.render([_QUESTION, _ANSWER], {}).rpartition(MARKER)
         if not written:
-            raise DataError("the chat template does not write messages whose content is text")
+            raise DataError(
+                "the chat template leaves out the content of plain-text messages; set chat_template_path to another "
+                "template"
+            )
         continued = self._probe([_QUESTION, _ANSWER, message("user", _OTHER_MARKER), message("assistant", "!")])
         between = continued.partition(MARKER)[2].partition(_OTHER_MARKER)[0]
         # Some templates close an answer's text and then its turn. Others go on to open a turn that never comes.
@@ -196,7 +199,10 @@ def ensure_template(tokenizer: PreTrainedTokenizerBase) -> None:
     """Give the plain template to a tokenizer that has none."""
     if tokenizer.chat_template is None:
         tokenizer.chat_template = _PLAIN_TEMPLATE
-        logger.warning("The tokenizer has no chat template, so it now has a plain 'User: ... Assistant: ...' one.")
+        logger.warning(
+            "The tokenizer has no chat template, so a plain 'User: ... Assistant: ...' one is used. To choose "
+            "another, set chat_template_path."
+        )
 
 
 def working_renderer(tokenizer: PreTrainedTokenizerBase) -> ChatRenderer | None:

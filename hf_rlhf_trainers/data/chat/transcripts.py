@@ -21,8 +21,13 @@ MAX_BRANCHES_SIZE = 5 * MAX_ROW_SIZE
 """The most characters in all the branches of a conversation."""
 
 _REMEMBERED_SHAPES = 4096
-_ANSWER_LOST = "lose part of an answer to the chat template, such as its reasoning or the text beside a tool call"
-_HISTORY_LOST = "lose part of an earlier answer, such as its reasoning, which the chat template leaves out of a history"
+_ANSWER_LOST = (
+    "have an answer of which the chat template leaves out a part, such as its reasoning or the text beside a tool call"
+)
+_HISTORY_LOST = (
+    "have an earlier answer of which the chat template leaves out a part, such as its reasoning, once another turn "
+    "follows"
+)
 
 
 @dataclass
@@ -67,8 +72,8 @@ class Transcript:
             "have the chat template's turn markers in a message, where they are tokenised as ordinary text": (
                 (self.messages, self._options) != adapted
             ),
-            "have `tools`, which the chat template does not write": "tools" in options and not renderer.takes_tools,
-            "have their system message put before the user's, because the chat template takes none": (
+            "have `tools`, which the chat template ignores": "tools" in options and not renderer.takes_tools,
+            "have their system message merged into the user's, because the chat template has no system role": (
                 has_system and not renderer.takes_system
             ),
         }
@@ -148,10 +153,16 @@ class Transcript:
         written = set(map(int, re.findall(rf"{MARKER}(\d+){MARKER}", text)))
         if lost := spoken - written:
             role = self.messages[min(lost)]["role"]
-            raise DataError(f"the chat template does not write message {min(lost)}, whose role is {role!r}")
+            raise DataError(
+                f"the chat template leaves out message {min(lost)}, whose role is {role!r}; change that role, or set "
+                "chat_template_path"
+            )
         calls = range(len(self.messages), next(numbers))
         if lost := set(calls) - written:
-            raise DataError(f"the chat template does not write {len(lost)} of its {len(calls)} tool calls")
+            raise DataError(
+                f"the chat template leaves out {len(lost)} of its {len(calls)} tool calls; set chat_template_path to "
+                "a template that supports them"
+            )
 
 
 def _continued(current: Passage, text: str, branches: list[Passage]) -> Passage:
@@ -168,8 +179,9 @@ def _continued(current: Passage, text: str, branches: list[Passage]) -> Passage:
 def _check_limits(branches: list[Passage]) -> None:
     if len(branches) > MAX_BRANCHES or sum(len(branch.text) for branch in branches) > MAX_BRANCHES_SIZE:
         raise DataError(
-            "the chat template rewrites earlier turns, so its answers need more branches than the limit of "
-            f"{MAX_BRANCHES}, or of {MAX_BRANCHES_SIZE:,} characters in all; split it, or set train_on=last_answer"
+            "the chat template rewrites earlier turns, so each answer needs a sequence (branch) of its own, and the "
+            f"limit is {MAX_BRANCHES} branches or {MAX_BRANCHES_SIZE:,} characters in all; split the conversation, or "
+            "set train_on=last_answer"
         )
 
 

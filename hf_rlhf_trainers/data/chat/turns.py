@@ -11,8 +11,8 @@ from .rendering import MARKER, ChatRenderer
 
 TAG = re.compile(r"<[^<>\s]{1,40}>|\[/?[A-Z_]{3,40}\]")
 _OTHER_PROMPT = (
-    "have another prompt in training than the chat template gives for generation, as when it opens reasoning that "
-    "the answer lacks; set `enable_thinking` or the like in their `chat_template_kwargs`"
+    "are trained with a different prompt than the chat template gives for generation, for example because it opens a "
+    "reasoning block that the answer lacks; set `enable_thinking` or a similar key in their `chat_template_kwargs`"
 )
 
 
@@ -52,7 +52,10 @@ def _aligned(renderer: ChatRenderer, messages: list[Message], options: Row, prom
     if not (given and prompt.endswith(asked) and through.endswith(given)):
         asked, given = prompt, through
         if common_start(prompt, through) < len(renderer.render(history, options).rstrip()):
-            raise DataError(f"the chat template does not show where message {len(history)} starts")
+            raise DataError(
+                f"the start of message {len(history)} cannot be found in the chat template's output; set "
+                "chat_template_path to another template"
+            )
     shared, (opener, closer) = _shared_start(asked, given), renderer.reasoning_tags
     only_asked, rest = asked[shared:].strip(), given[shared:]
     has_reasoning = bool(answer.get("reasoning_content")) or closer in answer["content"]

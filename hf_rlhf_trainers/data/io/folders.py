@@ -32,7 +32,7 @@ def split_files(folder: Path, files: list[Path], config: str | None) -> dict[str
     except (OSError, ValueError) as error:
         raise DataError(str(error).rstrip(".")) from None
     if config not in (None, "default"):
-        raise DataError(f"it has no card that names a config {config!r}")
+        raise DataError(f"it has no dataset card (README.md) that defines the config {config!r}")
     splits: dict[str, list[Path]] = {}
     for file in files:
         splits.setdefault(_split_of(file), []).append(file)

@@ -93,7 +93,8 @@ class _Scanner:
         self._advance(self.position + len(closing))
         if self._next_character():
             raise DataError(
-                f"line {self.line}: found more after the array; expected one array of objects, or an object a line"
+                f"line {self.line}: found more text after the array; expected one array of objects, or one object per "
+                "line"
             )
 
     def _next_character(self) -> str:

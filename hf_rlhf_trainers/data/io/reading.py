@@ -84,7 +84,10 @@ def read_file(
     if start.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")) or suffix == ".xlsx":
         raise DataError("it is an old, locked, damaged or compressed workbook; save it as a plain .xlsx or as CSV")
     if suffix not in SUFFIXES:
-        raise DataError(f"expected a name that ends in {', '.join(SUFFIXES)}, or also in {', '.join(PACKED_SUFFIXES)}")
+        raise DataError(
+            f"expected a file name that ends in {', '.join(SUFFIXES)}, optionally followed by "
+            f"{', '.join(PACKED_SUFFIXES)}"
+        )
 
     try:
         with open_text(path, encoding := find_encoding(path, encoding, say)) as file:

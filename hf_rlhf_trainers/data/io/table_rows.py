@@ -98,15 +98,18 @@ class Table:
             has_loose_mark |= not is_quoted
         if not has_loose_mark:
             if example and not has_doubled_mark:
-                say(f"taking the marks around {short(example)} as quoting, not as text; to keep them, save it as CSV")
+                say(
+                    f"the quotation marks around {short(example)} are read as quoting and removed; to keep them in "
+                    "the text, save the file as CSV"
+                )
             return self
         if (quoted_rows := self._regular_rows(file)) in (None, plain_rows):
             return plain
         if has_doubled_mark:
             return self
         raise DataError(
-            f"it has {quoted_rows} rows if the mark in {short(example)} is quoting, and {plain_rows} if it is text; "
-            "save it as CSV or JSON Lines"
+            f"it has {quoted_rows} rows if the quotation mark in {short(example)} starts a quoted cell, and "
+            f"{plain_rows} if it is ordinary text; save it as CSV or JSON Lines"
         )
 
     def _regular_rows(self, file: TextIO) -> int | None:

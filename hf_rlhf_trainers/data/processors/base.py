@@ -41,7 +41,10 @@ class Limits:
         if self.max_length is None:
             return self
         if room >= self.max_length:
-            raise ValueError(f"max_completion_length={room} leaves no room for a prompt in {self.max_length} tokens.")
+            raise ValueError(
+                f"max_completion_length={room} leaves no room for a prompt in {self.max_length} tokens. Lower it, or "
+                "raise max_length."
+            )
         return replace(self, max_length=self.max_length - room, positions=self.positions and self.positions - room)
 
     def check(self, ids: list[int]) -> list[int]:
@@ -49,7 +52,9 @@ class Limits:
         if not ids:
             raise DataError("it has no tokens")
         if self.positions is not None and len(ids) > self.positions:
-            raise DataError(f"it has {len(ids)} tokens and the model has {self.positions} positions; lower max_length")
+            raise DataError(
+                f"it has {len(ids)} tokens, but the model has only {self.positions} positions; lower max_length"
+            )
         if self.embeddings is not None and not 0 <= min(ids) <= max(ids) < self.embeddings:
             raise DataError(
                 f"it holds token id {min(ids) if min(ids) < 0 else max(ids)}, but the model has only "
@@ -150,7 +155,7 @@ class RowProcessor(ABC):
         if not self.limits.takes_branches:
             raise DataError(
                 "the chat template rewrites earlier turns, so each answer needs a row of its own in the batch, which "
-                "this data_collator or loader would not give it; leave out data_collator"
+                "a custom data_collator or data loader cannot give it; leave out data_collator"
             )
         distinct, separate = branch_cost(branches)
         return encoded._replace(branch_tokens=distinct, turn_tokens=separate)

@@ -58,8 +58,13 @@ class FeedbackProcessor(PreferenceProcessor):
                 )
             return encoded._replace(row={**encoded.row, LABEL_COLUMN: read_label(row) if _has_label(row) else None})
         if len(set(ranks)) > 2:
-            raise DataError("it ranks its responses on more than two levels; give each its own row and a `label`")
-        unused = "have a `margin`, which only DPO and reward models use" if read_margin(row) else ""
+            raise DataError(
+                "it ranks its responses on more than two levels, and KTO has only desirable and undesirable; give "
+                "each response its own row and a `label`"
+            )
+        unused = (
+            "have a `margin`, which is ignored, since only DPO and reward models use it" if read_margin(row) else ""
+        )
         drop_reason = encoded.drop_reason if any(ranks) else "no response is better than another"
         return encoded._replace(drop_reason=drop_reason, warning=joined_warnings([encoded.warning, unused]))
 

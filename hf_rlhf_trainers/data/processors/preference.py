@@ -87,7 +87,7 @@ class PreferenceProcessor(RewardProcessor):
         if not self.encoder_decoder:
             return whole, _labelled_from(len(prompt) or shared_start(whole.sequences), whole.sequences)
         if not prompt:
-            raise DataError("an encoder-decoder needs `prompt_ids` to encode")
+            raise DataError("an encoder-decoder model needs `prompt_ids` as its encoder's input")
         return replace(whole, sequences=[prompt] * len(whole.ranks)), [ids[len(prompt) :] for ids in whole.sequences]
 
     def _from_draft(self, draft: Draft) -> Responses:

@@ -79,7 +79,10 @@ class PromptProcessor(RowProcessor):
             warning = joined_warnings(unused_warnings(draft.record, CONTEXT_COLUMNS), draft.texts[0].warnings)
         columns = {name: value for name, value in row.items() if name not in ("prompt", "input_ids", "attention_mask")}
         if taken := [name for name in _RESERVED if name in columns]:
-            raise DataError(f"it has a column `{taken[0]}`, which is an argument of the reward functions; rename it")
+            raise DataError(
+                f"it has a column `{taken[0]}`, but that name is reserved for an argument of the reward functions; "
+                "rename it"
+            )
 
         if self.encoder_decoder:
             kept = keep_start(ids, self.limits.max_length, self._closing_ids)

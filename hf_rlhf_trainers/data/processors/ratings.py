@@ -91,7 +91,7 @@ class RatingsProcessor(RewardProcessor):
         elif self.training and not _has_rating(ratings):
             lacking = f"no rating for {' or '.join(options.attributes)}"
             if options.learns_pairs and Ranking.from_row(encoded.row).comparisons():
-                warnings.append(f"have {lacking}, and give only the pairwise loss")
+                warnings.append(f"have {lacking}, so they count only in the pairwise loss")
             else:
                 encoded = encoded._replace(drop_reason=f"it has {lacking}")
         warning = joined_warnings([encoded.warning], warnings if self.training else ())
@@ -124,7 +124,7 @@ def attribute_names(given: Sequence[str] | str | None) -> tuple[str, ...]:
     texts = [given] if isinstance(given, str) else given or ()
     names = tuple(name.strip() for text in texts for name in str(text).split(","))
     if not all(names) or len({*names}) < len(names):
-        raise ValueError(f"attributes must be different names; got {given!r}.")
+        raise ValueError(f"attributes must be a list of different names; got {given!r}.")
     return names
 
 

@@ -75,7 +75,7 @@ class RewardProcessor(RowProcessor):
     @staticmethod
     def _drop_reason_of_cut(whole: Ranking, before: Sequence[object], after: Sequence[object]) -> str:
         if any(after[a] == after[b] and before[a] != before[b] for a, b in whole.comparisons()):
-            return "max_length cuts off all that its responses differ in"
+            return "its responses are identical once they are cut to max_length"
         return ""
 
     def _write_responses(self, record: Record) -> list[Written]:
@@ -102,8 +102,8 @@ class TrainingRewardProcessor(RewardProcessor):
         """Refuse a single response, and drop a row whose responses all tie."""
         if "input_ids" in encoded.row:
             raise DataError(
-                "it has one response; training needs `chosen` + `rejected`, or `responses`. A reward model can also "
-                "learn the ratings that `attributes` names"
+                "it has one response; training needs `chosen` + `rejected`, or `responses`. To train a reward model "
+                "on the ratings of single responses, set `attributes`"
             )
         if len(set(encoded.row.get("scores", [0, 1]))) < 2:
             return encoded._replace(drop_reason="no response is better than another")

@@ -108,7 +108,10 @@ class SFTProcessor(RowProcessor):
             raise DataError(f"it has no completion or assistant turn to learn from{other_columns_hint(record)}")
         if self.train_on == "all" and len(branches) > 1:
             branches = branches[-1:]
-            warnings.append("have earlier answers learnt as the chat template rewrites them, since train_on is 'all'")
+            warnings.append(
+                "have earlier answers that are trained on in the form that the chat template rewrites them to, since "
+                "train_on is 'all'"
+            )
         encoded = self._joined([self._fit(*branch, self.train_on) for branch in branches])
         if not self.training:
             last = branches[-1] if asked is scored else self.records.branches(asked)[-1]
@@ -158,7 +161,9 @@ class SFTProcessor(RowProcessor):
         if teaches_chat and not self.records.chat.terminator.strip():
             warnings.append("cannot teach the model to stop, since the chat template writes nothing after an answer")
         if _is_false(record.other_columns.get("label")):
-            warnings.append("have `label` false, as undesirable answers do in KTO data, and are used like the others")
+            warnings.append(
+                "have `label` false, which marks an undesirable answer in KTO data, but are trained on like all others"
+            )
         if (_is_false(tag := record.other_columns.get("kto_tag")) or str(tag) == "0") and self.imitates_answers:
             encoded = encoded._replace(drop_reason="its `kto_tag` marks the answer as undesirable")
         return encoded._replace(warning=joined_warnings(warnings), is_chat=record.is_conversation)
@@ -201,7 +206,10 @@ class SFTProcessor(RowProcessor):
         lists = [name for name, value in row.items() if isinstance(value, Sized) and not isinstance(value, str)]
         per_token = [name for name in lists if name not in _CUT_COLUMNS and len(row[name]) == width]
         if per_token and len(encoded.row["input_ids"]) != width:
-            raise DataError(f"it has to lose tokens or padding, and max_length cannot cut `{per_token[0]}`; shorten it")
+            raise DataError(
+                f"it must be cut to max_length or have its padding removed, but its per-token column `{per_token[0]}` "
+                "cannot be cut with it; shorten the row yourself"
+            )
         fitted = {**encoded.row, "attention_mask": [1] * len(encoded.row["input_ids"])}
         columns = {"input_ids", *(["labels"] if is_labelled else []), *({"attention_mask"} & values.keys())}
         kept = {name: value for name, value in kept.items() if name not in LABEL_MASKS}

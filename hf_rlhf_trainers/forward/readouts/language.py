@@ -138,7 +138,7 @@ class LabelReadout(LanguageReadout[Result]):
 
     def accept(self, model: Model, batch: TokenBatch) -> None:
         if "shift_labels" in batch.inputs:
-            raise ValueError("A loss on log-probabilities reads `labels`, so leave `shift_labels` out of the batch.")
+            raise ValueError("This trainer computes its loss from `labels`, so leave `shift_labels` out of the batch.")
 
     def from_tokens(self, packed: PackedPass | PaddedPass, batch: TokenBatch) -> Result:
         model, places = packed.call.model, select(packed.tokens.token_index, batch.has_target)

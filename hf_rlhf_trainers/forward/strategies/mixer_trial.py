@@ -90,7 +90,7 @@ class MixerTrials:
         if not carried or len(carried) < len(second.initial) or any(each is None for each in gradients):
             raise NotPackableError("its state carries no gradient")
         if not all(self._agree(*pair) for pair in [(found, expected), *zip(gradients, wanted, strict=False)]):
-            raise NotPackableError("it computes otherwise from a state")
+            raise NotPackableError("it gives different results when it continues from a saved state")
 
 
 def cache_keyword(layer: nn.Module) -> str | None:
@@ -104,7 +104,7 @@ def _find_branching(
 ) -> tuple[Branching, dict[str, Tensor]]:
     """The layer must be a recurrence between projections of its input and one of its output. Also gives the former."""
     if (keyword := cache_keyword(layer)) is None:
-        raise NotPackableError("it cannot go on from a state")
+        raise NotPackableError("it cannot continue from a saved state")
     seen: dict[str, tuple[Tensor, Tensor]] = {}
 
     def record(name: str, _child: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
@@ -118,5 +118,5 @@ def _find_branching(
     projected = {name: result for name, (given, result) in seen.items() if given is states}
     last = [name for name, (_, result) in seen.items() if result is output]
     if not projected or len(last) != 1 or len(projected) + 1 != len(seen):
-        raise NotPackableError("it is more than a recurrence between projections")
+        raise NotPackableError("it is not a plain recurrence between linear layers")
     return Branching(keyword, tuple(projected), last[0]), projected

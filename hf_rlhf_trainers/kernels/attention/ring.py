@@ -23,9 +23,15 @@ def ring_attention(query: Tensor, key: Tensor, value: Tensor, packed: RingSlice,
     """`attend` for a slice: [n, heads, width] each, giving [n, heads, value width]."""
     window, scale, dropout, *_ = settings
     if not settings.is_plain(packed):
-        raise ValueError("Ring attention has no soft cap, sinks or chunks, and this model uses one of them.")
+        raise ValueError(
+            "Ring attention does not support soft-capped attention logits, attention sinks or chunked attention, and "
+            "this model uses one of them. Set ring_attention_size=1."
+        )
     if dropout:
-        raise ValueError(f"Ring attention has no attention dropout, and the model's is {dropout}. Set it to 0.")
+        raise ValueError(
+            f"Ring attention does not support attention dropout, which is {dropout} in this model. Set it to 0 in the "
+            "model's config."
+        )
     dtype = computing_dtype(query)
     scale, value_width = query.shape[-1] ** -0.5 if scale is None else scale, value.shape[-1]
     width = -(-max(query.shape[-1], value_width) // 8) * 8  # The kernels want one width, in steps of 8.

@@ -41,7 +41,10 @@ def live_backbone(model: nn.Module) -> InnerModel:
     if inner.base_model is inner and not inner.can_generate():
         return model
     if is_peft_model(model):
-        raise ValueError("This adapter wraps a model with a head of its own. Save it, and pass its folder.")
+        raise ValueError(
+            "This PeftModel wraps a model that already has a head, so it cannot be used as a backbone directly. Save "
+            "it, and pass its folder."
+        )
     if inner.base_model is not inner:
         return _as_loaded(inner.base_model, inner)
     if not is_encoder_decoder(inner):  # Llama 4 has no bare class with its tower.

@@ -39,7 +39,10 @@ class ModelWithHead(SavableWrapper):
     def __init__(self, pretrained_model: InnerModel, head: nn.Module, head_name: str) -> None:
         super().__init__(pretrained_model)
         if not head_name.isidentifier() or hasattr(type(self), head_name) or head_name in ("config", *self._modules):
-            raise ValueError(f"A head cannot be called {head_name!r}.")
+            raise ValueError(
+                f"A head cannot be called {head_name!r}. value_head_prefix must be an identifier that the model does "
+                "not use yet."
+            )
         self.head_name = head_name
         self.gives_rewards = False
         self._drawn_weight: Tensor | None = None

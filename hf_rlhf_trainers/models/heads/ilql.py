@@ -169,7 +169,7 @@ class PolicyWithILQLHeads(LanguageModelWithHead):
         """Generate as the language model does, with `beta` x (Q - V) added to each step's logits."""
         beta = self.beta if beta is None else beta
         if any(options.get(name) is not None for name in ("assistant_model", "prompt_lookup_num_tokens")):
-            raise ValueError("Assisted generation reads several tokens' logits at once, and only the last are shifted.")
+            raise ValueError("Assisted generation does not work with ILQL heads, which steer only one token at a time.")
 
         def shift(_model: nn.Module, _inputs: object, output: Any) -> None:
             states = read_states()[:, -1]
@@ -182,7 +182,10 @@ class PolicyWithILQLHeads(LanguageModelWithHead):
 
     def check_gives_values(self) -> None:
         """Raise, since these heads give no score."""
-        raise ValueError("A model with ILQL heads gives no reward. Save it, and pass its folder to use its value head.")
+        raise ValueError(
+            "A model with ILQL heads cannot be used as a reward model directly. To use its value head, save it and "
+            "pass its folder."
+        )
 
     def _stored_head(self, saved: SavedFolder) -> StoredHead:
         if (stored := find_ilql_heads(saved)) is None:

@@ -63,7 +63,10 @@ class LanguageModelWithHead(ModelWithHead, ABC):
         if args:
             options["generation_config"], *surplus = args
             if surplus:
-                raise TypeError("generate takes only its input and a generation config by position.")
+                raise TypeError(
+                    "generate takes only the input and a generation config as positional arguments. Pass the others "
+                    "by keyword."
+                )
         if inputs is not None:
             options["input_ids"] = inputs
         if getattr(options.get("generation_config"), "use_cache", None) is None:

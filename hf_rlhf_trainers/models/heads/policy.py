@@ -30,7 +30,8 @@ from .value import ValueHead, stored_layers
 logger = logging.getLogger(__name__)
 
 _NO_REFERENCE = (
-    "all of it trains. Load it with peft_config or num_layers_unfrozen, or keep a frozen copy of the whole model."
+    "all of its weights train. Load it with peft_config or num_layers_unfrozen, or keep a frozen copy of the whole "
+    "model."
 )
 
 
@@ -220,8 +221,8 @@ class PolicyWithValueHead(LanguageModelWithHead):
         if saved_count is not None and not is_peft_model(self):
             if count not in (None, saved_count):
                 raise ValueError(
-                    f"{saved} has a reference of {saved_count} layers, not {count}. With new_reference=True the "
-                    "model as it was saved becomes the reference."
+                    f"{saved} was saved with a reference of {saved_count} layers, but num_layers_unfrozen is {count}. "
+                    "Use the saved number, or pass new_reference=True to make the saved model the new reference."
                 )
             self._start_reference(saved_count)
             assert isinstance(self.reference, Hydra)
@@ -249,8 +250,9 @@ class PolicyWithValueHead(LanguageModelWithHead):
             self.reference.load(self.pretrained_model, read_tensors(file), file)
         elif None not in (settings.reference, self.reference.kind) and settings.reference != self.reference.kind:
             raise ValueError(
-                f"{saved} has the reference {settings.reference!r}, and this model has {self.reference.kind!r}. Build "
-                "the model as that run did."
+                f"{saved} was saved with a reference of the kind {settings.reference!r}, but this model has "
+                f"{self.reference.kind!r}. Build the model with the same peft_config or num_layers_unfrozen as that "
+                "run."
             )
 
     def _write_other_parts(self, folder: Path, state: Mapping[str, Tensor], only_trainable: bool) -> dict[str, Any]:
@@ -266,7 +268,9 @@ class PolicyWithValueHead(LanguageModelWithHead):
 
     def _reference_logits(self, inputs: Mapping[str, Any], shared: Mapping[nn.Module, object] | None = None) -> Tensor:
         if inputs.keys() & {"past_key_values", "cache"}:
-            raise ValueError("The reference cannot read the policy's cache. Pass whole sequences.")
+            raise ValueError(
+                "The reference cannot use the policy's cache. Pass whole sequences, without past_key_values."
+            )
         # An encoder-decoder makes its decoder's input from the labels.
         unwanted = {"output_attentions", "output_hidden_states", *(() if is_encoder_decoder(self) else ["labels"])}
         inputs = {name: value for name, value in inputs.items() if name not in unwanted}

@@ -166,13 +166,18 @@ class ScoringModel(ModelWithHead):
         valued = valued_tokens(batch)
         if ring_group is not None:
             if return_output:
-                raise ValueError("Ring attention needs the fast path, which is not taken because of return_output.")
+                raise ValueError(
+                    "ring_group cannot be combined with return_output=True, since ring attention needs the fast path."
+                )
             runner.enter_ring(ring_group)
         if not return_output:
             return runner.forward(batch, Values()), valued, None
 
         if runner.tested_path.row_by_row and not mask.all():
-            raise ValueError("return_output needs one pass, and padding changes this model's results. Pass equal rows.")
+            raise ValueError(
+                "Padding changes this model's results, so return_output=True needs rows of equal length, without "
+                "padding."
+            )
         with recording([self.pretrained_model]) as outputs, router_losses(self, has_experts(self)) as losses:
             values = runner.forward(batch, Values(needs_model_output=True))
         output, length = outputs[self.pretrained_model], int(valued.sum(1).max())
@@ -305,5 +310,5 @@ def _copy_reward_model(model: Any, name: str) -> tuple[Any, nn.Module, str]:
         layers = Fp32Linear(model.score.in_features, 1, bias=model.score.bias is not None, dtype=torch.float32)
         layers.load_state_dict(full_state_dict(model.score))
     else:
-        raise ValueError(f"{type(model).__name__} has no trained reward head. from_backbone starts a new one.")
+        raise ValueError(f"{type(model).__name__} has no trained reward head. To start a new one, use from_backbone.")
     return copy_of_backbone(model), copy.deepcopy(layers).requires_grad_(True), name

@@ -78,5 +78,5 @@ def load_layers(layers: nn.Module, stored: StoredHead) -> None:
     expected = meta_state_dict(layers)
     check_complete(stored.file, stored.tensors, expected)
     if surplus := sorted(stored.tensors.keys() - expected.keys()):
-        raise ValueError(f"{stored.file} holds {surplus} for its head, which has no place for them.")
+        raise ValueError(f"{stored.file} has the head weights {surplus}, which this value head does not have.")
     load_state(layers, stored.tensors)

@@ -114,7 +114,8 @@ class AdapterCopy(Reference):
         """Switch to the copy."""
         if policy.peft_config.get(self.adapter_name) is not self.config:
             raise ValueError(
-                "The reference is gone: its adapter was deleted, as happens when a new trainer takes over."
+                "The reference is gone: its adapter was deleted, probably because the model was passed to another "
+                "trainer. Use that trainer, or create a new one."
             )
         check_frozen(policy, active := policy.active_adapter)
         if _is_plain_lora(policy):
@@ -146,7 +147,9 @@ def under_new_adapter(policy: PeftModel) -> Reference:
 def copy_of_adapter(policy: PeftModel) -> Reference:
     """An `AdapterCopy`. If peft cannot make one, only a caller who wants the reference needs to hear of it."""
     if _trains_biases(policy.active_peft_config):
-        return Reference("it would move with the base's own biases, which its adapter trains.")
+        return Reference(
+            "its adapter also trains the base model's biases, so switching it off does not give the original model."
+        )
     try:
         return AdapterCopy(policy)
     except ValueError as error:
@@ -157,8 +160,8 @@ def check_frozen(policy: nn.Module, *may_train: str) -> None:
     """Raise if a parameter trains that the reference uses too. The names of the others hold one of `may_train`."""
     if shared := [name for name, (held, key) in _weights_outside(policy, may_train).items() if held[key].requires_grad]:
         raise ValueError(
-            f"This model has no reference: it would move with {shared[:3]}, which are trainable. Freeze them, or give "
-            "the trainer a ref_model."
+            f"This model has no reference: {shared[:3]} are trainable, so the reference would change during training. "
+            "Freeze them, or give the trainer a ref_model."
         )
 
 

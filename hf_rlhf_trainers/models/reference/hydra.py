@@ -43,7 +43,9 @@ class Hydra(Reference):
         super().__init__()
         self.layers_name, layers = _decoder_layers(policy)
         if not 0 <= count <= len(layers):
-            raise ValueError(f"num_layers_unfrozen must be between 0 and the model's {len(layers)}; got {count}.")
+            raise ValueError(
+                f"num_layers_unfrozen must be between 0 and the model's {len(layers)} layers; got {count}."
+            )
         self.count, self.depth = count, len(layers) - count
         self.names: list[str] = []
         self.copies = nn.ModuleList()
@@ -77,7 +79,8 @@ class Hydra(Reference):
             self._replay_is_exact = self._test_replay(policy)
             if not self._replay_is_exact:
                 logger.warning(
-                    "The reference computes the trunk again, because this model's top layers read inside it."
+                    "The reference runs the frozen lower layers again, which is slower, because this model's top "
+                    "layers need more from them than the last hidden state."
                 )
         return self._recording(policy) if self._replay_is_exact else nullcontext()
 
@@ -149,7 +152,10 @@ class Hydra(Reference):
         module = policy.get_submodule(name)
         # Under FSDP's frugal loading, only the first process has weights yet.
         if any(parameter.is_meta for parameter in module.parameters()) and not is_fsdp_enabled():
-            raise ValueError(f"num_layers_unfrozen cannot copy {name}, which is offloaded.")
+            raise ValueError(
+                f"num_layers_unfrozen cannot copy {name}, because its weights are offloaded. Load the model without "
+                "offloading."
+            )
         # The copy follows its original's config, in which the attention implementation is set.
         configs = (vars(part).get("config") for part in module.modules())
         shared = {id(config): config for config in configs if isinstance(config, PreTrainedConfig)}
@@ -191,7 +197,10 @@ def _decoder_layers(policy: PreTrainedModel) -> tuple[str, nn.ModuleList]:
     lists = {name: each for name, each in modules if isinstance(each, nn.ModuleList)}
     depths = {getattr(text_config(policy), name, None) for name in _DEPTH_NAMES}
     if not (fitting := [name for name, each in lists.items() if len(each) in depths]):
-        raise ValueError(f"num_layers_unfrozen cannot be used: {type(policy).__name__} has no one list of layers.")
+        raise ValueError(
+            f"num_layers_unfrozen cannot be used: no list of layers was found in {type(policy).__name__}. Use "
+            "peft_config instead."
+        )
     name = max(fitting, key=lambda name: sum(parameter.numel() for parameter in lists[name].parameters()))
     return name, lists[name]
 

@@ -71,8 +71,7 @@ class ContinuousEngine(LocalEngine):
         keys = self._batch_size * fmean(len(each.prompt.ids) + each.max_new_tokens / 2 for each in requests)
         if not (is_quicker := "flash" in config._attn_implementation or keys <= _KEYS_PER_WIDTH * config.hidden_size):
             self.runner.warn(
-                "Sampling waits for each batch's longest completion, because for rows this long that is quicker "
-                "without FlashAttention."
+                "Continuous batching is not used, because without FlashAttention it is slower for rows this long."
             )
         return is_quicker
 

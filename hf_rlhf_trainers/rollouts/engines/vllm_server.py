@@ -34,7 +34,7 @@ _ATTEMPTS = 3
 _CONNECTIONS = 256
 _ADAPTER_NAME = "hf-rlhf-policy"
 _NEEDED_FOR = {
-    "/collective_rpc": "Start it with VLLM_SERVER_DEV_MODE=1, so that it takes new weights.",
+    "/collective_rpc": "Start it with VLLM_SERVER_DEV_MODE=1, so that it accepts new weights.",
     "/v1/load_lora_adapter": "Start it with VLLM_ALLOW_RUNTIME_LORA_UPDATING=1, --enable-lora and --max-lora-rank.",
 }
 
@@ -60,7 +60,9 @@ class VLLMServer(RolloutEngine):
     ) -> None:
         address = urlsplit(url)
         if address.scheme not in ("http", "https") or not address.hostname or address.username:
-            raise ValueError("vllm_server_base_url must be like http://host:8000. For a key, set VLLM_API_KEY.")
+            raise ValueError(
+                "vllm_server_base_url must look like http://host:8000. To pass an API key, set VLLM_API_KEY."
+            )
         self._url, self._reader, self._warn = url.rstrip("/").removesuffix("/v1"), ReplyReader(tokenizer), warn
         self._timeout = self._patience = timeout
         self._folder = folder.absolute()
@@ -159,10 +161,10 @@ class VLLMServer(RolloutEngine):
                 failure = f"{self} failed, because {error}"
                 if attempt == _ATTEMPTS:
                     raise EngineError(
-                        f"{failure}. That was the last of {_ATTEMPTS} attempts. Start it again, or raise "
+                        f"{failure}. That was the last of {_ATTEMPTS} attempts. Restart the server, or raise "
                         "vllm_server_timeout if it is only slow, and resume from the last checkpoint."
                     ) from error
-                self._warn(f"{failure}. It gets the weights again, for attempt {attempt + 1} of {_ATTEMPTS}.")
+                self._warn(f"{failure}. Sending the weights again, for attempt {attempt + 1} of {_ATTEMPTS}.")
                 if isinstance(error.__cause__, TimeoutError):
                     self._patience = min(2 * self._patience, self._timeout * 2 ** (_ATTEMPTS - 1))
         return None

@@ -102,7 +102,7 @@ def loading_options(args: BaseArguments) -> dict[str, Any]:
     """The keywords for loading a model that is given by its name."""
     options = keywords(args, "model_init_kwargs")
     if isinstance(options.get("token"), str):
-        raise ValueError("model_init_kwargs is saved and logged, so it takes no token. Log in, or set HF_TOKEN.")
+        raise ValueError("model_init_kwargs is saved and logged, so it must not hold a token. Log in, or set HF_TOKEN.")
     return {"trust_remote_code": True, **options} if trl_settings(args).get("trust_remote_code") else options
 
 

@@ -94,14 +94,16 @@ class Critic(CheckpointPart):
     def warn_of_another(self, folder: Path, model: Model) -> None:
         """Say so if a policy without a critic was saved beside one."""
         if critic_of(model) is None and (other := folder / CRITIC_FOLDER).is_dir():
-            self._warn(f"{other} is from another save, and would be loaded as this policy's critic. Move it away.")
+            self._warn(
+                f"{other} is left from another save, and would be loaded as this policy's critic. Move or delete it."
+            )
 
     def restore(self, saved: SavedFolder, model: Model) -> None:
         """Take back what `write` wrote."""
         if (critic := critic_of(model)) is not None:
             critic.restore(saved.subfolder(CRITIC_FOLDER))
         elif Path(saved.name, CRITIC_FOLDER).is_dir():
-            raise ValueError(f"{saved} was trained with a critic of its own. Pass a value_model.")
+            raise ValueError(f"{saved} was trained with a separate critic. Pass a value_model, as that run did.")
 
 
 def critic_of(model: nn.Module) -> CriticModel | None:

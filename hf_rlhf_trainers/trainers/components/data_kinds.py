@@ -69,7 +69,10 @@ class SFTPipeline(DataPipeline):
         if has_model_input or not is_language_model(model) or self._collator_reads_text:
             return True
         if is_raw(row) and isinstance(self.collator, DataCollatorForLanguageModeling):
-            raise ValueError("DataCollatorForLanguageModeling would discard the labels of raw rows; leave it out.")
+            raise ValueError(
+                "DataCollatorForLanguageModeling would overwrite the labels that the trainer makes for untokenised "
+                "rows. Leave out data_collator."
+            )
         return not is_raw(row) and not self.uses_our_collator
 
     def checks_token_ids(self, is_file: bool) -> bool:
@@ -152,14 +155,23 @@ class RatingsPipeline(RewardPipeline):
         names = self._asked or (self._found if own is None else ())
         attributes = Attributes.choose(names, own_value(self.args, "attribute_weights"), own)
         if attributes is None and own_value(self.args, "pairwise_loss_weight") not in (None, 1):
-            raise ValueError("pairwise_loss_weight is for training on ratings too, and there are no attributes.")
+            raise ValueError(
+                "pairwise_loss_weight applies only when training on ratings, and there are no attributes. Set "
+                "`attributes`, or leave it out."
+            )
         if (attributes or self._weight_column) and not self.uses_our_collator:
-            raise ValueError("Ratings and weights reach the loss only through the default collator. Leave yours out.")
+            raise ValueError("Ratings and weight_column work only with the default collator. Leave out data_collator.")
         if attributes is not None and attributes != own and self.has_training_set:
             terms = (f"{weight:.3g} * {name}" for name, weight in attributes.by_name(attributes.weights).items())
-            self.say(f"The head learns ratings, and the reward is {' + '.join(terms)}. See attribute_weights.")
+            self.say(
+                f"The model learns ratings, and its reward is {' + '.join(terms)}. To change that, set "
+                "attribute_weights."
+            )
         if unread := self._unread(attributes):
-            self.say(f"The training rows have {', '.join(unread)}, which the model does not learn. See `attributes`.")
+            self.say(
+                f"The training rows have the ratings {', '.join(unread)}, which the model does not learn. To learn "
+                "them, list them in `attributes`."
+            )
         return attributes
 
     def processor(self, model: Model, split: Split, is_file: bool) -> RowProcessor:
@@ -197,7 +209,7 @@ class PreferencePipeline(RewardPipeline):
     def open_training_set(self, dataset: object) -> Sources:
         source = super().open_training_set(dataset)
         if self.may_tokenize_training_rows and is_from_trl(self.collator):
-            raise ValueError("TRL's collator takes only rows that are tokenised for it. Leave out data_collator.")
+            raise ValueError("TRL's collator needs rows that TRL has tokenised. Leave out data_collator.")
         return source
 
     def holds_text_alone(self, model: Model) -> bool:

@@ -59,11 +59,11 @@ class DivergenceGuard:
         if not is_applied and self._deepspeed is None:
             model.zero_grad()  # An optimizer leaves a weight without a gradient alone.
         if not is_applied and self._accelerator.is_main_process:
-            logger.warning(f"Step {step} is not applied, because its loss or its gradient is not finite.")
+            logger.warning(f"Step {step} is skipped, because its loss or its gradient is not finite.")
         if self.skipped_in_a_row >= MAX_SKIPPED_IN_A_ROW:
             raise DivergenceError(
-                f"Training has diverged: the loss or the gradient was not finite in every step from step "
-                f"{step - self.skipped_in_a_row + 1} to step {step}. None of those was applied. Lower the learning "
+                "Training has diverged: the loss or the gradient was not finite in every step from step "
+                f"{step - self.skipped_in_a_row + 1} to step {step}. Those steps were skipped. Lower the learning "
                 "rate, or look for bad rows or rewards."
             )
         return grad_norm

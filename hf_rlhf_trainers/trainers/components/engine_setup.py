@@ -33,14 +33,16 @@ _FILTERS = ("top_p", "top_k", "min_p", "repetition_penalty", "stop_strings")
 def check_sampling(args: OnlineArguments, has_engine: bool) -> None:
     """Raise if the options for sampling cannot be honoured."""
     if args.max_completion_length is None:
-        raise ValueError("max_completion_length must be a number, so that prompts can be cut to leave room.")
+        raise ValueError(
+            "max_completion_length must be a number, not None, since prompts are cut to leave room for it."
+        )
     check_ranges(args, positive=("per_device_rollout_batch_size", "max_completion_length", "temperature"))
     if unknown := [name for name in keywords(args, "generation_kwargs") if name not in (*_FILTERS, "stop")]:
         raise ValueError(f"generation_kwargs takes only {', '.join(_FILTERS)}; got {unknown[0]}.")
     filters = _filters(args)
     check_ranges(filters, positive=("top_p", "repetition_penalty"), not_negative=["top_k"], shares=("top_p", "min_p"))
     if not all(isinstance(each, str) and each for each in filters.stop_strings):
-        raise ValueError(f"stop_strings must be texts that are not empty; got {filters.stop_strings}.")
+        raise ValueError(f"stop_strings must be a list of non-empty strings; got {filters.stop_strings}.")
     check_choice("vllm_mode", args.vllm_mode, VLLM_MODES)
     check_choice("vllm_importance_sampling_mode", args.vllm_importance_sampling_mode, IMPORTANCE_SAMPLING_MODES)
     check_ranges(args, positive=("vllm_server_timeout", "vllm_max_logprob_gap", "vllm_importance_sampling_clip_max"))
@@ -49,7 +51,9 @@ def check_sampling(args: OnlineArguments, has_engine: bool) -> None:
     if has_engine + args.use_vllm + bool(args.use_transformers_continuous_batching) > 1:
         raise ValueError("Choose one of rollout_engine, use_vllm and use_transformers_continuous_batching.")
     if args.vllm_server_base_url and args.use_vllm and args.vllm_mode != "server":
-        raise ValueError("vllm_server_base_url is for vllm_mode='server', and the default is 'colocate'.")
+        raise ValueError(
+            "vllm_server_base_url is set, but vllm_mode is 'colocate'. Set vllm_mode='server' to use the server."
+        )
 
 
 def request_settings(args: OnlineArguments, model: Model, tokenizer: PreTrainedTokenizerBase) -> RolloutRequest:
@@ -80,8 +84,10 @@ def built_in_engine(
     if not (reason := runner.continuous_reason):
         return engine
     if is_asked:
-        raise ValueError(f"use_transformers_continuous_batching cannot be honoured, because {reason}.")
-    runner.warn(f"Sampling waits for each batch's longest completion, because {reason}.")
+        raise ValueError(
+            f"use_transformers_continuous_batching=True cannot be used, because {reason}. Leave the option out."
+        )
+    runner.warn(f"Continuous batching is not used, because {reason}.")
     return LocalEngine(runner, reader, accelerator)
 
 

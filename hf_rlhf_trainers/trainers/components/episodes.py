@@ -35,9 +35,9 @@ class StaleEngineError(EngineError):
 
     def __init__(self, finding: str) -> None:
         super().__init__(
-            f"{finding} It samples from other weights than the trainer's, so training on its samples would be wrong. "
-            "A server must have been started with the same model, and for an adapter with the same base. If the two "
-            "are meant to differ, as when only one is quantised, raise vllm_max_logprob_gap."
+            f"{finding} It seems to sample from other weights than the trainer's, so training on its samples would be "
+            "wrong. Check that a server was started with the same model, or for an adapter with the same base model. "
+            "If the two are meant to differ, as when only one is quantised, raise vllm_max_logprob_gap."
         )
         self.finding = finding
 
@@ -105,7 +105,7 @@ class EpisodeSampler:
         try:
             return work()
         except StaleEngineError as error:
-            self.runner.warn(f"{error.finding} It gets the weights again, and the episodes are repeated.")
+            self.runner.warn(f"{error.finding} The weights are sent again, and the episodes are repeated.")
             self.sync()
             return work()
 
@@ -120,8 +120,8 @@ class EpisodeSampler:
         limit = self.args.vllm_max_logprob_gap or (_FP32_GAP if is_exact else _HALF_GAP) / sharpening
         if not gap <= limit:
             raise StaleEngineError(
-                f"{self.engine} gives log-probabilities that differ from the trainer's by {gap:.3g} for each token, "
-                f"and rounding explains {limit:.3g}."
+                f"{self.engine} gives log-probabilities that differ from the trainer's by {gap:.3g} per token on "
+                f"average, and the limit is {limit:.3g}."
             )
 
     def _compare(self, episode: Episode) -> None:

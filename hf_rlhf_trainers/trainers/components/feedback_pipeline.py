@@ -39,7 +39,7 @@ class FeedbackPipeline(DataPipeline):
         self.loss_columns, self.uses_our_collator = loss_columns, True  # Any collator gets rows that are encoded here.
         self.mismatch: Mismatcher | None = None
         if is_from_trl(collator):
-            raise ValueError("TRL's collator takes only rows that are tokenised for it. Leave out data_collator.")
+            raise ValueError("TRL's collator needs rows that TRL has tokenised. Leave out data_collator.")
 
     def processor(self, model: Model, split: Split, is_file: bool) -> RowProcessor:
         processor_class = OptionalFeedbackProcessor if split == "test" else FeedbackProcessor

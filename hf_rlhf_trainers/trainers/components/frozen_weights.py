@@ -73,8 +73,9 @@ class FrozenWeights(CheckpointPart):
         for name in inputs.keys() & forward_parameters(model) - TEXT_INPUTS if self._towers else ():
             if isinstance(value := inputs[name], Tensor) and value.is_floating_point():
                 self._warn(
-                    f"A batch holds {name}, but {', '.join(self._towers)} will not train, because the first "
-                    f"training row is text alone. To train that too, put a row with {name} first."
+                    f"A batch holds {name}, but {', '.join(self._towers)} will not train. That part of the model was "
+                    f"frozen because the first training row has only text. To train it too, put a row with {name} "
+                    "first."
                 )
         if self._untrained_tokens is None or not isinstance(labels := inputs.get("labels"), Tensor):
             return
@@ -118,6 +119,6 @@ def check_optimizer(optimizer: torch.optim.Optimizer, model: Model, may_lack: It
     known = {*map(id, may_lack), *(id(weight) for group in optimizer.param_groups for weight in group["params"])}
     if new := [name for name, weight in model.named_parameters() if weight.requires_grad and id(weight) not in known]:
         raise ValueError(
-            f"The optimizer lacks {new[:3]}, which the trainer added to the model, so they would never train. "
-            "Build the optimizer on a model that has them, or pass optimizer_cls_and_kwargs."
+            f"The optimizer that you passed lacks {new[:3]}, which the trainer added to the model, so they would "
+            "never train. Build the optimizer on a model that has them, or pass optimizer_cls_and_kwargs."
         )

@@ -105,7 +105,7 @@ class PredictionGenerator:
 
 def _reason_not_to_generate(inputs: Mapping[str, Tensor], sources: list[Source]) -> str | None:
     if unusable := sorted(set(inputs) - {"input_ids", "attention_mask", "token_type_ids", "labels"}):
-        return f"predict_with_generate takes padded text prompts, and this batch holds {unusable}."
+        return f"predict_with_generate supports only padded text prompts, but this batch holds {unusable}."
     if not all(source["prompt_ids"] for source in sources):
         return (
             "predict_with_generate needs a prompt, and a row is labelled from its first token on. Use `prompt` + "

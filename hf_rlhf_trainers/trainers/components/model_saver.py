@@ -61,7 +61,10 @@ class ModelSaver:
         if isinstance(model, SavableWrapper) and parallel.backend and not parallel.can_gather_weights:
             raise ValueError(f"A {type(model).__name__} needs FSDP version 2, or DeepSpeed without AutoTP.")
         if parallel.shards_weights and virtual_tokens(model):
-            raise ValueError("peft cannot save a learnt prompt from sharded weights. Use DDP or ZeRO-2, or LoRA.")
+            raise ValueError(
+                "peft cannot save a prompt-learning adapter from sharded weights. Use DDP or ZeRO-2, or train LoRA "
+                "instead."
+            )
         if self._saves_only_trainable(model):
             check_base(unwrap_peft(model), self.args.output_dir)
         # They are read now, because the folder that has them may be a checkpoint that is deleted later.
@@ -151,13 +154,19 @@ class ModelSaver:
         saved = SavedFolder(folder)
         stored, own = Attributes.of_folder(saved), Attributes.of(getattr(model, "config", None))
         if stored is not None and own is not None and stored.names != own.names:
-            raise ValueError(f"{folder} predicts {', '.join(stored.names)}. Resume with those attributes, in order.")
+            raise ValueError(
+                f"{folder} predicts {', '.join(stored.names)}. To resume from it, set `attributes` to those names, in "
+                "that order."
+            )
         if self._parallel.backend and not (is_peft_model(model) and self._parallel.can_gather_weights):
             restore_normalization(model, saved)
             return False
         has_one_adapter = is_peft_model(model) and list(getattr(model, "peft_config", ())) == ["default"]
         if saved.metadata.head is not None and not isinstance(model, ModelWithHead):
-            raise ValueError(f"{folder} holds a {saved.metadata.head.model}, whose head this model has no place for.")
+            raise ValueError(
+                f"{folder} holds a {saved.metadata.head.model}, but this model has no such head. Resume with the same "
+                "class of model as that run."
+            )
         if isinstance(model, SavableWrapper):
             model.restore(saved)
         elif has_one_adapter or (isinstance(model, PreTrainedModel) and (saved.stored or saved.metadata.base_model)):

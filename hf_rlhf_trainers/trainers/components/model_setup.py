@@ -84,7 +84,7 @@ class ModelKind:
     def wrap(self, model: Model) -> Model:
         """The model with the heads or the wrapper that it lacks. Raises if it cannot be one of this kind."""
         if self.head_classes is None and isinstance(model, ScoringModel):
-            raise ValueError(f"Expected a language model, and a {type(model).__name__} gives no logits.")
+            raise ValueError(f"Expected a language model, but a {type(model).__name__} gives no logits.")
         return model if self.head_classes is None else with_heads(self.head_classes, model)
 
     def peft_task(self, model: Model) -> str:
@@ -195,7 +195,10 @@ def load_model(source: ModelSource, kind: ModelKind, args: BaseArguments, has_ad
         dtype = loading.dtype or loading_dtype(has_adapter or bool(saved.adapter_config), args.device)
         return kind.load(name, **options | {"dtype": dtype} | dequantizing(saved, loading))
     if own_value(args, "model_init_kwargs"):
-        raise ValueError("model_init_kwargs can be applied only to a model that is given by its name.")
+        raise ValueError(
+            "model_init_kwargs can be applied only to a model that is given by its name. Pass the name, or leave the "
+            "option out."
+        )
     if isinstance(source, PreTrainedConfig):
         return kind.build(source, loading_dtype(has_adapter, args.device))
     return source
@@ -217,7 +220,7 @@ def prepare_model(
         model = add_adapter(unwrap_head(model), peft_config, kind.peft_task(model), new_token_ids, adapts_towers)
     if args.process_index == 0 and (experts := frozen_experts(model)):
         logger.warning(
-            "The adapter leaves the model's experts frozen, because they are fused weights and no linear layers. "
+            "The adapter leaves the model's experts frozen, because they are fused parameters and not linear layers. "
             f"To adapt them too, set target_parameters to {experts}."
         )
     if getattr(args, "activation_checkpointing", None) or args.gradient_checkpointing:
@@ -245,16 +248,22 @@ def _fit_vocabulary(model: Model, args: BaseArguments, data: DataPipeline, gets_
             data.processing_class.chat_template = tokenizer.chat_template
     if is_peft_model(model) and len(tokenizer) > size:
         raise ValueError(
-            f"{template_path} brings new tokens, which the model's adapter could not learn. Pass the model "
-            "without an adapter, and a peft_config."
+            f"{template_path} adds new tokens, which the model's existing adapter cannot learn. Pass the model "
+            "without an adapter, together with a peft_config."
         )
     tokens, q_values = template_tokens(tokenizer), isinstance(model, PolicyWithILQLHeads) and vocabulary_size(model)
     created = embed_new_tokens(model, len(tokenizer), tokens)
     if q_values and vocabulary_size(model) != q_values:
-        raise ValueError("The chat template brings new tokens, which the Q heads lack. Fine-tune with it first.")
+        raise ValueError(
+            "The chat template adds new tokens, which the Q heads have no outputs for. Fine-tune the model with this "
+            "template first."
+        )
     stop_at(model, template_stop_ids(tokenizer))
     if gets_adapter:
         return sorted({*created, *range(size, len(tokenizer)), *foreign_token_ids(model, tokens)})
     if created and not unwrap_peft(model).get_input_embeddings().weight.requires_grad:
-        raise ValueError("The chat template brings new tokens, and the model's embeddings are frozen.")
+        raise ValueError(
+            "The chat template adds new tokens, which cannot be learnt because the model's embeddings are frozen. "
+            "Unfreeze them, or pass a peft_config."
+        )
     return []

@@ -165,7 +165,10 @@ class DataPipeline(ABC):
         if not size:
             return train, self._with_groups(self.open(eval_dataset, "eval_dataset"))
         if eval_dataset is not None or not isinstance(train, RowSource):
-            raise ValueError("eval_split takes the evaluation rows from train_dataset, so pass no eval_dataset.")
+            raise ValueError(
+                "Set either eval_split or eval_dataset, not both. eval_split takes the evaluation rows from "
+                "train_dataset."
+            )
         train, held = hold_out(train, size, self.options)
         self.say(f"{train.name}: {len(held.rows)} rows are held out for evaluation, and {len(train.rows)} are left.")
         return train, self._with_groups(held)
@@ -227,7 +230,10 @@ class DataPipeline(ABC):
             if is_ours or self.args.max_tokens_per_forward:
                 # A dispatcher stacks whole batches and slices them by row, which needs one width and splits pairs.
                 if accelerator.dispatch_batches and accelerator.num_processes > 1:
-                    raise ValueError("dispatch_batches=True cannot divide these batches among processes.")
+                    raise ValueError(
+                        "dispatch_batches=True cannot divide this trainer's batches among processes. Set it to False "
+                        "in accelerator_config."
+                    )
                 stack.enter_context(overriding(accelerator.dataloader_config, dispatch_batches=False))
             if split != "train":
                 stack.enter_context(overriding(accelerator.dataloader_config, even_batches=True))
@@ -308,7 +314,10 @@ class DataPipeline(ABC):
     def _encode_mix(self, source: RowSource, split: Split, model: Model) -> MixedRows:
         weights = [part.weight for part in source.parts]
         if split == "test" and set(weights) != {1}:
-            raise DataError(f"{source.name} has weights, and predictions line up with their rows; leave them out.")
+            raise DataError(
+                f"{source.name} has source weights, which cannot be used for prediction, since every row must get "
+                "exactly one result. Remove the weights."
+            )
         parts: list[Any] = [self.encode(part, split, model) for part in source.parts]
         mixed = self.mark_encoded(MixedRows(parts, weights, self.options.seed))
         counts = (
@@ -320,10 +329,16 @@ class DataPipeline(ABC):
 
     def _unchanged(self, source: RowSource) -> Rows:
         if bypassed := ", ".join(bypassed_options(self.args, source.first_row)):
-            self.say(f"{source.name} goes to the data_collator as it is, without the config's {bypassed}.")
+            self.say(
+                f"{source.name} is passed to the data_collator unchanged, so the config's {bypassed} has no effect on "
+                "it."
+            )
         unused = self._row_options_in_use() if config_class(self.args) is None else []
         if unused := unused or ["columns"] * bool(source.columns and source.columns.pairs):
-            raise ValueError(f"{unused[0]} cannot be applied: {source.name} goes to the data_collator as it is.")
+            raise ValueError(
+                f"{unused[0]} cannot be applied, because {source.name} is passed to the data_collator unchanged. "
+                "Leave out the option or the data_collator."
+            )
         for index, row in enumerate(source.rows if isinstance(source.rows, FileRows) else ()):
             if isinstance(row, DataError):
                 raise DataError(f"{source.place(index)}: {row}.")

@@ -75,12 +75,15 @@ class Reference(CheckpointPart):
     def synced(self, interval: int, share: float) -> "ReferenceSync":
         """The callback for `sync_ref_model`. Raises unless the reference has a weight for each of the policy's."""
         if is_peft_model(self._policy):
-            raise ValueError("sync_ref_model moves a whole reference towards the model, so it takes no adapter.")
+            raise ValueError("sync_ref_model does not work with an adapter, since it updates a full copy of the model.")
         if self._runner is not None:
             models = (self._runner.model, self._policy.pretrained_model)
             own, others = ([each.shape for each in meta_state_dict(model).values()] for model in models)
             if own != others:
-                raise ValueError("sync_ref_model blends weights, so ref_model must have the model's architecture.")
+                raise ValueError(
+                    "sync_ref_model mixes the model's weights into ref_model, so ref_model must have the model's "
+                    "architecture."
+                )
         self._is_synced = True
         return ReferenceSync(interval, partial(self._blend, share))
 
@@ -138,11 +141,17 @@ class Reference(CheckpointPart):
             return
         if not self.is_given and (given := saved.json(GIVEN_REFERENCE_NAME)):
             name = given["name_or_path"] or "unnamed"
-            raise ValueError(f"{saved} is of a run with a ref_model ({name}), and does not hold it. Pass it again.")
+            raise ValueError(
+                f"{saved} is from a run with a ref_model ({name}), which checkpoints do not store. Pass it again to "
+                "resume."
+            )
         if not saved.json(ARGUMENTS_NAME).get("save_only_model"):
             self._restore(saved, model)
         elif not self.is_given:
-            self._warn(f"{saved} holds only the model, so the reference is the model that the trainer got.")
+            self._warn(
+                f"{saved} was saved with save_only_model and has no reference, so the model that was passed to this "
+                "trainer is the reference."
+            )
 
     def _blend(self, share: float) -> None:
         policy = self._policy
@@ -172,7 +181,10 @@ class Reference(CheckpointPart):
             given = load_language_model(given, dtype=policy.dtype, **placing_options(self.args))
         reference = unwrap_head(given)
         if shares_weights(reference, policy):
-            raise ValueError("ref_model shares weights with the model, and would move with it. Leave it out.")
+            raise ValueError(
+                "ref_model shares weights with the model, so it would change during training. Leave it out, and the "
+                "trainer makes its own reference."
+            )
         if any(fact(reference) != fact(policy) for fact in (vocabulary_size, is_encoder_decoder)):
             raise ValueError(
                 "ref_model must be the same kind of language model as the policy, with the same vocabulary."
@@ -230,8 +242,9 @@ class PrecomputedReference(Reference):
             return to_device(torch.tensor(found), batch.device)
         if self._is_gone:
             raise ValueError(
-                "precompute_ref_log_probs left no reference for rows that were neither in train_dataset nor in "
-                "eval_dataset when training began. Add them there, or pass a new trainer this model and a ref_model."
+                "precompute_ref_log_probs has freed the reference model, so it cannot score rows that were neither "
+                "in train_dataset nor in eval_dataset when training began. Add them there, or create a new trainer "
+                "with this model and a ref_model."
             )
         return None
 
@@ -265,7 +278,10 @@ class PrecomputedReference(Reference):
         super().load(saved, model)
         if saved is not None and self._runner is not None and not self.is_given:
             if not self._known:
-                raise ValueError(f"{saved} holds only the model, and none of the reference's numbers.")
+                raise ValueError(
+                    f"{saved} was saved with save_only_model, so it lacks the precomputed reference "
+                    "log-probabilities. Pass the original model as ref_model to resume."
+                )
             self._is_gone = True  # It was the policy, which has been trained since.
 
     def _restore(self, saved: SavedFolder, model: Model) -> None:
@@ -279,7 +295,9 @@ class PrecomputedReference(Reference):
         with loading_whole():
             given = self._load_given(self._given, policy).eval()
         if has_shards(given):
-            raise ValueError("With precompute_ref_log_probs a ref_model cannot be sharded, so pass its name.")
+            raise ValueError(
+                "With precompute_ref_log_probs, ref_model cannot be sharded. Pass its name instead of the loaded model."
+            )
         return given
 
     @contextmanager

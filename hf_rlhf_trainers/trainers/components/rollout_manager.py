@@ -91,7 +91,10 @@ class RolloutManager(CheckpointPart):
         elif number := len(dataset) - args.dataloader_drop_last * (len(dataset) % size):
             schedule = SizedSchedule(*plan, number * shape.group_size)
         else:
-            raise ValueError(f"dataloader_drop_last leaves nothing of {len(dataset)} prompts: a rollout has {size}.")
+            raise ValueError(
+                f"dataloader_drop_last would drop all {len(dataset)} prompts, since a rollout needs {size}. Set it to "
+                "False, or lower the batch size."
+            )
         return DataLoader(schedule, batch_size=None, collate_fn=lambda plan: plan, generator=torch.Generator())
 
     def sample(
@@ -143,15 +146,15 @@ class RolloutManager(CheckpointPart):
         """Warn if rewards are missing from this rollout, or have taught nothing for long."""
         rewards = episode_rewards(episodes).view(-1, group_size if group_size > 1 else len(episodes))
         if rewards.isnan().any():
-            self._warn("Every reward function gave None for some completions. Nothing is learnt from those.")
+            self._warn("Every reward function gave None for some completions. Those completions get an advantage of 0.")
         self._rollouts_without_signal = (
             0 if differ(rewards).any() or rewards.numel() == 1 else self._rollouts_without_signal + 1
         )
         if self._rollouts_without_signal == _ROLLOUTS_WITHOUT_SIGNAL:
             self._warn(
-                f"For {_ROLLOUTS_WITHOUT_SIGNAL} rollouts in a row, no group has had two different rewards, so the "
-                f"rewards teach nothing. Read {COMPLETIONS_NAME}: the task may be too hard or too easy, completions "
-                "may be cut at max_completion_length, or a reward function may not find the answer."
+                f"For {_ROLLOUTS_WITHOUT_SIGNAL} rollouts in a row, all completions of each prompt got the same "
+                f"reward, so the rewards teach nothing. Read {COMPLETIONS_NAME}: the task may be too hard or too "
+                "easy, completions may be cut at max_completion_length, or a reward function may not find the answer."
             )
 
     def tabulate(
@@ -184,7 +187,8 @@ class RolloutManager(CheckpointPart):
         """The batch of the pending rollout that `plan` names."""
         if not self.tensors or len(self.tensors["advantages"]) != len(plan.prompts):
             raise ValueError(
-                "The checkpoint holds no rollout that fits. Resume with the batch sizes and data of its run."
+                "The rollout in the checkpoint does not fit this run. Resume with the same batch sizes and data as "
+                "the run that saved it."
             )
         return select_episodes(self.tensors, plan.episodes, encoder_decoder)
 
@@ -192,7 +196,11 @@ class RolloutManager(CheckpointPart):
         return [(ROLLOUT_NAME,), (ROLLOUT_STATE_NAME,)]
 
     def reason_not_to_save(self) -> str | None:
-        return None if all(each.isfinite().all() for each in self.tensors.values()) else "its rollout is not finite"
+        return (
+            None
+            if all(each.isfinite().all() for each in self.tensors.values())
+            else "its rollout has values that are not finite"
+        )
 
     def save(self, folder: Path, model: Model) -> None:
         if self.tensors and self.args.should_save:

@@ -38,7 +38,7 @@ class Compilation:
                 "max-autotune-no-cudagraphs)"
             )
         has_blocks = uses_runner and has_layers(model) and not foreign_code(model)
-        return None if has_blocks else "torch_compile takes this model whole"
+        return None if has_blocks else "torch_compile has to compile this model as a whole, and not layer by layer"
 
     def compiler(self, is_whole: bool) -> BlockCompiler | None:
         """What the runner compiles with, unless accelerate compiles the whole model."""

@@ -61,7 +61,10 @@ class Teachers:
                     "teacher_model_init_kwargs cannot be applied to a teacher that is already instantiated."
                 )
             if isinstance(own.get("token"), str):
-                raise ValueError("teacher_model_init_kwargs is saved and logged, so it takes no token. Set HF_TOKEN.")
+                raise ValueError(
+                    "teacher_model_init_kwargs is saved and logged, so it must not hold a token. Log in, or set "
+                    "HF_TOKEN."
+                )
 
     @property
     def models(self) -> list[Model]:
@@ -137,7 +140,10 @@ class Teachers:
 
 def _check(teacher: Model, student: Policy, tokenizer: PreTrainedTokenizerBase | None) -> None:
     if shares_weights(teacher, student.pretrained_model):
-        raise ValueError("teacher_model shares weights with the student, and would move with it. Load it again.")
+        raise ValueError(
+            "teacher_model shares weights with the student, so it would change during training. Load a separate "
+            "copy, or pass its name."
+        )
     if not is_language_model(teacher) or is_encoder_decoder(teacher) != is_encoder_decoder(student):
         raise ValueError("The teacher and the student must both be causal language models, or both encoder-decoders.")
     if (size := vocabulary_size(teacher)) != vocabulary_size(student):
@@ -152,6 +158,6 @@ def _check(teacher: Model, student: Policy, tokenizer: PreTrainedTokenizerBase |
             word for word, id_ in own.get_vocab().items() if ids.get(word, id_) != id_ and word not in special
         ]:
             raise ValueError(
-                f"The teacher's tokenizer gives {len(moved)} tokens other ids than the student's, such as "
+                f"The teacher's tokenizer gives {len(moved)} tokens other ids than the student's does, such as "
                 f"{min(moved)!r}. Distillation compares their predictions by id, so they need the same vocabulary."
             )

@@ -56,7 +56,7 @@ class TokenBudget:
         """Raise if the run's settings, or the methods that a script has `overridden`, would change that sum."""
         args, accelerator, is_shared = self.parallel.args, self.parallel.accelerator, self.parallel.args.world_size > 1
         conflicts = {
-            **{f"a subclass's own {name}, which would not see whole batches": True for name in overridden},
+            **{f"a subclass that overrides {name}, which would not see whole batches": True for name in overridden},
             "DataParallel; use `accelerate launch`": args.n_gpu > 1,
             "a parallelism_config that splits the model or rows": self.parallel.splits_model_or_rows,
             "average_tokens_across_devices=False": is_shared and not args.average_tokens_across_devices,
@@ -71,10 +71,13 @@ class TokenBudget:
         """This process's batches, given the examples that its own `carried`. All call it, and get equally many."""
         model, ring, args = runner.model, self.parallel.ring_size, self.parallel.args
         if router_loss_coefficient(model, own_value(args, "router_aux_loss_coef")):
-            runner.warn("Under max_tokens_per_forward, the experts' load is balanced within each pass.")
+            runner.warn(
+                "With max_tokens_per_forward, the experts' load-balancing loss is computed for each forward pass, "
+                "not for the whole batch."
+            )
         alone = [(example, collate(_copies([example]))) for each in carried for example in each.items]
         if any("input_ids" not in batch for _, batch in alone):
-            raise ValueError("max_tokens_per_forward counts input_ids, and a batch has none.")
+            raise ValueError("max_tokens_per_forward needs input_ids to count tokens, and a batch has none.")
         others = forward_parameters(model) - {*TOKEN_INPUTS}  # With those a batch runs padded.
         own = [
             _Example(each, token_rows(batch, is_encoder_decoder(model)), others.isdisjoint(batch))
