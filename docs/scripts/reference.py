@@ -98,8 +98,18 @@ Import these names from `hf_rlhf_trainers`, as in `from hf_rlhf_trainers import 
 a submodule, as in `from hf_rlhf_trainers.trl import DPOTrainer`. That submodule also exports each trainer's config,
 such as `DPOConfig`, which is the class from TRL itself.
 
-The arguments classes, such as `GRPOArguments`, are described under [Options](options.md). Square brackets give the
-shape of a tensor, as in [rows, tokens]."""
+The arguments classes, such as `GRPOArguments`, are described under [Options](options.md).
+
+Square brackets give the shape of a tensor, as in [rows, tokens]. The dimensions have these names:
+
+- `examples` counts the dataset rows in a batch, and `K` is the largest number of responses in one of them.
+- `rows` counts the sequences that the model runs on. A pair is one example and two rows.
+- `comparisons` counts the pairs of a better and a worse response. An example with three ranked responses has three.
+- `episodes` counts sampled completions.
+- `width` is the padded length of a row, and `tokens` counts only the tokens that have a loss.
+
+If a chat template rewrites earlier turns, one conversation is split into several rows, which are called
+[branches](chat-templates.md)."""
 
 
 def pages() -> dict[Path, str]:
@@ -224,19 +234,27 @@ def docstring(owner: object) -> Iterator[str]:
         raise ValueError(f"{owner} has no docstring.")
     for paragraph in inspect.cleandoc(owner.__doc__).split("\n\n"):
         title, _, body = paragraph.partition(":\n")
-        if title in ("Args", "Attributes", "Raises"):
+        if title in ("Args", "Attributes", "Raises", "Returns") and re.match(r" +\S+: ", body):
             entries = [each.split(": ", 1) for each in re.split(r"\n(?=\S)", textwrap.dedent(body))]
             yield f"{title.replace('Args', 'Arguments')}:"
-            yield "\n".join(item(f"**`{name}`**: {escaped(text)}") for name, text in entries)
+            yield "\n".join(item(f"**`{name}`**: {linked(text, owner)}") for name, text in entries)
         elif paragraph.startswith(">>> "):
             yield f"```pycon\n{paragraph}\n```"
         else:
-            yield wrapped(escaped(paragraph))
+            yield wrapped(linked(paragraph, owner))
 
 
-def link(heading: str) -> str:
-    """A link to a heading on the same page."""
-    return f"[`{heading}`](#{heading.lower().replace(' ', '-')})"
+def linked(text: str, owner: object) -> str:
+    """Text from the docstring of `owner`, in which the other public names are links."""
+    places = {name: link(name) for names in API.values() for name in names}
+    places |= {f"{kind}Arguments": link(f"{kind}Arguments", "options.md") for kind in ARGUMENTS}
+    places.pop(getattr(owner, "__name__", ""), None)
+    return re.sub(r"`([^`]*)`", lambda found: places.get(found[1], found[0]), escaped(text))
+
+
+def link(heading: str, page: str = "") -> str:
+    """A link to a heading, by default on the same page."""
+    return f"[`{heading}`]({page}#{heading.lower().replace(' ', '-')})"
 
 
 def with_code(text: str) -> str:

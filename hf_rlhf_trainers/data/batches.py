@@ -27,17 +27,20 @@ TOKEN_INPUTS = ("input_ids", "attention_mask", "labels")
 
 @dataclass(frozen=True)
 class TokenBatch:
-    """Padded rows for a model.
+    """A padded batch, as the `loss` of a `BaseTrainer` or an `SFTTrainer` gets it.
 
     Attributes:
-        inputs: The model's keywords, as the collator made them.
-        encoder_decoder: Whether `labels` are a decoder's whole output. If not, they are in the places of `input_ids`.
-        columns: The trainer's `loss_columns`, [examples] each.
-        share_prefixes: Whether rows that start alike compute the same there. With noise of their own they do not.
-        branch_counts: [examples] how many adjacent rows each has, if a conversation has branches. Otherwise an
-            example is a row.
-        groups: [examples] on the host, the same number for those that belong in one pass, such as a comparison's.
-        token_weights: Like `loss_mask`, what `summed` multiplies each token by, if not by 1.
+        inputs: The model's keyword arguments, as the collator returned them.
+        encoder_decoder: If True, `labels` are the decoder's output. If False, they line up with `input_ids`.
+        columns: The trainer's `loss_columns` by name, each [examples].
+        share_prefixes: Whether a prefix that rows share may be computed once. It is False if each row gets its own
+            noise, as with NEFTune.
+        branch_counts: [examples] how many adjacent rows each example has, if a conversation has branches. If None, each
+            example is one row.
+        groups: [examples] on the CPU. Examples with the same number, such as the two sides of a pair, stay in the same
+            forward pass.
+        token_weights: [examples, tokens] like `loss_mask`: a factor for each token when log-probabilities are summed.
+            If None, all are 1.
     """
 
     inputs: Mapping[str, Tensor]
@@ -50,12 +53,12 @@ class TokenBatch:
 
     @property
     def input_ids(self) -> Tensor:
-        """[rows, width]."""
+        """[rows, width] the padded token ids."""
         return self.inputs["input_ids"]
 
     @property
     def labels(self) -> Tensor:
-        """[rows, length], which are -100 where there is nothing to learn."""
+        """[rows, length] the target token ids, and -100 where there is no loss."""
         return self.inputs["labels"]
 
     @property
@@ -87,13 +90,13 @@ class TokenBatch:
 
     @cached_property
     def target_counts(self) -> Tensor:
-        """[examples] the labels that are predicted, in all of a conversation's branches."""
+        """[examples] the number of tokens that have a loss, over all of a conversation's branches."""
         counts = None if self.branch_counts is None else on_host(self.branch_counts)
         return via_host(lambda has_target: sum_branches(has_target.sum(1), counts), self.has_target)
 
     @cached_property
     def loss_mask(self) -> Tensor:
-        """[examples, the most targets in one], true for as many columns as the example has targets."""
+        """[examples, tokens], true in the first `target_counts` columns of each example. Losses have this shape."""
         return via_host(lambda counts: torch.arange(int(counts.max())) < counts[:, None], self.target_counts)
 
     def summed(self, logprobs: Tensor) -> Tensor:
@@ -132,12 +135,14 @@ class TokenBatch:
 
 @dataclass(frozen=True)
 class PreferenceBatch:
-    """Ranked responses: every example's first one, then every second one, and so on.
+    """A padded batch of pairs or ranked responses, as the `loss` of a `PreferenceTrainer` gets it.
+
+    Each response is a row: first every example's first response, then every example's second, and so on.
 
     Attributes:
-        inputs: What `PairwiseDataCollator` makes.
-        encoder_decoder: As in `TokenBatch`.
-        example_columns: The trainer's `loss_columns`, [examples] each.
+        inputs: The dict that `PairwiseDataCollator` returned.
+        encoder_decoder: Whether the batch is for an encoder-decoder model.
+        example_columns: The trainer's `loss_columns` by name, each [examples].
     """
 
     inputs: Mapping[str, Tensor]
@@ -156,7 +161,7 @@ class PreferenceBatch:
 
     @cached_property
     def comparison_counts(self) -> Tensor:
-        """[examples] how many of those each has."""
+        """[examples] the number of comparisons in each example."""
         return via_host(partial(torch.bincount, minlength=len(self.ranks)), self.comparisons.example)
 
     @cached_property
@@ -179,12 +184,12 @@ class PreferenceBatch:
 
     @property
     def margin(self) -> Tensor | float:
-        """[comparisons] the rows' own `margin`, or 0."""
+        """[comparisons] the `margin` column of each comparison's example, or 0 without one."""
         margin = self.inputs.get("margin", self.example_columns.get("margin"))
         return 0.0 if margin is None else margin.float().flatten()[self.comparisons.example]
 
     def pair(self, values: Tensor) -> tuple[Tensor, Tensor]:
-        """From `values` [rows], those of the chosen and of the rejected response, [comparisons] each."""
+        """Split `values` [rows] into the chosen and the rejected side of every comparison, each [comparisons]."""
         return self.comparisons.sides(by_example(values, self.ranks))
 
 

@@ -40,20 +40,26 @@ class _PaddingCollator:
 
 
 class PairwiseDataCollator(_PaddingCollator):
-    """Collates tokenised pairs, ranked responses, or rows that are only to be scored.
+    """Pads tokenised pairs, ranked responses, or single responses that are only to be scored.
 
-    n pairs give `input_ids` and `attention_mask` [2n, width]: n chosen rows, then n rejected rows. In general the
-    rows are every example's first response, then every second one, and so on. Unless all examples are pairs,
-    `ranks` [n, K] says how the responses rank (0 is best) and is -100 where an example has fewer than K.
-    `margin` [n] is there if an example has one, and `labels` [rows, width] if the examples have `responses_labels`.
-    `cut_tokens` [rows] is there if a trainer cut an example's responses by different amounts. If a response
-    has branches, they are adjacent rows, and `branch_counts` [responses] says how many each has.
-    `responses_ratings` [rows, attributes] and `responses_weight` [n] are there if the examples have them.
+    A batch of n pairs has `input_ids` and `attention_mask` [2n, width]: first the n chosen rows, then the n rejected
+    rows. With more responses, the rows are every example's first response, then every example's second, and so on. The
+    other keys are present only when they are needed.
 
     Args:
-        tokenizer: Gives the pad id: its pad token, or else its EOS.
-        pad_token_id: The pad id, instead of the tokenizer's.
+        tokenizer: Its pad token, or else its EOS token, is used for padding.
+        pad_token_id: The id to pad with, instead of the tokenizer's.
         pad_to_multiple_of: Round the width up to a multiple of this.
+
+    Returns:
+        ranks: [n, K] each response's rank, unless all examples are pairs. 0 is best, and -100 fills in where an example
+            has fewer than K responses.
+        margin: [n], if an example has a margin.
+        labels: [rows, width], if the examples have `responses_labels`.
+        cut_tokens: [rows] the tokens that truncation removed, if that differs between an example's responses.
+        branch_counts: [responses] how many adjacent rows each response has, if a conversation has branches.
+        responses_ratings: [rows, attributes], if the examples have ratings.
+        responses_weight: [n], if the examples have weights.
     """
 
     def __call__(self, features: Sequence[Row]) -> dict[str, Tensor]:
@@ -91,17 +97,18 @@ class PairwiseDataCollator(_PaddingCollator):
 
 @dataclass
 class SFTDataCollator(_PaddingCollator):
-    """Collates rows of `input_ids` and optional `labels` into `input_ids`, `attention_mask` and `labels` [n, width].
+    """Pads rows of `input_ids` and optional `labels` into `input_ids`, `attention_mask` and `labels` [rows, width].
 
-    A row without labels is labelled where its `completion_mask` or `assistant_masks` is 1, or else on all its
-    tokens. Labels are padded with -100 by position, so an EOS that is also the pad token keeps its label. An
-    encoder-decoder's labels have a width of their own. A conversation with `branch_lengths` gets a row for each branch.
+    A row without `labels` is trained on where its `completion_mask` or `assistant_masks` is 1, or without those on all
+    its tokens. Only padding positions get the label -100, so an EOS token keeps its label even if it is also the pad
+    token. An encoder-decoder's labels have a width of their own. A conversation with `branch_lengths` becomes one row
+    for each branch.
 
     Args:
-        tokenizer: Gives the pad id: its pad token, or else its EOS.
-        pad_token_id: The pad id, instead of the tokenizer's.
+        tokenizer: Its pad token, or else its EOS token, is used for padding.
+        pad_token_id: The id to pad with, instead of the tokenizer's.
         pad_to_multiple_of: Round the width up to a multiple of this.
-        label_inputs: If False, rows with neither labels nor such a mask stay unlabelled, as prompts must.
+        label_inputs: If False, rows that have neither labels nor a mask stay without labels, as prompts should.
     """
 
     _: KW_ONLY

@@ -11,13 +11,15 @@ from ..host import select
 
 @dataclass(frozen=True)
 class Loss:
-    """A batch's loss before any mean is taken. The trainer takes that over the whole step, on all processes.
+    """What a method's `loss` returns. Do not take a mean: the trainer averages over the whole step and all processes.
 
     Attributes:
-        values: One for each token, [rows, tokens] like the `loss_mask`, or one for each row. For preferences, one for
-            each comparison. Their sum is divided by the first of the step's `denominators`.
-        metrics: The mean of each is logged under its name. One that is like the `loss_mask` is masked by it.
-        terms: Further parts of the loss, each [examples], under the name of the denominator that divides its sum.
+        values: The loss of each token, [rows, tokens] like `loss_mask`, or of each row, [rows]. In a
+            `PreferenceTrainer`, it is [comparisons]. The sum is divided by the first of the trainer's `denominators`.
+        metrics: Tensors whose means are logged under their names. One that has the shape of `loss_mask` is averaged
+            only where that is true.
+        terms: More parts of the loss, each [examples]. The sum of each is divided by the entry of the same name in
+            `denominators`.
     """
 
     values: Tensor

@@ -68,18 +68,19 @@ class SavableWrapper(ModelWrapper, PushToHubMixin):
         max_shard_size: int | str = "50GB",
         safe_serialization: Literal[True] = True,
     ) -> None:
-        """Save the model or its adapter in the standard form, and a head in `value_head.safetensors`.
+        """Save the model or its adapter in the format of transformers or peft, and a head in `value_head.safetensors`.
 
         An earlier save in the folder is replaced only once this one is complete. If the model is sharded, every process
         must call this, and the first one writes.
 
         Args:
-            save_directory: The folder.
-            only_trainable: Leave out frozen weights and name the base that has them. Only this package opens that.
-            state_dict: The model's whole state, if you have gathered it already.
-            is_main_process: Other processes write nothing.
-            max_shard_size: As in transformers.
-            safe_serialization: For older scripts. There is no other way to save.
+            save_directory: The folder to write to.
+            only_trainable: Leave out the frozen weights, and record the name of the base model that has them. Only this
+                package can load such a save.
+            state_dict: The model's full state dict, if you have already gathered it.
+            is_main_process: If False, this process writes nothing.
+            max_shard_size: The largest size of one weights file, as in transformers.
+            safe_serialization: Accepted for older scripts. It must be True.
         """
         if not safe_serialization:
             raise ValueError("Weights are saved as safetensors, so safe_serialization cannot be False.")

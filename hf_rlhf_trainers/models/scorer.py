@@ -55,20 +55,23 @@ class RankedResponse(TypedDict):
 
 
 class RewardScorer:
-    """Scores texts or conversations, tokenised exactly as `RewardTrainer` tokenises them.
+    """Scores texts or conversations with a reward model, tokenising them exactly as `RewardTrainer` does.
 
-    Several threads may call it; they take turns. A score that is not finite is a `ValueError`.
+    It is safe to call from several threads, which run one at a time. A score that is not finite raises `ValueError`.
 
     Args:
-        model: A sequence classifier with one output, a `PeftModel` of one, a `RewardModel` or a value-head model.
-            A classifier that has learnt ratings has an output for each attribute, and scores their weighted sum.
-        tokenizer: Its tokenizer.
-        max_length: Longer inputs lose their start. By default the model's context.
+        model: A sequence classifier with one output, a `PeftModel` of one, a `RewardModel` or a model with a value
+            head. A classifier that was trained on ratings has one output for each attribute, and its score is their
+            weighted sum.
+        tokenizer: The model's tokenizer.
+        max_length: Longer inputs are truncated from the start. By default, the model's context length.
         batch_size: The number of inputs in one forward pass.
-        max_tokens_per_forward: A batch that has more tokens runs in several passes.
-        fast_path: Compute each distinct token once, where that is exact.
-        normalize_reward: Whether to apply the mean and deviation in the model's config. By default as that says.
-        attribute_weights: Other weights for that sum than the saved ones, by name or one for each attribute.
+        max_tokens_per_forward: Split a batch that has more tokens than this into several forward passes.
+        fast_path: Skip padding and compute shared prefixes once, if that gives the same results for this model.
+        normalize_reward: Whether to normalise scores with the mean and standard deviation in the model's config. By
+            default, the config decides.
+        attribute_weights: Weights for the sum of the attributes, in place of the saved ones: by name, or a list with
+            one for each attribute.
     """
 
     def __init__(
@@ -124,16 +127,19 @@ class RewardScorer:
         attribute_weights: Weights | None = None,
         **model_options: Any,
     ) -> "RewardScorer":
-        """Load a full model or an adapter, in our format or another library's. One without a trained head is an error.
+        """Load a reward model or an adapter that this package or another library saved. Its head must be trained.
+
+        The arguments that are not listed here are the constructor's.
 
         Args:
             name: A saved folder or a Hub name.
-            base_model: For an adapter, where its base is, if not where it was during training.
-            device: By default the GPU, if there is one.
-            max_length: By default what the model was trained with. This and the next five are the constructor's.
-                With `attribute_weights`, the labels of any classifier are attributes, as in `POSITIVE=1,NEGATIVE=-1`.
-            **model_options: Passed to `from_pretrained` of the model. `dtype` and quantisation default to those that
-                it was trained with.
+            base_model: For an adapter, the name or folder of its base model, if that has moved since training.
+            device: The device to score on. By default the GPU, if there is one.
+            max_length: By default, the value that the model was trained with.
+            attribute_weights: This also turns any classifier into a scorer, with its labels as the attributes, as in
+                `POSITIVE=1,NEGATIVE=-1`.
+            **model_options: Passed to the model's `from_pretrained`. `dtype` and quantisation default to those that it
+                was trained with.
         """
         options = {"base_model": base_model, **model_options}
         metadata = Loading.parse(options).folder(name).metadata
@@ -157,7 +163,11 @@ class RewardScorer:
         return {} if self._attributes is None else self._attributes.by_name(self._attributes.weights)
 
     @overload
-    def __call__(self, inputs: Iterable[Content], *, return_attributes: Literal[False] = False) -> list[float]: ...
+    def __call__(self, inputs: Iterable[Content], *, return_attributes: Literal[False] = False) -> list[float]:
+        """Return one score for each input: a text, or a conversation as a list of `role` and `content` dicts.
+
+        With `return_attributes=True`, return a dict of the predicted ratings for each input instead.
+        """
 
     @overload
     def __call__(self, inputs: Iterable[Content], *, return_attributes: Literal[True]) -> list[dict[str, float]]: ...
@@ -186,14 +196,15 @@ class RewardScorer:
     ) -> list[RankedResponse]:
         """Return a dict of `index`, `score` and `response` for each response, best first. Ties keep their order.
 
-        On the fast path all responses are one batch, so that the prompt is computed once. `max_tokens_per_forward`
-        still divides it.
+        On the fast path, all responses run as one batch, so that the prompt is computed once. Set
+        `max_tokens_per_forward` if that takes too much memory.
 
         Args:
-            prompt: A text, or a conversation's messages.
-            responses: Texts, which follow a text directly or are the assistant's reply; or the reply's messages.
-            tools: The schemas that the chat template shows the model.
-            chat_template_kwargs: Further keywords for the chat template.
+            prompt: A text, or a list of messages.
+            responses: Texts, each of which is appended to a text prompt or becomes the assistant's reply to a
+                conversation. A reply may also be a list of messages.
+            tools: The tool schemas that the chat template shows the model.
+            chat_template_kwargs: More keyword arguments for the chat template.
         """
         if isinstance(responses, str | Mapping):
             raise TypeError("Pass a list of responses. To score a single one, put it in a list.")
@@ -204,11 +215,11 @@ class RewardScorer:
         return [RankedResponse(index=at, score=scores[at], response=items[at]) for at in best_first(scores)]
 
     def score_ids(self, ids: list[list[int]], batch_size: int | None = None) -> list[float]:
-        """Return one score for each list of token ids. They are not cut, and a score need not be finite."""
+        """Return one score for each list of token ids, without truncating them or checking that scores are finite."""
         return self.rate_ids(ids, batch_size)[0]
 
     def rate_ids(self, ids: list[list[int]], batch_size: int | None = None) -> _Rated:
-        """What `score_ids` returns, and from the same passes each row's attributes, which may be none."""
+        """Like `score_ids`, but also return each row's predicted ratings, if the model has attributes."""
         # Equal rows run once, so that they tie exactly. Neighbours share a prefix, or on the padded path a length.
         rows = sorted(dict.fromkeys(map(tuple, ids)), key=None if self.compute_path.fast else len)
         collate, outputs = PairwiseDataCollator(self.tokenizer), [torch.empty(0)]

@@ -16,11 +16,11 @@ _MARKED_OR_PROSE = re.compile(r"\$|\\boxed|\\\[|\\\(|(?<![\\{\w])[A-Za-z]{2,} [A
 def accuracy_reward(
     completions: Sequence[Content], solution: Sequence[object] | None = None, answer: Sequence[object] | None = None
 ) -> list[float | None]:
-    """1 for each completion whose final answer equals its row's as mathematics, and otherwise 0. It needs math-verify.
+    """A reward function that gives 1 if a completion's final answer is mathematically right, and otherwise 0.
 
-    Of a conversation, the last message counts, after any `</think>`. The right answer is in the column `answer`, or
-    else in `solution`: a number, LaTeX, or a worked solution that ends in `\\boxed{...}` or in `#### ...`. A row
-    without one that can be read gets None.
+    It needs the `math` extra. In a conversation it reads the last message, after any `</think>`. The right answer comes
+    from the column `answer`, or else `solution`. It may be a number, LaTeX, or a worked solution that ends in
+    `\\boxed{...}` or `#### ...`. If a row's right answer cannot be parsed, its reward is None.
     """
     math_verify = require("math_verify", "accuracy_reward")
     if solution is None and answer is None:

@@ -17,16 +17,17 @@ from ..kernels.cross_entropy import IGNORE_INDEX
 
 
 class RolloutRequest(NamedTuple):
-    """One turn to sample. The requests of one call differ only in their first three fields.
+    """A request to generate one turn. The requests of one `generate` call differ only in their first three fields.
 
     Attributes:
-        prompt: Has the token `ids` to go on from, the `content` as the dataset has it, and the row's other `columns`.
-        seed: Whole numbers that decide the completion, whichever batch or process it is in.
-        max_new_tokens: Its greatest length.
-        temperature: What logits are divided by.
-        top_p: This and the next three narrow the distribution that is drawn from, as in `generate`.
-        stop_token_ids: Each ends a completion, and is its last token.
-        stop_strings: A completion ends with the token that completes one of these.
+        prompt: Has the token `ids` to continue, the prompt's `content` as the dataset has it, and the row's other
+            `columns`.
+        seed: Integers to seed the sampling with, so that a completion does not depend on its batch or process.
+        max_new_tokens: The maximum number of tokens to generate.
+        temperature: The sampling temperature.
+        top_p: This, `top_k`, `min_p` and `repetition_penalty` work as in transformers' `generate`.
+        stop_token_ids: Each of these tokens ends a completion, and stays in it as its last token.
+        stop_strings: A completion ends with the token that completes one of these strings.
     """
 
     prompt: Prompt
@@ -48,15 +49,16 @@ class RolloutRequest(NamedTuple):
 
 @dataclass(frozen=True)
 class Trajectory:
-    """What follows a prompt. Each list has an entry for each token.
+    """The tokens that follow a prompt, as a `RolloutEngine` returns them. Each list has one entry for each token.
 
     Attributes:
-        token_ids: With the stop token, if there is one.
-        loss_mask: True at the tokens that the policy chose. The others, such as a tool's answer, are only read.
-        logprobs: The sampler's, at the request's temperature and before any filter. Outside `loss_mask` they are
-            ignored. An exact 0 is never held against the trainer's, so it can stand for one that is unknown.
-        stopped: Whether it ends in a terminator, and not at the length limit.
-        entropy: That of the sampler's distributions, from an engine that `matches_trainer`.
+        token_ids: The tokens, including the stop token if there is one.
+        loss_mask: True at the tokens that the policy generated. The others, such as a tool's result, get no loss.
+        logprobs: The engine's log-probabilities, at the request's temperature and before filters such as `top_p`. They
+            are ignored outside `loss_mask`. Use exactly 0 for one that is unknown: it is not compared with the
+            trainer's.
+        stopped: True if it ended at a stop token or string, and False if it reached the length limit.
+        entropy: The entropy at each token. Only an engine that sets `matches_trainer` gives it.
     """
 
     token_ids: list[int]
@@ -163,7 +165,13 @@ class Episode:
 
 
 class RolloutShape(NamedTuple):
-    """The completions for each prompt, the optimizer steps that a rollout holds, and how often it is trained on."""
+    """How large a rollout is, and how it is trained on.
+
+    Attributes:
+        group_size: The number of completions for each prompt.
+        mini_batches: The number of optimizer steps in one pass over the rollout.
+        epochs: The number of passes over the rollout.
+    """
 
     group_size: int = 1
     mini_batches: int = 1
@@ -171,25 +179,28 @@ class RolloutShape(NamedTuple):
 
     @property
     def is_on_policy(self) -> bool:
-        """Whether every update is of the very policy that sampled, so that its probability ratios are 1."""
+        """Whether a rollout is used for only one update, so that all probability ratios are 1."""
         return self.mini_batches == self.epochs == 1
 
 
 @dataclass(frozen=True)
 class Rollout:
-    """All processes' episodes, on the CPU. Those of one prompt are neighbours.
+    """The sampled episodes of all processes, on the CPU, as `advantages` gets them. A prompt's episodes are adjacent.
+
+    Tensors of shape [episodes, tokens] hold only the tokens that the policy generated, left-aligned and padded with 0.
+    So prompts and tool results have no column.
 
     Attributes:
-        episodes: Their prompts, trajectories and texts.
-        rewards: [episodes] in fp64. One that is not `scored` holds the mean of the others.
-        scored: [episodes] false where every reward function gave None. Such an episode's advantages are set to 0.
-        stopped: [episodes] whether each ended by itself.
-        loss_mask: [episodes, the most chosen tokens]. Each row has its chosen tokens from column 0 on, without gaps.
-        logprobs: Like `loss_mask`, under the policy that is trained. Padding holds 0 here and below.
-        sampler_logprobs: The same as the engine gave them.
-        reference_logprobs: The same under the reference, if the trainer `needs_reference`.
-        values: The critic's, if the trainer `needs_values`.
-        columns: The trainer's `loss_columns`, [episodes] each.
+        episodes: Each episode's `prompt`, `trajectory` and completion `text`.
+        rewards: [episodes] in fp64. An episode that is not `scored` has the mean of the others.
+        scored: [episodes], false where every reward function returned None. Such an episode's advantages are set to 0.
+        stopped: [episodes], true where the completion ended before the length limit cut it off.
+        loss_mask: [episodes, tokens], false at the padding.
+        logprobs: [episodes, tokens] the log-probabilities under the policy that is being trained.
+        sampler_logprobs: [episodes, tokens] the log-probabilities that the rollout engine reported.
+        reference_logprobs: [episodes, tokens] those under the reference model, if the trainer sets `needs_reference`.
+        values: [episodes, tokens] the critic's values, if the trainer sets `needs_values`.
+        columns: The trainer's `loss_columns` by name, each [episodes].
     """
 
     episodes: list[Episode]
@@ -205,7 +216,14 @@ class Rollout:
 
 
 class Advantages(NamedTuple):
-    """A rollout's `advantages`, with `returns` and `weights` of the same shape for its batches, and what to log."""
+    """What `advantages` returns if a tensor is not enough. Each `RolloutBatch` gets its episodes' part of the tensors.
+
+    Attributes:
+        advantages: [episodes, tokens] like the rollout's `loss_mask`.
+        returns: [episodes, tokens] the targets for a value loss.
+        weights: [episodes, tokens] a weight for each token, for your `loss` to apply.
+        metrics: Numbers to log for this rollout, by name.
+    """
 
     advantages: Tensor
     returns: Tensor | None = None
@@ -215,11 +233,21 @@ class Advantages(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class RolloutBatch(TokenBatch):
-    """Some of a rollout's episodes. Each field here is like `loss_mask`, and is as the rollout had it.
+    """A `TokenBatch` of some of a rollout's episodes, as the `loss` of an `OnlineTrainer` gets it.
 
-    `old_logprobs` are the `Rollout`'s `logprobs`. `importance_weights` correct for an engine that samples a little
-    otherwise than the trainer's model would. `old_entropy` is that at sampling, if it was kept. The others have the
-    names of `Rollout` and of `Advantages`.
+    The tensors below are [episodes, tokens] like `loss_mask`. They date from the rollout, and have no gradient.
+
+    Attributes:
+        advantages: What the trainer's `advantages` returned.
+        old_logprobs: The policy's log-probabilities at the time of sampling.
+        sampler_logprobs: The log-probabilities that the rollout engine reported.
+        reference_logprobs: Those under the reference model, if the trainer sets `needs_reference`.
+        values: The critic's values, if the trainer sets `needs_values`.
+        returns: The `returns` of `Advantages`, if there were any.
+        weights: The `weights` of `Advantages`, if there were any.
+        importance_weights: Factors that correct for an engine, such as vLLM, whose probabilities differ slightly from
+            the trainer's. `corrected` applies them.
+        old_entropy: The policy's entropy at the time of sampling, if it was kept.
     """
 
     advantages: Tensor
@@ -234,9 +262,9 @@ class RolloutBatch(TokenBatch):
 
     @property
     def counted(self) -> Tensor:
-        """`loss_mask` without the tokens whose `weights` are 0."""
+        """[episodes, tokens] the `loss_mask` without the tokens whose `weights` are 0."""
         return self.loss_mask if self.weights is None else via_host(lambda weights: weights > 0, self.weights)
 
     def corrected(self, losses: Tensor) -> Tensor:
-        """`losses`, like `loss_mask`, times any `importance_weights`."""
+        """Multiply `losses` [episodes, tokens] by the `importance_weights`, if there are any."""
         return losses if self.importance_weights is None else losses * self.importance_weights

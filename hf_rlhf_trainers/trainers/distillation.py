@@ -32,17 +32,20 @@ from .validation import check_ranges
 
 
 class DistillationTrainer(OnlineTrainer):
-    """A `Trainer` that brings a student's predictions close to a teacher's, on its own samples or on given text.
+    """Trains a student to match a teacher's next-token distribution, on the student's own samples or on given text.
 
-    It takes the stock arguments in the stock order, and those of `OnlineTrainer` that are not about rewards. A
-    subclass's `loss` finds each token's `divergence` in its `policy`, beside the `logprobs`.
+    It takes the arguments of `Trainer` in the same order. `tools` and its other keyword arguments are described under
+    `OnlineTrainer`. In a subclass, `loss(batch, policy)` can read `policy.divergence` [episodes, tokens], which is each
+    token's divergence from the teacher.
 
     Args:
-        model: The student: a causal or encoder-decoder language model, with or without an adapter; a name or a config.
+        model: The student: a causal or encoder-decoder language model, with or without an adapter, or its name or
+            config.
         args: `TrainingArguments` or `DistillationArguments`.
-        train_dataset: Prompts to sample for, or rows as for `SFTTrainer`, whose text is learnt on. See `lmbda`.
-        teacher_model: A model or its name, of any architecture that has the student's vocabulary. It is never saved.
-            A dict of several is indexed by the column `teacher_id`.
+        train_dataset: Prompts for the student to complete, or rows with text to learn from, in the formats of
+            `SFTTrainer`. The option `lmbda` chooses between sampling and given text.
+        teacher_model: A model or its name. It may have any architecture, but needs the student's vocabulary. It is not
+            saved. With a dict of teachers, each row's column `teacher_id` names the one to use.
     """
 
     arguments_class = DistillationArguments

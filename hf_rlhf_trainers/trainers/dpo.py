@@ -20,21 +20,24 @@ from .validation import check_ranges
 
 
 class DPOTrainer(PreferenceTrainer[PreferenceOutputs]):
-    """A `Trainer` that teaches a language model to make better responses likelier than worse ones.
+    """Direct preference optimisation: trains a language model to make chosen responses likelier than rejected ones.
 
-    It takes the stock arguments in the stock order, and the data of `RewardTrainer`. These differ:
+    It takes the arguments of `Trainer` in the same order, and only those that differ are listed here.
 
     Args:
-        model: A causal or encoder-decoder language model, with or without an adapter or a value head; a name or a
-            config. `trainer.model` wraps it, and runs, generates and saves as it does.
+        model: A causal or encoder-decoder language model, with or without an adapter or a value head, or its name or
+            config. `trainer.model` is a wrapper around it, which you can call, generate with and save in the same way.
         args: `TrainingArguments` or `DPOArguments`.
-        data_collator: Must return what `PairwiseDataCollator`, the default, returns. The tokens that are scored are
-            those of its `labels`, or of its `completion_mask`, or else all after the responses' shared start.
-        compute_loss_func: `f(outputs, labels, num_items_in_batch)`, to replace the built-in losses. `outputs` are
-            `PreferenceOutputs`, and the others are as for `RewardTrainer`.
-        compute_metrics: Gets implicit rewards as `predictions` and ranks as `label_ids`, both [examples, K].
-        ref_model: The reference, or its name. By default the model as it is now.
-        peft_config: A `PeftConfig`, or a dict of one, to train an adapter instead of the whole model.
+        data_collator: By default a `PairwiseDataCollator`. Your own must return the same keys and shapes. The loss
+            covers the tokens that its `labels` or `completion_mask` mark, or without those, all tokens after the prefix
+            that the responses share.
+        train_dataset: Rows with `chosen` + `rejected` or with ranked `responses`, as text, messages or token ids.
+        compute_loss_func: `f(outputs, labels, num_items_in_batch)`, which replaces the built-in losses. `outputs` is a
+            `PreferenceOutputs`, `labels` [examples, K] has the responses' ranks, and `num_items_in_batch` is the number
+            of comparisons in the whole optimizer step.
+        compute_metrics: Gets the implicit rewards as `predictions` and the ranks as `label_ids`, both [examples, K].
+        ref_model: The reference model, or its name. By default, the model as it is before training.
+        peft_config: A `PeftConfig`, or its fields as a dict, to train an adapter instead of the whole model.
     """
 
     arguments_class = DPOArguments

@@ -22,15 +22,17 @@ _CISPO_CAP = 5.0
 
 
 class GRPOTrainer(OnlineTrainer):
-    """A `Trainer` that samples a group of completions for each prompt, and makes the better ones of each likelier.
+    """Group relative policy optimisation: samples several completions for each prompt, and reinforces the better ones.
 
-    It takes the arguments of `OnlineTrainer`, which are the stock ones in the stock order and `reward_funcs`.
+    It takes the arguments of `Trainer` in the same order. `reward_funcs`, `tools` and its other keyword arguments are
+    described under `OnlineTrainer`.
 
     Args:
-        model: A causal or encoder-decoder language model, with or without an adapter or a value head; a name or a
-            config. `trainer.model` wraps it, and runs, generates and saves as it does.
-        args: `TrainingArguments` or `GRPOArguments`. Batch sizes count completions.
-        ref_model: The reference, or its name, if `beta` is above 0. By default the model as it is now.
+        model: A causal or encoder-decoder language model, with or without an adapter or a value head, or its name or
+            config. `trainer.model` is a wrapper around it, which you can call, generate with and save in the same way.
+        args: `TrainingArguments` or `GRPOArguments`. Batch sizes count completions, not prompts.
+        ref_model: The reference model, or its name, which is used if `beta` is above 0. By default, the model as it is
+            before training.
     """
 
     arguments_class = GRPOArguments

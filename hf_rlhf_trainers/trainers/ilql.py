@@ -28,13 +28,15 @@ from .validation import check_ranges
 
 
 class ILQLTrainer(SFTTrainer):
-    """An `SFTTrainer` whose rows also have a `reward`, from which it learns the Q values that steer `generate`.
+    """Implicit language Q-learning: learns, from completions that have rewards, the Q values that steer `generate`.
 
-    It takes the arguments of `SFTTrainer`, but no `compute_loss_func` and no NEFTune. These differ:
+    It takes the arguments of `SFTTrainer`, except for `compute_loss_func` and NEFTune. Only those that differ are
+    listed here.
 
     Args:
-        model: A language model with or without ILQL heads, a name or a config. `trainer.model` always has the heads.
+        model: A language model, or its name or config. If it has no ILQL heads, `trainer.model` gets them.
         args: `TrainingArguments`, `Seq2SeqTrainingArguments` or `ILQLArguments`.
+        train_dataset: Rows in the formats of `SFTTrainer`, each with a number in the column `reward`.
         data_collator: Must return `input_ids`, `attention_mask`, `labels` and `reward` [rows], as the default does.
     """
 

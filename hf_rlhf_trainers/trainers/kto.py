@@ -28,18 +28,20 @@ from .validation import check_ranges
 
 
 class KTOTrainer(BaseTrainer[FeedbackBatch, FeedbackOutputs]):
-    """A `Trainer` that makes desirable responses likelier and undesirable ones less likely, and needs no pairs.
+    """Kahneman-Tversky optimisation: trains a language model from a thumbs-up or thumbs-down for each response.
 
-    It takes the stock arguments in the stock order. These differ:
+    It takes the arguments of `Trainer` in the same order, and only those that differ are listed here.
 
     Args:
-        model: As for `DPOTrainer`.
+        model: A causal or encoder-decoder language model, with or without an adapter or a value head, or its name or
+            config.
         args: `TrainingArguments` or `KTOArguments`.
-        train_dataset: Rows with a response and a `label`, which is true if that is desirable; or pairs.
-        data_collator: Gets tokenised rows, and must return what the default one does.
-        compute_metrics: Gets implicit rewards as `predictions`, and 1 or 0 as `label_ids`, both [examples, K].
-        ref_model: The reference, or its name. By default the model as it is now.
-        peft_config: A `PeftConfig`, or a dict of one, to train an adapter instead of the whole model.
+        train_dataset: Rows with a response and a `label`, which is true if the response is desirable. Pairs of `chosen`
+            + `rejected` work too.
+        data_collator: Gets tokenised rows, and must return the same keys and shapes as the default collator.
+        compute_metrics: Gets the implicit rewards as `predictions`, and 1 or 0 as `label_ids`, both [examples, K].
+        ref_model: The reference model, or its name. By default, the model as it is before training.
+        peft_config: A `PeftConfig`, or its fields as a dict, to train an adapter instead of the whole model.
     """
 
     arguments_class = KTOArguments

@@ -54,32 +54,39 @@ from .validation import check_ranges
 
 
 class OnlineTrainer(BaseTrainer[RolloutBatch, TokenOutputs]):
-    """A `BaseTrainer` that samples completions for prompts and has them rewarded, whenever its last ones are used up.
+    """The base class for a method that samples completions, has them rewarded, and trains on them.
 
-    A subclass writes `advantages(rollout)` and `loss(batch, policy)`, which gets a `RolloutBatch` and `TokenOutputs`.
-    It takes no `data_collator` or `compute_loss_func`. Beyond the arguments of `BaseTrainer`:
+    Subclass it and define `advantages(rollout)` and `loss(batch, policy)`. The latter gets a `RolloutBatch` and
+    `TokenOutputs`. The trainer samples a new rollout whenever the previous one is used up. It takes the arguments of
+    `BaseTrainer`, except for `data_collator` and `compute_loss_func`, and those below.
 
     Args:
-        train_dataset: Rows with a `prompt`, as text or messages. Their other columns reach the reward functions.
-        compute_metrics: Gets the completions' tokens as `predictions`, filled with -100, and rewards as `label_ids`.
-        reward_funcs: One or several of a function `f(prompts, completions, **columns)`, a `RewardScorer`, a classifier
-            or its path.
-        reward_processing_classes: The classifiers' tokenizers, with an entry for each of `reward_funcs`.
-        tools: Functions that the policy may call, with type hints and a docstring each.
-        environment_factory: Makes an object for each episode, whose `reset` starts it and whose other public methods
-            are tools, but for a `get_reward`. A dict of several is indexed by the column `environment`.
-        rollout_func: `f(prompts, trainer)` samples in the engine's place, and returns `prompt_ids`, `completion_ids`,
-            `logprobs`, optionally `env_mask`, and any columns for the reward functions.
-        value_model: If the trainer `needs_values`: a `CriticModel`, a reward model or a name, to give the values in
-            place of the model's head.
-        rollout_engine: What samples. By default the model itself, or vLLM with `use_vllm`.
+        train_dataset: Rows with a `prompt`, as text or messages. Their other columns are passed to the reward functions
+            by name.
+        compute_metrics: Gets the completions' tokens as `predictions`, padded with -100, and the rewards as
+            `label_ids`.
+        reward_funcs: A function `f(prompts, completions, **columns)` that returns one reward for each completion, a
+            `RewardScorer`, or a classifier or its path. With a list of these, the reward is their weighted sum.
+        reward_processing_classes: The classifiers' tokenizers, with one entry for each entry of `reward_funcs`.
+        tools: Functions that the model may call. Each needs type hints and a docstring.
+        environment_factory: A callable that makes an environment for each episode. The environment's `reset` starts the
+            episode, its optional `get_reward` gives a reward, and its other public methods are tools. With a dict of
+            factories, each row's column `environment` names the one to use.
+        rollout_func: `f(prompts, trainer)`, which replaces the built-in sampling. It returns a dict with `prompt_ids`,
+            `completion_ids` and `logprobs`, and optionally `env_mask` and any columns for the reward functions.
+        value_model: A separate critic, for a trainer that sets `needs_values`: a `CriticModel`, a reward model or a
+            name. By default, values come from a value head on the model.
+        rollout_engine: A `RolloutEngine` that generates the completions. By default the model itself does, or vLLM with
+            `use_vllm`.
 
     Attributes:
-        needs_rewards: If False, the method needs no `reward_funcs` and no `advantages`, and evaluates its own `loss`.
-        needs_values: Whether the policy gets a value head, and rollouts get `values`.
-        rollout_shape: By default a rollout has one completion for each prompt, holds one step, and is trained on once.
-        skips_equal_groups: Whether equal rewards give a group advantages of 0, and those leave an episode without a
-            gradient. Such an episode then costs no forward pass, and `loss` gets its `old_logprobs` for `logprobs`.
+        needs_rewards: Set it to False for a method without `reward_funcs` and `advantages`. Evaluation then reports its
+            `loss`.
+        needs_values: Set it to True to give the model a value head, and rollouts their `values`.
+        rollout_shape: A `RolloutShape`. By default a rollout has one completion for each prompt, fills one optimizer
+            step, and is trained on once.
+        skips_equal_groups: Set it to True if equal rewards give a group advantages of 0, and those give no gradient.
+            Such episodes then skip the forward pass, and `loss` gets their `old_logprobs` as `logprobs`.
     """
 
     arguments_class = OnlineArguments
@@ -147,7 +154,11 @@ class OnlineTrainer(BaseTrainer[RolloutBatch, TokenOutputs]):
         super().__init__(model, args, *data, *hooks, *rest, ref_model=ref_model, peft_config=peft_config)
 
     def advantages(self, rollout: Rollout) -> Tensor | Advantages:
-        """How much better than expected each chosen token was, like `rollout.loss_mask`. It runs once a rollout."""
+        """Return the advantage of each sampled token, [episodes, tokens] like `rollout.loss_mask`.
+
+        It is called once for each rollout, with the episodes of all processes. Return `Advantages` to add returns,
+        weights or metrics.
+        """
         if self.needs_rewards:
             raise NotImplementedError(
                 f"{type(self).__name__} must define advantages(rollout) and return a tensor from it."
@@ -159,12 +170,18 @@ class OnlineTrainer(BaseTrainer[RolloutBatch, TokenOutputs]):
         return actor(prompts, seeds)
 
     def values(self, batch: RolloutBatch, policy: TokenOutputs) -> Tensor:
-        """Inside a `loss` that `needs_values`: the critic's values now, with a gradient, like `policy.logprobs`."""
+        """Return the critic's current values, [episodes, tokens], with a gradient.
+
+        Call it inside `loss`, in a trainer that sets `needs_values`.
+        """
         assert self.critic is not None, "Set needs_values = True."
         return self.critic.values(self.model, batch, policy)
 
     def sample(self, prompt_ids: Sequence[Sequence[int]], max_new_tokens: int | None = None) -> list[Trajectory]:
-        """Inside a `rollout_func`: one turn for each of these contexts, from the engine and with the run's settings."""
+        """Generate one turn for each list of token ids, with the run's engine and sampling options.
+
+        Call it inside a `rollout_func`.
+        """
         if self._sampler is None:
             raise RuntimeError(
                 "sample can be called only inside a rollout_func. Elsewhere, use predict or the model's generate."
@@ -172,11 +189,11 @@ class OnlineTrainer(BaseTrainer[RolloutBatch, TokenOutputs]):
         return self._sampler.sample(prompt_ids, max_new_tokens)
 
     def method_state(self) -> dict[str, object]:
-        """What a resumed run needs besides its pending rollout, as JSON."""
+        """Return your method's own state as a dict for JSON, without the key `metrics`. It is saved in checkpoints."""
         return {}
 
     def load_method_state(self, state: Mapping[str, Any]) -> None:
-        """Take back what `method_state` gave. An empty state starts afresh."""
+        """Restore the state that `method_state` returned. A new run gets an empty dict."""
 
     @property
     def model_kind(self) -> ModelKind:

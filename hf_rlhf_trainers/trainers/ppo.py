@@ -26,15 +26,16 @@ from .validation import check_ranges
 
 
 class PPOTrainer(OnlineTrainer):
-    """A `Trainer` that samples completions for prompts, and makes those with high rewards likelier.
+    """Proximal policy optimisation: samples completions for prompts, and reinforces those with high rewards.
 
-    It takes the arguments of `OnlineTrainer`, which are the stock ones in the stock order, `reward_funcs` and
-    `value_model`.
+    It takes the arguments of `Trainer` in the same order. `reward_funcs`, `value_model`, `tools` and its other keyword
+    arguments are described under `OnlineTrainer`.
 
     Args:
-        model: A language model with or without a value head, a name or a config. `trainer.model` always has the head.
+        model: A language model, or its name or config. If it has no value head, `trainer.model` gets one.
         args: `TrainingArguments` or `PPOArguments`.
-        ref_model: The reference, or its name. By default the model's own, or else a frozen copy of the model.
+        ref_model: The reference model, or its name. By default, the model with its adapter off or with its original top
+            layers, or else a frozen copy of the whole model.
 
     Attributes:
         kl_coef: The weight of the KL penalty in the next rollout.

@@ -29,19 +29,19 @@ _STATISTICS = ("entropy", "is_top1", "mean_logits", "log_sum_sq_probs")
 
 
 class PreferenceOutputs(dict[str, Tensor]):
-    """What a language model makes of a batch's responses. Each entry is also an attribute.
+    """The model's results for each response of a `PreferenceBatch`. Read them as attributes or as dict entries.
 
     Attributes:
         logits: [rows, 1] the implicit rewards.
-        log_probs: [rows] summed over each response's tokens, under any weights that `scored_tokens` gave them.
-        reference_log_probs: [rows] the same under the reference, or 0 if the trainer needs none.
-        lengths: [rows] the number of those tokens.
-        token_log_probs: [rows, the most tokens] each token's own, from column 0 on, and 0 after them.
-        entropy: Like `token_log_probs`, without gradient. This and the next three are as in `TokenOutputs`, and
-            are there if the trainer `needs_statistics`.
-        is_top1: 1.0 where a token is the likeliest.
-        mean_logits: The mean over the vocabulary.
-        log_sum_sq_probs: The log of the sum of the squared probabilities.
+        log_probs: [rows] the sum of each response's token log-probabilities, times any `token_weights`.
+        reference_log_probs: [rows] the same sum under the reference model, or 0 if `needs_reference` is False.
+        lengths: [rows] the number of tokens in that sum.
+        token_log_probs: [rows, tokens] the log-probability of each of those tokens, left-aligned and padded with 0.
+        entropy: [rows, tokens] the entropy of the distribution that predicts each token. This and the next three have
+            no gradient, and are present only if the trainer sets `needs_statistics`.
+        is_top1: [rows, tokens] 1.0 where the token is the most likely one.
+        mean_logits: [rows, tokens] the mean of the logits over the vocabulary.
+        log_sum_sq_probs: [rows, tokens] the log of the sum of the squared probabilities.
     """
 
     logits: Tensor
@@ -63,13 +63,15 @@ class PreferenceOutputs(dict[str, Tensor]):
 
 
 class PreferenceTrainer(BaseTrainer[PreferenceBatch, Scores]):
-    """A `BaseTrainer` for pairs and ranked responses. By itself it trains a language model beside its reference.
+    """The base class for a method that learns from pairs or ranked responses.
 
-    A subclass writes `loss(batch, outputs)`, which gets a `PreferenceBatch` and `PreferenceOutputs`, and has a value
-    for each comparison. `compute_metrics` gets scores as `predictions` and ranks as `label_ids`, both [examples, K].
+    Subclass it and define `loss(batch, outputs)`, which gets a `PreferenceBatch` and `PreferenceOutputs`, and returns a
+    `Loss` with one value for each comparison. By default the trainer runs a language model and its reference model.
+    `compute_metrics` gets the scores as `predictions` and the ranks as `label_ids`, both [examples, K].
 
     Attributes:
-        needs_statistics: Whether `loss` reads the statistics of each token's distribution.
+        needs_statistics: Set it to True if `loss` reads `entropy`, `is_top1`, `mean_logits` or `log_sum_sq_probs` from
+            the outputs.
     """
 
     supported_options: tuple[str, ...] = ("compute_loss_func",)
@@ -112,11 +114,18 @@ class PreferenceTrainer(BaseTrainer[PreferenceBatch, Scores]):
         return cast(Scores, PreferenceOutputs(logits=self.implicit_rewards(outputs)[:, None], **outputs))
 
     def scored_tokens(self, batch: PreferenceBatch) -> TokenBatch:
-        """What the model and its reference run on. Give it `token_weights` to change how their sums are taken."""
+        """Return the batch that the model and its reference run on.
+
+        To weight the tokens in each response's summed log-probability, override this and set `token_weights` on the
+        result.
+        """
         return batch.tokens
 
     def implicit_rewards(self, outputs: PreferenceOutputs) -> Tensor:
-        """[rows] the scores that metrics rank by: log-ratios, or without a reference mean log-probabilities."""
+        """Return each response's score for the metrics, [rows].
+
+        By default it is the log-ratio to the reference, or without a reference the mean log-probability per token.
+        """
         log_ratios = outputs.log_probs - outputs.reference_log_probs
         return log_ratios if self.needs_reference else log_ratios / outputs.lengths.clamp(min=1)
 

@@ -37,23 +37,25 @@ class RewardOutputs(SequenceClassifierOutput):
 
 
 class RewardTrainer(PreferenceTrainer[SequenceClassifierOutput]):
-    """A `Trainer` that teaches a model to score better responses higher, to predict their ratings, or both.
+    """Trains a reward model to score better responses higher, to predict their ratings, or both.
 
-    It takes the stock arguments in the stock order. These differ:
+    It takes the arguments of `Trainer` in the same order, and only those that differ are listed here.
 
     Args:
-        model: An `AutoModelForSequenceClassification` with `num_labels=1`, a `PeftModel` of one, a `RewardModel`, a
-            model with a value head, a name or a config; or a language model that has towers or no such class.
-            For ratings, only a name, a config or a classifier with an output for each attribute.
+        model: A Hub name, a folder, a config, an `AutoModelForSequenceClassification` with `num_labels=1`, a
+            `PeftModel` of one, a `RewardModel`, or a model with a value head. A loaded language model is accepted if it
+            is multimodal or transformers has no classifier for it. To learn ratings, pass a name, a config, or a
+            classifier with one output for each attribute.
         args: `TrainingArguments` or `RewardArguments`.
-        data_collator: Must return what `PairwiseDataCollator`, the default, returns.
-        train_dataset: Rows of `chosen` + `rejected` or of ranked or rated `responses`, or single rated ones, as text,
-            messages or token ids. Any dataset may also be a file's path or `hub_name:split`.
-        compute_loss_func: `f(outputs, labels, num_items_in_batch)`, to replace the Bradley-Terry loss.
-            `outputs.logits` [rows, 1] has the batch's scores, `labels` [examples, K] its ranks, and
+        data_collator: By default a `PairwiseDataCollator`. Your own must return the same keys and shapes.
+        train_dataset: Rows with `chosen` + `rejected`, with ranked or rated `responses`, or with one rated response.
+            They may hold text, messages or token ids. A dataset may also be a file's path or `hub_name:split`.
+        compute_loss_func: `f(outputs, labels, num_items_in_batch)`, which replaces the Bradley-Terry loss.
+            `outputs.logits` [rows, 1] has each response's score, `labels` [examples, K] has their ranks, and
             `num_items_in_batch` is the number of comparisons in the whole optimizer step.
-        compute_metrics: Gets scores as `predictions` and ranks as `label_ids`, both [examples, K].
-        peft_config: A `PeftConfig`, or a dict of one, to train an adapter and the head instead of the whole model.
+        compute_metrics: Gets the scores as `predictions` and the ranks as `label_ids`, both [examples, K].
+        peft_config: A `PeftConfig`, or its fields as a dict, to train an adapter and the head instead of the whole
+            model.
     """
 
     arguments_class = RewardArguments
@@ -131,11 +133,13 @@ class RewardTrainer(PreferenceTrainer[SequenceClassifierOutput]):
         return output
 
     def measure_rewards(self, dataset: object = None, normalize_reward: bool = True) -> tuple[float, float]:
-        """Store in the model's config the mean and standard deviation of its raw scores, and return them.
+        """Measure the mean and standard deviation of the model's raw scores, save them in its config, and return them.
 
         Args:
-            dataset: Each of its responses counts once. By default the evaluation set, or else the training set.
-            normalize_reward: Whether scoring, and a critic that starts from this model, apply them.
+            dataset: The rows to measure on. Each response counts once. By default the evaluation set, or the training
+                set if there is none.
+            normalize_reward: Whether `RewardScorer`, and a critic that starts from this model, should normalise their
+                outputs with these numbers.
         """
         records = self.collect_records(self._measured_dataset() if dataset is None else dataset, "Measuring rewards")
         if not records:

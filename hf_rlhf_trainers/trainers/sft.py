@@ -40,17 +40,18 @@ from .validation import OPTIONS
 
 
 class SFTTrainer(BaseTrainer[TokenBatch, TokenOutputs], Seq2SeqTrainer):
-    """A `Seq2SeqTrainer` that can replace it, or `Trainer`, in any language-model script.
+    """Supervised fine-tuning of a language model. It replaces `Trainer` or `Seq2SeqTrainer` in an existing script.
 
-    It takes the stock arguments in the stock order, and computes the model's own loss unless a subclass writes a
-    `loss(batch, policy)`. Beyond the stock arguments:
+    It takes the arguments of `Seq2SeqTrainer` in the same order, and only those that differ are listed here. It trains
+    with the model's own loss, unless a subclass defines `loss(batch, policy)`.
 
     Args:
-        model: May also be a name, a folder (full or adapter), a config, or a model with a value head.
+        model: A model, with or without a value head. It may also be a Hub name, a config, or the folder of a full model
+            or an adapter.
         args: `TrainingArguments`, `Seq2SeqTrainingArguments` or `SFTArguments`.
-        train_dataset: Rows may also be raw `text`, `prompt` + `completion`, or conversations; so may evaluation
-            rows. Any dataset may also be a path, a Hub name or a list of sources.
-        peft_config: A `PeftConfig`, or a dict of one, to train an adapter instead of the whole model.
+        train_dataset: Rows may be tokenised, or have `text`, `prompt` + `completion`, or `messages`. A dataset may also
+            be a file's path, a Hub name or a list of sources. The same holds for `eval_dataset`.
+        peft_config: A `PeftConfig`, or its fields as a dict, to train an adapter instead of the whole model.
         neftune_noise_alpha: The same as the training argument of that name.
 
     Attributes:
@@ -166,7 +167,7 @@ class SFTTrainer(BaseTrainer[TokenBatch, TokenOutputs], Seq2SeqTrainer):
         metric_key_prefix: str = "eval",
         **gen_kwargs: Any,
     ) -> dict[str, float]:
-        """Evaluate as `Seq2SeqTrainer` does; `gen_kwargs` go to `generate`, for each set of a dict of sets too."""
+        """Evaluate as `Seq2SeqTrainer` does. `gen_kwargs` are passed to `generate`, also with a dict of datasets."""
         options = self._with_length_limit(self._outer_options | gen_kwargs)
         with overriding(self, _outer_options=options):
             return super().evaluate(eval_dataset, ignore_keys, metric_key_prefix, **options)
@@ -178,7 +179,10 @@ class SFTTrainer(BaseTrainer[TokenBatch, TokenOutputs], Seq2SeqTrainer):
         metric_key_prefix: str = "test",
         **gen_kwargs: Any,
     ) -> Predictions:
-        """Predict as `Seq2SeqTrainer` does; `gen_kwargs` go to `generate`. The result also has `rows` to save."""
+        """Predict as `Seq2SeqTrainer` does, passing `gen_kwargs` to `generate`.
+
+        The result also has `rows`, one dict for each example, which `save_predictions` writes to a file.
+        """
         output = super().predict(test_dataset, ignore_keys, metric_key_prefix, **self._with_length_limit(gen_kwargs))
         if self.data_pipeline.options.predict_turns == "all":
             numbers = turn_numbers(self.eval_records.records)

@@ -44,9 +44,9 @@ class _TrlTeachers(Teachers):
 
 
 class DistillationTrainer(TrlOnlineTrainer, distillation.DistillationTrainer):
-    """On-policy distillation (Agarwal et al. 2024, arXiv 2306.13649), as TRL has it: the student always samples.
+    """On-policy distillation (Agarwal et al. 2024, arXiv 2306.13649), as in TRL's `DistillationTrainer`.
 
-    Without a `teacher_model`, the teacher is the config's `teacher_model_name_or_path`.
+    The student always samples. If you pass no `teacher_model`, the config's `teacher_model_name_or_path` is loaded.
     """
 
     method, tag = "Distillation", "distillation"

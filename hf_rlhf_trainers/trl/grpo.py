@@ -46,7 +46,7 @@ _OPTIONS = extended(
 
 
 class GRPOTrainer(TrlGroupTrainer, grpo.GRPOTrainer):
-    """Group relative policy optimisation with the arguments, the samples, the losses and the logs of TRL's."""
+    """Group relative policy optimisation with the arguments, samples, losses and logs of TRL's `GRPOTrainer`."""
 
     method, tag, options = "GRPO", "grpo", _OPTIONS
     loss_types = (*grpo.GRPOTrainer.loss_types, "luspo", "vespo")

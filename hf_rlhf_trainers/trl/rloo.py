@@ -19,9 +19,10 @@ from .options import Setting
 
 
 class RLOOTrainer(TrlGroupTrainer):
-    """REINFORCE with a leave-one-out baseline (Ahmadian et al. 2024, arXiv 2402.14740), as TRL has it.
+    """REINFORCE with a leave-one-out baseline (Ahmadian et al. 2024, arXiv 2402.14740), as in TRL's `RLOOTrainer`.
 
-    A whole completion is one action. Its KL divergence is taken off its reward, and its one ratio is clipped.
+    A whole completion counts as one action. Its KL divergence is subtracted from its reward, and it has a single
+    probability ratio, which is clipped.
     """
 
     method, tag = "RLOO", "rloo"

@@ -81,10 +81,8 @@ def test_the_log_and_the_check_give_the_cost_beside_one_row_for_each_answer(noti
     distinct = len({tuple(ids[:end]) for ids in rows for end in range(1, len(ids) + 1)}) + 1  # And the last newline.
     cost = f"{distinct} distinct tokens, where one row for each answer would have {sum(map(len, rows))}"
     trainer_for(CHATS[:2])
-    assert (
-        f"1 of 2 rows are split into several sequences (branches), because the chat template rewrites earlier turns: {cost}"
-        in notices()[-1]
-    )
+    split = "1 of 2 rows are split into several sequences (branches)"
+    assert f"{split}, because the chat template rewrites earlier turns: {cost}" in notices()[-1]
     Path("chat.jinja").write_text(FORGETFUL)
     report = check_data("sft", tiny.saved(tiny.language_model()), CHATS[:2], chat_template_path="chat.jinja")
     assert cost in report.warnings[0]

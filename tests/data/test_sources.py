@@ -183,8 +183,8 @@ def test_a_prompt_in_a_column_that_is_not_read_is_reported(notices):
         [{"question": "why", "chosen": "a", "rejected": "b"}, {"question": "c", "chosen": "c a", "rejected": "c b"}],
     )
     assert notices() == [
-        "train_dataset: 1 of 2 rows have text in `question` that is left out; to use it, merge it into another column or "
-        "set `columns`."
+        "train_dataset: 1 of 2 rows have text in `question` that is left out; to use it, merge it into another column "
+        "or set `columns`."
     ]
 
 

@@ -177,5 +177,5 @@ def test_trajectories_that_cannot_be_trained_on_are_refused(kind, trajectories, 
 
 @pytest.mark.parametrize("mask", [[1], [0, 0]])
 def test_a_trajectory_needs_a_mask_that_fits_and_holds_a_token(mask):
-    with pytest.raises(ValueError, match="Trajectory's .* must have the same length"):
+    with pytest.raises(ValueError, match=r"Trajectory's .* must have the same length"):
         scripted([70, 71], mask)

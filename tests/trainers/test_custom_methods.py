@@ -183,7 +183,7 @@ def test_a_term_or_a_count_that_is_already_summed_is_refused(name, summed):
             values = super().loss(batch, outputs).values
             return Loss(values, terms={"rows": values.mean() if summed == "term" else torch.ones(4)})
 
-    with pytest.raises(ValueError, match="'rows' must be in `denominators` .* each of the batch's 4 examples"):
+    with pytest.raises(ValueError, match=r"'rows' must be in `denominators` .* each of the batch's 4 examples"):
         Summing(base(), tiny.arguments(), train_dataset=METHODS[name][2]).train()
 
 

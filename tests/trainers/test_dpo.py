@@ -436,7 +436,7 @@ def test_a_rows_margin_and_a_loss_function_of_ones_own_are_used():
     assert dpo(loss_type="hinge").evaluate(rows)["eval_loss"] == pytest.approx(3)
     simpo = [dpo(loss_type="simpo", simpo_gamma=2.0).evaluate(tiny.pairs(4))["eval_loss"]]
     assert simpo == [pytest.approx(dpo(loss_type="simpo", simpo_gamma=0.0).evaluate(rows)["eval_loss"])]
-    with pytest.raises(ValueError, match="have a `margin`, but .* cannot use one"):
+    with pytest.raises(ValueError, match=r"have a `margin`, but .* cannot use one"):
         dpo(loss_type="ipo").evaluate(rows)
 
     def own(outputs, labels, num_items_in_batch):

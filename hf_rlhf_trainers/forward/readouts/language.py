@@ -29,21 +29,21 @@ _NOT_FOR_TILES = ("shift_labels", "logits_to_keep", "decoder_inputs_embeds")
 
 @dataclass(frozen=True)
 class TokenOutputs:
-    """What a language model makes of the n tokens of a batch that carry a loss.
+    """The model's results at the n tokens of a batch that have a loss. `loss` gets them as its second argument.
 
-    Each row has its own from column 0 on. Prompts and gaps have no column, and padding holds 0. The branches of a
-    conversation count as one row.
+    Tensors of shape [rows, tokens] hold only those tokens, left-aligned and padded with 0. So prompts and tool results
+    have no column. All branches of a conversation are in one row.
 
     Attributes:
-        loss_mask: [rows, the most such tokens in a row] true where a row has one.
-        logprobs: Like `loss_mask`, in fp32.
-        entropy: Like `loss_mask`, of the distributions that predict the tokens, in fp32.
-        token_ids: [n], row after row.
-        hidden_states: [n, width] the final states that predict them.
-        is_top1: Like `loss_mask`, 1.0 where the token is the likeliest one. This and the next two have no gradient,
-            and are None unless the readout asks for `statistics`.
-        mean_logits: Like `loss_mask`, the mean over the vocabulary.
-        log_sum_sq_probs: Like `loss_mask`, the log of the sum of the squared probabilities.
+        loss_mask: [rows, tokens], false at the padding.
+        logprobs: [rows, tokens] each token's log-probability, in fp32.
+        entropy: [rows, tokens] the entropy of the distribution that predicts each token, in fp32.
+        token_ids: [n] the tokens, those of the first row first.
+        hidden_states: [n, hidden size] the last hidden states that predict them.
+        is_top1: [rows, tokens] 1.0 where the token is the most likely one. This and the next two have no gradient, and
+            are None unless the trainer asks for these statistics.
+        mean_logits: [rows, tokens] the mean of the logits over the vocabulary.
+        log_sum_sq_probs: [rows, tokens] the log of the sum of the squared probabilities.
     """
 
     loss_mask: Tensor

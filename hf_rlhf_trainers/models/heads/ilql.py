@@ -103,12 +103,14 @@ class PolicyWithILQLHeads(LanguageModelWithHead):
     def from_pretrained(
         cls, source: str | os.PathLike[str] | nn.Module, *, two_qs: bool | None = None, **options: Any
     ) -> Self:
-        """Open a language model, with its saved ILQL heads if it has them, or else with new ones.
+        """Load a language model with its saved ILQL heads, or give it new ones if it has none.
 
         Args:
-            source: A name or a folder, in our format or trlx's; or a live model, which is not copied.
-            two_qs: Whether there are two Q heads or one. By default two, or as many as were saved.
-            **options: `peft_config` and the other keywords of `Tuning` and `Loading`. The rest go to transformers.
+            source: A Hub name or a folder, saved by this package or by trlx. A loaded model is used without being
+                copied.
+            two_qs: Whether there are two Q heads or one. By default, as many as were saved, or else two.
+            **options: Loading options such as `dtype` and `load_in_4bit`, and adapter options such as `peft_config`.
+                Any others are passed to transformers.
         """
         tuning, count = Tuning.take(options), 1 if two_qs is False else 2
         policy, saved, _ = cls._open_language_model(source, options)
@@ -136,20 +138,22 @@ class PolicyWithILQLHeads(LanguageModelWithHead):
         within: Callable[[], object] | None = None,
         **inputs: Any,
     ) -> Any:
-        """Run the language model once, and the heads where an action is chosen.
+        """Run the language model once, and the heads at the positions where an action is chosen.
 
         Args:
-            input_ids: [rows, width].
-            attention_mask: [rows, width].
-            labels: For the language model's own `loss`.
-            action_positions: [rows, length] true at the n tokens after which an action comes. The length is that of
-                the decoder's input. Without it no head runs.
-            within: See `LanguageModelWithHead`.
+            input_ids: [rows, width] token ids.
+            attention_mask: [rows, width], and 0 at padding.
+            labels: If given, the output has the language model's own `loss`.
+            action_positions: [rows, length], true at the n tokens that are followed by an action. The length is that of
+                the decoder's input. Without it, the heads do not run.
+            within: For trainers: a function to call in place of the forward pass, so that DDP, DeepSpeed and FSDP see
+                its several passes as one.
             **inputs: The language model's other inputs.
 
         Returns:
-            The language model's output, with unshifted `logits`; and row after row, in fp32, `value` [n], `qs`
-            [Q heads, n, vocabulary] and the lower target `target_q` [n, vocabulary].
+            The language model's output, whose `logits` are not steered. It also has `value` [n], `qs` [Q heads, n,
+                vocabulary] and `target_q` [n, vocabulary], which is the minimum over the target heads. These are in
+                fp32, with the positions of the first row first.
         """
         if within is not None:
             return within()

@@ -59,7 +59,7 @@ class LanguageModelWithHead(ModelWithHead, ABC):
         """Open a name or a folder, or wrap a live model."""
 
     def generate(self, inputs: Tensor | None = None, *args: Any, **options: Any) -> Any:
-        """Generate as the language model does, but never with dropout, and with the cache unless told otherwise."""
+        """Call the language model's `generate`, with dropout off, and with the cache on unless you turn it off."""
         if args:
             options["generation_config"], *surplus = args
             if surplus:

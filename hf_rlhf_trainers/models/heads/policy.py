@@ -60,15 +60,17 @@ class PolicyWithValueHead(LanguageModelWithHead):
         new_reference: bool = False,
         **options: Any,
     ) -> Self:
-        """Open a language model, with its saved head and reference if it has them, or else with a new head.
+        """Load a language model with its saved value head and reference, or give it a new head if it has none.
 
         Args:
-            source: A name or a folder, in our format or another library's; or a live model, which is not copied.
+            source: A Hub name or a folder, saved by this package or another library. A loaded model is used without
+                being copied.
             num_layers_unfrozen: Train only this many top layers, and keep a frozen copy of them as the reference.
             value_head_type: `linear`, the default for a new head, or `mlp`.
-            summary_dropout_prob: Dropout in front of the head. By default none, or what was saved.
-            new_reference: Take the model as it was saved for the reference, and not the one that was saved with it.
-            **options: `peft_config` and the other keywords of `Tuning` and `Loading`. The rest go to transformers.
+            summary_dropout_prob: The dropout in front of the head. By default, the saved value, or else none.
+            new_reference: Use the saved model itself as the reference, instead of the reference that was saved with it.
+            **options: Loading options such as `dtype` and `load_in_4bit`, and adapter options such as `peft_config`.
+                Any others are passed to transformers.
         """
         tuning = Tuning.take(options)
         count = None if num_layers_unfrozen == -1 else num_layers_unfrozen  # trlx's word for all of them.
@@ -102,22 +104,24 @@ class PolicyWithValueHead(LanguageModelWithHead):
         return_dict: bool | None = None,
         **inputs: Any,
     ) -> Any:
-        """Run the language model once, and the head on its last hidden state.
+        """Run the language model once, and the value head on its last hidden state.
 
         Args:
-            input_ids: [rows, width].
-            attention_mask: [rows, width].
-            labels: For the language model's own `loss`.
-            with_reference: Also give `reference_logits`, computing a shared trunk once. `"only"` is `forward_hydra`.
-            values_only: Leave out the vocabulary projection; see `ModelWithHead`.
-            within: See `LanguageModelWithHead`.
-            return_dict: If False, a tuple that ends in the values.
+            input_ids: [rows, width] token ids.
+            attention_mask: [rows, width], and 0 at padding.
+            labels: If given, the output has the language model's own `loss`.
+            with_reference: Also return `reference_logits`. Frozen layers that both models share run once. `"only"` does
+                the same as `forward_hydra`.
+            values_only: Return only `{"value": [rows, width]}`, without computing logits.
+            within: For trainers: a function to call in place of the forward pass, so that DDP, DeepSpeed and FSDP see
+                its several passes as one.
+            return_dict: If False, return a tuple whose last entry is the values.
             **inputs: The language model's other inputs.
 
         Returns:
-            The language model's output, with `logits` [rows, length, vocabulary] and also `value` [rows, length] in
-            fp32. Their length is that of the decoder's input, without prompt tuning's own tokens. `logits_to_keep`
-            shortens only the logits.
+            The language model's output, with `logits` [rows, length, vocabulary], and also `value` [rows, length] in
+                fp32. The length is that of the decoder's input, without the virtual tokens of prompt tuning.
+                `logits_to_keep` shortens only the logits.
         """
         self._may_have_trained |= torch.is_grad_enabled()
         if within is not None:
@@ -146,7 +150,7 @@ class PolicyWithValueHead(LanguageModelWithHead):
     def forward_hydra(
         self, input_ids: Tensor | None = None, attention_mask: Tensor | None = None, **inputs: Any
     ) -> CausalLMOutput:
-        """Return an output with the untrained reference's `logits`, computed without dropout or gradients."""
+        """Return the reference model's `logits` [rows, length, vocabulary], computed without dropout or gradients."""
         return self(input_ids, attention_mask, with_reference="only", **inputs)
 
     def train(self, mode: bool = True) -> Self:
@@ -281,18 +285,19 @@ class PolicyWithValueHead(LanguageModelWithHead):
 
 
 class AutoModelForCausalLMWithValueHead(PolicyWithValueHead):
-    """A decoder-only language model that also gives a value for each token, and the logits of its untrained self.
+    """A causal language model with a value head, which can also give the logits of its reference model.
 
-    Make one with `from_pretrained` or `from_config`.
+    The reference is the model as it was before training. It is available if only an adapter or the top layers train.
+    Create the model with `from_pretrained` or `from_config`.
     """
 
     _is_encoder_decoder = False
 
 
 class AutoModelForSeq2SeqLMWithValueHead(PolicyWithValueHead):
-    """An encoder-decoder that also gives a value for each decoder token, and the logits of its untrained self.
+    """An encoder-decoder with a value head on its decoder, which can also give the logits of its reference model.
 
-    Make one with `from_pretrained` or `from_config`.
+    It has the same methods as `AutoModelForCausalLMWithValueHead`.
     """
 
     _is_encoder_decoder = True

@@ -59,14 +59,14 @@ class ScoringModel(ModelWithHead):
     def from_backbone(
         cls, backbone: Any, *, value_head_prefix: str = STOCK_HEAD, fast_path: bool = True, **options: Any
     ) -> Self:
-        """Start a new head.
+        """Put a new, untrained head on a backbone.
 
         Args:
-            backbone: A name, a folder, a config or a live model. Any head that it has is left behind. A live model's
-                weights are shared, unless it is a reward model or has a value head.
+            backbone: A Hub name, a folder, a config or a loaded model. Any head that it has is dropped. A loaded
+                model's weights are shared and not copied, unless it is a reward model or has a value head.
             value_head_prefix: The name of the head, unless the backbone's config has one.
-            fast_path: Compute each distinct token once, where that is exact.
-            **options: How to load the backbone, and which adapter to add.
+            fast_path: Skip padding and compute shared prefixes once, if that gives the same results for this model.
+            **options: Loading options such as `dtype` and `load_in_4bit`, and adapter options such as `peft_config`.
         """
         tuning = Tuning.take(options)
         if is_name(backbone):
@@ -97,14 +97,15 @@ class ScoringModel(ModelWithHead):
         fast_path: bool = True,
         **options: Any,
     ) -> Self:
-        """Open a model that has a trained head. One without is an error.
+        """Load a model with a trained head. If there is no trained head, this raises an error.
 
         Args:
-            source: A name or a folder, in our format or another library's; or a live reward model, which is copied.
+            source: A Hub name or a folder, saved by this package or another library. A loaded reward model is copied.
             value_head_prefix: The name of the head, unless the saved config has one.
-            normalize_reward: Whether to apply the saved mean and deviation. By default as was saved.
-            fast_path: Compute each distinct token once, where that is exact.
-            **options: How to load the backbone, and which adapter to add.
+            normalize_reward: Whether to normalise outputs with the saved mean and standard deviation. By default, the
+                saved config decides.
+            fast_path: Skip padding and compute shared prefixes once, if that gives the same results for this model.
+            **options: Loading options such as `dtype` and `load_in_4bit`, and adapter options such as `peft_config`.
         """
         tuning = Tuning.take(options)
         if isinstance(source, nn.Module):
@@ -198,9 +199,9 @@ class ScoringModel(ModelWithHead):
 
 
 class RewardModel(ScoringModel):
-    """Gives each sequence a reward, read at its last real token.
+    """A backbone with a head that gives each sequence one reward, read at its last token before any padding.
 
-    Make one with `from_backbone`, for a new head, or with `from_pretrained`, for a trained one.
+    Create it with `from_backbone` to start a new head, or with `from_pretrained` to load a trained one.
     """
 
     def forward(
@@ -214,20 +215,20 @@ class RewardModel(ScoringModel):
         values_only: bool = False,
         **inputs: Any,
     ) -> Any:
-        """Score a batch. In evaluation mode, scores are normalised if the config says so.
+        """Score a batch. In evaluation mode, scores are normalised if the config sets `normalize_reward`.
 
         Args:
-            input_ids: [rows, width], padded on either side; or [1, N], the rows end to end.
-            attention_mask: The same shape, non-zero at real tokens.
-            packed_seq_lens: The rows' lengths, if they lie end to end.
-            ring_group: A process group whose ranks all pass this batch. Each computes a slice of its tokens, and all
-                get the whole result. The mean of their gradients, which DDP takes, is the gradient.
-            return_output: Also return the backbone's output, with its states in the places of `input_ids`.
-            values_only: See `ModelWithHead`.
+            input_ids: [rows, width], padded on either side. With `packed_seq_lens`, the rows concatenated as [1, N].
+            attention_mask: The same shape as `input_ids`, and 0 at padding.
+            packed_seq_lens: The length of each row, if the rows are concatenated.
+            ring_group: A process group for ring attention. Every process in it passes the same batch, computes a slice
+                of the tokens, and gets the whole result. Their gradients must be averaged, as DDP does.
+            return_output: Also return the backbone's output, whose hidden states line up with `input_ids`.
+            values_only: Return only `{"value": [rows, width]}`, the head's raw output at every token.
             **inputs: Other inputs of the backbone.
 
         Returns:
-            [rows] rewards in fp32, or those and the output.
+            The rewards, [rows] in fp32. With `return_output`, a tuple of those and the backbone's output.
         """
         given = {"input_ids": input_ids, "attention_mask": attention_mask, **inputs}
         if values_only:
@@ -240,9 +241,10 @@ class RewardModel(ScoringModel):
 
 
 class CriticModel(ScoringModel):
-    """Gives each action token a value: that of the state in which it was chosen, so read at the token before it.
+    """A backbone with a head that gives a value for each action, that is, each token that the policy generated.
 
-    `from_pretrained` also starts one from a trained reward model, with that model's head and normalisation.
+    An action's value is that of the state in which it was chosen, so it is read at the token before it.
+    `from_pretrained` can also start a critic from a trained reward model, whose head and normalisation it keeps.
     """
 
     def forward(
@@ -257,16 +259,18 @@ class CriticModel(ScoringModel):
         values_only: bool = False,
         **inputs: Any,
     ) -> Any:
-        """Value a batch's actions. Values are normalised if the config says so, in training too.
+        """Return the values of a batch's actions. If the config sets `normalize_reward`, that applies in training too.
+
+        The arguments that are not listed here are those of `RewardModel.forward`.
 
         Args:
-            num_actions: How many of a row's last real tokens are actions: one count, or one for each row. By default
-                all but the first. An encoder-decoder's actions are in `decoder_input_ids`, after its start token.
-                The other arguments are those of `RewardModel.forward`.
+            num_actions: How many tokens at the end of a row, not counting padding, are actions: one number, or one for
+                each row. By default, all but the first. An encoder-decoder's actions are its `decoder_input_ids` after
+                the start token.
 
         Returns:
-            [rows, the most actions] values in fp32, from each row's first action on and 0 after its last; or those
-            and the output.
+            The values, [rows, actions] in fp32, left-aligned and padded with 0. With `return_output`, a tuple of those
+                and the backbone's output.
         """
         given = {"input_ids": input_ids, "attention_mask": attention_mask, **inputs}
         if values_only:

@@ -54,7 +54,7 @@ class ValueHead(nn.Module):
         self.summary = new_layers(width, is_mlp=value_head_type == "mlp")
 
     def forward(self, hidden_states: Tensor) -> Tensor:
-        """[..., H] to [..., 1]."""
+        """Map hidden states [..., H] to values [..., 1]."""
         return self.summary(self.dropout(hidden_states.float()))
 
 

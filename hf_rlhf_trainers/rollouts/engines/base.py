@@ -11,17 +11,21 @@ from ..types import RolloutRequest, Trajectory
 
 
 class RolloutEngine(ABC):
-    """Writes completions for an online trainer. Each process has its own.
+    """Generates completions for an online trainer. Subclass it and pass an instance as `rollout_engine`.
 
-    All processes call `sync_weights` together. If the model is sharded, they also call `generate` equally often.
+    Each process has its own engine. All processes call `sync_weights` together. If the model is sharded, they also call
+    `generate` the same number of times.
 
     Attributes:
-        matches_trainer: Whether trajectories have the `logprobs` and `entropy` of the very model that is trained. If
-            not, the trainer computes its own, and the engine's are only the rollout's `sampler_logprobs`.
-        dtype: The precision of an engine that holds a copy of the policy. If it is set, the trainer compares the
-            engine's log-probabilities with its own, stops if rounding cannot explain the gap, and else corrects it.
-        raw_logprobs: Whether that engine's log-probabilities are at a temperature of 1, whatever the request's is.
-        queues_requests: Whether one call takes any number of requests, and not `per_device_rollout_batch_size`.
+        matches_trainer: Set it to True if the trajectories' `logprobs` and `entropy` come from the very model that is
+            being trained. Otherwise the trainer computes its own, and keeps the engine's as `sampler_logprobs`.
+        dtype: Set it to the engine's precision if the engine holds a copy of the policy. The trainer then compares the
+            engine's log-probabilities with its own. It corrects for a gap that rounding explains, and stops at a larger
+            one.
+        raw_logprobs: Set it to True if such an engine reports log-probabilities at a temperature of 1, whatever the
+            request's temperature is.
+        queues_requests: Set it to True if `generate` takes any number of requests. Otherwise it gets at most
+            `per_device_rollout_batch_size` at a time.
     """
 
     matches_trainer = raw_logprobs = queues_requests = False
@@ -32,13 +36,13 @@ class RolloutEngine(ABC):
 
     @abstractmethod
     def generate(self, requests: Sequence[RolloutRequest]) -> list[Trajectory]:
-        """One trajectory for each request, in order."""
+        """Return one `Trajectory` for each `RolloutRequest`, in the same order."""
 
     def sync_weights(self, model: nn.Module) -> None:  # noqa: B027
-        """Take the weights of the policy, which may be sharded. It is called before each rollout and evaluation."""
+        """Load the policy's current weights, which may be sharded. It is called before each rollout and evaluation."""
 
     def sleep(self) -> None:  # noqa: B027
-        """Free what training can use. Nothing is sampled before the next `sync_weights`."""
+        """Free memory for training. It is called after sampling, and `sync_weights` precedes the next `generate`."""
 
 
 def up_to_stop(

@@ -9,7 +9,7 @@ from .online import OnlineArguments
 
 @dataclass
 class DistillationArguments(OnlineArguments):
-    """`OnlineArguments` for `DistillationTrainer`. The `temperature` divides the teacher's logits too."""
+    """The options of `DistillationTrainer`. Both models' logits are divided by `temperature`."""
 
     lmbda: float | None = option(
         None,

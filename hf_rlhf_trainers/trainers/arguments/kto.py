@@ -9,7 +9,7 @@ KTO_LOSSES = ("kto", "apo_zero_unpaired")
 
 @dataclass
 class KTOArguments(BaseArguments):
-    """`BaseArguments` for `KTOTrainer`."""
+    """The options of `KTOTrainer`."""
 
     loss_type: str = option(
         "kto",

@@ -14,7 +14,7 @@ VLLM_MODES = ("colocate", "server")
 
 @dataclass
 class OnlineArguments(BaseArguments):
-    """`BaseArguments` for a trainer that samples. `max_length` covers a decoder's prompt and its completion."""
+    """The options of every trainer that samples. For a causal model, `max_length` covers prompt and completion."""
 
     max_completion_length: int = option(
         64, "The maximum number of tokens in a completion. With tools, this counts all turns and tool results together."
@@ -154,7 +154,7 @@ class OnlineArguments(BaseArguments):
 
 @dataclass
 class PPOArguments(OnlineArguments):
-    """`OnlineArguments` for `PPOTrainer`."""
+    """The options of `PPOTrainer`."""
 
     num_ppo_epochs: int = option(4, "How many times each rollout is trained on.")
     num_mini_batches: int = option(
@@ -196,7 +196,7 @@ class PPOArguments(OnlineArguments):
 
 @dataclass
 class GRPOArguments(OnlineArguments):
-    """`OnlineArguments` for `GRPOTrainer`. Batch sizes count completions."""
+    """The options of `GRPOTrainer`. Batch sizes count completions, not prompts."""
 
     num_generations: int = option(
         8,

@@ -11,9 +11,9 @@ DPO_LOSSES = (*PAIRWISE_LOSSES, "sft")
 
 @dataclass
 class RewardArguments(BaseArguments):
-    """`BaseArguments` for `RewardTrainer`.
+    """The options of `RewardTrainer`.
 
-    The inherited `label_smoothing_factor` is the probability that a preference is the wrong way round.
+    Here, the inherited `label_smoothing_factor` is the probability that a preference label is wrong.
     """
 
     margin: float = option(
@@ -57,7 +57,7 @@ class RewardArguments(BaseArguments):
 
 @dataclass
 class DPOArguments(BaseArguments):
-    """`BaseArguments` for `DPOTrainer`."""
+    """The options of `DPOTrainer`."""
 
     loss_type: list[str] | None = option(
         None,

@@ -10,7 +10,7 @@ from .base import BaseArguments, option
 
 @dataclass
 class SFTArguments(BaseArguments, Seq2SeqTrainingArguments):
-    """`Seq2SeqTrainingArguments` and `BaseArguments` for `SFTTrainer`."""
+    """The options of `SFTTrainer`, which include those of `Seq2SeqTrainingArguments`."""
 
     train_on: str = option(
         "answers",
@@ -33,7 +33,7 @@ class SFTArguments(BaseArguments, Seq2SeqTrainingArguments):
 
 @dataclass
 class ILQLArguments(SFTArguments):
-    """`SFTArguments` for `ILQLTrainer`."""
+    """The options of `ILQLTrainer`."""
 
     gamma: float = option(0.99, "The discount factor, applied once for each completion token.")
     tau: float = option(
