@@ -44,7 +44,9 @@ class Loading:
         if sum(map(bool, (self.load_in_4bit, self.load_in_8bit, self.quantization_config is not None))) > 1:
             raise ValueError("Pass only one of load_in_4bit, load_in_8bit and quantization_config.")
         if not self.model_options.get("weights_only", True):
-            raise ValueError("weights_only=False would run whatever a pickle holds, so it is refused.")
+            raise ValueError(
+                "weights_only=False would run whatever code a pickle holds, so it is refused. Leave it out."
+            )
 
     @classmethod
     def parse(cls, options: dict[str, Any]) -> "Loading":

@@ -165,7 +165,7 @@ def test_what_asks_for_columns_gets_only_lists():
 
 
 def test_a_column_of_the_wrong_length_is_refused():
-    with pytest.raises(ValueError, match="gave log_extra 1 values of 'x' for 4"):
+    with pytest.raises(ValueError, match="passed 1 values of 'x' to log_extra; expected one for each of the 4"):
         rewards(lambda answer, log_extra: log_extra("x", [1]) or answer)
 
 

@@ -124,7 +124,7 @@ def test_a_server_that_restarts_gets_the_weights_again_and_the_run_is_the_same(o
         server.fault = restarting
         (troubled := client(server, options)).train()
     torch.testing.assert_close(tiny.weights(troubled.model), tiny.weights(whole.model), rtol=0, atol=0)
-    assert any("Sending the weights again" in each for each in notices())
+    assert any("weights are sent again" in each for each in notices())
 
 
 @pytest.mark.parametrize("state", ["down", "slow"])

@@ -32,7 +32,7 @@ def test_a_step_that_is_not_finite_is_logged_and_changes_nothing(method, part, n
     assert list(map(math.isnan, losses)) == [False, True, True, False, False]
     assert output.training_loss == pytest.approx((losses[0] + losses[3] + losses[4]) / 3)
     assert tiny.logged(trainer, "skipped_steps") == [1, 1, 2]  # The last is for the whole run.
-    assert [each[:21] for each in notices() if "not finite" in each] == [f"Step {n} is skipped" for n in (2, 3)]
+    assert [each[:17] for each in notices() if "not finite" in each] == [f"Step {n} is skipped" for n in (2, 3)]
 
 
 def test_a_logged_loss_is_the_mean_of_the_steps_that_were_applied():

@@ -467,9 +467,9 @@ def test_an_optimizer_that_lacks_the_head_or_the_critic_is_refused():
     def build(model, **options):
         return ppo(model, {"optimizers": (torch.optim.SGD(model.parameters(), lr=0.1), None), **options})
 
-    with pytest.raises(ValueError, match=r"optimizer lacks \['v_head"):
+    with pytest.raises(ValueError, match=r"optimizer that you passed lacks \['v_head"):
         build(AutoModelForCausalLM.from_pretrained(base()))
-    with pytest.raises(ValueError, match=r"optimizer lacks \['companions.critic"):
+    with pytest.raises(ValueError, match=r"optimizer that you passed lacks \['companions.critic"):
         build(Causal.from_pretrained("base"), value_model=CriticModel.from_backbone("base"))
     (trainer := build(Causal.from_pretrained("base"))).train()
     assert trainer.model.v_head.summary.bias != 0

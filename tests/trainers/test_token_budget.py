@@ -162,7 +162,7 @@ def test_what_could_not_give_the_whole_batchs_gradient_is_refused():
         def compute_loss(self, model, inputs, **_):
             return model(**inputs).logits.mean()
 
-    with pytest.raises(ValueError, match="own compute_loss"):
+    with pytest.raises(ValueError, match="overrides compute_loss"):
         Mean(tiny.reward_model(), tiny.arguments(RewardTrainer.arguments_class, max_tokens_per_forward=10))
     with pytest.raises(ValueError, match="max_tokens_per_forward must be above 0"):
         online.sft(online.base(), max_tokens_per_forward=0)

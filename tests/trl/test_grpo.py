@@ -295,7 +295,7 @@ def test_a_server_samples_and_its_gap_is_logged_under_trls_names(options):
     ("options", "error", "message"),
     [
         ({"vllm_tensor_parallel_size": 2}, ValueError, "vllm_mode='server'"),
-        ({"generation_kwargs": {"top_q": 2}}, ValueError, "top_q is none"),
+        ({"generation_kwargs": {"top_q": 2}}, ValueError, "top_q, which is not a field"),
         ({"multi_objective_aggregation": "mean"}, ValueError, "multi_objective_aggregation must be"),
         ({"loss_type": "vespo", "use_vllm": True}, ValueError, "token_truncate"),
         ({"sync_ref_model": True}, ValueError, "there is no reference"),

@@ -130,7 +130,7 @@ def _passes_test(
         fault = f"it fails ({failure!r:.200})"
     if fault is not None:
         name = implementation or active or "torch"
-        logger.warning(f"The variable-length attention kernel of {name} is not used, because {fault}.")
+        logger.warning(f"Attention runs without the variable-length kernel of {name}, because {fault}.")
     return fault is None
 
 

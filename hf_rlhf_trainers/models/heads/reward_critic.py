@@ -168,7 +168,7 @@ class ScoringModel(ModelWithHead):
         if ring_group is not None:
             if return_output:
                 raise ValueError(
-                    "ring_group cannot be combined with return_output=True, since ring attention needs the fast path."
+                    "Ring attention needs the fast path, so ring_group cannot be combined with return_output=True."
                 )
             runner.enter_ring(ring_group)
         if not return_output:

@@ -150,8 +150,8 @@ def restore_adapter(model: PeftModel, weights: Mapping[str, Tensor], saved: Save
     if (expected := _prompt_encoder(model, name)) and not model.active_peft_config.inference_mode:
         if (file := saved.file(PROMPT_ENCODER_NAME)) is None:
             raise ValueError(
-                f"{Path(saved.name, PROMPT_ENCODER_NAME)} is missing. peft saves the prompt of such an adapter but not "
-                "the network that makes it, so it can be used but not trained further."
+                f"{Path(saved.name, PROMPT_ENCODER_NAME)} is missing. peft saves only the prompt of such an adapter, "
+                "and not the encoder that produces it, so the adapter can be used but not trained further."
             )
         check_complete(file, tensors := read_tensors(file), expected)
         model.prompt_encoder[name].load_state_dict(tensors)

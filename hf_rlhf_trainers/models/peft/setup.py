@@ -104,7 +104,10 @@ def keeping_trainable(model: nn.Module) -> Iterator[None]:
 def check_checkpointing(model: nn.Module) -> None:
     """Raise if the model's adapter cannot work with gradient checkpointing. peft checks only while it is added."""
     if is_peft_model(model) and model.active_peft_config.peft_type == "PREFIX_TUNING":
-        raise ValueError("Prefix tuning lives in the cache, so it does not work with gradient checkpointing.")
+        raise ValueError(
+            "Prefix tuning passes its prefix through the key-value cache, so it does not work with gradient "
+            "checkpointing. Set gradient_checkpointing=False."
+        )
 
 
 def check_head_is_saved(model: nn.Module) -> None:
@@ -145,7 +148,10 @@ def _check_lineage(model: PreTrainedModel, config: PeftConfig) -> None:
 def _train_tokens(config: Any, model: PreTrainedModel, token_ids: Sequence[int]) -> None:
     """Make `config` train these rows of the input and output embeddings, unless it trains all their rows."""
     if not hasattr(config, "trainable_token_indices"):
-        raise ValueError(f"The chat template brings new tokens, which {type(config).__name__} cannot learn. Use LoRA.")
+        raise ValueError(
+            f"The chat template brings new tokens, whose embeddings a {type(config).__name__} adapter cannot learn. "
+            "Use LoRA."
+        )
     names = {module: name for name, module in model.named_modules()}
     embedding, projection = model.get_input_embeddings(), model.get_output_embeddings()
     is_tied = projection is not None and projection.weight is embedding.weight

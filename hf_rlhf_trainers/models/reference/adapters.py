@@ -148,7 +148,7 @@ def copy_of_adapter(policy: PeftModel) -> Reference:
     """An `AdapterCopy`. If peft cannot make one, only a caller who wants the reference needs to hear of it."""
     if _trains_biases(policy.active_peft_config):
         return Reference(
-            "its adapter also trains the base model's biases, so switching it off does not give the original model."
+            "its adapter trains the base model's biases too, so the reference would change during training."
         )
     try:
         return AdapterCopy(policy)

@@ -164,7 +164,7 @@ class VLLMServer(RolloutEngine):
                         f"{failure}. That was the last of {_ATTEMPTS} attempts. Restart the server, or raise "
                         "vllm_server_timeout if it is only slow, and resume from the last checkpoint."
                     ) from error
-                self._warn(f"{failure}. Sending the weights again, for attempt {attempt + 1} of {_ATTEMPTS}.")
+                self._warn(f"{failure}. The weights are sent again, for attempt {attempt + 1} of {_ATTEMPTS}.")
                 if isinstance(error.__cause__, TimeoutError):
                     self._patience = min(2 * self._patience, self._timeout * 2 ** (_ATTEMPTS - 1))
         return None
