@@ -206,7 +206,7 @@ def test_new_tokens_that_could_not_be_learnt_are_refused():
     size = len(tiny.tokenizer())
     with pytest.raises(ValueError, match="its existing adapter cannot learn"):
         build(peft.get_peft_model(tiny.language_model(vocab_size=size), tiny.lora()))
-    with pytest.raises(ValueError, match="PromptTuningConfig cannot learn"):
+    with pytest.raises(ValueError, match="PromptTuningConfig adapter cannot learn"):
         build(tiny.language_model(vocab_size=size), peft_config=peft.PromptTuningConfig(num_virtual_tokens=2))
     frozen = tiny.language_model(vocab_size=size)
     frozen.get_input_embeddings().requires_grad_(False)

@@ -164,7 +164,7 @@ def test_dpo_ranks_ultrafeedback_by_its_mean_rating():
 def test_ratings_that_are_not_learnt_are_named(notices):
     model = rated.trainer(helpsteer(), attributes=["verbosity", "helpfulness", "coherence"]).model
     rated.trainer(helpsteer(), model)
-    assert "have the ratings correctness, complexity, which the model does not learn" in notices()[-1]
+    assert "have correctness, complexity, which the model does not learn" in notices()[-1]
     assert rated.trainer(MIXED[5:6]).model.config.num_labels == 1  # As before there were attributes.
     assert "have ratings, which the model does not learn" in notices()[-1]
 

@@ -169,7 +169,7 @@ class RatingsPipeline(RewardPipeline):
             )
         if unread := self._unread(attributes):
             self.say(
-                f"The training rows have the ratings {', '.join(unread)}, which the model does not learn. To learn "
+                f"The training rows have {', '.join(unread)}, which the model does not learn. To learn "
                 "them, list them in `attributes`."
             )
         return attributes
