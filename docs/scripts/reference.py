@@ -246,7 +246,7 @@ def docstring(owner: object) -> Iterator[str]:
 
 def linked(text: str, owner: object) -> str:
     """Text from the docstring of `owner`, in which the other public names are links."""
-    places = {name: link(name) for names in API.values() for name in names}
+    places = {name: link(name, "api.md") for names in API.values() for name in names}
     places |= {f"{kind}Arguments": link(f"{kind}Arguments", "options.md") for kind in ARGUMENTS}
     places.pop(getattr(owner, "__name__", ""), None)
     return re.sub(r"`([^`]*)`", lambda found: places.get(found[1], found[0]), escaped(text))
