@@ -90,9 +90,9 @@ class Watch(TrainerCallback):
 
     def enter(self, stage, step=0):
         sys.settrace(None)
-        if self.moments and self.kill and stage:  # The stage was shorter than in the undisturbed run.
+        if self.moments and self.kill:  # The stage was shorter than in the undisturbed run.
             self.strike()
-        elif self.moments and not self.kill:
+        elif self.moments:
             self.reports.put((self.moments, self.count))
         here = (each for each in self.watched if (each.stage, each.step, each.rank) == (stage, step, self.rank))
         self.moments, self.count = next(here, None), 0
@@ -107,7 +107,7 @@ class Watch(TrainerCallback):
             if is_write and self.moments:
                 sys.settrace(self.tick_once)  # The file has been emptied, and is not yet written.
         if event == "os.remove" and Path(os.fsdecode(arguments[0])).name == "_in_progress":
-            self.enter(None)  # From here on, a kill would hit a finished run.
+            self.enter(None)  # Once that file is gone, a kill would hit a finished run.
 
     def tick_once(self, *_):
         sys.settrace(None)
