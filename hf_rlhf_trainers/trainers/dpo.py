@@ -14,9 +14,8 @@ from ..losses.terms import Loss
 from ..metrics.records import EvalRecord
 from .arguments import DPOArguments
 from .components.loss_mix import LossMix
-from .components.reference import PrecomputedReference
+from .components.reference import choose_reference
 from .preference import PreferenceOutputs, PreferenceTrainer, recorded
-from .validation import check_ranges
 
 
 class DPOTrainer(PreferenceTrainer[PreferenceOutputs]):
@@ -122,17 +121,10 @@ class DPOTrainer(PreferenceTrainer[PreferenceOutputs]):
     def configure_method(self) -> None:
         super().configure_method()
         args, self.loss_mix = self.args, self.choose_losses()
-        check_ranges(args, positive=["ref_model_sync_steps"], shares=["ref_model_mixup_alpha"])
         options = [name for name in ("precompute_ref_log_probs", "sync_ref_model") if getattr(args, name)]
         if options and not self.needs_reference:
             raise ValueError(f"The losses in loss_type use no reference model, so leave out {options[0]}.")
-        if args.sync_ref_model and (args.precompute_ref_log_probs or self.peft_config is not None):
-            raise ValueError(
-                "sync_ref_model does not work with an adapter or with precompute_ref_log_probs, since it updates a "
-                "full copy of the model."
-            )
-        if args.precompute_ref_log_probs:
-            self.reference_class = PrecomputedReference
+        self.reference_class = choose_reference(args, self.peft_config is not None, self.reference_class)
 
     def finish_setup(self) -> None:
         super().finish_setup()

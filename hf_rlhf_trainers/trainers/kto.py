@@ -23,7 +23,7 @@ from .base import BaseTrainer
 from .components.feedback_pipeline import FeedbackPipeline
 from .components.feedback_scores import FeedbackOutputs, score_feedback
 from .components.pipeline import DataPipeline
-from .components.reference import PrecomputedReference, Reference
+from .components.reference import Reference, choose_reference
 from .validation import check_ranges
 
 
@@ -111,8 +111,7 @@ class KTOTrainer(BaseTrainer[FeedbackBatch, FeedbackOutputs]):
     def configure_method(self) -> None:
         args = self.args
         check_choice("loss_type", args.loss_type, KTO_LOSSES)
-        weights = ["desirable_weight", "undesirable_weight"]
-        check_ranges(args, ["beta", "ref_model_sync_steps"], not_negative=weights, shares=["ref_model_mixup_alpha"])
+        check_ranges(args, positive=["beta"], not_negative=("desirable_weight", "undesirable_weight"))
         if "inputs" in args.include_for_metrics:
             raise ValueError("include_for_metrics cannot hold 'inputs': a batch has several rows for each example.")
         if args.max_tokens_per_forward and args.loss_type == "kto":
@@ -120,13 +119,7 @@ class KTOTrainer(BaseTrainer[FeedbackBatch, FeedbackOutputs]):
                 "max_tokens_per_forward cannot be used with the kto loss, whose KL estimate depends on which rows "
                 "share a batch. Use smaller batches, or loss_type='apo_zero_unpaired'."
             )
-        if args.sync_ref_model and (args.precompute_ref_log_probs or self.peft_config is not None):
-            raise ValueError(
-                "sync_ref_model does not work with an adapter or with precompute_ref_log_probs, since it updates a "
-                "full copy of the model."
-            )
-        if args.precompute_ref_log_probs:
-            self.reference_class = PrecomputedReference
+        self.reference_class = choose_reference(args, self.peft_config is not None, self.reference_class)
 
     def finish_setup(self) -> None:
         super().finish_setup()

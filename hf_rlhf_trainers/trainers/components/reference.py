@@ -36,7 +36,8 @@ from ...introspection import Model, is_encoder_decoder, is_peft_model, shares_we
 from ...models.loading import load_language_model
 from ...models.policy_wrapper import PolicyWrapper
 from ...models.reference.hydra import Hydra
-from ..arguments import BaseArguments, placing_options
+from ..arguments import BaseArguments, DPOArguments, KTOArguments, placing_options
+from ..validation import check_ranges
 from .checkpointer import CheckpointPart
 from .critic import GivenModel
 from .model_setup import Policy
@@ -312,3 +313,14 @@ class PrecomputedReference(Reference):
             yield
         finally:
             given.cpu()
+
+
+def choose_reference(args: DPOArguments | KTOArguments, has_adapter: bool, usual: type[Reference]) -> type[Reference]:
+    """The class of reference that `args` ask for. Raises if their options for it do not go together."""
+    check_ranges(args, positive=["ref_model_sync_steps"], shares=["ref_model_mixup_alpha"])
+    if args.sync_ref_model and (args.precompute_ref_log_probs or has_adapter):
+        raise ValueError(
+            "sync_ref_model does not work with an adapter or with precompute_ref_log_probs, since it updates a full "
+            "copy of the model."
+        )
+    return PrecomputedReference if args.precompute_ref_log_probs else usual
