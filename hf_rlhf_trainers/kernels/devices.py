@@ -97,15 +97,15 @@ def tested_backend(device: torch.device, dtype: torch.dtype) -> Backend:
             candidate = add_kernels(backend)
             pairs = zip(_trial(candidate, device, dtype), _trial(plain, device, dtype), strict=True)
             error = torch.stack([(a - b).norm() / b.norm() for a, b in pairs]).max().item()
-            fault = None if error <= max(2 * torch.finfo(dtype).eps, 1e-4) else f"its result is off by {error:.2%}"
+            reason = None if error <= max(2 * torch.finfo(dtype).eps, 1e-4) else f"its result is off by {error:.2%}"
         except torch.OutOfMemoryError:
             raise
         except Exception as failure:  # Triton's errors have no common base.
-            fault = f"it fails ({failure!r:.200})"
-        if fault is None:
+            reason = f"it fails ({failure!r:.200})"
+        if reason is None:
             backend = candidate
         else:
-            logger.warning(f"The vocabulary loss runs without {name}, which is slower, because {fault}.")
+            logger.warning(f"The vocabulary loss runs without {name}, which is slower, because {reason}.")
     return backend
 
 

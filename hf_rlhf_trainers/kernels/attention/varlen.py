@@ -123,15 +123,15 @@ def _passes_test(
         ):
             errors = [_error(implementation, device, dtype, *heads, width, window) for window in (None, 3)]
             error = float(torch.stack(errors).max())
-        fault = None if error <= _TOLERANCE else f"it differs from plain attention by {error:.0%}"
+        reason = None if error <= _TOLERANCE else f"it differs from plain attention by {error:.0%}"
     except torch.OutOfMemoryError:
         raise
     except Exception as failure:  # Version 4 refuses with assertions, and with its compiler's own errors.
-        fault = f"it fails ({failure!r:.200})"
-    if fault is not None:
+        reason = f"it fails ({failure!r:.200})"
+    if reason is not None:
         name = implementation or active or "torch"
-        logger.warning(f"Attention runs without the variable-length kernel of {name}, because {fault}.")
-    return fault is None
+        logger.warning(f"Attention runs without the variable-length kernel of {name}, because {reason}.")
+    return reason is None
 
 
 def _error(
