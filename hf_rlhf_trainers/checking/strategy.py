@@ -11,13 +11,13 @@ from functools import partial
 from typing import Any
 
 import torch
-from accelerate import init_empty_weights
 from peft import PeftConfig
 from torch import nn
 from transformers import PreTrainedModel
 
 from ..checkpoints.folder import SavedFolder
 from ..data.errors import printable
+from ..distributed.sharding import without_weights
 from ..forward.hooks import restoring_layers
 from ..forward.paths import ComputePath
 from ..forward.probe import adapter_fallback_reason
@@ -73,10 +73,11 @@ def _stand_in(build: Callable[..., Any]) -> PreTrainedModel:
 
 
 def _running(build: Callable[..., Any], drops_repeats: bool) -> PreTrainedModel:
-    with init_empty_weights(include_buffers=False):
+    with without_weights():
         model = build(dtype=torch.float32).eval()
     if drops_repeats:
         _drop_repeated_layers(model)
+    _fill_buffers(model)
     _fill_weights(model)
 
     # The test would take a broken stand-in for a model that cannot be packed.
@@ -93,9 +94,18 @@ def _drop_repeated_layers(model: PreTrainedModel) -> None:
     config = model.config.get_text_config()
     depth = getattr(config, "num_hidden_layers", 0)
     per_layer = [each for each in config.to_dict().values() if isinstance(each, list | tuple) and len(each) == depth]
+    per_layer = [each for each in per_layer if list(each) != list(range(depth))]  # That one only numbers the layers.
     for stack in [each for each in model.modules() if isinstance(each, nn.ModuleList) and len(each) == depth > 2]:
         kinds = [(str(layer), *(str(each[index]) for each in per_layer)) for index, layer in enumerate(stack)]
         del stack[max(1, *map(kinds.index, kinds)) + 1 :]
+
+
+def _fill_buffers(model: PreTrainedModel) -> None:
+    """As `from_pretrained` does. The parameters are still on the meta device, so they cost nothing here."""
+    for module in model.modules():
+        for name, buffer in module.named_buffers(recurse=False):
+            setattr(module, name, torch.zeros_like(buffer, device=_CPU))
+    model.initialize_weights()
 
 
 def _fill_weights(model: nn.Module) -> None:

@@ -43,9 +43,9 @@ def test_a_kind_of_layer_that_comes_late_is_tested_too():
 
 @pytest.mark.exhaustive
 def test_a_model_far_larger_than_memory_is_tested_in_little(monkeypatch):
-    sizes = {"num_hidden_layers": 40, "num_local_experts": 4096, "hidden_size": 512, "intermediate_size": 1024}
-    tiny.config("mixtral", **sizes).save_pretrained("huge")  # 1 TB in float32.
-    monkeypatch.setattr(strategy, "_MAX_POOL", 2**20)  # Below the router's size, as a large vocabulary's table is.
+    sizes = {"num_hidden_layers": 40, "num_local_experts": 4096, "hidden_size": 1024, "intermediate_size": 1024}
+    tiny.config("mixtral", **sizes).save_pretrained("huge")  # 2 TB in float32.
+    monkeypatch.setattr(strategy, "_MAX_POOL", 2**21)  # Below the router's size, as a large vocabulary's table is.
     assert strategy.expected_path("sft", "huge").strategy == "packed"
 
 
