@@ -149,7 +149,9 @@ class Toolbox:
         if (observation := self._caller(partial(environment.reset, **given))) is None:
             return prompt
         *earlier, last = cast(list[Message], prompt.content)
-        return replace(prompt, content=[*earlier, {**last, "content": last["content"] + _as_text(observation)}])
+        text = _as_text(observation)
+        content = last["content"] + (text if isinstance(last["content"], str) else [{"type": "text", "text": text}])
+        return replace(prompt, content=[*earlier, {**last, "content": content}])
 
 
 def _methods(environment: object) -> list[Tool]:

@@ -274,6 +274,22 @@ def test_an_environment_may_give_the_prompts_and_the_rewards():
     assert min(tiny.logged(ours, "grad_norm")) > 0 < max(tiny.logged(ours, "tools/call_frequency"))
 
 
+def test_an_observation_joins_a_prompt_of_content_blocks():
+    class Hinting:
+        def reset(self, **_):
+            return " sat"
+
+    def reward(prompts, **_):
+        seen.extend(prompt[-1]["content"] for prompt in prompts)
+        return [0.0] * len(prompts)
+
+    seen, blocks = [], [{"type": "text", "text": text} for text in ("the cat", " sat")]
+    rows = Dataset.from_list([{"prompt": [{"role": "user", "content": blocks[:1]}]}] * 2)
+    args = parity.config("GRPO", max_completion_length=2, per_device_train_batch_size=2, num_generations=2)
+    door.GRPOTrainer(agents.babbler(), reward, args, rows, environment_factory=Hinting).train()
+    assert seen == [blocks] * 4
+
+
 @pytest.mark.parametrize(
     "options",
     [{"loss_type": "vespo"}, rarely({"loss_type": "dapo", **REUSED})],
