@@ -16,7 +16,7 @@ logger = logging.getLogger(__name__)
 @cache
 def code_digest() -> str:
     """`datasets` keys its cache on a function's name, so a release that reads data differently must change the key."""
-    sources = sorted(Path(__file__).parent.rglob("*.py"))
+    sources = sorted(Path(__file__).parents[1].rglob("*.py"))
     return hashlib.sha256(b"".join(source.read_bytes() for source in sources)).hexdigest()
 
 

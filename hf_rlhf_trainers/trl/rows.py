@@ -2,11 +2,13 @@
 
 import logging
 from collections.abc import Callable
+from functools import partial
 from typing import TypeAlias
 
 import datasets
 from transformers import TrainingArguments
 
+from ..data.caching import code_digest
 from ..data.fields import Row
 
 logger = logging.getLogger(__name__)
@@ -28,15 +30,20 @@ def as_lists(dataset: Dataset) -> Dataset:
 
 def mapped(dataset: Dataset, function: Callable[..., Row], args: TrainingArguments, **options: object) -> Dataset:
     """`dataset.map`, in `dataset_num_proc` processes. The function is hashed and pickled, with all that it holds."""
-    return dataset.map(function, **_processes(dataset, args), **options)
+    return dataset.map(partial(_call, function, code_digest()), **_processes(dataset, args), **options)
 
 
 def kept(dataset: Dataset, is_kept: Callable[[Row], bool], args: TrainingArguments, reason: str) -> Dataset:
     """`dataset.filter`. The other rows are counted in a notice that ends with `because {reason}`."""
-    rest = dataset.filter(is_kept, **_processes(dataset, args))
+    rest = dataset.filter(partial(_call, is_kept, code_digest()), **_processes(dataset, args))
     if isinstance(dataset, datasets.Dataset) and len(rest) < len(dataset) and args.process_index == 0:
         logger.warning(f"{len(dataset) - len(rest)} of {len(dataset)} rows are dropped, because {reason}.")
     return rest
+
+
+def _call(function: Callable[[Row], object], _code_digest: str, row: Row) -> object:
+    """The digest becomes part of the cache's key, so that rows which another release made are not reused."""
+    return function(row)
 
 
 def _processes(dataset: Dataset, args: TrainingArguments) -> dict[str, int | None]:

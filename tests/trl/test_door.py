@@ -14,6 +14,7 @@ from peft import PeftModel
 
 import hf_rlhf_trainers as ours
 from hf_rlhf_trainers import trl as door
+from hf_rlhf_trainers.trl import rows as steps
 from hf_rlhf_trainers.trl.configs import added_fields
 
 from .. import tiny
@@ -238,3 +239,17 @@ def test_a_training_set_that_a_script_puts_in_place_is_not_prepared_again():
 def test_a_name_that_does_not_exist_is_refused_before_any_weights_load(option):
     with pytest.raises((ValueError, FileNotFoundError), match="nope"):
         scripts.trainer(door, "SFT", "no-such-model", [{"text": "a"}], option)
+
+
+def test_rows_that_another_release_cached_are_not_reused(monkeypatch):
+    Dataset.from_list(tiny.pairs(2)).save_to_disk("rows")
+    stored, args = Dataset.load_from_disk("rows"), parity.config("DPO")
+
+    def cache_files():
+        made = steps.mapped(stored, dict, args), steps.kept(stored, bool, args, "")
+        return {file["filename"] for each in made for file in each.cache_files if "cache-" in file["filename"]}
+
+    before = cache_files()
+    assert len(before) == 2 and cache_files() == before
+    monkeypatch.setattr(steps, "code_digest", lambda: "another")
+    assert cache_files().isdisjoint(before)
