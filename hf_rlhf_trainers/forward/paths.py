@@ -55,6 +55,10 @@ class ComputePath:
     @property
     def notice(self) -> str:
         """The line that is logged if something is given up, or an empty string."""
+        return self.notice_starting("Computing")
+
+    def notice_starting(self, subject: str) -> str:
+        """`notice` with other first words, such as "The teacher computes"."""
         what = _GIVEN_UP.get(self.strategy, "padded batches instead of each token once")
         is_news = self.reason and not self.reason.startswith(SWITCHED_OFF)
-        return f"Computing {what}, because {self.reason}." if is_news else ""
+        return f"{subject} {what}, because {self.reason}." if is_news else ""

@@ -95,14 +95,14 @@ class ModelRunner:
         self.findings = max(all_gather_objects(self._tested), key=lambda each: each.path.strategy.caution)
         self.in_lockstep = True
 
-    def follow(self, leader: "ModelRunner", device: torch.device) -> ComputePath | None:
-        """Run as `leader` does, for a model beside its own. The first call tests the model, and returns its path."""
-        path = None
+    def follow(self, leader: "ModelRunner", device: torch.device, role: str) -> None:
+        """Run as `leader` does, for a model beside its own. The first call tests it, and says if it gives up more."""
         if self.findings is None:
             self.compiler = leader.compiler
             path = self.test_model(device, *leader.settings)
+            if path.notice and path.strategy != leader.tested_path.strategy:
+                leader.warn(path.notice_starting(f"The {role} computes"))
         self.in_lockstep, self.max_tokens = leader.in_lockstep, leader.max_tokens
-        return path
 
     def enter_ring(self, group: ProcessGroup) -> None:
         """From now on compute this rank's slice of each batch. The model is tested without a ring, so before."""

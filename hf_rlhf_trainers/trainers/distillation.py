@@ -116,7 +116,7 @@ class DistillationTrainer(OnlineTrainer):
             )
         if args.lmbda == 0 and (args.use_vllm or self.rollout_engine is not None):
             raise ValueError("With lmbda=0 nothing is sampled, so leave out use_vllm and rollout_engine.")
-        self.teachers = self.teachers_class(self._teacher_model, args, self.warning_once)
+        self.teachers = self.teachers_class(self._teacher_model, args)
         super().configure_method()
 
     def create_parts(self) -> list[CheckpointPart]:

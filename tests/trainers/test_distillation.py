@@ -347,3 +347,8 @@ def test_a_row_must_have_what_lmbda_reads():
         distilling.trainer(rows=online.PROMPTS, lmbda=0.5)
     with pytest.raises(DataError, match="no prompt"):
         distilling.trainer(rows=[{"text": " the cat"}], lmbda=0.5)
+
+
+def test_a_teacher_that_gives_up_more_than_its_student_says_so_once(caplog):
+    distilling.trainer(teacher_model=teacher("bloom"), max_steps=2).train()
+    assert caplog.text.count("The teacher computes the linear layers once for each token") == 1

@@ -100,9 +100,7 @@ class Reference(CheckpointPart):
             if runner is None:
                 with model.reference.activated(model.pretrained_model):
                     return policy.forward(batch, readout).logprobs
-            path = runner.follow(policy, self.args.device)
-            if path is not None and path.notice and path.strategy != policy.tested_path.strategy:
-                self._warn(path.notice.replace("Computing", "The reference computes", 1))
+            runner.follow(policy, self.args.device, "reference")
             return runner.forward(batch, readout).logprobs
 
     def with_policy(self, policy: ModelRunner, batch: TokenBatch, readout: LogProbs) -> tuple[TokenOutputs, Tensor]:

@@ -42,10 +42,8 @@ class Teachers:
         ids: Those of several teachers. For one that was given alone, nothing.
     """
 
-    def __init__(
-        self, given: GivenModel | Mapping[str, GivenModel], args: DistillationArguments, warn: Callable[[str], None]
-    ) -> None:
-        self.args, self._warn = args, warn
+    def __init__(self, given: GivenModel | Mapping[str, GivenModel], args: DistillationArguments) -> None:
+        self.args = args
         self._runners: list[ModelRunner] = []
         options = keywords(args, "teacher_model_init_kwargs")
         self.ids = list(given) if isinstance(given, Mapping) else []
@@ -127,9 +125,7 @@ class Teachers:
 
     def _run(self, runner: ModelRunner, student: ModelRunner, batch: TokenBatch) -> DeferredLogits:
         with torch.no_grad(), in_eval_mode(runner.model):
-            path = runner.follow(student, self.args.device)
-            if path is not None and path.notice and path != student.tested_path:
-                self._warn(path.notice.replace("Computing", "The teacher computes", 1))
+            runner.follow(student, self.args.device, "teacher")
             return runner.forward(batch, HeadInputs())
 
     def _load(self, source: GivenModel, options: dict[str, Any], student: Policy) -> Model:
