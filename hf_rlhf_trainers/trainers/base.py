@@ -82,26 +82,31 @@ _STEP_TOTAL = "step_total/"
 
 
 class BaseTrainer(Trainer, Generic[Batch, Outputs]):
-    """A `Trainer` for a method that is a `loss`. By itself it trains a language model on `SFTTrainer`'s data.
+    """The base class of all trainers. To train a language model with a loss of your own, subclass it and define `loss`.
 
-    It takes the stock arguments in the stock order. These differ:
+    It reads the same data as `SFTTrainer`. It takes the arguments of `Trainer` in the same order, and only those that
+    differ are listed here.
 
     Args:
-        model: May also be a name, a folder or a config.
-        args: `TrainingArguments`, or the trainer's `arguments_class`.
-        train_dataset: Rows may be raw text or messages. A dataset may also be a path, a Hub name or a list of those.
-        ref_model: The reference, or its name, if the trainer `needs_reference`. By default the model as it is now.
-        peft_config: A `PeftConfig`, or a dict of one, to train an adapter instead of the whole model.
+        model: A model, a Hub name, a folder or a config.
+        args: `TrainingArguments`, or an instance of the trainer's `arguments_class`.
+        train_dataset: Rows may be tokenised, or hold text or messages. A dataset may also be a file's path, a Hub name
+            or a list of those.
+        ref_model: The reference model, or its name, if the trainer sets `needs_reference`. By default, the model as it
+            is before training.
+        peft_config: A `PeftConfig`, or its fields as a dict, to train an adapter instead of the whole model.
 
     Attributes:
-        arguments_class: The dataclass whose options the trainer reads.
-        loss_columns: Columns of numbers that `loss` reads from `batch.columns`.
-        needs_reference: Whether the loss reads a reference's log-probabilities.
+        arguments_class: The dataclass of the trainer's options. Set it to your own subclass to add options.
+        loss_columns: The names of dataset columns, with one number per row, that `loss` reads from `batch.columns`.
+        needs_reference: Set it to True if the loss reads a reference model's log-probabilities.
         supported_options: Which of `compute_loss_func`, `NEFTune`, `label smoothing`, `ring attention` and
-            `parallelism_config` the trainer honours. The others raise.
-        shows_wrapper: Whether `model` is a policy's `PolicyWrapper`, or the language model in it. See `full_model`.
-        tries_compute_metrics: Whether `compute_metrics` may be called once more, to check `metric_for_best_model`.
-        strict_arguments: Whether an option of a TRL config that has no effect is an error, or a warning.
+            `parallelism_config` the trainer supports. Using any other raises an error.
+        shows_wrapper: If True, `trainer.model` is the wrapper that holds the language model and its reference. If
+            False, it is the language model itself, and the wrapper is `trainer.full_model`.
+        tries_compute_metrics: Whether `compute_metrics` may be called one extra time before training, to check that it
+            returns `metric_for_best_model`.
+        strict_arguments: If True, an option of a TRL config that has no effect raises an error instead of a warning.
     """
 
     arguments_class: type[BaseArguments] = BaseArguments
@@ -221,21 +226,25 @@ class BaseTrainer(Trainer, Generic[Batch, Outputs]):
     # What a method writes.
 
     def loss(self, batch: Batch, outputs: Outputs, /) -> Loss:
-        """The loss of a batch, given what the model makes of it. Here those are a `TokenBatch` and `TokenOutputs`."""
+        """Return the `Loss` of a batch, before any mean is taken. Subclasses define this.
+
+        In a `BaseTrainer` or an `SFTTrainer`, `batch` is a `TokenBatch` and `outputs` are `TokenOutputs`.
+        """
         raise NotImplementedError(f"{type(self).__name__} needs a loss(batch, outputs) that returns a Loss.")
 
     def denominators(self, batch: Batch, /) -> dict[str, Tensor]:
-        """What each example adds to the counts that a step's loss is divided by, [examples] each, by name.
+        """Return the counts that the loss is divided by, as a dict of tensors [examples].
 
-        They are needed before any forward pass. The first divides `Loss.values`, and by default counts tokens.
+        The trainer calls this before any forward pass, and sums each count over the whole step and all processes. The
+        first divides `Loss.values`, and by default counts the tokens that have a loss. The others divide `Loss.terms`.
         """
         return {"tokens": cast(TokenBatch, batch).target_counts}
 
     def configure_method(self) -> None:
-        """Check `self.args`, and set up the method's own state. Nothing is loaded yet."""
+        """Override this to check `self.args` and set up your method's state. It runs before anything is loaded."""
 
     def finish_setup(self) -> None:
-        """The constructor's last step, when there are a model, an accelerator and tokenised datasets."""
+        """The constructor's last step. Extend it for setup that needs the model, the accelerator or the datasets."""
         self._place_auxiliary_models()
         self.data_pipeline.groups_branches = not self.uses_model_loss  # A batch may go to the model as it is.
         if self.token_budget is not None:
@@ -253,15 +262,15 @@ class BaseTrainer(Trainer, Generic[Batch, Outputs]):
         """Called in `train` once the model is wrapped and any checkpoint is loaded."""
 
     def summarize(self, records: list[EvalRecord]) -> dict[str, float | None]:
-        """An evaluation's metrics, from its `eval_records`. None removes one that the stock loop reports."""
+        """Return an evaluation's metrics, given one record for each example. A value of None removes that metric."""
         return {"loss": mean_loss(records)}
 
     def training_metrics(self) -> dict[str, float]:
-        """What is logged beside the loss: the means of its `metrics` since the last log, and the speed."""
+        """Return what is logged with the loss: the means of `Loss.metrics` since the last log, and the throughput."""
         return self.metric_tracker.read(self.accelerator.gather, self.args.device) | self.throughput.read()
 
     def prediction_row(self, record: EvalRecord) -> Mapping[str, object]:
-        """A record as the predictions file has it."""
+        """Turn an evaluated example's record into its line of the predictions file."""
         texts: dict[str, object] = {key: record[key] for key in ("prompt", "predict", "label") if key in record}
         texts |= {"reasoning": record["reasoning"]} if record.get("reasoning") else {}
         return texts | {"perplexity": perplexity(record["nll"], record["tokens"]) if record.get("tokens") else None}
@@ -402,7 +411,10 @@ class BaseTrainer(Trainer, Generic[Batch, Outputs]):
 
     @property
     def compute_path(self) -> ComputePath:
-        """The path that the latest batch took, or before any batch the path that the model will take."""
+        """The `strategy` that the latest batch ran on, and the `reason` if a faster one could not be used.
+
+        Before the first batch, it is the strategy that the model will use.
+        """
         if self.runner.findings is None and self.parallel.backend and not self.is_in_train:
             raise RuntimeError("Under DeepSpeed or FSDP the path is known once training or evaluation has started.")
         if self.runner.latest_path is not None:
@@ -433,7 +445,10 @@ class BaseTrainer(Trainer, Generic[Batch, Outputs]):
         return not self._loss_shifts_labels if self.model_accepts_loss_kwargs else is_encoder_decoder(self.model)
 
     def reference_logprobs(self, batch: TokenBatch) -> Tensor:
-        """Inside a `loss` on tokens that `needs_reference`: like `policy.logprobs`, without a gradient."""
+        """Return the reference model's log-probabilities, [rows, tokens] like `policy.logprobs`, without a gradient.
+
+        Call it inside `loss`, in a trainer that sets `needs_reference`.
+        """
         assert self.reference is not None, "Set needs_reference = True."
         return self.reference.logprobs(self.runner, batch)
 
@@ -704,15 +719,15 @@ class BaseTrainer(Trainer, Generic[Batch, Outputs]):
             return (loss, *self.predict_batch(batch, outputs, loss_only))
 
     def predict(self, test_dataset: Any, *args: Any, **kwargs: Any) -> Predictions:
-        """Predict as the stock class does. The result also has the `rows` that `save_predictions` writes."""
+        """Predict as `Trainer` does. The result also has `rows`, one dict for each example, for `save_predictions`."""
         output = Predictions(*super().predict(test_dataset, *args, **kwargs))
         output.rows = [dict(self.prediction_row(record)) for record in self.eval_records.records]
         return output
 
     def save_predictions(self, predictions: Predictions, path: str | PathLike[str] | None = None) -> Path:
-        """Write one JSON line for each row of `predict`'s result, from the main process, and return the file's path.
+        """Write one JSON line for each row of `predict`'s result, and return the file's path.
 
-        That is by default `generated_predictions.jsonl` in `args.output_dir`.
+        The default path is `generated_predictions.jsonl` in `args.output_dir`. Only the main process writes.
         """
         if not isinstance(predictions, Predictions):
             raise TypeError(f"save_predictions takes the result of predict(), not {type(predictions).__name__}.")
@@ -723,7 +738,10 @@ class BaseTrainer(Trainer, Generic[Batch, Outputs]):
         return file
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        """Save as the stock class does, but whole under any backend, and only finite weights. All processes call it."""
+        """Save the whole model, gathering its weights under DeepSpeed or FSDP. Every process must call this.
+
+        If a weight is not finite, it raises an error and saves nothing.
+        """
         check_finite(model := self.full_model, f"at step {self.state.global_step}")
         if isinstance(self.train_dataset, EncodedStream):
             self.train_dataset.take_workers_template()
