@@ -15,7 +15,7 @@ from ..errors import naming_failed_write
 _CHECKPOINT = re.compile(r"checkpoint-\d+|_unfinished(\.\d+)?|_saving")
 _RESULT = re.compile(
     r"(train|eval|all)_results\.json|trainer_state\.json|run_record\.json|generated_predictions(_.+)?\.jsonl"
-    r"|_?completions\.jsonl|(curves|scores|score_by_length)\.png"
+    r"|_?completions\.jsonl|\.?(curves|scores|score_by_length)\.png"
 )
 _MODEL = re.compile(
     r"(generation_|tokenizer_)?config\.json|(tokenizer|vocab|added_tokens|special_tokens_map)\.json|vocab\.txt"

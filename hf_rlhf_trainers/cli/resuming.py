@@ -65,7 +65,7 @@ class OutputFolder:
         if not self._seems_finished:
             return False
         saved = SavedFolder(self.path)
-        _check_same_run(self.path, self.path / CONFIG_NAME, self._settings.command, self._inputs.adapter)
+        _check_command(self.path, self.path / CONFIG_NAME, self._settings.command)
         changes = on_main_process(lambda: control.record.compare(saved), self._args.world_size)
         if changes.keys() & LENGTH:
             self._claim()
@@ -79,6 +79,8 @@ class OutputFolder:
             with naming_failed_write(marker := self.path / _MARKER_NAME):
                 marker.touch()
             delete(self._outdated)
+            # `Trainer` writes these in place and reads them back, so a kill may have left one that it cannot read.
+            delete(list(filter(_is_cut_short, (self.path / RESULTS_NAME, self.path / "all_results.json"))))
             self._settings.save(self.path / CONFIG_NAME)
 
     def end(self, trainer: BaseTrainer) -> None:
@@ -125,7 +127,7 @@ class OutputFolder:
         checkpoint = Path(last_whole_checkpoint(folder, quiet=True) if asked is True or asked == AUTO else asked)
         check_whole(checkpoint, need_optimizer=False)
         config = checkpoint.resolve().with_name(CONFIG_NAME)
-        _check_same_run(checkpoint, config, self._settings.command, self._inputs.adapter)
+        _check_command(checkpoint, config, self._settings.command)
         if is_used and config.parent != folder.resolve():
             logger.warning(printable(f"{folder} holds an earlier run, which the one from {checkpoint} will overwrite."))
 
@@ -152,11 +154,18 @@ def _stamp(name: object) -> object:
     return {"digest": digest.hexdigest()}
 
 
-def _check_same_run(checkpoint: Path, config: Path, command: str, adapter: dict[str, object] | None) -> None:
+def _check_command(saved: Path, config: Path, command: str) -> None:
     title = re.match(rb"# hf-rlhf (\w+),", config.read_bytes()) if config.is_file() else None
     if title and (earlier := title[1].decode()) != command:
-        raise ValueError(f"{checkpoint} is of hf-rlhf {earlier}. To start {command} from it, pass it as --model.")
-    saved = SavedFolder(checkpoint).adapter_config
-    for key, flag in (("r", "--lora_rank"), ("lora_alpha", "--lora_alpha")) if adapter else ():
-        if adapter and key in adapter and saved.get(key) != adapter[key]:
-            raise ValueError(f"{checkpoint} was trained with {flag} {saved.get(key, 'unset')}, and resumes only so.")
+        raise ValueError(
+            f"{saved} was trained by hf-rlhf {earlier}. To start {command} from it, pass it as --model, and choose "
+            "another --output_dir."
+        )
+
+
+def _is_cut_short(file: Path) -> bool:
+    try:
+        SavedFolder(file.parent).json(file.name)
+    except ValueError:
+        return True
+    return False

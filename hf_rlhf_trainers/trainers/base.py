@@ -53,15 +53,15 @@ from ..trl.configs import dropout_is_disabled, trl_settings
 from ..wrapper import ModelWrapper
 from .arguments import BaseArguments, own_value
 from .components.batch_transfer import on_device, take_batches
-from .components.best_metric import check_best_metric, scripts_own
+from .components.best_metric import check_best_metric
 from .components.checkpointer import Checkpointer, CheckpointPart, stream_position
 from .components.critic import Critic, GivenModel
 from .components.data_kinds import SFTPipeline
 from .components.divergence import DivergenceGuard
-from .components.frozen_weights import FrozenWeights, check_optimizer
+from .components.frozen_weights import FrozenWeights, check_optimizer, optimized_weights
 from .components.model_saver import ModelSaver
 from .components.model_setup import ModelKind, ModelSource, Policy, PolicyKind, prepare_model, tokenizer_of
-from .components.pipeline import DataPipeline, Sources, Split, rows_of
+from .components.pipeline import DataPipeline, Sources, Split, are_same_sets, rows_of
 from .components.reference import PrecomputedReference, Reference
 from .components.run_control import RunControl
 from .components.speed_options import Compilation, apply_liger, check_precision, memory_remedies
@@ -155,12 +155,7 @@ class BaseTrainer(Trainer, Generic[Batch, Outputs]):
 
         # Before the model loads, so that a missing file costs no time and the model can be fitted to the rows.
         train, evaluation = data.open_splits(train_dataset, eval_dataset)
-        given = list(model.parameters()) if optimizers[0] is not None and isinstance(model, nn.Module) else []
-        if optimizers[0] is not None and ((model is not None and not given) or peft_config is not None):
-            raise ValueError(
-                "The optimizer cannot hold the weights that the trainer is about to create from a name, a config or a "
-                "peft_config. Pass the finished model, or optimizer_cls_and_kwargs instead of optimizers."
-            )
+        given = [] if optimizers[0] is None else optimized_weights(model, peft_config is not None)
         processing_class = tokenizer_of(model, args) if processing_class is None else processing_class
         data.processing_class = processing_class
         share_template(processing_class)
@@ -177,11 +172,7 @@ class BaseTrainer(Trainer, Generic[Batch, Outputs]):
 
         # Now rather than in `train`, so that a bad row stops the script before any long work.
         self.train_dataset, self.eval_dataset = self._encode(train, "train"), self._encode(evaluation, "eval")
-        if (
-            isinstance(evaluation, dict)
-            and isinstance(eval_dataset, dict)
-            and all(self.eval_dataset[key] is eval_dataset[key] for key in eval_dataset)
-        ):
+        if are_same_sets(self.eval_dataset, eval_dataset):
             self.eval_dataset = eval_dataset  # It may be a `DatasetDict`, or be changed later.
         if data_collator is None:
             data.collator = self.data_collator = data.default_collator(self.model)
@@ -697,11 +688,8 @@ class BaseTrainer(Trainer, Generic[Batch, Outputs]):
         if self.data_pipeline.rows_are_model_inputs and (counts := inputs.get(BRANCH_COUNTS)) is not None:
             self.eval_records.sum_branches(counts)
             join = partial(join_branches, mask=token_mask(inputs), counts=counts)
-            result = (
-                (result[0], recursively_apply(join, result[1]), recursively_apply(join, result[2]))
-                if is_by_row
-                else result
-            )
+            if is_by_row:
+                result = (result[0], recursively_apply(join, result[1]), recursively_apply(join, result[2]))
             inputs["input_ids"] = join(inputs["input_ids"])  # For `include_for_metrics`.
         self.eval_records.end_batch(self.accelerator.gather_for_metrics)
         return result
@@ -950,19 +938,12 @@ class BaseTrainer(Trainer, Generic[Batch, Outputs]):
         self.control = self.callback_handler.on_save(self.args, self.state, self.control)
 
     def _check_best_metric(self) -> None:
-        handler, has_function = self.callback_handler, self.compute_metrics is not None
-        is_hidden = scripts_own(handler.callbacks, "on_evaluate") or any(map(self._overrides, ("evaluate", "log")))
-        if is_hidden or (has_function and not self.tries_compute_metrics):
+        has_function = self.compute_metrics is not None
+        if any(map(self._overrides, ("evaluate", "log"))) or (has_function and not self.tries_compute_metrics):
             return
-        loggers = scripts_own(handler.callbacks, "on_log")
-
-        def log(metrics: dict[str, float]) -> None:
-            with overriding(handler, callbacks=loggers):
-                handler.call_event("on_log", self.args, self.state, self.control, logs=metrics)
-
-        with patch_method(self, "log", lambda *_: None), overriding(handler, callbacks=[]):
-            dataset = self.prepare_dataset(self.eval_dataset, "eval")
-            check_best_metric(self.args, self.data_pipeline, dataset, self.evaluate, has_function, log)
+        with patch_method(self, "log", lambda *_: None):
+            rows = self.prepare_dataset(self.eval_dataset, "eval")
+            check_best_metric(self.data_pipeline, rows, self.evaluate, has_function, self.callback_handler, self.state)
 
     def _hide_wrapper(self) -> None:
         if not self.shows_wrapper and isinstance(self.model, PolicyWrapper):

@@ -266,3 +266,34 @@ def test_a_second_run_in_the_folder_is_refused_while_the_first_trains(capsys):
     online.sft(options={"callbacks": [At(2, second_runs)]}, max_steps=2, **EVERY_STEP).train()
     assert "Another run is using" in capsys.readouterr().err
     assert sorted(each.name for each in Path("out").iterdir()) == ["checkpoint-1", "checkpoint-2"]
+
+
+@slow
+@pytest.mark.parametrize("method", ["SFT", "Reward", "DPO", "KTO", "GRPO", "RLOO"])
+def test_trls_trainers_survive_a_sigterm_too(method):
+    from hf_rlhf_trainers import trl as door
+
+    from ..trl import parity
+
+    def trainer(*callbacks, **settings):
+        extras, model, rows = {"callbacks": list(callbacks)}, tiny.language_model, tiny.pairs(8)
+        if method in ("GRPO", "RLOO"):
+            extras["reward_funcs"], rows = online.letters, online.PROMPTS
+            settings |= {"num_generations": 2, "max_completion_length": 4}
+        model, rows = (
+            (lambda: "base") if method == "Reward" else model,
+            tiny.completions(8) if method == "SFT" else rows,
+        )
+        torch.manual_seed(0)
+        return parity.trainer(door, method, rows, model, lambda: extras, max_steps=3, **settings)
+
+    (whole := trainer(output_dir="whole")).train()
+    with pytest.raises(SystemExit):
+        trainer(At(1, sigterm)).train(resume_from_checkpoint="auto")
+    trainer().train(resume_from_checkpoint="auto")
+    before = snapshot("out")
+    (finished := trainer()).train(resume_from_checkpoint="auto")
+    assert snapshot("out") == before
+    assert_same_weights(finished, whole)
+    with pytest.raises(ValueError, match="learning_rate was"):
+        trainer(learning_rate=0.5).train(resume_from_checkpoint="auto")

@@ -192,10 +192,10 @@ def test_a_resume_that_fails_or_has_nothing_to_do_keeps_the_runs_record(capsys):
     assert train("sft", *LORA) == 0
     record = {name: Path("out", name).read_text() for name in ("run_config.yaml", "train_results.json", "README.md")}
     for command, flags, message in [
-        ("sft", ["--lora_rank", 4], "trained with --lora_rank 2"),
-        ("sft", [*LORA, "--lora_alpha", 4], "trained with --lora_alpha 16"),
+        ("sft", ["--lora_rank", 4], "the adapter's r was 2 and is now 4"),
+        ("sft", [*LORA, "--lora_alpha", 4], "the adapter's lora_alpha was 16"),
         ("sft", [*LORA, "--target_modules", "q_proj"], "doesn't match"),
-        ("dpo", LORA, "is of hf-rlhf sft"),
+        ("dpo", LORA, "was trained by hf-rlhf sft"),
     ]:
         assert train(command, "--resume_from_checkpoint", *flags) == 2
         assert message in capsys.readouterr().err.splitlines()[-1]

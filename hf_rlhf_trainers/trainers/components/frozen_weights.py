@@ -114,6 +114,17 @@ class FrozenWeights(CheckpointPart):
             state[name].requires_grad_(trains)
 
 
+def optimized_weights(model: object, adds_adapter: bool) -> list[nn.Parameter]:
+    """The weights that a given optimizer can hold. Raises if the trainer has yet to create those that train."""
+    weights = list(model.parameters()) if isinstance(model, nn.Module) else []
+    if (model is not None and not weights) or adds_adapter:
+        raise ValueError(
+            "The optimizer cannot hold the weights that the trainer is about to create from a name, a config or a "
+            "peft_config. Pass the finished model, or optimizer_cls_and_kwargs instead of optimizers."
+        )
+    return weights
+
+
 def check_optimizer(optimizer: torch.optim.Optimizer, model: Model, may_lack: Iterable[nn.Parameter]) -> None:
     """Raise if a given optimizer lacks trainable weights of `model`, other than those that it `may_lack`."""
     known = {*map(id, may_lack), *(id(weight) for group in optimizer.param_groups for weight in group["params"])}

@@ -345,6 +345,13 @@ class DataPipeline(ABC):
         return source.rows
 
 
+def are_same_sets(encoded: object, given: object) -> bool:
+    """Whether `given` is a dict of datasets, each of which encoding has left as it is."""
+    return (
+        isinstance(encoded, dict) and isinstance(given, dict) and all(encoded.get(key) is given[key] for key in given)
+    )
+
+
 def rows_of(source: Sources) -> Rows:
     """The datasets that were opened, as they are."""
     if isinstance(source, dict):

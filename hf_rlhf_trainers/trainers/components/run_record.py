@@ -39,7 +39,8 @@ _POSITION += ("shuffle_dataset", "eval_split")
 _POSITION += ("num_generations", "num_iterations", "num_ppo_epochs", "num_mini_batches", "generation_batch_size")
 _GROUP = ("lr", "weight_decay", "betas", "eps", "momentum")
 _BEST = ("metric_for_best_model", "greater_is_better")
-_ADAPTER = ("lora_alpha", "use_rslora")  # They scale weights that load without an error.
+_ADAPTER = "the adapter's "
+_ADAPTER_LAYERS = ("target_modules", "target_parameters", "modules_to_save")
 
 # Any other option applies from the checkpoint on. These are the ones among them that change what is learnt.
 _STOCK_LEARNING = ("max_grad_norm", "label_smoothing_factor", "neftune_noise_alpha", "bf16", "fp16")
@@ -82,8 +83,12 @@ class RunRecord:
 
     def take_setup(self, model: Model, callbacks: Iterable[object]) -> None:
         """Note what is compared of the model and the callbacks."""
-        adapter = getattr(unwrap_head(model), "peft_config", {}).get("default")
-        self._facts |= {name: getattr(adapter, name) for name in _ADAPTER if hasattr(adapter, name)}
+        config = getattr(unwrap_head(model), "peft_config", {}).get("default")
+        options = {} if config is None else config.to_dict()
+        self.fixed |= {f"{_ADAPTER}peft_type": None} | _adapter_shape(options)
+        # Other layers are an error when the weights are loaded, but a finished run may load none.
+        self.changeable |= {_ADAPTER + name: _in_order(options.get(name)) for name in _ADAPTER_LAYERS}
+        self.changeable |= {_ADAPTER + name: value for name, value in options.items() if name.endswith("dropout")}
         patiences = [each.early_stopping_patience for each in callbacks if isinstance(each, EarlyStoppingCallback)]
         self._facts["early_stopping_patience"] = min(patiences, default=None)
 
@@ -99,7 +104,7 @@ class RunRecord:
         changes = {name: _change(name, before, now) for name in now if name in before and before[name] != now[name]}
         moved = [*_POSITION, *(() if self._keeps_step_size(before, now) else (*_BATCH, "steps_per_generation"))]
 
-        fixed = ["seed", *_ADAPTER, *self.fixed]
+        fixed = ["seed", *self.fixed]
         fixed += _OPTIMIZER if has_optimizer(saved.name) else ()
         fixed += ["kl_coef"] if now.get("kl_target") is not None else ()  # It is then only the first value.
         fixed += _BEST if saved.json(TRAINER_STATE_NAME).get("best_metric") is not None and now[_BEST[0]] else ()
@@ -156,8 +161,21 @@ def _saved_settings(saved: SavedFolder) -> dict[str, Any]:
     if settings and states and not settings.get("save_on_each_node"):
         gpus = (saved.json(TRAINER_STATE_NAME).get("train_batch_size") or 0) // settings[_BATCH[0]]
         settings[_PROCESSES] = states * max(gpus, 1) // settings.get("ring_attention_size", 1)
-    settings |= {name: saved.adapter_config[name] for name in _ADAPTER if name in saved.adapter_config}
-    return settings | saved.json(RUN_RECORD_NAME).get("settings", {})
+    return settings | _adapter_shape(saved.adapter_config) | saved.json(RUN_RECORD_NAME).get("settings", {})
+
+
+def _adapter_shape(options: Values) -> dict[str, object]:
+    """The options that say what an adapter's weights mean. With other values, most would load without an error."""
+    return {
+        _ADAPTER + name: getattr(value, "value", value)
+        for name, value in options.items()
+        if (isinstance(value, int | float) or name.endswith(("_pattern", "peft_type")))
+        and not name.endswith(("dropout", "inference_mode", "_weights", "fan_in_fan_out"))
+    }
+
+
+def _in_order(names: object) -> object:
+    return sorted(set(names)) if isinstance(names, list | set | tuple) else names
 
 
 def _change(name: str, before: Values, now: Values) -> str:
