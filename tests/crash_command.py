@@ -22,10 +22,13 @@ def run_and_die_at(number):
     """Die before that change to `out`. A file that was about to be written is left empty, as just after the change."""
     counter, folder = itertools.count(), Path("out").resolve()
 
+    def is_inside(path):  # `rmtree` gives a bare name, and its folder's descriptor.
+        return path.absolute().is_relative_to(folder) or (not path.parent.name and not path.exists())
+
     def watch(event, arguments):
         is_write = event == "open" and isinstance(arguments[0], str | Path) and arguments[2] & (os.O_WRONLY | os.O_RDWR)
         changes = is_write or event in ("os.rename", "os.remove", "os.rmdir", "os.mkdir")
-        if changes and Path(arguments[0]).absolute().is_relative_to(folder) and next(counter) == number:
+        if changes and is_inside(Path(arguments[0])) and next(counter) == number:
             if is_write and arguments[2] & os.O_TRUNC:
                 Path(arguments[0]).write_text("")
             os.kill(os.getpid(), signal.SIGKILL)

@@ -12,7 +12,7 @@ from ..checkpoints import names
 from ..checkpoints.atomic import holds_weights
 from ..errors import naming_failed_write
 
-_CHECKPOINT = re.compile(r"checkpoint-\d+|_unfinished(\.\d+)?|_saving")
+_CHECKPOINT = re.compile(r"checkpoint-\d+|_unfinished(\.\d+)?|_saving|_deleting")
 _RESULT = re.compile(
     r"(train|eval|all)_results\.json|trainer_state\.json|run_record\.json|generated_predictions(_.+)?\.jsonl"
     r"|_?completions\.jsonl|\.?(curves|scores|score_by_length)\.png"

@@ -79,8 +79,6 @@ class OutputFolder:
             with naming_failed_write(marker := self.path / _MARKER_NAME):
                 marker.touch()
             delete(self._outdated)
-            # `Trainer` writes these in place and reads them back, so a kill may have left one that it cannot read.
-            delete(list(filter(_is_cut_short, (self.path / RESULTS_NAME, self.path / "all_results.json"))))
             self._settings.save(self.path / CONFIG_NAME)
 
     def end(self, trainer: BaseTrainer) -> None:
@@ -161,11 +159,3 @@ def _check_command(saved: Path, config: Path, command: str) -> None:
             f"{saved} was trained by hf-rlhf {earlier}. To start {command} from it, pass it as --model, and choose "
             "another --output_dir."
         )
-
-
-def _is_cut_short(file: Path) -> bool:
-    try:
-        SavedFolder(file.parent).json(file.name)
-    except ValueError:
-        return True
-    return False

@@ -262,12 +262,15 @@ def test_a_resumed_run_equals_an_uninterrupted_one(name, step):
 
 def test_resuming_with_another_batch_size_or_without_the_critic_is_an_error():
     ppo(options={"value_model": base()}, save_strategy="steps", save_steps=2).train()
-    with pytest.raises(ValueError, match="rollout in the checkpoint does not fit"):
+    with pytest.raises(ValueError, match="per_device_train_batch_size was 4 and is now 3"):
         ppo(options={"value_model": "base"}, per_device_train_batch_size=3).train(
             resume_from_checkpoint="out/checkpoint-2"
         )
     with pytest.raises(ValueError, match="Pass a value_model"):
         ppo().train(resume_from_checkpoint="out/checkpoint-2")
+    Path("out/checkpoint-2/training_args.json").unlink()  # Then the rollout itself shows it.
+    with pytest.raises(ValueError, match="rollout in the checkpoint does not fit"):
+        ppo(options={"value_model": "base"}, per_device_train_batch_size=3).train("out/checkpoint-2")
 
 
 def test_memory_is_flat_over_fifty_rollouts_and_the_buffer_is_small():

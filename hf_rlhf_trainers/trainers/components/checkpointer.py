@@ -4,11 +4,12 @@ import math
 import shutil
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from transformers import TrainerState, TrainingArguments
 from transformers.trainer import TRAINER_STATE_NAME
-from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, rotate_checkpoints
+from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, sort_checkpoints
 
 from ...checkpoints import names
 from ...checkpoints.atomic import discard, publish
@@ -27,7 +28,7 @@ from ...errors import naming_failed_write
 from ...introspection import Model
 from ..arguments import BaseArguments
 
-_STAGING_NAME = "_unfinished"
+_STAGING_NAME, _TRASH_NAME = "_unfinished", "_deleting"
 
 
 class CheckpointPart:
@@ -101,9 +102,32 @@ class Checkpointer:
         return run_dir / name
 
     def delete_older(self, run_dir: Path, state: TrainerState) -> None:
-        """Keep to `save_total_limit`."""
-        if self.args.should_save:
-            rotate_checkpoints(str(run_dir), self.args.save_total_limit, state.best_model_checkpoint, use_mtime=True)
+        """Keep to `save_total_limit`, sparing this step's checkpoint and the best.
+
+        Each is renamed first. One that a kill left half deleted would count as the newest, and push a whole one out.
+        """
+        if not self.args.should_save or (limit := self.args.save_total_limit or 0) <= 0:
+            return
+        shutil.rmtree(trash := run_dir / _TRASH_NAME, ignore_errors=True)
+        found = list(map(Path, sort_checkpoints(str(run_dir), use_mtime=True)))
+        kept = (run_dir / f"{PREFIX_CHECKPOINT_DIR}-{state.global_step}", Path(state.best_model_checkpoint or ""))
+        spare = [folder for folder in found if folder not in kept and folder.is_dir() and not folder.is_symlink()]
+        for folder in spare[: max(len(found) - limit, 0)]:
+            with suppress(OSError):  # Another machine may have been first.
+                folder.rename(trash)
+            shutil.rmtree(trash, ignore_errors=True)
+
+    def clear_leftovers(self, state: TrainerState, deletes_older: bool) -> None:
+        """Remove what a killed run left half done in `output_dir`, and what it had yet to delete."""
+        if not self.args.should_save:
+            return
+        folder = Path(self.args.output_dir)
+        for name in ("train_results.json", "all_results.json"):  # `save_metrics` writes in place, and reads back.
+            if (folder / name).is_file() and not (folder / name).stat().st_size:
+                (folder / name).unlink(missing_ok=True)
+        if deletes_older:
+            discard(folder / _STAGING_NAME, self.args.process_index)
+            self.delete_older(folder, state)
 
     def copy_for_upload(self, checkpoint: Path) -> None:
         """`Trainer` uploads `output_dir`, after copying into it only the files that it knows."""
@@ -115,7 +139,7 @@ class Checkpointer:
                 shutil.copytree(checkpoint / name, Path(self.args.output_dir, name), dirs_exist_ok=True)
 
     def _choose(self, asked: str | bool, model: Model) -> str | None:
-        if asked is not True and asked != AUTO:
+        if not isinstance(asked, bool) and asked != AUTO:
             check_whole(asked, need_optimizer=False)
             return asked
         if asked == AUTO and has_optimizer(AUTO):

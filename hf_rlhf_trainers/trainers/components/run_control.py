@@ -87,6 +87,9 @@ class RunControl:
             )
         if self.is_finished:
             self.refuse_unused(self.resumed, self._changes, has_stopped)
+        # If the run goes on, older checkpoints are deleted after its next one.
+        self._checkpointer.clear_leftovers(state, self._is_auto and self.is_finished and not self.skipped_in_a_row)
+        if self.is_finished:
             self._say(f"The run finished at step {step}, so nothing is trained.")
             # TensorBoard and its like would open a new, empty log.
             quiet = [each for each in handler.callbacks if "transformers.integrations" not in type(each).__module__]

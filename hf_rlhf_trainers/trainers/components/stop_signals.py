@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from torch.utils.data import DataLoader
 from transformers import TrainingArguments
@@ -56,9 +56,9 @@ class StopSignals:
                     stack.callback(signal.signal, number, previous)
                     signal.signal(number, partial(self._note, os.getpid(), stack))
             yield
-            number = self.agreed()
-        if number := number or self._received:
-            stop_now(number)
+            self.agreed()
+        if self._received:
+            stop_now(self._received)
 
     def agreed(self) -> int:
         """The signal that any process has received, or 0. Every process must call it."""
@@ -70,7 +70,7 @@ class StopSignals:
 
     def shield_workers(self, loader: DataLoader) -> DataLoader:
         """Schedulers and launchers signal a loader's workers too, and the death of one would fail the step."""
-        inner = getattr(loader, "base_dataloader", loader)
+        inner: Any = getattr(loader, "base_dataloader", loader)
         is_shielded = getattr(getattr(inner, "worker_init_fn", None), "func", None) is _start_worker
         if self._is_deferring and getattr(inner, "num_workers", 0) and not is_shielded:
             inner.worker_init_fn = partial(_start_worker, inner.worker_init_fn)
