@@ -41,8 +41,7 @@ print(tokenizer.decode(tokens[0], skip_special_tokens=True))
 def card_path(folder: Path) -> Path:
     """Where the card goes: `README.md`, unless someone has written one of their own there."""
     readme = folder / "README.md"
-    text = readme.read_bytes() if readme.is_file() else b""  # A run that is killed while writing it leaves it empty.
-    is_own = bool(text) and not any(mark in text for mark in _GENERATED)
+    is_own = readme.is_file() and not any(mark in readme.read_bytes() for mark in _GENERATED)
     return folder / "MODEL_CARD.md" if is_own else readme
 
 

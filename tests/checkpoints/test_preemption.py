@@ -11,7 +11,7 @@ import torch
 from datasets import Dataset
 from transformers import EarlyStoppingCallback, TrainerCallback
 
-from hf_rlhf_trainers.data.digest import content_digest
+from hf_rlhf_trainers.data.digest import content_digests
 from hf_rlhf_trainers.data.rows import RowSource
 
 from .. import commands, online, tiny
@@ -243,13 +243,14 @@ def test_what_is_not_refused_is_honoured(notices):
 
 def test_a_digest_follows_the_content_alone():
     def digest(rows):
-        return content_digest(RowSource("rows", rows))
+        return tuple(content_digests(RowSource("rows", rows)).values())
 
     rows = [{"ids": [index, 1], "chat": [{"role": "user", "content": str(index)}]} for index in range(1200)]
     in_parts = Dataset.from_list(rows[::-1]).map(lambda row: row, writer_batch_size=7).select(range(1199, -1, -1))
     assert digest(in_parts) == digest(Dataset.from_list(rows))
+    assert digest(rows)[0] == digest(in_parts)[0] != digest(rows[::-1])[0]
     moved = [{**rows[0], "ids": [0]}, {**rows[1], "ids": [1, 1, 1]}, *rows[2:]]
-    edits = [rows, rows[::-1], moved, json.loads(json.dumps(rows).replace('"1100"', '"1101"'))]
+    edits = [rows, rows[::-1], moved, json.loads(json.dumps(rows).replace('"1101"', '"1102"'))]
     assert len({digest(kind(each)) for each in edits for kind in (list, Dataset.from_list)}) == 8
 
 

@@ -120,7 +120,7 @@ def test_a_failed_write_of_predictions_names_its_file():
 def test_a_commands_failed_write_gets_one_line_with_its_file(name, capsys, monkeypatch):
     monkeypatch.setattr("hf_rlhf_trainers.cli.train.can_plot", lambda quiet: False)
     Path("out").mkdir()
-    Path("out", name).symlink_to("/dev/full")
+    Path("out", name.replace("README", ".README")).symlink_to("/dev/full")  # The card is written as a draft.
     assert commands.train("sft") == 1
     assert f"out/{name} could not be written" in capsys.readouterr().err.splitlines()[-1]
 

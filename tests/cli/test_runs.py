@@ -194,7 +194,7 @@ def test_a_resume_that_fails_or_has_nothing_to_do_keeps_the_runs_record(capsys):
     for command, flags, message in [
         ("sft", ["--lora_rank", 4], "the adapter's r was 2 and is now 4"),
         ("sft", [*LORA, "--lora_alpha", 4], "the adapter's lora_alpha was 16"),
-        ("sft", [*LORA, "--target_modules", "q_proj"], "doesn't match"),
+        ("sft", [*LORA, "--target_modules", "q_proj"], "the adapter's target_modules was"),
         ("dpo", LORA, "was trained by hf-rlhf sft"),
     ]:
         assert train(command, "--resume_from_checkpoint", *flags) == 2

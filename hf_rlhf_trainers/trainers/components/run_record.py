@@ -15,7 +15,7 @@ from transformers.trainer import TRAINER_STATE_NAME
 from ...checkpoints.folder import SavedFolder
 from ...checkpoints.names import ARGUMENTS_NAME, RUN_RECORD_NAME
 from ...checkpoints.resuming import has_optimizer
-from ...data.digest import content_digest
+from ...data.digest import content_digests
 from ...data.errors import printable
 from ...data.rows import RowSource
 from ...errors import naming_failed_write
@@ -34,7 +34,7 @@ _OPTIMIZER += ("optim_args", "optim_target_modules", "lr_scheduler_type", "lr_sc
 _OPTIMIZER += ("optimizers",)
 # These say which rows the checkpoint's steps have used, and so which are to be skipped.
 _BATCH = ("per_device_train_batch_size", "gradient_accumulation_steps", _PROCESSES)
-_POSITION: tuple[str, ...] = (_DATA, _ROWS, "data_seed", "dataloader_drop_last", "train_sampling_strategy")
+_POSITION: tuple[str, ...] = (_ROWS, "data_seed", "dataloader_drop_last", "train_sampling_strategy")
 _POSITION += ("shuffle_dataset", "eval_split")
 _POSITION += ("num_generations", "num_iterations", "num_ppo_epochs", "num_mini_batches", "generation_batch_size")
 _GROUP = ("lr", "weight_decay", "betas", "eps", "momentum")
@@ -65,12 +65,12 @@ class RunRecord:
         self.changeable: dict[str, object] = {}
         self._source: RowSource | None = None
         self._rows: object = None
-        self._digest: str | None = None
+        self._digests: dict[str, str] = {}
         self._facts: dict[str, object] = {}
 
     def take_data(self, source: object, rows: object) -> None:
         """Take the training set, as it was given and as the `rows` that are trained on."""
-        self._source, self._rows, self._digest = source if isinstance(source, RowSource) else None, rows, None
+        self._source, self._rows, self._digests = source if isinstance(source, RowSource) else None, rows, {}
 
     def has_data(self, rows: object) -> bool:
         """Whether these are still the rows of `take_data`."""
@@ -102,7 +102,8 @@ class RunRecord:
         before = _saved_settings(saved)
         now = json.loads(_as_json(self.args.to_dict() | self._settings()))
         changes = {name: _change(name, before, now) for name in now if name in before and before[name] != now[name]}
-        moved = [*_POSITION, *(() if self._keeps_step_size(before, now) else (*_BATCH, "steps_per_generation"))]
+        moved = [*_POSITION, *(name for name in now if name.startswith(_DATA))]
+        moved += () if self._keeps_step_size(before, now) else (*_BATCH, "steps_per_generation")
 
         fixed = ["seed", *self.fixed]
         fixed += _OPTIMIZER if has_optimizer(saved.name) else ()
@@ -128,8 +129,8 @@ class RunRecord:
         processes = args.world_size * max(args.n_gpu, 1) // (own_value(args, "ring_attention_size") or 1)
         settings = {_PROCESSES: processes, **self._facts, **self.fixed, **self.changeable}
         if source is not None:
-            self._digest = self._digest or content_digest(source)
-            settings[_DATA] = {"digest": self._digest}
+            self._digests = self._digests or content_digests(source)
+            settings |= {f"{_DATA} ({kind})": {"digest": digest} for kind, digest in self._digests.items()}
             settings[_ROWS] = len(self._rows) if isinstance(self._rows, Sized) else None
         return settings
 
@@ -151,7 +152,7 @@ class RunRecord:
 
 def listed(changes: Mapping[str, str], names: Collection[str]) -> str:
     """The `changes` with these `names`, as a part of a sentence."""
-    return "; ".join(change for name, change in changes.items() if name in names)
+    return "; ".join(dict.fromkeys(change for name, change in changes.items() if name in names))
 
 
 def _saved_settings(saved: SavedFolder) -> dict[str, Any]:
@@ -180,7 +181,7 @@ def _in_order(names: object) -> object:
 
 def _change(name: str, before: Values, now: Values) -> str:
     if any(isinstance(value := each[name], dict) and "digest" in value for each in (before, now)):
-        return f"{name} has changed"
+        return f"{name.partition(' (')[0]} has changed"
     return f"{name} was {before[name]} and is now {now[name]}"
 
 
