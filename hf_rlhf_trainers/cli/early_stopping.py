@@ -46,13 +46,15 @@ class EarlyStoppingCallback(transformers.EarlyStoppingCallback):
         super().on_train_begin(args, state, control)
         self._counted_step = state.global_step
 
-    def on_evaluate(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
+    def on_evaluate(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, metrics: Any = (), **_: Any
+    ) -> None:
         """Count an evaluation that follows training steps. Of several evaluation sets, only one has the metric."""
         name = "eval_" + str(args.metric_for_best_model).removeprefix("eval_")
-        if name not in kwargs["metrics"] or self._counted_step in (None, state.global_step):
+        if name not in metrics or self._counted_step in (None, state.global_step):
             return
         self._counted_step = state.global_step
-        super().on_evaluate(args, state, control, **kwargs)
+        super().on_evaluate(args, state, control, metrics)
         count = self.early_stopping_patience_counter
         if count < self.early_stopping_patience or state.global_step >= state.max_steps:
             return

@@ -283,6 +283,8 @@ class Probe:
 
 def adapter_fallback_reason(adapter: PeftConfig) -> str | None:
     """Why a model with this adapter needs padded batches, or None."""
+    if adapter.peft_type == "LILY":  # While it is new its output is zero, so no test would show this.
+        return "the adapter averages over all of a batch's tokens, padding included"
     reads_rows = adapter.is_prompt_learning or getattr(adapter, "alora_invocation_tokens", None)
     return "the adapter depends on where a row starts" if reads_rows else None
 

@@ -111,6 +111,13 @@ def test_a_reward_model_scores_after_loading_as_it_did_in_training(name):
     assert RewardScorer.from_pretrained("out")(texts) == pytest.approx(expected, abs=1e-4)
 
 
+@pytest.mark.exhaustive
+def test_an_adapter_that_averages_over_padding_trains_as_on_padded_batches():
+    flags = [*config(peft_type="LILY", r=4, target_modules=ATTENTION), *STEPS]
+    assert train("dpo", *flags) == train("dpo", *flags, "--no_fast_path", output_dir="padded") == 0
+    torch.testing.assert_close(saved_weights("out"), saved_weights("padded"))
+
+
 def test_names_that_match_nothing_are_reported(notices):
     flags = ["--target_modules", "q_proj,v_prj", "--modules_to_save", "norm,lm_hed", "--target_parameters", "experts"]
     assert train("sft", *LORA, *flags) == 0

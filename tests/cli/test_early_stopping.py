@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from .. import commands, tiny
+from .. import commands, launching, tiny
 from ..commands import saved_weights, train
 
 pytestmark = pytest.mark.usefixtures("_no_plots")
@@ -58,6 +58,14 @@ def test_a_run_that_stopped_early_has_finished_unless_it_gets_more_patience(caps
     assert "has already finished" in capsys.readouterr().out
     assert {file: file.stat().st_mtime_ns for file in Path("out").rglob("*")} == written
     assert overfit("--resume_from_checkpoint", "auto", "--early_stopping_patience", 4)["global_step"] > last
+
+
+@pytest.mark.launch
+@pytest.mark.exhaustive
+def test_two_processes_stop_at_the_same_step():
+    flags = ["--eval_split", 4, *EACH_STEP, "--early_stopping_patience", 2, "--early_stopping_threshold", 1e6]
+    launching.run(*launching.ranks(), "-m", "hf_rlhf_trainers", *commands.training_flags("sft"), *map(str, flags))
+    assert state_of("out")["global_step"] == 3
 
 
 @pytest.mark.exhaustive
