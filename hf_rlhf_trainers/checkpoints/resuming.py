@@ -85,7 +85,8 @@ def check_backend(folder: str | Path, running: str | None) -> None:
     if wrote != running and has_optimizer(folder):
         raise ValueError(
             f"{folder} was saved {f'under {wrote}' if wrote else 'without DeepSpeed or FSDP'}, and its optimizer "
-            "can be resumed only so. If it has standard weights, it can be the model of a new run."
+            "state can be resumed only in the same way. To change that, start a new run with the checkpoint as its "
+            "model, if it has standard weights."
         )
 
 

@@ -47,17 +47,24 @@ def check_base(model: PreTrainedModel, folder: str | os.PathLike[str]) -> None:
     """Raise unless a save of the model's trainable parameters into `folder` could be opened again."""
     if not (base := origin(model).base):
         raise ValueError(
-            "Saving only the trainable parameters needs a base to name, and this model was not loaded from a folder or "
-            "the Hub. Save all of it, or load it from its folder."
+            "Saving only the trainable parameters needs a base model to refer to, but this model was not loaded from "
+            "a folder or the Hub. Turn off save_only_trainable, or load the model from its folder."
         )
     if Path(folder).resolve() == Path(base).resolve():
-        raise ValueError(f"{folder} is the base of this model, which its trainable parameters would replace.")
+        raise ValueError(
+            f"{folder} is the base of this model, which its trainable parameters would replace. Save to another folder."
+        )
     find_revision(model, frozen := absent_parameters(model, saved_names(model)))
     source = SavedFolder(base, **origin(model).hub_options)
     if not model.can_generate() and source.json(CONFIG_NAME).get("model_type") not in (None, model.config.model_type):
-        raise ValueError(f"This backbone is only a part of {base}, and does not open from there. Save all of it.")
+        raise ValueError(
+            f"This backbone is only a part of {base}, and cannot be loaded from there. Turn off save_only_trainable."
+        )
     if changed := changed_since_loading(model, source, frozen, or_resized=True):
-        raise ValueError(f"{changed[:3]} are frozen, but no longer what {base} has. Save all of the model.")
+        raise ValueError(
+            f"{changed[:3]} are frozen, but no longer what {base} has, so they must be saved too. Turn off "
+            "save_only_trainable."
+        )
 
 
 def write_trainable(model: PreTrainedModel, state: Mapping[str, Tensor], folder: Path) -> str:

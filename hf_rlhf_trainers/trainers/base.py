@@ -245,7 +245,10 @@ class BaseTrainer(Trainer, Generic[Batch, Outputs]):
         if isinstance(self.runner.readout, LogProbs):
             name = type(self).__name__
             if self.args.n_gpu > 1:  # Only now does `Trainer` count the GPUs under a device map as one.
-                raise ValueError(f"{name} takes no DataParallel; use `accelerate launch`, or show it one GPU.")
+                raise ValueError(
+                    f"{name} does not support DataParallel. Use `accelerate launch`, or set CUDA_VISIBLE_DEVICES to "
+                    "one GPU."
+                )
             if router_loss_coefficient(self.model, None) and self.router_loss_weight is None:
                 self.warning_once(f"{name} adds no load-balancing loss, although the config asks for one.")
 
@@ -450,7 +453,9 @@ class BaseTrainer(Trainer, Generic[Batch, Outputs]):
         evaluation = self.eval_dataset.values() if isinstance(self.eval_dataset, dict) else [self.eval_dataset]
         datasets = [dataset for dataset in (self.train_dataset, *evaluation) if dataset is not None]
         if not all(isinstance(dataset, Sized) for dataset in datasets):
-            raise ValueError("precompute_ref_log_probs goes through all the data first, so it cannot take a stream.")
+            raise ValueError(
+                "precompute_ref_log_probs cannot take a streaming dataset, since it reads all the data before training."
+            )
 
         def batches(dataset: object) -> Iterator[TokenBatch]:
             loader = self.get_test_dataloader(self.prepare_dataset(dataset, "eval"))
@@ -611,7 +616,10 @@ class BaseTrainer(Trainer, Generic[Batch, Outputs]):
         if self.token_budget is None or not carried:
             return [{**batch, **totals} for batch in batches] if totals else batches, count
         if count is None or not (names or self.compute_loss_func):
-            raise ValueError("max_tokens_per_forward needs a loss that is a mean over a step, and this model's is not.")
+            raise ValueError(
+                "max_tokens_per_forward needs a loss that is a mean over a step's tokens, and this model's own loss "
+                "is not. Leave the option out."
+            )
         runner = self.runner_for(self.model_wrapped)
         passes = self.token_budget.passes(carried, self.collate_examples, runner, share_prefixes=not self._noise_alpha)
         return with_passes(batches, [each | totals for each in passes]), count

@@ -76,7 +76,7 @@ class TrlTrainer(BaseTrainer[Any, Any]):
         if isinstance(ref_model := rest.get("ref_model"), TrainingArguments):
             raise TypeError("The second argument is ref_model, as in TRL. Pass args by keyword.")
         if isinstance(ref_model, nn.Module) and ref_model is model:
-            raise ValueError("ref_model is the same object as model, and would move with it. Leave it out.")
+            raise ValueError("ref_model is the same object as model, so it would change during training. Leave it out.")
         if isinstance(ref_model, PeftModel):
             raise ValueError("`ref_model` cannot be a `PeftModel`. Merge its adapter, or use the top-level trainer.")
         if rest.get("train_dataset") is None and rest.get("environment_factory") is None:
@@ -147,7 +147,8 @@ class TrlTrainer(BaseTrainer[Any, Any]):
 
         if isinstance(unwrap_peft(ready).get_output_embeddings(), BaseTunerLayer):
             raise ValueError(
-                "TRL takes no adapter on `lm_head`. Take it out of target_modules, or use the top-level trainer."
+                "As in TRL, an adapter on `lm_head` is not supported. Take it out of target_modules, or import the "
+                "trainer from hf_rlhf_trainers."
             )
         if args.bf16:
             round_quantized_adapter(ready)
@@ -156,7 +157,10 @@ class TrlTrainer(BaseTrainer[Any, Any]):
 
     def finish_setup(self) -> None:
         if self.args.n_gpu > 1:
-            raise ValueError(f"{type(self).__name__} takes no DataParallel; use `accelerate launch`, or one GPU.")
+            raise ValueError(
+                f"{type(self).__name__} does not support DataParallel. Use `accelerate launch`, or set "
+                "CUDA_VISIBLE_DEVICES to one GPU."
+            )
         router_loss_coefficient(self.model, self.router_loss_weight)  # It raises for a model without experts.
         if isinstance(self.reference, PrecomputedReference):
             self.reference.stays = True

@@ -111,7 +111,7 @@ def test_trainable_parameters_insist_on_their_own_base():
     tiny.saved(tiny.language_model(initializer_range=0.2), "other")
     with pytest.raises(ValueError, match=r"frozen weights of .* are not those that"):
         Causal.from_pretrained("saved", base_model="other")
-    with pytest.raises(ValueError, match="needs a base to name"):
+    with pytest.raises(ValueError, match="needs a base model to refer to"):
         RewardTrainer(tiny.reward_model(), tiny.arguments(RewardArguments, save_only_trainable=True))
 
 

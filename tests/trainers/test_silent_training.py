@@ -234,7 +234,7 @@ def test_several_gpus_are_refused_only_without_a_device_map(method, monkeypatch)
         trainer_class = getattr(ours, f"{method.upper()}Trainer")
         return trainer_class(model, args, None, commands.ROWS[method], None, tiny.tokenizer(), **options)
 
-    with pytest.raises(ValueError, match="takes no DataParallel"):
+    with pytest.raises(ValueError, match="does not support DataParallel"):
         trainer(tiny.language_model())
     (spread := online.stopping(tiny.language_model())).hf_device_map = {"model": 0, "lm_head": 1}
     assert trainer(spread).train().global_step == 1
