@@ -72,7 +72,7 @@ class StopSignals:
         """Schedulers and launchers signal a loader's workers too, and the death of one would fail the step."""
         inner: Any = getattr(loader, "base_dataloader", loader)
         is_shielded = getattr(getattr(inner, "worker_init_fn", None), "func", None) is _start_worker
-        if self._is_deferring and getattr(inner, "num_workers", 0) and not is_shielded:
+        if self._is_deferring and getattr(inner, "num_workers", 0) > 0 and not is_shielded:
             inner.worker_init_fn = partial(_start_worker, inner.worker_init_fn)
         return loader
 
