@@ -14,7 +14,7 @@ class DistillationArguments(OnlineArguments):
     lmbda: float | None = option(
         None,
         "The probability that a row is trained on a completion that the student samples, instead of on the row's own "
-        "text. By default, only rows that have no answer are sampled for.",
+        "text. By default, the student samples only where a row has no answer.",
     )
     beta: float = option(
         1.0,

@@ -14,7 +14,12 @@ VLLM_MODES = ("colocate", "server")
 
 @dataclass
 class OnlineArguments(BaseArguments):
-    """The options of every trainer that samples. For a causal model, `max_length` covers prompt and completion."""
+    """The options of every trainer that samples completions while it trains: GRPO, PPO and distillation.
+
+    The model that is trained is called the policy. The completions that are sampled together are a rollout, and one
+    completion with all its turns and tool results is an episode. For a causal model, `max_length` covers the prompt
+    and the completion together.
+    """
 
     max_completion_length: int = option(
         64, "The maximum number of tokens in a completion. With tools, this counts all turns and tool results together."
@@ -105,7 +110,7 @@ class OnlineArguments(BaseArguments):
         choices=VLLM_MODES,
     )
     vllm_gpu_memory_utilization: float = option(
-        0.3, "In colocate mode, the fraction of the GPU's memory that vLLM takes while it is awake."
+        0.3, "In colocate mode, the fraction of the GPU's memory that vLLM takes while it samples."
     )
     vllm_enable_sleep_mode: bool = option(
         True, "In colocate mode, put vLLM to sleep between rollouts, so that training can use its memory."
@@ -183,7 +188,7 @@ class PPOArguments(OnlineArguments):
     )
     kl_horizon: int = option(
         10_000,
-        "With kl_target, how slowly kl_coef adapts: it changes by at most about a fifth over this many episodes.",
+        "With kl_target, how slowly kl_coef adapts: it changes by at most about a fifth over this many completions.",
     )
     missing_eos_penalty: float | None = option(
         None, "Subtract this from the reward of a completion that reaches the length limit without ending."
