@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable
 from contextlib import chdir
 from dataclasses import dataclass, field
+from itertools import chain
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -18,8 +19,9 @@ import torch
 from transformers import AutoModelForCausalLM, TrainerCallback
 
 import hf_rlhf_trainers as ours
+from hf_rlhf_trainers.cli import main
 
-from . import agents, released_runs, tiny, walks
+from . import agents, commands, released_runs, tiny, walks
 from .released_runs import RELEASED
 
 PROMPTS = [{"prompt": "bcdefghi"[start:]} for start in range(8)]
@@ -39,6 +41,10 @@ GREEDY = {"top_k": 1, "max_completion_length": 3}
 
 def lora():
     return peft.LoraConfig(r=1, target_modules=["q_proj", "up_proj"])
+
+
+def dora():
+    return peft.LoraConfig(r=1, target_modules=["q_proj"], use_dora=True, modules_to_save=["model.norm"])
 
 
 def p_tuning():
@@ -91,7 +97,7 @@ class Kind:
     holds: tuple = ()
 
 
-COPY, ROLLOUT = "frozen_copy.safetensors", "rollout.safetensors"
+COPY, ROLLOUT, RECORD = "frozen_copy.safetensors", "rollout.safetensors", "run_record.json"
 KINDS = {
     "kto": Kind("KTO", THUMBS, holds=(COPY,)),
     "kto-precomputed": Kind(
@@ -114,6 +120,8 @@ KINDS = {
     "only-trainable": Kind(
         "SFT", ANSWERS, {"save_only_trainable": True}, load=top_layer, holds=("trainable.safetensors",)
     ),
+    "dora": Kind("SFT", ANSWERS, adapter=dora, holds=(RECORD,)),
+    "trl-dpo-recorded": Kind("trl.DPO", PAIRS, adapter=lora, holds=(RECORD,)),  # The digest of a `Dataset`.
     "p-tuning": Kind("SFT", ANSWERS, adapter=p_tuning, holds=("prompt_encoder.safetensors",)),
     "lora-with-base": Kind("SFT", ANSWERS, adapter=lora, load=without_a_name, holds=("base/model.safetensors",)),
     "gemma3-frozen-tower": Kind("SFT", released_runs.ROWS, base="gemma3", holds=("frozen_towers.json",)),
@@ -193,13 +201,42 @@ def keep(name):
         (run := trainer(name)).add_callback(AfterFirstStep())
         run.train()
         expected["resumed"] = outcome(run)
-        bulky = shutil.ignore_patterns("token*", "chat_template*", "README.md", "training_args.bin", "rng_state*")
-        shutil.copytree(f"{name}/checkpoint-1", RELEASED / name, ignore=bulky)
-        for file in (RELEASED / name).rglob("*.json"):  # A base is named by its absolute path.
-            file.write_text(file.read_text().replace(f"{Path.cwd()}/", ""))
+        _copy(f"{name}/checkpoint-1", RELEASED / name)
     (RELEASED / name / "expected.json").write_text(json.dumps(expected) + "\n")
+
+
+def run_command():
+    """Run a line in `out` that stops early, after step 3. Returns that step and the adapter's weights."""
+    released_runs.copy()
+    walks.tokenizer(walks.NODES[:15]).save_pretrained("released/base")
+    flags = ["--model", "released/base", "--train_data", commands.jsonl(ANSWERS), "--eval_data", "rows.jsonl"]
+    flags += ["--peft_config", '{"r": 1, "target_modules": ["q_proj"], "use_dora": true}', "--use_cpu"]
+    flags += ["--eval_strategy", "steps", "--eval_steps", "1", "--max_steps", "9", "--resume_from_checkpoint", "auto"]
+    flags += ["--early_stopping_patience", "2", "--early_stopping_threshold", "100"]
+    flags += ["--load_best_model_at_end", "false", "--save_steps", "1"]
+    assert main(["sft", *flags, "--learning_rate", "0.1", "--adam_epsilon", "1e-2", "--output_dir", "out"]) == 0
+    weights = (each.flatten().tolist() for _, each in sorted(commands.saved_weights("out").items()))
+    return [json.loads(Path("out/trainer_state.json").read_text())["global_step"], *chain(*weights)]
+
+
+def keep_command():
+    """Keep the command's folder as a kill during step 3 leaves it, when half of the patience is used up."""
+    kept = RELEASED / "command"
+    with TemporaryDirectory() as folder, chdir(folder):
+        expected = run_command()
+        _copy("out/checkpoint-2", kept / "checkpoint-2")
+        shutil.copy("out/run_config.yaml", kept)
+    (kept / "_in_progress").touch()
+    (kept / "expected.json").write_text(json.dumps({"resumed": expected}) + "\n")
+
+
+def _copy(checkpoint, kept):
+    bulky = shutil.ignore_patterns("token*", "chat_template*", "README.md", "training_args.bin", "rng_state*")
+    shutil.copytree(checkpoint, kept, ignore=bulky)
+    for file in kept.rglob("*.json"):  # A base is named by its absolute path.
+        file.write_text(file.read_text().replace(f"{Path.cwd()}/", ""))
 
 
 if __name__ == "__main__":
     for each in sys.argv[1:]:
-        keep(each)
+        keep_command() if each == "command" else keep(each)

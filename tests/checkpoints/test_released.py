@@ -144,6 +144,14 @@ def test_a_released_checkpoint_of_each_further_kind_opens_and_resumes(name):
         assert released_kinds.outcome(resumed) == pytest.approx(expected["resumed"], abs=1e-3)
 
 
+def test_a_released_command_s_folder_goes_on_with_the_patience_that_it_had_left(monkeypatch):
+    monkeypatch.setattr("hf_rlhf_trainers.cli.train.can_plot", lambda quiet: False)  # Each takes a second.
+    shutil.copytree(RELEASED / "command", "out")
+    expected = json.loads(Path("out/expected.json").read_text())["resumed"]
+    assert released_kinds.run_command() == pytest.approx(expected, abs=1e-3)
+    assert sorted(each.name for each in Path("out").glob("checkpoint-*")) == ["checkpoint-2", "checkpoint-3"]
+
+
 def test_released_pickled_arguments_still_open():
     file = RELEASED / "sft/training_args.bin"
     names = torch.serialization.get_unsafe_globals_in_checkpoint(file)
