@@ -3,6 +3,7 @@ import logging
 import os
 import random
 import shutil
+import signal
 import tempfile
 from collections import defaultdict
 
@@ -14,6 +15,7 @@ import pytest
 import torch
 
 torch.set_num_threads(1)
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell has its background jobs ignore Ctrl-C.
 pytest.register_assert_rewrite("tests.distributed.runs", "tests.trl.parity")
 
 

@@ -155,11 +155,10 @@ def test_after_ctrl_c_a_run_goes_on_as_if_uninterrupted(command, presses, checkp
             signal.raise_signal(signal.SIGINT)
         return step(trainer, *given)
 
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # A test runner may ignore it.
     with monkeypatch.context() as patch:
         patch.setattr(transformers.Trainer, "training_step", interrupted_step)
         assert train(command, *flags) == 130
-    assert signal.signal(signal.SIGINT, previous) is signal.default_int_handler
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
     assert f"To go on from out/checkpoint-{checkpoint}, add --resume_from_checkpoint." in capsys.readouterr().err
 
     assert main([command, "out/run_config.yaml", "--resume_from_checkpoint"]) == 0
@@ -224,8 +223,7 @@ def test_without_do_train_a_command_only_evaluates():
 
 @pytest.mark.launch
 def test_ctrl_c_saves_even_if_it_also_ends_the_reader_of_the_logs():
-    script = "import signal, sys; signal.signal(signal.SIGINT, signal.default_int_handler); "
-    script += "from hf_rlhf_trainers.cli import main; main(sys.argv[1:])"
+    script = "import sys; from hf_rlhf_trainers.cli import main; main(sys.argv[1:])"
     flags = [*commands.training_flags("sft"), "--max_steps", "400", "--logging_steps", "1"]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "bufsize": 0}
     with subprocess.Popen([sys.executable, "-u", "-c", script, *flags], **pipes) as process:
