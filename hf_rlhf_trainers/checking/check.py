@@ -28,7 +28,8 @@ from ..data.rows import Rows, RowSource
 from ..data.sources import open_source
 from ..introspection import is_encoder_decoder, row_limits
 from ..models.attributes import Attributes
-from ..models.loading import load_skeleton, load_tokenizer
+from ..models.loading import load_skeleton
+from ..models.tokenizers import load_tokenizer
 from ..packing.packed_batch import PackedBatch
 from ..trainers.arguments import OnlineArguments
 from .marking import marked

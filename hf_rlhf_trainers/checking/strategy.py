@@ -28,9 +28,10 @@ from ..forward.readouts.scalar import score_readout
 from ..forward.runner import ModelRunner
 from ..introspection import Model, is_encoder_decoder, sample_batch
 from ..models.heads.reward_critic import RewardModel
-from ..models.loading import build_reward_model, load_tokenizer
+from ..models.loading import build_reward_model
 from ..models.options import Loading
 from ..models.pretrained import backbone_class, build_model, has_classifier, language_model_class, read_config
+from ..models.tokenizers import load_tokenizer
 
 _CPU = torch.device("cpu")
 _MAX_POOL = 2**28  # Elements. Only the tables of a large vocabulary have more.

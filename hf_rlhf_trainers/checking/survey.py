@@ -12,7 +12,7 @@ from tqdm.auto import tqdm
 
 from ..data.errors import printable
 from ..data.fields import Row
-from ..data.preprocess import Preprocessor, PreprocessStats
+from ..data.preprocess import Preprocessor
 from ..data.processors.base import Encoded, RowProcessor
 from ..data.processors.feedback import FeedbackProcessor
 from ..data.processors.prompt import PromptProcessor
@@ -22,6 +22,7 @@ from ..data.ranking import Ranking, common_start
 from ..data.ratings import RATINGS_COLUMN
 from ..data.records import Content, Record
 from ..data.rows import RowSource
+from ..data.stats import PreprocessStats
 
 SAMPLE_ROWS = 1024
 

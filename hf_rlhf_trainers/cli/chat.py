@@ -13,11 +13,11 @@ from transformers import set_seed
 from ..checkpoints.formats import find_ilql_heads
 from ..data.errors import naming_row, printable
 from ..models.heads.ilql import ILQL_CLASSES
-from ..models.loading import load_tokenizer
 from ..models.options import Loading
 from ..models.precision import loading_dtype
 from ..models.quantization import dequantizing, keep_4bit_layout
 from ..models.scorer import RewardScorer
+from ..models.tokenizers import load_tokenizer
 from ..trainers.arguments import option
 from ..trainers.components.model_setup import ModelKind
 from .conversation import Conversation

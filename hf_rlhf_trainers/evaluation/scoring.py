@@ -10,11 +10,12 @@ from tqdm.auto import tqdm
 from ..data.chat.messages import message
 from ..data.errors import DataError, printable
 from ..data.fields import Row, texts_in
-from ..data.preprocess import Preprocessor, PreprocessStats
+from ..data.preprocess import Preprocessor
 from ..data.processors.reward import ScoringProcessor
 from ..data.ranking import Ranking
 from ..data.records import Content
 from ..data.rows import RowSource
+from ..data.stats import PreprocessStats
 from ..errors import ScoreError
 from ..forward.hooks import exclusively
 from ..introspection import row_limits

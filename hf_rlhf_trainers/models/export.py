@@ -22,7 +22,7 @@ from ..introspection import Model, is_encoder_decoder, is_peft_model, sample_bat
 from .attributes import Attributes
 from .heads.base import ModelWithHead
 from .heads.reward_critic import RewardModel
-from .loading import load_language_model, load_processor_files, load_reward_model, load_tokenizer
+from .loading import load_language_model, load_reward_model
 from .normalization import Normalization
 from .options import Loading
 from .precision import HALF
@@ -30,6 +30,7 @@ from .pretrained import base_of, has_classifier, has_score_layer, read_config
 from .processor_files import write_processor
 from .quantization import dequantizing
 from .saving import describe
+from .tokenizers import load_processor_files, load_tokenizer
 
 TASKS = ("reward", "language")
 _FP32_TOLERANCE, _HALF_TOLERANCE = 5e-3, 0.25

@@ -8,23 +8,13 @@ from typing import Any, TypeVar
 
 import torch
 from torch import nn
-from transformers import AutoModelForSequenceClassification, AutoTokenizer, PreTrainedConfig, PreTrainedModel
-from transformers.tokenization_utils_base import PreTrainedTokenizerBase
+from transformers import AutoModelForSequenceClassification, PreTrainedConfig, PreTrainedModel
 from transformers.utils import CONFIG_NAME
 
 from ..checkpoints.folder import SavedFolder, is_name
 from ..checkpoints.formats import VALUE_HEAD, find_head, no_head_error
-from ..checkpoints.lineage import hub_options, source_of
 from ..distributed.sharding import without_weights
-from ..introspection import (
-    Model,
-    check_has_decoder,
-    head_names,
-    is_encoder_decoder,
-    shares_weights,
-    unwrap_peft,
-    vocabulary_size,
-)
+from ..introspection import Model, check_has_decoder, head_names, is_encoder_decoder, shares_weights, vocabulary_size
 from ..wrapper import InnerModel
 from .attributes import Attributes
 from .heads.base import ModelWithHead
@@ -34,17 +24,7 @@ from .heads.reward_critic import CriticModel, RewardModel
 from .options import Loading
 from .peft.files import load_adapter
 from .peft.setup import language_task, score_layer_name
-from .pretrained import (
-    backbone_class,
-    base_of,
-    build_model,
-    has_classifier,
-    language_model_class,
-    open_model,
-    read_config,
-)
-from .processor_files import ProcessorFiles, read_processor, with_processor_template, without_template
-from .towers import tower_names
+from .pretrained import backbone_class, build_model, has_classifier, language_model_class, open_model, read_config
 
 logger = logging.getLogger(__name__)
 
@@ -155,49 +135,6 @@ def load_skeleton(name: Name) -> PreTrainedModel:
     config = read_config(SavedFolder(name), Loading())
     with without_weights():
         return backbone_class(config).from_config(config, trust_remote_code=False)
-
-
-def load_tokenizer(name: Name, **options: Any) -> PreTrainedTokenizerBase | None:
-    """The tokenizer saved with a model, or else with its base. None if there is none."""
-    loading = Loading.parse(options)
-    saved = loading.folder(name) if name else None
-    while saved is not None:
-        try:
-            tokenizer = AutoTokenizer.from_pretrained(
-                saved.name, trust_remote_code=loading.trust_remote_code, **saved.hub_options
-            )
-            # Without tokenizer files, transformers may build a tokenizer that has only special tokens.
-            if len(tokenizer) > len(tokenizer.added_tokens_decoder):
-                return with_processor_template(tokenizer, saved)
-        except (OSError, ValueError, TypeError):
-            pass
-        try:
-            saved, loading = base_of(saved, loading), replace(loading, base_model=None)
-        except (OSError, ValueError):
-            return None  # Loading the model will say what is wrong.
-    return None
-
-
-def load_processor_files(
-    model: nn.Module, tokenizer: PreTrainedTokenizerBase | None, saved: SavedFolder | None = None
-) -> ProcessorFiles:
-    """The processor of a model with towers, from `saved` or else from where the model was read.
-
-    Its chat template is left out if `tokenizer` has been given another than it came with.
-    """
-    if not tower_names(model):
-        return {}
-    for source in filter(None, (saved, source_of(unwrap_peft(model)))):
-        if files := read_processor(source):
-            own = None if without_template(files) == files else load_tokenizer(source.name, **source.hub_options)
-            is_replaced = own is not None and tokenizer is not None and own.chat_template != tokenizer.chat_template
-            return without_template(files) if is_replaced else files
-    return {}
-
-
-def own_tokenizer(model: nn.Module) -> PreTrainedTokenizerBase | None:
-    """The tokenizer that was saved where a live model was read, or None."""
-    return load_tokenizer(getattr(model, "name_or_path", ""), **hub_options(model))
 
 
 def _load_classifier(saved: SavedFolder, loading: Loading, for_training: bool, asked: Attributes | None) -> InnerModel:

@@ -29,11 +29,12 @@ from ..host import to_device
 from ..introspection import Model, context_length, row_limits
 from .attributes import Attributes, Weights
 from .heads.base import ModelWithHead
-from .loading import load_reward_model, load_tokenizer
+from .loading import load_reward_model
 from .normalization import Normalization
 from .options import Loading
 from .pretrained import read_config
 from .quantization import is_quantized, keep_4bit_layout
+from .tokenizers import load_tokenizer
 
 logger = logging.getLogger(__name__)
 

@@ -19,7 +19,7 @@ from ..introspection import (
     is_peft_model,
     unwrap_peft,
 )
-from .loading import own_tokenizer
+from .tokenizers import own_tokenizer
 
 logger = logging.getLogger(__name__)
 

@@ -19,9 +19,10 @@ from ..data.errors import short
 from ..data.fields import LARGEST_FP32
 from ..distributed.sharding import has_shards, loading_whole
 from ..errors import RewardError
-from ..models.loading import load_reward_model, own_tokenizer
+from ..models.loading import load_reward_model
 from ..models.quantization import is_quantized
 from ..models.scorer import RewardScorer
+from ..models.tokenizers import own_tokenizer
 from .background import Caller, HungError, in_background, is_async
 from .types import Episode
 

@@ -20,8 +20,9 @@ from transformers.data.data_collator import DataCollator
 from transformers.trainer_utils import EvalLoopOutput, TrainOutput
 
 from ..checkpoints.tensor_files import under
-from ..data.batches import TokenBatch, split_columns, token_mask
+from ..data.batches import TokenBatch, token_mask
 from ..data.branches import BRANCH_COUNTS, join_branches
+from ..data.carriers import split_columns
 from ..data.preprocess import EncodedStream
 from ..data.rows import Rows
 from ..distributed.context import ParallelContext

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..data.batches import split_columns
+from ..data.carriers import split_columns
 from ..data.feedback import FeedbackBatch
 from ..data.options import check_choice
 from ..forward.readouts.language import LogProbs

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
-from ..data.batches import TOKEN_INPUTS, PreferenceBatch, TokenBatch, by_example, split_columns
+from ..data.batches import TOKEN_INPUTS, PreferenceBatch, TokenBatch, by_example
 from ..data.branches import BRANCH_COUNTS
+from ..data.carriers import split_columns
 from ..data.groups import GROUP_COLUMN, NO_GROUP
 from ..data.ranking import CUT_COLUMN
 from ..forward.readouts.language import LogProbs

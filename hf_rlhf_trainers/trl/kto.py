@@ -10,7 +10,7 @@ from transformers import TrainerCallback, TrainingArguments
 from transformers.data.data_collator import DataCollator
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from ..data.batches import split_columns
+from ..data.carriers import split_columns
 from ..data.feedback import FeedbackBatch
 from ..forward.readouts.language import LogProbs
 from ..host import on_host, via_host

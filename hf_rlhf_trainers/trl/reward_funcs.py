@@ -18,8 +18,9 @@ from ..forward.hooks import overriding
 from ..forward.modes import evaluating
 from ..models.attributes import Attributes
 from ..models.heads.base import ModelWithHead
-from ..models.loading import load_reward_model, own_tokenizer
+from ..models.loading import load_reward_model
 from ..models.quantization import is_quantized
+from ..models.tokenizers import own_tokenizer
 from ..rollouts.background import Caller
 from ..rollouts.rewards import Rewards, source_name, with_tokenizers
 from ..rollouts.types import Episode

@@ -7,8 +7,8 @@ from typing import ClassVar
 from transformers import DataCollatorForLanguageModeling
 from transformers.data.data_collator import DataCollator
 
-from ...data.batches import SourceCarrier
 from ...data.branches import BRANCH_LENGTHS, BranchCarrier
+from ...data.carriers import SourceCarrier
 from ...data.collators import PairwiseDataCollator, SFTDataCollator
 from ...data.formats import is_raw
 from ...data.processors.base import RowProcessor

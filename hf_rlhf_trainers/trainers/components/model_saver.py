@@ -22,13 +22,13 @@ from ...introspection import Model, is_peft_model, unwrap_head, unwrap_peft, vir
 from ...models.attributes import Attributes
 from ...models.base import SavableWrapper
 from ...models.heads.base import ModelWithHead
-from ...models.loading import load_processor_files
 from ...models.options import Loading
 from ...models.peft.files import resized_tables, write_adapter
 from ...models.precision import HALF
 from ...models.pretrained import restore_normalization
 from ...models.processor_files import write_processor
 from ...models.saving import complete_adapter, describe, restore_model, state_to_save, write_model
+from ...models.tokenizers import load_processor_files
 from ..arguments import BaseArguments, loading_options, own_value
 from .critic import Critic, stays_sharded
 from .pipeline import DataPipeline

@@ -32,7 +32,6 @@ from ...models.loading import (
     build_reward_model,
     load_language_model,
     load_reward_model,
-    load_tokenizer,
     no_classifier_error,
     with_heads,
 )
@@ -43,6 +42,7 @@ from ...models.policy_wrapper import PolicyWrapper, unwrap_policy
 from ...models.precision import leave_fp16, loading_dtype
 from ...models.pretrained import build_model, has_classifier, language_model_class
 from ...models.quantization import dequantizing, keep_4bit_layout
+from ...models.tokenizers import load_tokenizer
 from ...models.towers import tower_names
 from ...models.vocabulary import embed_new_tokens, foreign_token_ids, stop_at
 from ...module_tree import forget_tree

@@ -15,7 +15,7 @@ from torch.utils.data import IterableDataset
 from transformers import PreTrainedTokenizerBase
 from transformers.data.data_collator import DataCollator
 
-from ...data.batches import ColumnCarrier
+from ...data.carriers import ColumnCarrier
 from ...data.columns import ColumnMapping
 from ...data.errors import DataError, printable
 from ...data.formats import is_raw
@@ -31,7 +31,7 @@ from ...data.rows import UNREAD, MixedRows, Rows, RowSource
 from ...data.sources import is_mix, is_named_sets, open_source
 from ...forward.hooks import overriding
 from ...introspection import Model, forward_parameters, is_encoder_decoder, row_limits
-from ...models.loading import own_tokenizer
+from ...models.tokenizers import own_tokenizer
 from ...models.towers import TEXT_INPUTS, tower_names
 from ...trl.configs import bypassed_options, config_class, is_from_trl, options_for_rows
 from ...trl.packing import cuts_rows

@@ -21,9 +21,10 @@ from ...forward.splitting import BatchSplitter
 from ...host import on_host
 from ...introspection import Model, is_encoder_decoder, is_language_model, shares_weights, unwrap_head, vocabulary_size
 from ...kernels.divergence import Logits
-from ...models.loading import load_language_model, own_tokenizer
+from ...models.loading import load_language_model
 from ...models.options import Loading
 from ...models.quantization import keep_4bit_layout
+from ...models.tokenizers import own_tokenizer
 from ...rollouts.types import Episode
 from ..arguments import DistillationArguments, keywords, placing_options
 from .critic import GivenModel
