@@ -153,6 +153,8 @@ class _Beginning(TrainerCallback):
     ) -> None:
         self.step = state.global_step
         self.folder.begin()
+        if state.global_step and state.is_world_process_zero:  # A scheduler's log has no progress bar to show it.
+            print(f"Resuming from the checkpoint of step {state.global_step} of {state.max_steps}.", flush=True)
 
 
 def _finish(trainer: BaseTrainer, settings: Settings, metrics: dict[str, float], card: Path, plots: bool) -> None:

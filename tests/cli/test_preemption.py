@@ -52,7 +52,9 @@ def test_one_line_starts_resumes_and_finds_the_run_finished(monkeypatch, capsys)
         assert "The model is in" not in printed.out
         assert not Path("out/README.md").exists()
     assert train("sft", *flags) == 0
-    assert "The model is in out" in capsys.readouterr().out
+    printed = capsys.readouterr()
+    assert "Resuming from the checkpoint of step 2 of 2." in printed.out
+    assert "The model is in out" in printed.out
     torch.testing.assert_close(saved_weights("out"), saved_weights("whole"), rtol=0, atol=0)
     assert {each.name for each in Path("out").iterdir()} == {
         "checkpoint-1",
