@@ -16,7 +16,6 @@ from .distributed import backends
 
 PAGES = ["README.md", *sorted(str(page.relative_to(launching.ROOT)) for page in launching.ROOT.glob("docs/**/*.md"))]
 GENERATED = ("docs/options.md", "docs/api.md")  # Their code comes from docstrings, and is not meant to run.
-FOLLOWS = {"docs/checkpoints.md": "docs/reward.md"}  # It scores with the model that the other page trains.
 ON_RANKS = "docs/distributed.md"
 GUIDES = [page for page in PAGES if page.startswith("docs/guides/")]
 
@@ -64,8 +63,7 @@ def model():
 
 @pytest.mark.parametrize("page", [page for page in PAGES if snippets(page) and page != ON_RANKS])
 def test_a_pages_snippets_run_and_save_a_model(page, model):
-    for each in filter(None, (FOLLOWS.get(page), page)):
-        run_page(each, model)
+    run_page(page, model)
     assert [file for file in Path().rglob("*.safetensors") if file.parts[0] != model]
 
 
