@@ -29,6 +29,27 @@ def interruptible(args: TrainingArguments) -> Iterator[None]:
             raise type(stop)(_how_to_go_on(args)) from None
 
 
+@contextmanager
+def remembering_signals() -> Iterator[None]:
+    """Raise a signal's exception again when the block ends, in case it was swallowed.
+
+    `datasets` fingerprints under a bare `except`, and Python ignores what is raised in `__del__`. The run would go on.
+    """
+    received: list[int] = []
+
+    def stop(number: int, _: object) -> None:
+        received.append(number)
+        stop_now(number)
+
+    with ExitStack() as stack:
+        for number in (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ():
+            if signal.getsignal(number) in (signal.default_int_handler, stop_now):
+                stack.callback(signal.signal, number, signal.signal(number, stop))
+        yield
+    if received:
+        stop_now(received[0])
+
+
 def _how_to_go_on(args: TrainingArguments) -> str:
     try:
         checkpoint = last_whole_checkpoint(str(args.output_dir), quiet=True)

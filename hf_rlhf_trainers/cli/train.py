@@ -34,7 +34,7 @@ from .inputs import (
     TrainingInputs,
     reward_source,
 )
-from .interruption import interruptible
+from .interruption import interruptible, remembering_signals
 from .preflight import check_arguments, check_model, check_optimization
 from .resuming import RESULTS_NAME, OutputFolder
 from .settings import Settings
@@ -73,7 +73,7 @@ def run(command: str, description: str, flags: Sequence[str]) -> int:
         args.dataloader_pin_memory &= args.device.type != "cpu"  # Or torch warns about it.
 
     with interruptible(args), ExitStack() as until_exit:
-        with setting_up():
+        with remembering_signals(), setting_up():
             folder = OutputFolder(settings, inputs, args, until_exit)
             trainer = getattr(hf_rlhf_trainers, f"{method}Trainer")(inputs.model, args, **_trainer_options(inputs))
             has_finished = trains and folder.has_finished(trainer)

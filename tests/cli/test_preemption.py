@@ -2,6 +2,7 @@
 
 import shutil
 import signal
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -140,3 +141,17 @@ def test_a_run_that_ended_in_a_lost_step_does_not_end_well_at_its_next_start(mon
     monkeypatch.setattr(SFTTrainer, "compute_loss", compute_loss)
     assert train("sft", *AUTO) == train("sft", *AUTO) == 1
     assert capsys.readouterr().err.count("may have diverged") == 2
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM], ids=["ctrl_c", "sigterm"])
+def test_a_signal_that_a_library_swallows_while_the_data_is_read_still_stops_the_run(number, monkeypatch):
+    original = SFTTrainer.finish_setup
+
+    def swallowing(self):
+        with suppress(BaseException):  # As `datasets` does when it takes a fingerprint.
+            signal.raise_signal(number)
+        original(self)
+
+    monkeypatch.setattr(SFTTrainer, "finish_setup", swallowing)
+    assert train("sft", *AUTO) == 128 + number
+    assert not Path("out").exists()
