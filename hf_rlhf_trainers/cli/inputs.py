@@ -37,7 +37,7 @@ class ModelInputs:
     dtype: str | None = option(
         None,
         "The type in which the weights are loaded. Training defaults to float32, or to bfloat16 for an adapter's "
-        "frozen base on a GPU. For mixed precision, use bf16 instead.",
+        "frozen base on a GPU. For mixed precision, leave this out and set the option bf16.",
         choices=("float32", "bfloat16", "float16", "auto"),
     )
     attn_implementation: str | None = option(

@@ -411,7 +411,7 @@ class BaseTrainer(Trainer, Generic[Batch, Outputs]):
         Before the first batch, it is the strategy that the model will use.
         """
         if self.runner.findings is None and self.parallel.backend and not self.is_in_train:
-            raise RuntimeError("Under DeepSpeed or FSDP the path is known once training or evaluation has started.")
+            raise RuntimeError("Under DeepSpeed or FSDP, compute_path is unknown until training or evaluation starts.")
         if self.runner.latest_path is not None:
             return self.runner.latest_path
         path = self.runner_for(self.model_wrapped, alone=not self.parallel.backend).announce()
@@ -532,10 +532,11 @@ class BaseTrainer(Trainer, Generic[Batch, Outputs]):
     def train(
         self, resume_from_checkpoint: str | bool | None = None, trial: Any = None, *args: Any, **kwargs: Any
     ) -> TrainOutput:
-        """Train as the stock class does. SIGTERM finishes the step, saves a checkpoint and raises `SystemExit(143)`.
+        """Train as `Trainer` does. On SIGTERM, finish the step, save a checkpoint and raise `SystemExit(143)`.
 
-        `resume_from_checkpoint` may be a checkpoint, True for the latest complete one in `output_dir`, or "auto",
-        which is the same but starts the run if there is none. Resuming a finished run loads it and trains nothing.
+        `resume_from_checkpoint` is a checkpoint's folder, or True for the latest complete one in `output_dir`. "auto"
+        is like True, but starts from the beginning if there is no checkpoint. If the run has already finished, its
+        weights are loaded and nothing is trained.
         """
         if self.deepspeed is not None and self.model_init is None:
             raise RuntimeError(
