@@ -11,7 +11,7 @@ from transformers.trainer import TRAINER_STATE_NAME
 from ..checkpoints.atomic import holds_weights
 from ..checkpoints.folder import SavedFolder
 from ..checkpoints.locking import locked
-from ..checkpoints.names import METADATA_NAME
+from ..checkpoints.names import METADATA_NAME, RUN_RECORD_NAME
 from ..checkpoints.resuming import AUTO, check_whole, checkpoints_in, last_whole_checkpoint
 from ..data.errors import printable
 from ..distributed.collectives import on_main_process
@@ -33,6 +33,7 @@ _MARKER_NAME = "_in_progress"  # It is there from a run's first step until its l
 _EARLIER_RUN = (METADATA_NAME, "*.safetensors", "pytorch_model*.bin", "adapter_model.bin", "checkpoint-*")
 _FIXED_MODELS = ("model", "ref_model", "value_model")
 _CHANGEABLE = ("teacher_model", "reward_funcs", "tools", "environment_factory")
+_FIXED_LOADING, _CHANGEABLE_LOADING = ("revision", "subfolder"), ("dtype", "load_in_4bit", "load_in_8bit")
 _SAMPLES, _SAMPLE_BYTES = 256, 4096
 
 
@@ -61,6 +62,10 @@ class OutputFolder:
         control, given = trainer.run_control, self._settings.given
         control.record.fixed |= {f"--{name}": _stamp(given.get(name)) for name in _FIXED_MODELS if self._is_new(name)}
         control.record.changeable |= {f"--{name}": given.get(name) for name in _CHANGEABLE}
+        if self._is_new("model"):
+            loading = self._inputs.loading_options(given.get("model_init_kwargs"))
+            control.record.fixed |= {f"--{name}": loading.get(name) for name in _FIXED_LOADING}
+            control.record.changeable |= {f"--{name}": loading.get(name) for name in _CHANGEABLE_LOADING}
         trainer.update_run_record()
         if not self._seems_finished:
             return False
@@ -88,7 +93,9 @@ class OutputFolder:
             (self.path / _MARKER_NAME).unlink(missing_ok=True)
 
     def _holds_finished_run(self) -> bool:
-        names = (CONFIG_NAME, METADATA_NAME, TRAINER_STATE_NAME, RESULTS_NAME, card_path(self.path).name)
+        # People replace the card, but it is the last file of a run that kept no record.
+        last = RUN_RECORD_NAME if (self.path / RUN_RECORD_NAME).exists() else card_path(self.path).name
+        names = (CONFIG_NAME, METADATA_NAME, TRAINER_STATE_NAME, RESULTS_NAME, last)
         if self._asked not in (True, AUTO) or (self.path / _MARKER_NAME).exists():
             return False
         if not all((self.path / name).is_file() for name in names):
@@ -110,6 +117,11 @@ class OutputFolder:
         folder, asked = self.path, self._asked
         patterns = (*_EARLIER_RUN, *[PREDICTIONS_NAME] * self._args.do_predict)
         is_used = any(any(folder.glob(pattern)) for pattern in patterns)
+        if is_used and not self._settings.given.get("do_train", True):
+            raise ValueError(
+                f"{folder} holds an earlier run, whose results this evaluation would replace. Choose another "
+                "--output_dir."
+            )
         if self._inputs.overwrite_output_dir:
             is_used = False
             self._earlier_files()  # It raises if they cannot be deleted.

@@ -79,7 +79,7 @@ def is_named_sets(dataset: object) -> TypeGuard[dict[str, object]]:
 def check_source_names(dataset: object) -> None:
     """Raise if a source is neither a path that exists nor in the form of a Hub dataset's name."""
     if isinstance(dataset, str):
-        if not _matches(dataset):
+        if not matching_paths(dataset):
             _name_and_split(dataset)
     elif isinstance(dataset, list | dict):
         for each in (
@@ -140,7 +140,7 @@ class _Opener:
     def open(self, dataset: object, name: str) -> list[RowSource]:
         if isinstance(dataset, str | os.PathLike):
             name = os.fspath(dataset)
-            if paths := _matches(name):
+            if paths := matching_paths(name):
                 return [part for each in paths for part in self._path(Path(each).expanduser(), each)]
             place, config, split = _name_and_split(name)
             if (path := Path(place).expanduser()).exists():
@@ -224,7 +224,7 @@ class _Opener:
             logger.warning(printable(f"{name}: {notice}."))
 
 
-def _matches(name: str) -> list[str]:
+def matching_paths(name: str) -> list[str]:
     """The path `name` if it exists, or else those that it matches as a pattern."""
     if Path(name).expanduser().exists():
         return [name]

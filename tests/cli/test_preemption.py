@@ -63,6 +63,7 @@ def test_one_line_starts_resumes_and_finds_the_run_finished(monkeypatch, capsys)
     }
 
     shutil.rmtree("out/checkpoint-2")  # People free the room.
+    Path("out/README.md").write_text("My own card.")
     before = snapshot("out"), Path("out").stat().st_mtime_ns
     assert train("sft", *flags) == train("sft", "--resume_from_checkpoint") == 0
     assert capsys.readouterr().out.count("has already finished") == 2
@@ -82,6 +83,8 @@ def test_a_start_with_other_settings_is_refused_and_changes_no_file(is_finished,
         (["--learning_rate", 0.5], {}, "learning_rate was 0.01 and is now 0.5"),
         ([], {"rows": ROWS["sft"][::-1]}, "the training data has changed"),
         ([], {"model": "other"}, "--model has changed"),
+        (["--revision", "v2"], {}, "--revision was None and is now v2"),
+        *[(["--dtype", "bfloat16"], {}, "--dtype was None")] * is_finished,
         (["--overwrite_output_dir"], {}, "Pass one of the two"),
         *[(["--train_on", "all"], {}, "train_on was answers")] * is_finished,
     ]:
@@ -106,6 +109,17 @@ def test_auto_starts_over_no_model_that_it_cannot_resume(capsys):
     assert "base/model.safetensors was not saved by hf-rlhf" in capsys.readouterr().err
     assert snapshot("base") == before
 
+    shutil.copytree("base", "out/checkpoint-5")  # As `Trainer` would have saved it.
+    assert train("sft", "--overwrite_output_dir") == 2
+    assert "out/checkpoint-5 was not saved by hf-rlhf" in capsys.readouterr().err
+
+
+def test_overwriting_spares_an_adapters_base_but_takes_no_word_for_a_path(capsys):
+    assert train("sft", output_dir="all") == train("sft", "--lora_rank", 2, model="all", output_dir="adapter") == 0
+    assert train("sft", "--overwrite_output_dir", model="adapter", output_dir="all") == 2
+    assert "reads as --model" in capsys.readouterr().err
+    assert train("sft", "--overwrite_output_dir", "--train_on", "all", output_dir="all") == 0
+
 
 def test_overwriting_removes_the_earlier_run_and_nothing_else(capsys):
     Path("out/base").mkdir(parents=True)
@@ -118,6 +132,8 @@ def test_overwriting_removes_the_earlier_run_and_nothing_else(capsys):
         (["--model", "out"], "reads as --model"),
         (["--model", "out/checkpoint-1"], "reads as --model"),
         (["--train_data", "out/generated_predictions.jsonl"], "reads as --train_data"),
+        (["--train_data", "out/generated_*.jsonl"], "reads as --train_data"),
+        (["--do_train", "false", "--eval_data", "sft.jsonl"], "this evaluation would replace"),
         (["--max_length", 1], "max_length"),
     ]:
         assert train("sft", "--overwrite_output_dir", *flags) == 2
