@@ -29,7 +29,8 @@ def locked(folder: str | Path, processes: int) -> Iterator[None]:
 @contextmanager
 def _holding(folder: Path) -> Iterator[None]:
     file = folder.resolve() / LOCK_NAME
-    lock = FileLock(file, timeout=0, is_singleton=True)
+    # A soft lock outlives a killed run, and would block its restart on another machine.
+    lock = FileLock(file, timeout=0, is_singleton=True, fallback_to_soft=False)
     with ExitStack() as stack:
         for created in reversed([each for each in file.parents if not each.exists()]):
             stack.callback(_remove_if_empty, created)  # A start that is refused leaves nothing behind.

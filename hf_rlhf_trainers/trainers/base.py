@@ -525,6 +525,8 @@ class BaseTrainer(Trainer, Generic[Batch, Outputs]):
         self._update_components()
         if not (record := self.run_control.record).has_data(self.train_dataset):
             record.take_data(self.data_pipeline.open(self.train_dataset, "train_dataset"), self.train_dataset)
+        if self.optimizer_cls_and_kwargs is not None:
+            record.take_optimizer_class(*self.optimizer_cls_and_kwargs)
         record.take_setup(self.model, self.callback_handler.callbacks)
 
     # `Trainer`'s public methods.

@@ -1,5 +1,7 @@
 """Scripts that are stopped and started again: `auto`, SIGTERM, finished runs, changed settings and the lock."""
 
+import errno
+import fcntl
 import json
 import shutil
 import signal
@@ -99,6 +101,25 @@ def test_auto_finds_a_run_finished_whatever_it_saves(settings):
     (second := online.sft(max_steps=2, options={"callbacks": [At(2, fail)]}, **settings)).train("auto")
     assert snapshot("out") == before
     assert_same_weights(second, first)
+
+
+@pytest.mark.parametrize("is_moved", [True, False])
+def test_a_run_keeps_its_best_checkpoint_under_another_path(is_moved):
+    settings = {**BEST, **EVERY_STEP, "save_total_limit": 1, "max_steps": 2}
+    (first := online.sft(**settings)).train("auto")
+    folder = Path("out").rename("moved") if is_moved else Path("out").resolve()
+    before = snapshot(folder)
+    (second := online.sft(output_dir=str(folder), **settings)).train("auto")
+    assert snapshot(folder) == before
+    assert_same_weights(second, first)
+
+
+def test_auto_does_not_train_over_a_model_whose_checkpoints_are_gone():
+    online.sft().save_model()
+    before = snapshot("out")
+    with pytest.raises(ValueError, match="holds a saved model but no checkpoint"):
+        online.sft().train("auto")
+    assert snapshot("out") == before
 
 
 def test_a_start_that_was_killed_before_its_first_checkpoint_leaves_no_completions_behind():
@@ -214,8 +235,12 @@ def test_an_optimizer_an_adapter_or_a_rollout_of_another_kind_is_refused():
         options = {"optimizers": (torch.optim.SGD(model.parameters(), rate), None)}
         return online.sft(model, options | {"processing_class": tiny.tokenizer()}, **EVERY_STEP)
 
+    def with_optimizer_class(rate):
+        return online.sft("base", {"optimizer_cls_and_kwargs": (torch.optim.SGD, {"lr": rate})}, **EVERY_STEP)
+
     for build, earlier, other, message in [
         (with_optimizer, 0.1, 0.2, "optimizers was"),
+        (with_optimizer_class, 0.1, 0.2, "optimizer_cls_and_kwargs was"),
         (lambda alpha: online.sft("base", {"peft_config": {"r": 2, "lora_alpha": alpha}}, **EVERY_STEP), 2, 4, "alpha"),
         (lambda size: online.grpo("base", num_generations=size, **EVERY_STEP), 4, 2, "num_generations was 4"),
     ]:
@@ -239,6 +264,27 @@ def test_what_is_not_refused_is_honoured(notices):
     assert notices() == [
         "The run goes on from step 2 with other settings: beta was 0.1 and is now 5.0; the training data has changed."
     ]
+
+
+def test_rows_that_the_script_changes_in_training_do_not_keep_it_from_resuming():
+    def trainer():
+        rows = tiny.completions(16)
+        options = {"train_dataset": rows, "callbacks": [At(1, lambda: rows[0].update(seen=True))]}
+        return online.sft(options=options, max_steps=2, **EVERY_STEP)
+
+    trainer().train()
+    assert trainer().train("out/checkpoint-1").global_step == 2
+
+
+def test_without_flock_a_killed_run_does_not_block_the_next(monkeypatch, notices):
+    def flock(*_):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    trainer = online.sft(max_steps=1)
+    Path("out/_run.lock").write_text("1234\nanother-machine\n")
+    monkeypatch.setattr(fcntl, "flock", flock)
+    assert trainer.train("auto").global_step == 1
+    assert any("cannot be locked" in notice for notice in notices())
 
 
 def test_a_digest_follows_the_content_alone():

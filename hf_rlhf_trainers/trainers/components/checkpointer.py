@@ -110,8 +110,9 @@ class Checkpointer:
             return
         shutil.rmtree(trash := run_dir / _TRASH_NAME, ignore_errors=True)
         found = list(map(Path, sort_checkpoints(str(run_dir), use_mtime=True)))
-        kept = (run_dir / f"{PREFIX_CHECKPOINT_DIR}-{state.global_step}", Path(state.best_model_checkpoint or ""))
-        spare = [folder for folder in found if folder not in kept and folder.is_dir() and not folder.is_symlink()]
+        latest, best = run_dir / f"{PREFIX_CHECKPOINT_DIR}-{state.global_step}", Path(state.best_model_checkpoint or "")
+        kept = (latest.resolve(), best.resolve())
+        spare = [each for each in found if each.resolve() not in kept and each.is_dir() and not each.is_symlink()]
         for folder in spare[: max(len(found) - limit, 0)]:
             with suppress(OSError):  # Another machine may have been first.
                 folder.rename(trash)
@@ -147,7 +148,12 @@ class Checkpointer:
                 'resume_from_checkpoint="auto" is ambiguous here, because a checkpoint has that name. Write "./auto" '
                 "to resume from that folder, or rename it."
             )
-        if asked == AUTO and not checkpoints_in(self.args.output_dir):
+        if asked == AUTO and not checkpoints_in(folder := self.args.output_dir):
+            if Path(folder, names.METADATA_NAME).is_file():
+                raise ValueError(
+                    f'{folder} holds a saved model but no checkpoint, so resume_from_checkpoint="auto" would train it '
+                    "again from the start. Load that model, or move it away, or choose another output_dir."
+                )
             return None
         needed = [files for part in self.parts for files in part.required_files(model)]
         return last_whole_checkpoint(self.args.output_dir, needs=needed)
@@ -160,6 +166,13 @@ class Checkpointer:
             state.best_model_checkpoint = str(best)
         if self.args.should_save and state.best_model_checkpoint != before:
             state.save_to_json(str(written / TRAINER_STATE_NAME))
+
+
+def find_best_beside(checkpoint: SavedFolder, state: TrainerState) -> None:
+    """A state names its best checkpoint by the path of that time, but the run's folder may have been moved since."""
+    named = checkpoint.json(TRAINER_STATE_NAME).get("best_model_checkpoint")  # `Trainer` forgets one that is gone.
+    if named and (best := Path(checkpoint.name).parent / Path(named).name).is_dir():
+        state.best_model_checkpoint = str(best)
 
 
 def stream_position(

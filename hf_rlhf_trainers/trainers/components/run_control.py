@@ -20,7 +20,7 @@ from ...errors import Terminated
 from ...forward.hooks import overriding
 from ...introspection import Model
 from ..arguments import BaseArguments
-from .checkpointer import Checkpointer
+from .checkpointer import Checkpointer, find_best_beside
 from .run_record import LENGTH, RunRecord, listed
 from .stop_signals import StopSignals, stop_now
 
@@ -63,6 +63,8 @@ class RunControl:
             self.resumed = saved = None if checkpoint is None else SavedFolder(checkpoint)
             if saved is not None and not is_trial:
                 self._changes = on_main_process(lambda: self.record.compare(saved), args.world_size)
+            if saves and args.should_save:
+                self.record.digest_data()
             for part in self._checkpointer.parts if self._is_auto and saved is None else ():
                 part.discard_earlier_start()
             try:
@@ -78,6 +80,7 @@ class RunControl:
         if self.resumed is None:
             return
         state.compute_steps(self.args, state.max_steps)  # `Trainer` would log, evaluate and save as the checkpoint did.
+        find_best_beside(self.resumed, state)
         has_stopped = _restore_early_stopping(state, handler.callbacks) and step < state.max_steps
         self.is_finished = has_stopped or step >= state.max_steps
         if step > state.max_steps and self._changes.keys() & LENGTH:

@@ -31,7 +31,7 @@ _PROCESSES, _ROWS, _DATA = "the number of processes", "the number of training ro
 # The optimizer's and the scheduler's saved states would override these, wholly or in part.
 _OPTIMIZER: tuple[str, ...] = ("learning_rate", "weight_decay", "adam_beta1", "adam_beta2", "adam_epsilon", "optim")
 _OPTIMIZER += ("optim_args", "optim_target_modules", "lr_scheduler_type", "lr_scheduler_kwargs", "warmup_steps")
-_OPTIMIZER += ("optimizers",)
+_OPTIMIZER += ("optimizers", "optimizer_cls_and_kwargs")
 # These say which rows the checkpoint's steps have used, and so which are to be skipped.
 _BATCH = ("per_device_train_batch_size", "gradient_accumulation_steps", _PROCESSES)
 _POSITION: tuple[str, ...] = (_ROWS, "data_seed", "dataloader_drop_last", "train_sampling_strategy")
@@ -76,10 +76,20 @@ class RunRecord:
         """Whether these are still the rows of `take_data`."""
         return rows is self._rows
 
+    def digest_data(self) -> None:
+        """Read the data now. By the first save a script may have changed its rows, and SIGTERM leaves little time."""
+        if self._source is not None and not self._digests:
+            self._digests = content_digests(self._source)
+
     def take_optimizer(self, optimizer: Optimizer) -> None:
         """Note the options of an optimizer that the script has made, before a checkpoint's replace them."""
         groups = ({**each, "lr": each.get("initial_lr", each.get("lr"))} for each in optimizer.param_groups)
         self._facts["optimizers"] = [{name: each[name] for name in _GROUP if name in each} for each in groups]
+
+    def take_optimizer_class(self, kind: type[Optimizer], options: Values) -> None:
+        """The same for an optimizer that the trainer is to make."""
+        group = {name: options[name] for name in _GROUP if name in options}
+        self._facts["optimizer_cls_and_kwargs"] = [getattr(kind, "__name__", None), group]
 
     def take_setup(self, model: Model, callbacks: Iterable[object]) -> None:
         """Note what is compared of the model and the callbacks."""
@@ -129,7 +139,7 @@ class RunRecord:
         processes = args.world_size * max(args.n_gpu, 1) // (own_value(args, "ring_attention_size") or 1)
         settings = {_PROCESSES: processes, **self._facts, **self.fixed, **self.changeable}
         if source is not None:
-            self._digests = self._digests or content_digests(source)
+            self.digest_data()
             settings |= {f"{_DATA} ({kind})": {"digest": digest} for kind, digest in self._digests.items()}
             settings[_ROWS] = len(self._rows) if isinstance(self._rows, Sized) else None
         return settings
