@@ -3,11 +3,12 @@
 import signal
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 
 from transformers import TrainingArguments
 
-from ..checkpoints.resuming import AUTO, last_whole_checkpoint
+from ..checkpoints.resuming import AUTO, checkpoints_in, last_whole_checkpoint
 from ..errors import Terminated
 from ..trainers.components.stop_signals import stop_now
 
@@ -18,6 +19,7 @@ def interruptible(args: TrainingArguments) -> Iterator[None]:
 
     During training and the final save, the trainer puts both signals off until its work is safe.
     """
+    earlier = _saves(args)
     with ExitStack() as stack:
         if threading.current_thread() is threading.main_thread() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
             stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, stop_now))
@@ -26,7 +28,7 @@ def interruptible(args: TrainingArguments) -> Iterator[None]:
         except (KeyboardInterrupt, Terminated) as stop:
             if str(stop):
                 raise
-            raise type(stop)(_how_to_go_on(args)) from None
+            raise type(stop)(_how_to_go_on(args, earlier)) from None
 
 
 @contextmanager
@@ -50,7 +52,19 @@ def remembering_signals() -> Iterator[None]:
         stop_now(received[0])
 
 
-def _how_to_go_on(args: TrainingArguments) -> str:
+def _saves(args: TrainingArguments) -> set[tuple[int, Path]]:
+    """Each checkpoint, after the time at which it was written."""
+    found = set()
+    for folder in checkpoints_in(str(args.output_dir)).values():
+        with suppress(OSError):  # Another process may be deleting it.
+            found.add((folder.stat().st_mtime_ns, folder))
+    return found
+
+
+def _how_to_go_on(args: TrainingArguments, earlier: set[tuple[int, Path]]) -> str:
+    if (asked := args.resume_from_checkpoint) not in (None, True, AUTO):  # Later ones may be of an abandoned attempt.
+        _, latest = max(_saves(args) - earlier, default=(0, asked))
+        return f"To go on from {latest}, pass it as --resume_from_checkpoint."
     try:
         checkpoint = last_whole_checkpoint(str(args.output_dir), quiet=True)
     except ValueError:

@@ -62,6 +62,7 @@ class OutputFolder:
         control, given = trainer.run_control, self._settings.given
         control.record.fixed |= {f"--{name}": _stamp(given.get(name)) for name in _FIXED_MODELS if self._is_new(name)}
         control.record.changeable |= {f"--{name}": given.get(name) for name in _CHANGEABLE}
+        control.record.changeable["--early_stopping_threshold"] = self._inputs.early_stopping_threshold
         if self._is_new("model"):
             loading = self._inputs.loading_options(given.get("model_init_kwargs"))
             control.record.fixed |= {f"--{name}": loading.get(name) for name in _FIXED_LOADING}

@@ -927,6 +927,10 @@ class BaseTrainer(Trainer, Generic[Batch, Outputs]):
         if not self._restore(resume_from_checkpoint):
             super()._load_from_checkpoint(resume_from_checkpoint, model)
 
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        with self.run_control.keeping_learning_rates(None if self.is_deepspeed_enabled else self.optimizer):
+            super()._load_optimizer_and_scheduler(checkpoint)
+
     def _load_best_model(self) -> None:
         self._empty_partition_cache()
         with self._saver.allowing_absent_base(self.full_model), self._showing_wrapper():

@@ -13,6 +13,7 @@ import torch
 from datasets import Dataset
 from transformers import EarlyStoppingCallback, TrainerCallback
 
+from hf_rlhf_trainers import SFTTrainer
 from hf_rlhf_trainers.data.digest import content_digests
 from hf_rlhf_trainers.data.rows import RowSource
 
@@ -238,8 +239,17 @@ def test_an_optimizer_an_adapter_or_a_rollout_of_another_kind_is_refused():
     def with_optimizer_class(rate):
         return online.sft("base", {"optimizer_cls_and_kwargs": (torch.optim.SGD, {"lr": rate})}, **EVERY_STEP)
 
+    def with_created_optimizer(rate):
+        class Own(SFTTrainer):
+            def create_optimizer(self, model=None):
+                self.optimizer = torch.optim.SGD(self.model.parameters(), rate)
+                return self.optimizer
+
+        return Own("base", tiny.arguments(max_steps=3, **EVERY_STEP), train_dataset=tiny.completions(16))
+
     for build, earlier, other, message in [
         (with_optimizer, 0.1, 0.2, "optimizers was"),
+        (with_created_optimizer, 0.1, 0.2, r"learning rates were \[0\.1\] and are now \[0\.2\]"),
         (with_optimizer_class, 0.1, 0.2, "optimizer_cls_and_kwargs was"),
         (lambda alpha: online.sft("base", {"peft_config": {"r": 2, "lora_alpha": alpha}}, **EVERY_STEP), 2, 4, "alpha"),
         (lambda size: online.grpo("base", num_generations=size, **EVERY_STEP), 4, 2, "num_generations was 4"),

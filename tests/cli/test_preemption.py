@@ -100,6 +100,14 @@ def test_a_start_with_other_settings_is_refused_and_changes_no_file(is_finished,
     assert "max_steps: 3" in Path("out/README.md").read_text()
 
 
+def test_a_run_that_went_back_to_an_earlier_checkpoint_is_told_to_go_on_from_its_own(monkeypatch, capsys):
+    flags = ["--save_steps", 1, "--max_steps", 3]
+    assert train("sft", *flags) == 0
+    flags += ["--resume_from_checkpoint", "out/checkpoint-1"]
+    assert with_sigterm_in(SFTTrainer, "training_step", monkeypatch, *flags) == 143
+    assert "To go on from out/checkpoint-2, pass it as" in capsys.readouterr().err
+
+
 def test_auto_starts_over_no_model_that_it_cannot_resume(capsys):
     online.base()
     before = snapshot("base")

@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from itertools import pairwise
 from typing import Any, cast
 
+from torch.optim import Optimizer
 from transformers import EarlyStoppingCallback, TrainerControl, TrainerState
 from transformers.trainer_callback import CallbackHandler
 
@@ -103,6 +104,19 @@ class RunControl:
         if not has_optimizer(self.resumed.name):
             self._say(f"{self.resumed} holds no optimizer, so the optimizer and the learning rate schedule start anew.")
 
+    @contextmanager
+    def keeping_learning_rates(self, optimizer: Optimizer | None) -> Iterator[None]:
+        """Around loading the optimizer: raise if that replaces a rate, such as one that a subclass has set."""
+        asked = _first_rates(optimizer)
+        yield
+        if asked and len(saved := _first_rates(optimizer)) == len(asked) and saved != asked:
+            raise ValueError(
+                printable(
+                    f"The run in {self.resumed} cannot resume with other settings: the optimizer's learning rates were "
+                    f"{saved} and are now {asked}. Use the earlier rates, or start a new run from that folder."
+                )
+            )
+
     @staticmethod
     def refuse_unused(saved: SavedFolder, changes: dict[str, str], has_stopped_early: bool = False) -> None:
         """Raise if a finished run is given settings that its model would seem to have been trained with."""
@@ -162,6 +176,10 @@ class RunControl:
     def _say(self, message: str) -> None:
         if self.args.process_index == 0:
             logger.warning(printable(message))
+
+
+def _first_rates(optimizer: Optimizer | None) -> list[float]:
+    return [float(each["initial_lr"]) for each in getattr(optimizer, "param_groups", ()) if "initial_lr" in each]
 
 
 def _restore_early_stopping(state: TrainerState, callbacks: list[Any]) -> bool:
