@@ -42,6 +42,7 @@ def pytest_unconfigure():
 def _seeded_and_in_a_scratch_folder(tmp_path, monkeypatch):
     torch.manual_seed(0)
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("COLUMNS", "120")  # Tables and help texts wrap at the width of the terminal.
     gc.collect()
     gc.freeze()  # Each `train()` collects garbage, and would spend most of its time looking at imported modules.
 

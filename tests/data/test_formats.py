@@ -225,7 +225,7 @@ class TestColumnMapping:
         [
             ("prompt", "must look like"),
             ("promt=question", "Did you mean 'prompt'"),
-            ("question=prompt", "comes first: prompt=question"),
+            ("question=prompt", "your column second: prompt=question"),
             ("prompt=a,prompt=b", "twice"),
         ],
     )

@@ -53,7 +53,8 @@ def test_each_strategy_equals_one_row_at_a_time(task, kind, strategy, variant, n
     model = make(task, kind, **{"num_experts_per_tok": 4} if (kind, variant) == ("gpt_oss", "autocast") else {})
     if variant in ("checkpointing", "reentrant", "lora"):
         model.gradient_checkpointing_enable({"use_reentrant": variant == "reentrant"})
-    targets = ["q_proj", "up_proj", "in_proj", "in_proj_qkv", "query_key_value", *["out_proj"] * (kind != "jamba")]
+    targets = {"q_proj", "up_proj", "in_proj", "in_proj_qkv", "query_key_value", *["out_proj"] * (kind != "jamba")}
+    targets &= {name.rpartition(".")[2] for name, _ in model.named_modules()}
     trainer = build(task, model, peft_config=tiny.lora(target_modules=targets) if variant == "lora" else None)
     trainer.model.train()
 
