@@ -8,6 +8,7 @@ import pytest
 from mkdocs.commands.build import build
 from mkdocs.config import load_config
 from mkdocs.exceptions import Abort
+from transformers import HfArgumentParser
 
 import hf_rlhf_trainers
 
@@ -20,6 +21,7 @@ def reference():
 
 
 def test_the_generated_pages_are_up_to_date(reference):
+    HfArgumentParser(hf_rlhf_trainers.SFTArguments)  # It changes the fields, which must not change the page.
     stale = [path.name for path, text in reference["pages"]().items() if path.read_text(encoding="utf-8") != text]
     assert not stale, "Run `make docs`, and commit the result."
 

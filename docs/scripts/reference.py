@@ -124,20 +124,21 @@ def options_page() -> Iterator[str]:
     described: dict[tuple[str, str], str] = {}  # An option's name and help, and a link to where they stand.
     yield OPTIONS_INTRODUCTION
     for each in classes:
-        own = [field for field in fields(each) if field.name in inspect.get_annotations(each)]
+        annotations = inspect.get_annotations(each)  # Not `field.type`, which `HfArgumentParser` overwrites.
+        own = [field for field in fields(each) if field.name in annotations]
         described |= {(field.name, flag_help(field)): link(each.__name__) for field in own}
         parents = [link(parent.__name__) for parent in each.__mro__[1:] if parent in classes]
         yield from (f"## {each.__name__}", *docstring(each))
         yield f"It also has the options of {' and '.join(parents)}." if parents else ""
-        yield "\n".join(map(field_item, own))
+        yield "\n".join(field_item(field, annotations[field.name]) for field in own)
     yield "## Commands"
     for command in cli._COMMANDS:
         yield from command_section(command, classes, described)
 
 
-def field_item(field: Field) -> str:
+def field_item(field: Field, annotation: object) -> str:
     """A dataclass field as a list item."""
-    kind = str(getattr(field.type, "__name__", field.type) if type(field.type) is type else field.type)
+    kind = annotation.__name__ if type(annotation) is type else str(annotation)
     kind = kind.removesuffix(" | None").replace(" | ", " or ")
     choices = ", ".join(f"`{each}`" for each in field.metadata.get("choices", ()))
     text = with_code(field.metadata["help"]) + f" Choices: {choices}." * bool(choices)
