@@ -34,6 +34,7 @@ Wrapper = Callable[..., Any]
 """Is called in a module's place, with the module's own `forward` and then its arguments."""
 
 _IN_BACKWARD: WeakKeyDictionary[nn.Module, ref[ExitStack]] = WeakKeyDictionary()
+_FUSED_GELU = partial(gelu, approximate="tanh")  # One object, or `torch.compile` would start again for each pass.
 
 
 @dataclass(frozen=True)
@@ -92,7 +93,7 @@ def _patch_for_packing(module: nn.Module, stack: ExitStack) -> None:
         config._attn_implementation_internal = IMPLEMENTATION
     # GPT-2's GELU in one step instead of eight, which keeps one tensor for backward instead of four.
     if type(module) is NewGELUActivation and "forward" not in vars(module):
-        stack.enter_context(patch_forward(module, partial(gelu, approximate="tanh")))
+        stack.enter_context(patch_forward(module, _FUSED_GELU))
 
 
 class HeadPatch(NamedTuple):
