@@ -1,7 +1,8 @@
 """Replacing a folder's files so that a crash leaves the old save or the new one, never a mixture.
 
-A save is written to `_saving/` inside its folder. A manifest, written last, commits it; only then do its files move
-into place. Whoever finds a manifest finishes the moving, and a `_saving/` without one is rubbish.
+A save is written to `_saving.<id>/` inside its folder. A manifest, written last, commits it; only then do its files
+move into place. Whoever finds a manifest finishes the moving, and a staging folder without one is rubbish. The id keeps
+a process that is slow to finish one save from touching the files of the next.
 """
 
 import errno
@@ -9,16 +10,18 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from secrets import token_hex
 
 from transformers.utils import ADAPTER_CONFIG_NAME, ADAPTER_SAFE_WEIGHTS_NAME, ADAPTER_WEIGHTS_NAME
 
 from ..errors import naming_failed_write
 from .names import EXTRA_WEIGHTS, PICKLED_HEAD_NAME
 
-STAGING_NAME = "_saving"  # `Trainer` uploads nothing that starts with an underscore.
+# `Trainer` uploads nothing that starts with an underscore. Earlier releases added no id.
+STAGING = re.compile(r"_saving(\.[0-9a-f]{12})?")
 _MANIFEST_NAME = "_manifest.json"
 _FULL_WEIGHTS = re.compile(r"(model|pytorch_model)(-\d{5}-of-\d{5})?\.(safetensors|bin)(\.index\.json)?")
 _ADAPTER_FILES = (ADAPTER_CONFIG_NAME, ADAPTER_SAFE_WEIGHTS_NAME, ADAPTER_WEIGHTS_NAME)
@@ -32,8 +35,9 @@ def replacing(folder: str | os.PathLike[str]) -> Iterator[Path]:
     if folder.is_file():
         raise NotADirectoryError(f"{folder} is a file, so nothing can be saved into it.")
     finish_interrupted_save(folder)
-    staging = folder / STAGING_NAME
-    shutil.rmtree(staging, ignore_errors=True)
+    for rubbish in _staging_folders(folder.glob("*")):
+        shutil.rmtree(rubbish, ignore_errors=True)
+    staging = folder / f"_saving.{token_hex(6)}"
     staging.mkdir(parents=True)
     try:
         with naming_failed_write(staging):
@@ -72,26 +76,31 @@ def discard(folder: Path, rank: int = 0) -> None:
 
 def finish_interrupted_save(folder: str | os.PathLike[str]) -> None:
     """Move a committed save's remaining files into place. Several processes may do so at once."""
-    staging = Path(folder, STAGING_NAME)
-    try:
-        names = json.loads((staging / _MANIFEST_NAME).read_text(encoding="utf-8"))
-    except (FileNotFoundError, NotADirectoryError):
-        return
-    if any(Path(name).is_absolute() or ".." in Path(name).parts for name in names):
-        raise ValueError(f"{staging / _MANIFEST_NAME} is damaged: it names a file outside its folder.")
-    for file in Path(folder).iterdir():
-        if file.name not in names and _is_outdated(file.name, names):
-            file.unlink(missing_ok=True)
-    for name in names:
-        Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
-        with suppress(FileNotFoundError):
-            (staging / name).replace(Path(folder, name))
-    shutil.rmtree(staging, ignore_errors=True)
+    present = list(Path(folder).glob("*"))  # Before the manifest is read, so that it has no file of a later save.
+    for staging in _staging_folders(present):
+        try:
+            names = json.loads((staging / _MANIFEST_NAME).read_text(encoding="utf-8"))
+        except (FileNotFoundError, NotADirectoryError):
+            continue
+        if any(Path(name).is_absolute() or ".." in Path(name).parts for name in names):
+            raise ValueError(f"{staging / _MANIFEST_NAME} is damaged: it names a file outside its folder.")
+        for file in present:
+            if file.name not in names and _is_outdated(file.name, names):
+                file.unlink(missing_ok=True)
+        for name in names:
+            Path(folder, name).parent.mkdir(parents=True, exist_ok=True)
+            with suppress(FileNotFoundError):
+                (staging / name).replace(Path(folder, name))
+        shutil.rmtree(staging, ignore_errors=True)
 
 
 def holds_weights(name: str) -> bool:
     """Whether a file of this name has a saved model's weights, or says where they are."""
     return name in _OTHER_WEIGHTS or bool(_FULL_WEIGHTS.fullmatch(name))
+
+
+def _staging_folders(paths: Iterable[Path]) -> list[Path]:
+    return [path for path in paths if STAGING.fullmatch(path.name)]
 
 
 def _claim(folder: Path, rank: int) -> Path | None:

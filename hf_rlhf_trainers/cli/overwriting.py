@@ -9,12 +9,12 @@ from pathlib import Path
 from transformers.utils import ADAPTER_CONFIG_NAME
 
 from ..checkpoints import names
-from ..checkpoints.atomic import holds_weights
+from ..checkpoints.atomic import STAGING, holds_weights
 from ..checkpoints.folder import SavedFolder
 from ..data.sources import matching_paths
 from ..errors import naming_failed_write
 
-_CHECKPOINT = re.compile(r"checkpoint-\d+|_unfinished(\.\d+)?|_saving|_deleting")
+_CHECKPOINT = re.compile(rf"checkpoint-\d+|_unfinished(\.\d+)?|_deleting|{STAGING.pattern}")
 _RESULT = re.compile(
     r"(train|eval|all)_results\.json|trainer_state\.json|run_record\.json|generated_predictions(_.+)?\.jsonl"
     r"|_?completions\.jsonl|\.?(curves|scores|score_by_length)\.png"

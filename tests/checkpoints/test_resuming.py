@@ -101,7 +101,7 @@ def test_a_failed_write_names_its_file(adapter, name, capsys):
     trainer("sizes").train()
     failing, size = trainer("out"), Path("sizes/checkpoint-1", name).stat().st_size
     with (
-        pytest.raises(OSError, match=rf"checkpoint-1/(_saving/)?{name} could not be written"),
+        pytest.raises(OSError, match=rf"checkpoint-1/(_saving\.\w+/)?{name} could not be written"),
         files_of_at_most(size - 9),
     ):
         failing.train()

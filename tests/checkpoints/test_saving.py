@@ -1,8 +1,10 @@
 """Saves that are partial on purpose, cut short, damaged or uploaded."""
 
+import json
 import shutil
 import sys
 from concurrent.futures import Future
+from contextlib import ExitStack
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -24,6 +26,7 @@ from hf_rlhf_trainers import (
     RewardTrainer,
     SFTTrainer,
 )
+from hf_rlhf_trainers.checkpoints.atomic import finish_interrupted_save, replacing
 
 from .. import launching, tiny
 
@@ -166,6 +169,37 @@ def test_resuming_passes_over_an_incomplete_checkpoint(name, damage, notices):
 @pytest.mark.skipif(sys.platform != "linux", reason="forks after importing torch")
 def test_a_save_that_is_killed_or_meets_a_full_disk_never_destroys_the_previous_one():
     launching.run("-m", "tests.crash_script")
+
+
+def committed(staging, **files):
+    """A save that was killed before it moved its files."""
+    Path(staging).mkdir(parents=True)
+    for name, text in {**files, "_manifest.json": json.dumps(list(files))}.items():
+        Path(staging, name).write_text(text)
+
+
+def test_a_save_that_an_earlier_release_had_committed_is_finished():
+    committed("out/_saving", notes="new")
+    Path("out/notes").write_text("old")
+    finish_interrupted_save("out")
+    assert {file.name: file.read_text() for file in Path("out").iterdir()} == {"notes": "new"}
+
+
+def test_a_reader_that_is_slow_to_finish_one_save_leaves_the_next_alone(monkeypatch):
+    committed("out/_saving", notes="first")
+    writer, read_text = ExitStack(), Path.read_text
+
+    def read_and_be_overtaken(path, **options):
+        monkeypatch.setattr(Path, "read_text", read_text)
+        manifest = read_text(path, **options)
+        (writer.enter_context(replacing("out")) / "notes").write_text("second")
+        return manifest
+
+    monkeypatch.setattr(Path, "read_text", read_and_be_overtaken)
+    with writer:
+        finish_interrupted_save("out")
+        assert Path("out/notes").read_text() == "first"
+    assert {file.name: file.read_text() for file in Path("out").iterdir()} == {"notes": "second"}
 
 
 def test_a_save_leaves_no_file_of_another_kind_of_model_behind():
