@@ -24,7 +24,8 @@ _COLUMN_PREFIX = "columns."
 
 def episode_tokens(episodes: Sequence[Episode], encoder_decoder: bool) -> TokenBatch:
     """Right-padded rows with a label on each chosen token, as for fine-tuning. For no episode, a stand-in."""
-    groups = [_rows(episode, encoder_decoder) for episode in episodes] or [[Branch([0, 0], [IGNORE_INDEX, 0])]]
+    stand_in = Branch([0, 0], [0] if encoder_decoder else [IGNORE_INDEX, 0])  # A decoder's labels have no gap.
+    groups = [_rows(episode, encoder_decoder) for episode in episodes] or [[stand_in]]
     rows = [row._asdict() for group in groups for row in group]
     counts = torch.tensor(list(map(len, groups))) if len(rows) > len(groups) else None
     return TokenBatch(SFTDataCollator()(rows), encoder_decoder, branch_counts=counts)

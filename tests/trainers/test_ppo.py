@@ -26,6 +26,7 @@ from hf_rlhf_trainers import (
     RewardScorer,
 )
 from hf_rlhf_trainers.cli import main
+from hf_rlhf_trainers.rollouts.buffer import episode_tokens
 
 from .. import online, tiny
 from ..online import PROMPTS, base, gradients, letters, ppo, recording
@@ -511,6 +512,13 @@ def test_a_reward_model_reads_an_encoder_decoders_two_texts_apart():
     scorer = RewardScorer(tiny.reward_model(), tiny.tokenizer())
     (row,) = ppo(base("t5"), {"reward_funcs": scorer}).predict([{"prompt": "the cat"}]).rows
     assert [row["reward"]] == pytest.approx(scorer([f"the cat {row['predict']}"]))
+
+
+@pytest.mark.parametrize("kind", ["llama", "t5"])
+def test_a_critic_values_the_stand_in_of_a_process_without_episodes(kind):
+    trainer = ppo(base(kind), {"value_model": base(kind)})
+    batch = episode_tokens([], encoder_decoder=kind == "t5")
+    assert trainer.critic.values(trainer.model, batch, None).shape == (1, 1)
 
 
 def test_a_bound_keyword_wins_over_a_column_and_a_missing_column_is_named():
