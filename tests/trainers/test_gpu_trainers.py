@@ -2,7 +2,6 @@
 
 import warnings
 from functools import partial
-from unittest import mock
 
 import torch
 from transformers.models.llama import modeling_llama
@@ -61,8 +60,11 @@ def test_a_compiled_or_a_liger_model_trains_alike_on_the_fast_path(option, run, 
     elif DEVICE == "cpu":
         settings["torch_compile_backend"] = "eager"  # A rehearsal need not wait for a C++ compiler.
     expected = losses_and_norms(RUNS[run](online.base(), **SGD, **ON_DEVICE))
-    with mock.patch.dict(vars(modeling_llama)):  # Liger replaces some of its names for good.
+    originals = dict(vars(modeling_llama))
+    try:
         found = losses_and_norms(trainer := RUNS[run]("base", **settings, **SGD, **ON_DEVICE))
+    finally:  # Liger replaces some names for good. Those that the compiler adds must stay.
+        vars(modeling_llama).update(originals)
     assert trainer.compute_path.fast, trainer.compute_path
     assert_close(found, expected, rtol=5e-3)
     assert_quiet(notices)
