@@ -21,6 +21,9 @@ from .. import tiny, walks
 PLAIN = {"fast_path": False}  # On rows this short, one padded call of attention is quicker than one for each.
 OFFLINE = PLAIN | {"per_device_train_batch_size": 64, "learning_rate": 5e-3, "predict_with_generate": True}
 OFFLINE |= {"max_new_tokens": walks.LONGEST + 1, "per_device_eval_batch_size": 200, "logging_steps": 1000}
+# At GRPO's learning rate, PPO's policy can collapse, and a CPU's rounding decides whether it does.
+PPO = {"per_device_train_batch_size": 76, "max_steps": 400, "learning_rate": 5e-4, "kl_coef": 0.01}
+GRPO = {"per_device_train_batch_size": 152, "max_steps": 150, "learning_rate": 2e-3, "num_iterations": 2}
 
 
 @pytest.fixture
@@ -36,10 +39,7 @@ def optimality(graph, trainer, **options):
 
 @pytest.mark.parametrize(
     ("trainer_class", "arguments_class", "settings"),
-    [
-        (PPOTrainer, PPOArguments, {"per_device_train_batch_size": 76, "max_steps": 400, "kl_coef": 0.01}),
-        (GRPOTrainer, GRPOArguments, {"per_device_train_batch_size": 152, "max_steps": 150, "num_iterations": 2}),
-    ],
+    [(PPOTrainer, PPOArguments, PPO), (GRPOTrainer, GRPOArguments, GRPO)],
     ids=["ppo", "grpo"],
 )
 def test_sampling_finds_shortest_paths_and_the_fine_tuned_model_that_it_starts_from_does_not(
@@ -51,9 +51,7 @@ def test_sampling_finds_shortest_paths_and_the_fine_tuned_model_that_it_starts_f
     assert max(optimality(graph, control, do_sample=True), optimality(graph, control)) < 0.6
 
     settings = settings | {"per_device_rollout_batch_size": 152, "max_completion_length": walks.LONGEST + 1, **PLAIN}
-    args = tiny.arguments(
-        arguments_class, learning_rate=2e-3, logging_steps=1000, per_device_eval_batch_size=200, **settings
-    )
+    args = tiny.arguments(arguments_class, logging_steps=1000, per_device_eval_batch_size=200, **settings)
     options = {"train_dataset": graph.prompts * 4, "processing_class": tokenizer, "reward_funcs": graph.optimality}
     (trainer := trainer_class(control.model, args, **options)).train()
     assert optimality(graph, trainer) >= 0.9
