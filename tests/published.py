@@ -84,3 +84,16 @@ def save_in_mxfp4(folder, tokenizer=None, **overrides):
     settings = plain.config.to_dict() | {"quantization_config": {"quant_method": "mxfp4"}}
     type(plain.config).from_dict(settings).save_pretrained(folder)
     return plain
+
+
+def save_in_fp8(folder):
+    """Save a Llama whose linear layers are stored in FP8, with a scale for each block of 8 by 8 weights."""
+    plain = tiny.language_model()
+    tiny.saved(plain, folder)
+    tensors = {name: each.clone() for name, each in plain.state_dict().items()}
+    for name in [name for name in tensors if name.endswith("_proj.weight")]:
+        tensors[f"{name}_scale_inv"] = torch.full([size // 8 for size in tensors[name].shape], 2.0**-8)
+        tensors[name] = (tensors[name] * 2**8).to(torch.float8_e4m3fn)
+    save_file(tensors, f"{folder}/model.safetensors", {"format": "pt"})
+    settings = plain.config.to_dict() | {"quantization_config": {"quant_method": "fp8", "weight_block_size": [8, 8]}}
+    type(plain.config).from_dict(settings).save_pretrained(folder)

@@ -20,7 +20,7 @@ from ..wrapper import InnerModel, ModelWrapper
 from .options import AdapterConfig
 from .peft.setup import add_adapter, check_checkpointing, language_task
 from .precision import check_finite
-from .quantization import prepare_quantized
+from .quantization import keep_dequantized, prepare_quantized
 from .saving import describe, restore_model, state_to_save, write_model
 
 BACKBONE_PREFIX = "pretrained_model."
@@ -40,6 +40,7 @@ class SavableWrapper(ModelWrapper, PushToHubMixin):
         super().__init__(pretrained_model)
         self.max_length: int | None = None
         prepare_quantized(self.transformers_model)
+        keep_dequantized(self.transformers_model)
 
     def add_peft_adapter(
         self, peft_config: AdapterConfig, new_token_ids: Sequence[int] = (), adapts_towers: bool = False

@@ -27,7 +27,14 @@ from ..distributed.sharding import full_tensor, has_shards, loading_with, withou
 from ..introspection import Model, check_has_decoder, head_names, is_language_model
 from .normalization import Normalization
 from .options import Loading
-from .quantization import dequantizing, is_quantized, quantization_config, saved_quantization_config
+from .quantization import (
+    cast_dequantized,
+    dequantizing,
+    is_quantized,
+    keep_dequantized,
+    quantization_config,
+    saved_quantization_config,
+)
 from .towers import drop_towers, has_text_only_class, in_towers
 
 _BASE_HINT = " If it holds only trainable parameters, pass base_model."
@@ -196,6 +203,8 @@ def _open_full(auto_class: Any, saved: SavedFolder, loading: Loading, config: Pr
         else:
             options |= {"trust_remote_code": loading.trust_remote_code, **saved.hub_options}
             model, report = auto_class.from_pretrained(saved.name, **options)
+    cast_dequantized(model, saved)
+    keep_dequantized(model)
     missing, misshapen = set(report["missing_keys"]), {name for name, *_ in report["mismatched_keys"]}
     is_in_tower = in_towers(model)
     towers = {name for name, _ in model.named_parameters() if is_in_tower(name)}

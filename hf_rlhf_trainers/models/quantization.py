@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers import BitsAndBytesConfig
+from transformers import BitsAndBytesConfig, PreTrainedModel
 from transformers.utils import CONFIG_NAME
 from transformers.utils.quantization_config import Mxfp4Config
 
@@ -42,6 +42,26 @@ def dequantizing(saved: SavedFolder, loading: Loading) -> dict[str, Any]:
     stored = saved.json(CONFIG_NAME).get("quantization_config") or {}
     is_packed = stored.get("quant_method") == "mxfp4" and not loading.quantizes
     return {"quantization_config": Mxfp4Config(dequantize=True)} if is_packed else {}
+
+
+def cast_dequantized(model: PreTrainedModel, saved: SavedFolder) -> None:
+    """Give unpacked weights the model's dtype. transformers 5.17 leaves those of MXFP4 in bf16, whatever was asked."""
+    if saved.json(CONFIG_NAME).get("quantization_config") and not is_quantized(model):
+        for weight in model.parameters():
+            if weight.dtype == torch.bfloat16:
+                weight.data = weight.data.to(model.config.dtype)
+
+
+def keep_dequantized(model: nn.Module) -> None:
+    """Have weights that were unpacked in loading saved as they are.
+
+    transformers 5.17 tries to undo the unpacking, which loses the experts of MXFP4 and rounds the weights of FP8.
+    """
+    for module in model.modules():
+        conversions = vars(module).get("_weight_conversions") or ()
+        steps = (step for each in conversions for step in getattr(each, "operations", ()))
+        if any(hasattr(step, "hf_quantizer") for step in steps) and not is_quantized(module):
+            del module._weight_conversions
 
 
 def quantization_settings(model: nn.Module) -> dict[str, object] | None:

@@ -7,7 +7,14 @@ from pathlib import Path
 import pytest
 import torch
 from peft import PromptTuningConfig
-from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, AutoModelForSequenceClassification, AutoTokenizer
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForSeq2SeqLM,
+    AutoModelForSequenceClassification,
+    AutoTokenizer,
+    FineGrainedFP8Config,
+    Mxfp4Config,
+)
 
 from hf_rlhf_trainers import (
     AutoModelForCausalLMWithValueHead,
@@ -95,6 +102,26 @@ def test_a_model_stored_in_mxfp4_trains_and_exports_as_its_unpacked_weights_do(a
     torch.testing.assert_close(trained_language("base", copy.deepcopy(adapter))(IDS).logits, expected)
     assert export() == []
     torch.testing.assert_close(AutoModelForCausalLM.from_pretrained("plain")(IDS).logits, expected)
+
+
+def test_a_model_that_the_script_unpacked_is_saved_whole():
+    for save, config in ((published.save_in_mxfp4, Mxfp4Config), (published.save_in_fp8, FineGrainedFP8Config)):
+        save("base")
+        options = {"quantization_config": config(dequantize=True)}
+        trained, wrapped = (AutoModelForCausalLM.from_pretrained("base", **options).float() for _ in range(2))
+        trained_language(trained, output_dir=f"{config.__name__}/trained")
+        Causal.from_pretrained(wrapped).save_pretrained(f"{config.__name__}/wrapped")
+        for name, model in (("trained", trained), ("wrapped", wrapped)):
+            opened = AutoModelForCausalLM.from_pretrained(f"{config.__name__}/{name}")
+            torch.testing.assert_close(opened.state_dict(), model.state_dict(), rtol=0, atol=0)
+
+
+def test_weights_unpacked_from_mxfp4_have_the_dtype_that_was_asked_for():
+    published.save_in_mxfp4("base")
+    for dtype in (torch.float32, torch.bfloat16):
+        args = tiny.arguments(SFTArguments, model_init_kwargs={"dtype": dtype})
+        trainer = SFTTrainer("base", args, train_dataset=tiny.completions())
+        assert {weight.dtype for weight in trainer.model.parameters()} == {dtype}
 
 
 @pytest.mark.parametrize(("has_bias", "normalises"), [(True, False), (False, True), (True, True)])

@@ -41,7 +41,7 @@ from ...models.peft.targets import frozen_experts
 from ...models.policy_wrapper import PolicyWrapper, unwrap_policy
 from ...models.precision import leave_fp16, loading_dtype
 from ...models.pretrained import build_model, has_classifier, language_model_class
-from ...models.quantization import dequantizing, keep_4bit_layout
+from ...models.quantization import dequantizing, keep_4bit_layout, keep_dequantized
 from ...models.tokenizers import load_tokenizer
 from ...models.towers import tower_names
 from ...models.vocabulary import embed_new_tokens, foreign_token_ids, stop_at
@@ -211,6 +211,7 @@ def prepare_model(
     has_adapter = peft_config is not None
     model = kind.wrap(unwrap_policy(cast(Model, load_model(source, kind, args, has_adapter))))
     keep_4bit_layout(model)
+    keep_dequantized(model)
 
     new_token_ids = _fit_vocabulary(model, args, data, has_adapter) if data.fits_vocabulary else []
     adapts_towers = not data.holds_text_alone(model)
