@@ -184,7 +184,9 @@ def test_the_bf16_weight_gradient_of_many_tokens_is_as_accurate_as_the_stock_one
     problem = Problem(task, head, 32_768, stored, width=16, vocabulary=64)
     with torch.autocast("cpu", torch.bfloat16, enabled=head == "called"):
         ours = problem.ours()
-    ours, stock, exact = (problem.results(each)[-2] for each in (ours, problem.naive(torch.bfloat16), problem.naive()))
+    ours, stock = (problem.results(each)[-2] for each in (ours, problem.naive(torch.bfloat16)))
+    problem.weight = problem.weight.detach().double().requires_grad_()  # Or the exact gradient would be rounded too.
+    exact = problem.results(problem.naive())[-2]
     assert error(ours, exact) < 1.2 * error(stock, exact)
 
 
