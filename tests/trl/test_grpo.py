@@ -243,6 +243,7 @@ def test_the_table_of_completions_is_trls_without_secrets(monkeypatch):
 
 
 def test_the_printed_table_shows_messages_as_the_dataset_has_them(capsys):
+    pytest.importorskip("datasets", minversion="4.7")  # What TRL requires.
     call = {"type": "function", "function": {"name": "add", "arguments": {"a": 1}}}
     prompt = [  # Arrow gives each the keys of the others, as None.
         {"role": "user", "content": [{"type": "text", "text": "the hill"}]},
