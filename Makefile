@@ -22,6 +22,7 @@ test-all: $(VENV)/.development
 test-oldest: $(VENV)/.development $(OLDEST)/.installed
 	PYTHONPATH=$(abspath $(OLDEST)) $(BIN)/python tests/oldest.py
 	PYTHONPATH=$(abspath $(OLDEST)) $(BIN)/python -m pytest -q -n 2 --dist worksteal -m "not launch and not exhaustive" --ignore tests/trainers/test_learning.py
+	PYTHONPATH=$(abspath $(OLDEST)) $(BIN)/python -m pytest -q -n 2 -m "not exhaustive" -k "zero2 or fsdp2" tests/distributed/test_backends.py tests/trl/test_ranks.py
 
 test-install: $(VENV)/.development
 	tests/install.sh $(abspath $(BIN))/python

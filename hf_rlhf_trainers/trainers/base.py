@@ -898,7 +898,9 @@ class BaseTrainer(Trainer, Generic[Batch, Outputs]):
 
     def _save(self, output_dir: str | None = None, state_dict: dict[str, Tensor] | None = None) -> None:
         if not self.args.should_save:
-            return super()._save(output_dir, state_dict)
+            # It only helps to gather a model that transformers split. In 5.17 it would overwrite the writer's files.
+            helps = getattr(self, "is_distributed_loading_by_transformers", False)
+            return super()._save(output_dir, state_dict) if helps else None
         folder, arguments, model = Path(output_dir or self.args.output_dir), self.args.to_dict(), self.full_model
         arguments["neftune_noise_alpha"] = self._noise_alpha or self.neftune_noise_alpha
         self._update_components()
