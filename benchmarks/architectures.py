@@ -105,9 +105,10 @@ def table(outcomes: list[Outcome]) -> str:
         groups[each.strategy].append(f"`{each.architecture}`" + f" ({each.work:.1f}x)" * (each.work > MOST_WORK))
     lean, wrong = sum(each.work <= MOST_WORK for each in ran), sum(each.is_wrong for each in ran)
     lines = [
-        f"With transformers {transformers.__version__}, {len(ran)} of {len(outcomes)} causal architectures build small "
-        f"and run. Of those, {lean} ({lean / len(ran):.0%}) do at most\n{MOST_WORK} times the projection work that "
-        f"their distinct tokens need, and {wrong or 'none'} is wrong. The others' work is in brackets.\n",
+        f"With transformers {transformers.__version__}, {len(ran)} of {len(outcomes)} causal architectures could be "
+        f"tried, and {wrong or 'none'} gave a wrong result.\nFor {lean} of them ({lean / len(ran):.0%}), the linear "
+        f"layers do at most {MOST_WORK} times the work of computing each token once.\nFor the others, that ratio is in "
+        "brackets.\n",
         "| Strategy | Count | Architectures |\n| --- | --- | --- |",
     ]
     for strategy, names in sorted(groups.items(), key=lambda group: -len(group[1])):

@@ -15,6 +15,11 @@
 
 Every run is a fresh process, in fp32. Ours and the peer's alternate. The peer's further settings run once each,
 except that a sorted reward run alternates too. The exit status is 1 if the results of any row disagree.
+
+    Over its defaults       TRL as it comes, with gradient checkpointing, but in fp32
+    Over it sorted          the peer on rows sorted by length, and so in other batches
+    Over it row by row      the peer accumulating each batch from single rows
+    Share of product rate   FLOPs a second that the distinct tokens and labels need, over those of large products
 """
 
 import argparse
@@ -22,6 +27,7 @@ import os
 import statistics
 import sys
 import tempfile
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
@@ -33,6 +39,7 @@ from sides import NEW_TOKENS, TASKS, Row, Side, Work, by_length, row_by_row
 
 TOLERANCE = 0.01  # Relative. Rounding differences grow as the optimizer runs.
 SAMPLED_TOLERANCE = 0.2  # Rounding may turn one draw, and so the rest of that completion.
+IN_ORDER = ("score", "predict", "agent")  # The other tasks take a seeded sample of the rows.
 FURTHER = ["defaults", "sorted", "row-by-row"]
 COLUMNS = ["Work", "Rows, batch", "Ours", "Peer", "Speed-up", "Over its defaults", "Over it sorted"]
 COLUMNS += ["Over it row by row", "Peak GB, ours and peer", "Share of product rate", "Agreement"]
@@ -96,8 +103,20 @@ def product_share(task: str, work: Work, runs: list[Run]) -> str:
     return f"{flops / median_seconds(runs) / rate:.0%} of {rate / 1e9:.0f} GFLOPS"
 
 
-def compare(task: str, work: Work, repeats: int, further: list[str], peers: list[str] | None) -> tuple[bool, list[str]]:
-    """Whether the sides agree, and the cells from `Ours` on."""
+@dataclass
+class Comparison:
+    """Our runs, those of the fastest peer and of its further settings, and whether they did the same work."""
+
+    ours: list[Run]
+    peer_name: str
+    peer: list[Run]
+    further: dict[str, list[Run]]
+    agrees: bool
+    agreement: str
+
+
+def compare(task: str, work: Work, repeats: int, further: list[str], peers: list[str] | None) -> Comparison:
+    """Run the sides in turn."""
 
     def run(name: str, side: Side) -> Run:
         result = measure(partial(side, work), IMPORTS)
@@ -122,19 +141,24 @@ def compare(task: str, work: Work, repeats: int, further: list[str], peers: list
         if task == "reward" and "sorted" in others:
             others["sorted"].append(run("sorted", settings["sorted"]))
 
-    def speed_up(runs: list[Run]) -> str:
-        return f"{median_seconds(runs) / median_seconds(ours):.2f}x"
-
     checks = [agreement(task, ours[0], each) for each in (peer[0], *first_runs.values())]
-    agree, measured = next((check for check in checks if not check[0]), checks[0])
-    return agree, [
-        timing(ours),
-        f"{fastest} {timing(peer)}",
-        speed_up(peer),
-        *(speed_up(others[name]) if name in others else "" for name in FURTHER),
-        f"{peak_gigabytes(ours):.2f}, {peak_gigabytes(peer):.2f}",
-        product_share(task, work, ours),
-        measured if agree else f"DISAGREE: {measured}",
+    return Comparison(ours, fastest, peer, others, *next((check for check in checks if not check[0]), checks[0]))
+
+
+def cells(task: str, work: Work, found: Comparison) -> list[str]:
+    """A row of the table, from `Ours` on."""
+
+    def speed_up(runs: list[Run]) -> str:
+        return f"{median_seconds(runs) / median_seconds(found.ours):.2f}x"
+
+    return [
+        timing(found.ours),
+        f"{found.peer_name} {timing(found.peer)}",
+        speed_up(found.peer),
+        *(speed_up(found.further[name]) if name in found.further else "" for name in FURTHER),
+        f"{peak_gigabytes(found.ours):.2f}, {peak_gigabytes(found.peer):.2f}",
+        product_share(task, work, found.ours),
+        found.agreement if found.agrees else f"DISAGREE: {found.agreement}",
     ]
 
 
@@ -157,24 +181,24 @@ def main() -> int:
             parser.error(f"TASK is one of {', '.join(TASKS)}, and ROWS, BATCH and --repeats are 1 or more.")
         if options.peers and TASKS[task].peers.keys().isdisjoint(options.peers):
             parser.error(f"--peers must name one of those for {task}: {', '.join(TASKS[task].peers)}.")
-        taken = sample(data, int(rows), task not in ("score", "predict", "agent"))
+        taken = sample(data, int(rows), task not in IN_ORDER)
         works.append(Work(options.model, taken, int(batch), options.new_tokens, options.accumulate))
 
     table = os.fdopen(os.dup(sys.stdout.fileno()), "w")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # Libraries print too, in every process.
 
-    def show(cells: list[str]) -> None:
-        print(f"| {' | '.join(cells)} |", file=table, flush=True)
+    def show(row: list[str]) -> None:
+        print(f"| {' | '.join(row)} |", file=table, flush=True)
 
     print(f"{options.model}, {device_name()}\n", file=table)
     show(COLUMNS)
     show(["---"] * len(COLUMNS))
     agreed = []
     for (task, data, *_), work in zip(options.work, works, strict=True):
-        agree, cells = compare(task, work, options.repeats, options.further, options.peers)
+        found = compare(task, work, options.repeats, options.further, options.peers)
         name = "/".join(Path(data).parts[-2:]).partition(".")[0]
-        show([f"{task}, {name}", f"{len(work.rows)}, {work.batch_size}", *cells])
-        agreed.append(agree)
+        show([f"{task}, {name}", f"{len(work.rows)}, {work.batch_size}", *cells(task, work, found)])
+        agreed.append(found.agrees)
     return 0 if all(agreed) else 1
 
 

@@ -25,18 +25,17 @@ SHAPES: dict[str, dict[str, Any]] = {
 }
 
 
-def main() -> None:
+def save_shape(shape: str, folder: str) -> None:
     """Write the model and the tokenizer."""
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("shape", choices=SHAPES)
-    parser.add_argument("folder")
-    options, tokenizer = parser.parse_args(), AutoTokenizer.from_pretrained("EleutherAI/pythia-70m")
+    tokenizer = AutoTokenizer.from_pretrained("EleutherAI/pythia-70m")
     tokens = {"bos_token_id": tokenizer.bos_token_id, "eos_token_id": tokenizer.eos_token_id, "pad_token_id": None}
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**SHAPES[options.shape], **tokens))
-    model.save_pretrained(options.folder)
-    tokenizer.save_pretrained(options.folder)
+    AutoModelForCausalLM.from_config(AutoConfig.for_model(**SHAPES[shape], **tokens)).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
 
 
 if __name__ == "__main__":
-    main()
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("shape", choices=SHAPES)
+    parser.add_argument("folder")
+    save_shape(**vars(parser.parse_args()))

@@ -3,6 +3,7 @@
 import importlib
 import json
 import math
+import re
 from pathlib import Path
 
 import pytest
@@ -83,3 +84,22 @@ def test_the_comparison_prints_a_row_for_each_work():
         flags += ["--work", task, f"{task}.json", 4, 2]
     lines = launching.run(launching.ROOT / "benchmarks/compare.py", *flags).splitlines()
     assert [line.split(",")[0] for line in lines[4:]] == [f"| {task}" for task in works]
+
+
+def test_the_manual_shows_the_measured_figures(script):
+    publish = script("publish")
+    _, results = publish.read_results()
+    assert [each.name for each in results] == [case.name for case in script("suite").CASES]
+    assert publish.table(results) in publish.PAGE.read_text(encoding="utf-8")
+    measured = {f"{each.speed_up:.1f}x" for each in results if each.agrees}
+    assert set(re.findall(r">([\d.]+x)<", publish.CHART.read_text(encoding="utf-8"))) == measured
+    readme = (launching.ROOT / "README.md").read_text(encoding="utf-8")
+    assert set() < set(re.findall(r"\b[\d.]+x\b", readme)) <= measured
+
+
+def test_a_row_whose_sides_disagree_is_marked_and_left_out_of_the_chart(script):
+    publish = script("publish")
+    results = [publish.Result(name, "TRL", 1, 2, None, 1, 1, name == "Same", "losses") for name in ("Same", "Other")]
+    assert ["differs" in row for row in publish.table(results).splitlines()[2:]] == [False, True]
+    publish.draw_chart("a CPU", results, Path("chart.svg"))
+    assert re.findall(r"(\w+) vs TRL", Path("chart.svg").read_text(encoding="utf-8")) == ["Same"]
