@@ -69,9 +69,9 @@ def draw_chart(device: str, results: list[Result], path: Path) -> None:
         axes = figure.subplots()
         axes.barh(names, [each.speed_up for each in results], color="#5b9bd5", label="Same batches")
         axes.plot(marks, names, "D", color="#1f2328", markersize=4, label="If the peer takes one row at a time")
-        for name, each in zip(names, results, strict=True):
+        for row, each in enumerate(results):
             end = max(each.speed_up, each.single_rows_speed_up or 0)
-            axes.annotate(f"{each.speed_up:.1f}x", (end, name), (6, 0), textcoords="offset points", va="center")
+            axes.annotate(f"{each.speed_up:.1f}x", (end, row), (6, 0), textcoords="offset points", va="center")
         axes.axvline(1, color="#57606a", linewidth=0.8, linestyle=":")
         axes.set_title(f"Speed-up for the same work, on {device}", loc="left", fontweight="bold")
         axes.margins(x=0.08, y=0.02)
