@@ -80,9 +80,7 @@ def save_in_mxfp4(folder, tokenizer=None, **overrides):
         weight.copy_(torch.cat([magnitudes, -magnitudes])[codes] * 2**-5)
         tensors[f"{name}_blocks"] = (codes[..., ::2] + 16 * codes[..., 1::2]).byte()[:, :, None]
         tensors[f"{name}_scales"] = torch.full((*weight.shape[:2], 1), 127 - 5, dtype=torch.uint8)
-    save_file(tensors, f"{folder}/model.safetensors", {"format": "pt"})
-    settings = plain.config.to_dict() | {"quantization_config": {"quant_method": "mxfp4"}}
-    type(plain.config).from_dict(settings).save_pretrained(folder)
+    _store_quantized(folder, tensors, plain.config, {"quant_method": "mxfp4"})
     return plain
 
 
@@ -94,6 +92,9 @@ def save_in_fp8(folder):
     for name in [name for name in tensors if name.endswith("_proj.weight")]:
         tensors[f"{name}_scale_inv"] = torch.full([size // 8 for size in tensors[name].shape], 2.0**-8)
         tensors[name] = (tensors[name] * 2**8).to(torch.float8_e4m3fn)
+    _store_quantized(folder, tensors, plain.config, {"quant_method": "fp8", "weight_block_size": [8, 8]})
+
+
+def _store_quantized(folder, tensors, config, quantization):
     save_file(tensors, f"{folder}/model.safetensors", {"format": "pt"})
-    settings = plain.config.to_dict() | {"quantization_config": {"quant_method": "fp8", "weight_block_size": [8, 8]}}
-    type(plain.config).from_dict(settings).save_pretrained(folder)
+    type(config).from_dict(config.to_dict() | {"quantization_config": quantization}).save_pretrained(folder)
