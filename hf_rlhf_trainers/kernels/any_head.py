@@ -42,13 +42,14 @@ def in_chunks(score: Callable[..., Result], tensors: Sequence[Tensor], size: int
     A sharded head communicates in every call, so the number of calls depends only on the larger of n and `sized_for`.
     """
     calls = -(-max(len(tensors[0]), sized_for, 1) // size)
-    # Backward forms each chunk's logits again, unless that would save no memory.
-    run = partial(checkpoint, score, use_reentrant=False) if calls > 1 and torch.is_grad_enabled() else score
+    *chunks, last = zip(*(each.tensor_split(calls) for each in tensors), strict=True)
+    # Backward forms each chunk's logits again. It starts with the last, for which that would save no memory.
+    run = partial(checkpoint, score, use_reentrant=False) if torch.is_grad_enabled() else score
     # If chunks shared one half-precision copy of an fp32 weight, their gradients would add up in half precision.
     was_enabled = torch.is_autocast_cache_enabled()
     torch.set_autocast_cache_enabled(False)
     try:
-        return [run(*chunk) for chunk in zip(*(each.tensor_split(calls) for each in tensors), strict=True)]
+        return [*(run(*chunk) for chunk in chunks), score(*last)]
     finally:
         torch.set_autocast_cache_enabled(was_enabled)
 

@@ -199,7 +199,7 @@ def test_the_bf16_weight_gradient_of_many_tokens_is_as_accurate_as_the_stock_one
         ("scores", "trained", 3, 3),
         ("scores", "trained", 11, 3 + 11 / 19),  # Eight columns were kept.
         ("scores", "called", 3, 3),
-        ("scores", "called", 11, 4),
+        ("scores", "called", 11, 3 + 8 / 11),  # The last chunk was kept.
     ],
 )
 def test_only_logits_beyond_the_budget_are_formed_twice(task, head, tokens, products):
@@ -263,7 +263,7 @@ def test_a_target_outside_the_vocabulary_raises(head, target):
         problem.ours()
 
 
-@pytest.mark.parametrize(("sized_for", "calls"), [(4, 1), (9, 2 * 3)])
+@pytest.mark.parametrize(("sized_for", "calls"), [(4, 1), (9, 3 + 2)])
 def test_every_process_calls_a_sharded_head_equally_often(sized_for, calls):
     def count_calls(tokens):
         head, seen = torch.nn.Linear(WIDTH, VOCABULARY), []
