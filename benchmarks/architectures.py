@@ -25,6 +25,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from hf_rlhf_trainers import SFTDataCollator, SFTTrainer
 
 TOLERANCE, MOST_WORK = 1e-3, 1.1
+PROMPT = 4  # Enough for the last layer to skip some tokens, and too few to hide other work.
 MARK = "<!-- benchmarks/architectures.py writes the rest. -->"
 
 
@@ -60,12 +61,12 @@ def branching_rows() -> list[list[int]]:
 def try_architecture(architecture: str) -> Outcome:
     """Compare the trainer's batch with one row at a time."""
     rows = branching_rows()
-    features = [{"input_ids": row, "labels": [-100, *row[1:]]} for row in rows]
-    batch, labels = SFTDataCollator()(features), sum(len(row) - 1 for row in rows)
+    features = [{"input_ids": row, "labels": [-100] * PROMPT + row[PROMPT:]} for row in rows]
+    batch, labels = SFTDataCollator()(features), sum(len(row) - PROMPT for row in rows)
 
     def one_row_at_a_time() -> torch.Tensor:
         losses = (model(**SFTDataCollator()([each]), use_cache=False).loss for each in features)
-        return sum(loss * (len(row) - 1) for loss, row in zip(losses, rows, strict=True)) / labels
+        return sum(loss * (len(row) - PROMPT) for loss, row in zip(losses, rows, strict=True)) / labels
 
     try:
         model = small_model(architecture).train()

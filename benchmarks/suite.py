@@ -38,6 +38,7 @@ CASES = [
     Case("Reward model, 4 ranked answers", "reward", "long-prompt/ranked.jsonl", 3, 3),
     Case("Reward model, Qwen3.5 shape", "reward", LONG_PROMPTS, 8, 4, "qwen3.5"),
     Case("Reward model, gpt-oss shape", "reward", LONG_PROMPTS, 8, 4, "gpt-oss"),
+    Case("Reward model, Gemma 4 shape", "reward", LONG_PROMPTS, 8, 4, "gemma4"),
     Case("DPO", "dpo", LONG_PROMPTS, 8, 4),
     Case("KTO", "kto", LONG_PROMPTS, 8, 4),  # Two steps, since the first has a loss of 0.5 on any side.
     Case("GRPO", "grpo", LONG_PROMPTS, 2, 8),

@@ -27,14 +27,17 @@ def test_needed_flops_are_those_that_torch_counts_less_the_masked_half_of_attent
     counted = sum(count for name, count in counter.get_flop_counts()["Global"].items())
     rotary = sum(sum(ops.values()) for name, ops in counter.get_flop_counts().items() if name.endswith("rotary_emb"))
     needed = script("flops").needed_flops(model, [{**batch, "labels": batch["input_ids"]}])
-    assert needed == counted - rotary - masked - last_logits
+    last_token = 6 * (2 * 32 * 32 + 3 * 32 * 48 + 10 * 2 * 32)  # The last layer's query, output, MLP and attention.
+    assert needed == counted - rotary - masked - last_logits - last_token
 
 
 def test_a_shared_prefix_is_needed_once_in_a_batch(script):
     def flops(*batches):
         return script("flops").needed_flops(tiny.reward_model(), map(tiny.padded, batches))
 
-    assert flops([[5, 6, 7], [5, 6, 8, 9]]) == flops([[5, 6, 7]], [[5, 6, 8, 9]]) - flops([[5, 6]])
+    assert flops([[5, 6], [5, 6, 7], [5, 6, 8, 9]]) == flops([[5, 6], [5, 6, 7]], [[5, 6], [5, 6, 8, 9]]) - flops(
+        [[5, 6]]
+    )
 
 
 @pytest.mark.parametrize(

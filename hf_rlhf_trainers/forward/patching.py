@@ -5,6 +5,7 @@
 | The configs' attention implementation | Ours | Packed tokens |
 | GPT-2's GELU | One fused kernel | Packed tokens |
 | The `forward` of some modules | A strategy's wrapper around it | Mixers, token-wise modules, an encoder |
+| The `forward` of the last layers' blocks | The same, on the tokens that are read | Packed tokens |
 | The `forward` of each layer's blocks | The same, compiled | `torch_compile` |
 | A mixer's projections | Stand-ins, while it runs | Shared states |
 | The head's `forward`, and the model's output | A readout's | Logits only at labels |

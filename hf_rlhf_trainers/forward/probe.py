@@ -1,5 +1,6 @@
 """The test of a model: which strategy is exact for it, shown by a few passes of a few dozen tokens."""
 
+import logging
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -13,7 +14,15 @@ from torch import Tensor, nn
 from ..data.batches import TokenBatch, decoder_mask
 from ..distributed.collectives import everywhere
 from ..distributed.sharding import has_shards
-from ..introspection import embedding_rows, is_encoder, is_encoder_decoder, is_peft_model, sample_batch, unwrap_peft
+from ..introspection import (
+    embedding_rows,
+    is_encoder,
+    is_encoder_decoder,
+    is_peft_model,
+    sample_batch,
+    text_config,
+    unwrap_peft,
+)
 from ..kernels.attention.sdpa import selected_backend
 from ..kernels.cross_entropy import IGNORE_INDEX
 from ..kernels.vocabulary import LogitRule
@@ -22,17 +31,20 @@ from .attention import CausalMask, NotPackableError
 from .hooks import last_hidden_state, restoring_layers
 from .isolation import finding_mixers
 from .modes import evaluating
-from .patching import LayerPatches
+from .patching import HeadPatch, LayerPatches
 from .paths import SWITCHED_OFF, ComputePath, Strategy
+from .pruning import Prunable, finding_prunable
 from .readouts.base import ModelCall, PackedPass, Readout
 from .router_loss import has_experts
 from .strategies.mixer_trial import MixerTrials, cache_keyword
-from .strategies.mixers import Mixer
+from .strategies.mixers import Mixer, mixer_wrappers
 from .strategies.packed import Packed
 from .strategies.padded import padded
 from .strategies.projections import SharedProjections, unpadded_streams
 from .strategies.tokenwise import Signature, finding_tokenwise
 from .tracing import MIXES, CapacityTracer
+
+logger = logging.getLogger(__name__)
 
 # Rounding alone stays far below these shares of the states' spread; a wrong position or mask does not.
 _FP32_TOLERANCE = 5e-3
@@ -53,12 +65,14 @@ class Findings:
         logits: What becomes of the head's output, if logits can be formed at labels alone.
         mixers: The layers that mix tokens outside attention, by the names of their classes.
         tokenwise: For a strategy on padded batches, the modules that treat each token alone.
+        prunable: For a strategy on packed tokens, the modules that need run only at the tokens that are read.
     """
 
     path: ComputePath
     logits: LogitRule | None = None
     mixers: Mapping[str, Mixer] = field(default_factory=dict)
     tokenwise: Mapping[str, Signature] = field(default_factory=dict)
+    prunable: Prunable = field(default_factory=Prunable)
 
 
 class Probe:
@@ -200,10 +214,30 @@ class Probe:
             self._readout.from_tokens(PackedPass(call, apart, attention, wrappers), batch)
         self._check_states(replace(self._packing, mixers=(mixers := trials.found), least_saving=1))
 
+        prunable = self._attempt(partial(self._prunable, apart, mixers), "The last layer computes every token")
+        if isinstance(prunable, str):
+            logger.warning(f"{prunable}.")
+            prunable = Prunable()
+
         findings = {type(layer).__name__: finding for layer, finding in layers.items()}
         reasons = [f"{name} {findings[name]}, and {each.reason}" for name, each in mixers.items() if each.reason]
         strategy = Strategy.UNPACKED_MIXERS if reasons else Strategy.SHARED_STATES if mixers else Strategy.PACKED
-        return Findings(ComputePath(strategy, "; ".join(reasons)), call.logits, mixers)
+        return Findings(ComputePath(strategy, "; ".join(reasons)), call.logits, mixers, prunable=prunable)
+
+    def _prunable(self, packed: PackedBatch, mixers: Mapping[str, Mixer]) -> Prunable:
+        call, model, head = self.call, unwrap_peft(self.call.model), self._readout.head(self.call.model)
+        # A router's balancing loss reads every token too.
+        if head is None or self._readout.reads_every_token or hasattr(text_config(model), "output_router_logits"):
+            return Prunable()
+        count, wrappers = packed.input_ids.shape[1], mixer_wrappers(call, packed, mixers, least_saving=1)
+        read = torch.arange(_SHARED_START, count, _SHARED_START)
+        reading = HeadPatch(head, lambda states: states[0, read], lambda states, _output: {"states": states})
+
+        with finding_prunable(model, count, mixers, self._packing.attention) as (found, attention):
+            expected = PackedPass(call, packed, attention, wrappers).run(reading)["states"]
+        pruned = PackedPass(call, packed, self._packing.attention, wrappers, prunable=found).reading(read)
+        self.require(self._agree(pruned.run(reading)["states"], expected), "its results on fewer tokens differ")
+        return found
 
     def _shared_projections(self, reason: str) -> Findings:
         model, modules, trials = unwrap_peft(self.call.model), {}, MixerTrials(self._agree)

@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 from transformers import DynamicCache
 from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 
@@ -21,6 +20,7 @@ from ..packing.padding import left_padded
 from .hooks import overriding
 from .paths import ComputePath, Strategy
 from .probe import Findings
+from .pruning import Prunable
 from .readouts.base import PackedPass, Readout
 from .runner import ModelRunner
 
@@ -33,8 +33,8 @@ class PromptCache:
     A packed pass that is needed anyway, such as the one for a loss, can fill it. Otherwise it makes its own.
     """
 
-    def __init__(self, model: Model) -> None:
-        self._model = unwrap_peft(model)
+    def __init__(self, model: Model, prunable: Prunable | None = None) -> None:
+        self._model, self._prunable = unwrap_peft(model), prunable or Prunable()
         self._keyword = "cache" if "cache" in forward_parameters(model) else "past_key_values"  # Its older name.
         self._passes: list[tuple[PackedBatch, DynamicCache]] = []
 
@@ -77,7 +77,7 @@ class PromptCache:
     def _compute(self, prompts: Sequence[list[int]], device: torch.device) -> Tensor:
         self._passes.clear()
         runner = ModelRunner(self._model, _Prefill())  # The very module that `generate` calls.
-        runner.findings = Findings(ComputePath(Strategy.PACKED))
+        runner.findings = Findings(ComputePath(Strategy.PACKED), prunable=self._prunable)
         with torch.no_grad(), self.filling(runner):
             return runner.forward(TokenBatch(left_padded(prompts, device)), _Prefill())
 
@@ -87,7 +87,7 @@ class _Prefill(Readout[Tensor]):
 
     def from_tokens(self, packed: PackedPass, batch: TokenBatch) -> Tensor:
         takes_count = "logits_to_keep" in forward_parameters(packed.call.model)
-        packed.run(None, **({"logits_to_keep": 1} if takes_count else {}))
+        packed.reading(torch.arange(0)).run(None, **({"logits_to_keep": 1} if takes_count else {}))
         return packed.tokens.token_index
 
 
@@ -103,13 +103,19 @@ class _GrowingLayer(DynamicLayer):
     def update(self, key_states: Tensor, value_states: Tensor, *args: object, **kw: object) -> tuple[Tensor, Tensor]:
         held = self.get_seq_length()
         end = held + key_states.shape[-2]
-        if held and end <= self._room[0].shape[-2]:
-            self._room[0][..., held:end, :], self._room[1][..., held:end, :] = key_states, value_states
-        else:
-            joined = super().update(key_states, value_states, *args, **kw)
-            self._room: list[Tensor] = [pad(each, (0, 0, 0, _SPARE_TOKENS)) for each in joined]
+        if not held:
+            super().update(key_states[..., :0, :], value_states[..., :0, :], *args, **kw)
+        if not held or end > self._room[0].shape[-2]:
+            self._room: list[Tensor] = [_with_room(each, end + _SPARE_TOKENS) for each in (self.keys, self.values)]
+        self._room[0][..., held:end, :], self._room[1][..., held:end, :] = key_states, value_states
         self.keys, self.values = (room[..., :end, :] for room in self._room)
         return self.keys, self.values
+
+
+def _with_room(states: Tensor, tokens: int) -> Tensor:
+    room = states.new_empty(*states.shape[:-2], tokens, states.shape[-1])
+    room[..., : states.shape[-2], :] = states
+    return room
 
 
 def _places(packed: PackedBatch, starts: list[list[int]]) -> Tensor | None:

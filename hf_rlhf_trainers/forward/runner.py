@@ -22,6 +22,7 @@ from .compiling import BlockCompiler
 from .hooks import overriding
 from .paths import ComputePath, Strategy
 from .probe import Findings, Probe
+from .pruning import Prunable
 from .readouts.base import ModelCall, Readout, Result
 from .splitting import BatchSplitter
 from .strategies.packed import Packed
@@ -202,7 +203,14 @@ class ModelRunner:
             return row_by_row if path.row_by_row else padded
         if self._tested.tokenwise:
             return SharedProjections(self._tested.tokenwise, path.fast, self._tested.mixers)
-        return replace(self.packing, mixers=self._tested.mixers)
+        return replace(self.packing, mixers=self._tested.mixers, prunable=self.prunable)
+
+    @property
+    def prunable(self) -> Prunable:
+        """The modules that a packed pass would now run only at the tokens that are read."""
+        # Compiled blocks would need more graphs, and dropout would no longer draw what it does for a row on its own.
+        needs_all = self.in_ring or self.compiler is not None or drops_apart(self.model, {})
+        return Prunable() if needs_all else self._tested.prunable
 
     def redirect(self, work: Callable[[], dict[str, Tensor]]) -> Mapping[str, Tensor]:
         """Do `work` as the `forward` of a language model's wrapper, and return its tensors.

@@ -10,6 +10,7 @@ the packed sequence: its tokens after that prefix. A segment attends to its whol
 """
 
 from contextlib import AbstractContextManager, nullcontext
+from copy import copy
 from functools import cached_property
 from typing import NamedTuple
 
@@ -43,7 +44,10 @@ class PackedBatch:
         token_index: [rows, width], where each real token of the batch lies among the N; 0 at padding.
         segments: The rows that add a token, in packed order.
         paths: For each segment, the packed index of every token of its row.
+        queries: The tokens that attention is computed for, if `pruned` has left some out.
     """
+
+    queries: TokenIndex | None = None
 
     def __init__(self, input_ids: Tensor, attention_mask: Tensor, share_prefixes: bool = True) -> None:
         self._device = input_ids.device
@@ -123,6 +127,27 @@ class PackedBatch:
         rows = np.stack([np.pad(path, (0, longest - len(path)), mode="edge") for path in self.paths])
         places = [number * longest + np.arange(*segment) for number, segment in enumerate(self.segments)]
         return TokenIndex(self._tensor(rows), self._tensor(np.concatenate(places)))
+
+    def pruned(self, read: Tensor) -> "PackedBatch":
+        """For attention alone: each segment starts at its first token among the indices `read`, or else at its last."""
+        added = np.array([segment.length - segment.shared for segment in self.segments])
+        ends, is_read = added.cumsum(), np.zeros(added.sum(), dtype=bool)
+        is_read[read.numpy()] = is_read[ends - 1] = True
+        candidates = np.flatnonzero(is_read)
+        kept = ends - candidates[candidates.searchsorted(ends - added)]
+        if (kept == added).all():
+            return self
+        places = np.concatenate([np.arange(end - count, end) for end, count in zip(ends, kept, strict=True)])
+        pruned = copy(self)
+        for outdated in ("cu_seqlens", "row_index"):
+            vars(pruned).pop(outdated, None)
+        pruned.ragged_rows = self.ragged_rows
+        lengths = (segment.length for segment in self.segments)
+        pruned.segments = [
+            Segment(length - count, length) for length, count in zip(lengths, kept.tolist(), strict=True)
+        ]
+        pruned.queries = TokenIndex(self._tensor(places.searchsorted(np.arange(ends[-1]))[None]), self._tensor(places))
+        return pruned
 
     def index_in(self, places: Tensor) -> TokenIndex:
         """For padded rows that hold the batch's real tokens, in order, where `places` [rows, width] is true."""

@@ -109,7 +109,7 @@ def prefill_for(runner: ModelRunner, options: Options) -> PromptCache | ModelRun
         return None
     if config.get_generation_mode() not in (GenerationMode.GREEDY_SEARCH, GenerationMode.SAMPLE):
         return None
-    return PromptCache(model) if strategy == Strategy.PACKED and PromptCache.suits(model) else runner
+    return PromptCache(model, runner.prunable) if strategy == Strategy.PACKED and PromptCache.suits(model) else runner
 
 
 def _shares(runner: object, prompts: list[list[int]], device: torch.device) -> bool:

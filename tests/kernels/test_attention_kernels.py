@@ -82,7 +82,8 @@ def test_a_model_gets_the_kernel_that_it_was_loaded_with(version, kind, monkeypa
     assert trainer.compute_path.fast
     own_calls.clear()
     loss = batched(trainer)
-    assert (own_calls, torch_calls, notices()) == ([(TOKENS, len(LAYOUT.ragged_rows))] * 2, [], [])
+    queries = (TOKENS, TOKENS - 3 - 3 - 1)  # In the last layer, less those at positions 0 to 2, which predict no label.
+    assert (own_calls, torch_calls, notices()) == ([(count, len(LAYOUT.ragged_rows)) for count in queries], [], [])
     assert loss.item() == pytest.approx(batched(build("sft", make("sft", kind))).item(), rel=2e-3)
 
 

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 import torch
@@ -14,12 +14,13 @@ from ...data.batches import TokenBatch, decoder_mask, token_mask
 from ...distributed.collectives import all_reduce_max
 from ...distributed.sharding import has_shards
 from ...host import on_host, to_device, via_host
-from ...introspection import Model, decoder_start, first_position, forward_parameters, virtual_tokens
+from ...introspection import Model, decoder_start, first_position, forward_parameters, unwrap_peft, virtual_tokens
 from ...kernels.vocabulary import LogitRule
 from ...packing.packed_batch import PackedBatch
 from ...packing.padding import padding_last
 from ..attention import AttentionBackend, packed_inputs
 from ..patching import HeadPatch, LayerPatches, Wrapper
+from ..pruning import Prunable
 from ..splitting import Part
 
 if TYPE_CHECKING:
@@ -95,10 +96,16 @@ class PackedPass:
     attention: AttentionBackend
     wrappers: Mapping[nn.Module, Wrapper] = field(default_factory=dict)
     more_inputs: Mapping[str, object] = field(default_factory=dict)
+    prunable: Prunable = field(default_factory=Prunable)
 
     def distinct(self, states: Tensor) -> Tensor:
         """[1, N, ...] from `states` as the model has them."""
         return states
+
+    def reading(self, tokens: Tensor) -> "PackedPass":
+        """The same pass, but its final states are right only at these packed indices, which are on the host."""
+        pruning = self.prunable.wrappers(unwrap_peft(self.call.model), self.tokens, tokens)
+        return replace(self, wrappers={**self.wrappers, **pruning})
 
     def run(self, head: HeadPatch | None = None, **keywords: object) -> Mapping[str, Tensor]:
         """Return the model's output, or with a `head` what that reads."""
@@ -124,6 +131,10 @@ class PaddedPass:
         """[1, N, ...] from `states` as the model has them. Prompt tuning puts its own tokens in front."""
         return self._index.gather(states[:, states.shape[1] - self._index.tokens.shape[1] :])
 
+    def reading(self, tokens: Tensor) -> Self:
+        """A padded pass computes all tokens, whichever are read."""
+        return self
+
     def run(self, head: HeadPatch) -> Mapping[str, Tensor]:
         """Return what the `head` reads."""
         with head._replace(forward=lambda states: head.forward(self.distinct(states))).applied(self.call.model, 1):
@@ -135,9 +146,11 @@ class Readout(ABC, Generic[Result]):
 
     Attributes:
         needs_model_output: The caller wants all that the model returns for the padded batch.
+        reads_every_token: No part of a packed pass can be pruned for it.
     """
 
     needs_model_output = False
+    reads_every_token = False
 
     def head(self, model: Model) -> nn.Module | None:
         """The module that maps each token's final state to this kind of output."""

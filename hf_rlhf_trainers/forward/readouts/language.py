@@ -141,7 +141,7 @@ class LabelReadout(LanguageReadout[Result]):
             raise ValueError("This trainer computes its loss from `labels`, so leave `shift_labels` out of the batch.")
 
     def from_tokens(self, packed: PackedPass | PaddedPass, batch: TokenBatch) -> Result:
-        model, places = packed.call.model, select(packed.tokens.token_index, batch.has_target)
+        model, places = packed.call.model, via_host(select, packed.tokens.token_index, batch.has_target)
         head, token_ids = projection_of(model), select(batch.targets, batch.has_target)
         tiling, rule = Tiling(packed.call, len(places), batch.device), packed.call.logits or LogitRule()
 
@@ -155,7 +155,7 @@ class LabelReadout(LanguageReadout[Result]):
             return {"scores": scores, "states": labelled(packed.distinct(read_states()))}
 
         with last_hidden_state(unwrap_peft(model)) as read_states:
-            output = packed.run(HeadPatch(head, score, read))
+            output = packed.reading(on_host(places)).run(HeadPatch(head, score, read))
         return self.result(batch, output["scores"], output["states"])
 
     def from_padded(self, call: ModelCall, batch: TokenBatch) -> Result:

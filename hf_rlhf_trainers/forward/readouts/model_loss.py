@@ -97,7 +97,7 @@ class CrossEntropy(LanguageReadout[SummedLoss]):
         def read(total: Tensor, output: ModelOutput) -> dict[str, Tensor]:
             return {"total": total.to(batch.device), "router_loss": _router_loss(model, output, batch.device, tokens)}
 
-        output = packed.run(HeadPatch(head, summed_loss, read))
+        output = packed.reading(places).run(HeadPatch(head, summed_loss, read))
         by_key = tokens.summed(spread(held_scores[0], is_held))
         nll, *statistics = _row_sums(by_key.index_select(1, to_device(label_to_key, batch.device)), batch)
         router_loss = torch.zeros_like(output["router_loss"]) if smoothing else output["router_loss"]

@@ -10,7 +10,7 @@ from torch.nn.functional import pad
 from transformers import PreTrainedTokenizerBase
 
 from ...data.batches import TokenBatch, decoder_mask
-from ...host import on_host
+from ...host import on_host, via_host
 from ...introspection import Model, check_token_ids, is_encoder_decoder, is_language_model, unwrap_peft, virtual_tokens
 from ...packing.padding import at_last_token, in_place_of, padding_last
 from ...wrapper import ModelWrapper
@@ -68,12 +68,12 @@ class ClassifierScores(_ScoreReadout):
 
     def from_tokens(self, packed: PackedPass, batch: TokenBatch) -> Tensor:
         head = unwrap_peft(packed.call.model).get_submodule("score")
-        last = at_last_token(packed.tokens.token_index, batch.attention_mask)
+        last = via_host(at_last_token, packed.tokens.token_index, batch.attention_mask)
 
         def read(token_scores: Tensor, _output: object) -> dict[str, Tensor]:
             return {"scores": packed.tokens.joined(token_scores.to(last.device))[0, last].squeeze(1).float()}
 
-        return packed.run(HeadPatch(head, head.forward, read))["scores"]
+        return packed.reading(on_host(last)).run(HeadPatch(head, head.forward, read))["scores"]
 
     def from_padded(self, call: ModelCall, batch: TokenBatch) -> Tensor:
         output = call.forward(**self._inputs(call, batch))
@@ -102,6 +102,8 @@ class Values(_ScoreReadout):
     An encoder-decoder's values belong to `decoder_input_ids`. Without those its decoder reads the input too, shifted
     by its start token, as in the stock classifiers.
     """
+
+    reads_every_token = True
 
     def head(self, model: Model) -> nn.Module | None:
         return getattr(model, "head", None)

@@ -9,6 +9,7 @@ from ...data.batches import TokenBatch
 from ...kernels.attention.sdpa import attend
 from ...packing.packed_batch import PackedBatch
 from ..attention import AttentionBackend
+from ..pruning import Prunable
 from ..readouts.base import ModelCall, PackedPass, Readout, Result
 from .mixers import Mixer, mixer_wrappers
 
@@ -23,6 +24,7 @@ class Packed:
         more_inputs: Further keywords for the model, given those tokens.
         mixers: How to run the layers that need rows, by the names of their classes.
         least_saving: As for `plan_branches`.
+        prunable: The modules to run only at the tokens that are read.
     """
 
     pack: Callable[[Tensor, Tensor, bool], PackedBatch] = PackedBatch
@@ -30,8 +32,10 @@ class Packed:
     more_inputs: Callable[[PackedBatch], Mapping[str, object]] = lambda _tokens: {}
     mixers: Mapping[str, Mixer] = field(default_factory=dict)
     least_saving: int | None = None
+    prunable: Prunable = field(default_factory=Prunable)
 
     def __call__(self, call: ModelCall, batch: TokenBatch, readout: Readout[Result]) -> Result:
         tokens = batch.packed(self.pack)
         wrappers = mixer_wrappers(call, tokens, self.mixers, self.least_saving)
-        return readout.from_tokens(PackedPass(call, tokens, self.attention, wrappers, self.more_inputs(tokens)), batch)
+        packed = PackedPass(call, tokens, self.attention, wrappers, self.more_inputs(tokens), self.prunable)
+        return readout.from_tokens(packed, batch)

@@ -51,6 +51,7 @@ def attend(query: Tensor, key: Tensor, value: Tensor, packed: PackedBatch, setti
     """Let each of the N packed tokens attend to the tokens up to itself in its own row.
 
     `query` is [N, heads, width], `key` and `value` are [N, key heads, width], and the result is [N, heads, width].
+    If the batch is pruned, the result has only its `queries`.
     """
     # A CPU pays for padded work, and an accelerator for kernel launches.
     if (backend := selected_backend()) is None:
@@ -72,6 +73,7 @@ def variable_length(
 ) -> Tensor:
     """Rows end to end, with no padding: one call of FlashAttention, or where that cannot run one call for each row."""
     flash = _flash_kernel(query, key, value, packed, settings)
+    query = query if packed.queries is None else packed.queries.gather(query, dims=1)
     lengths = [segment.length for segment in packed.segments]
     added = [segment.length - segment.shared for segment in packed.segments]
     if packed.ragged_rows is not None:
