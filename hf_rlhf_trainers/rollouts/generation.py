@@ -12,6 +12,7 @@ from transformers.generation import GenerationMode
 from ..data.collators import SFTDataCollator
 from ..distributed.collectives import equal_passes
 from ..distributed.sharding import has_shards
+from ..forward.decoding import weights_first
 from ..forward.paths import Strategy
 from ..forward.prompt_cache import PromptCache
 from ..forward.runner import ModelRunner
@@ -87,7 +88,8 @@ def complete(
             batch = [prompts[row] for row in rows]
             if isinstance(prefill, PromptCache):
                 settings |= prefill.option(batch, device)
-            with shared_prefill(model, batch) if _shares(prefill, batch, device) else nullcontext():
+            sharing = shared_prefill(model, batch) if _shares(prefill, batch, device) else nullcontext()
+            with sharing, weights_first(model, device):
                 completions.update(zip(rows, _generate(model, batch, device, settings), strict=True))
     return [_up_to_stop(completions[row][:budget], stops) for row, budget in enumerate(budgets)]
 

@@ -1,0 +1,31 @@
+import pytest
+import torch
+from torch import nn
+
+from hf_rlhf_trainers.forward.decoding import weights_first
+
+CPU = torch.device("cpu")
+
+
+@pytest.mark.parametrize("tokens", [(), (0,), (1, 1), (3, 1), (2, 5), (64,), (65, 1)])
+@pytest.mark.parametrize(("features", "bias"), [(1, True), (7, False), (5000, True)])
+def test_either_order_gives_the_layers_own_result(tokens, features, bias):
+    model, states = nn.Sequential(nn.Linear(6, features, bias)), torch.randn(*tokens, 6)
+    with weights_first(model, CPU):
+        found = model(states)
+    torch.testing.assert_close(found, model(states))
+    assert found.is_contiguous() and "forward" not in vars(model[0])
+
+
+@pytest.mark.skipif(not torch.backends.mkl.is_available(), reason="torch has no MKL")
+def test_only_plain_fp32_layers_are_changed():
+    class Subclass(nn.Linear):
+        pass
+
+    model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2).bfloat16(), Subclass(2, 2), nn.Linear(2, 2))
+    model[3].forward = torch.neg
+    with weights_first(model, CPU):
+        assert ["forward" in vars(layer) for layer in model[:3]] == [True, False, False]
+        assert model[3].forward is torch.neg
+    with torch.autocast("cpu"), weights_first(model, CPU):
+        assert "forward" not in vars(model[0])
