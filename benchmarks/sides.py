@@ -84,7 +84,7 @@ def _classifier(work: Work) -> Any:
         return AutoModelForSequenceClassification.from_pretrained(work.model, **options)
     # TRL takes only classifiers, so a model that has none gets transformers' generic one, on both sides.
     base = transformers.MODEL_MAPPING[type(config)].__base__
-    namespace = {"__module__": base.__module__}
+    namespace = {"__module__": base.__module__, "config_class": type(config)}
     return type("Classifier", (GenericForSequenceClassification, base), namespace).from_pretrained(
         work.model, **options
     )
