@@ -22,7 +22,7 @@ SHAPES: dict[str, dict[str, Any]] = {
     "gemma4": {"model_type": "gemma4_text", "hidden_size": 512, "intermediate_size": 2048, "num_hidden_layers": 7}
     | {"layer_types": ["sliding_attention"] * 2 + ["full_attention"] + ["sliding_attention"] * 3 + ["full_attention"]}
     | {"num_kv_shared_layers": 4, "use_double_wide_mlp": True, "num_attention_heads": 5, "num_key_value_heads": 1}
-    | {"head_dim": 128, "global_head_dim": 256, "hidden_size_per_layer_input": 88, "vocab_size_per_layer_input": 50304},
+    | {"head_dim": 128, "global_head_dim": 256, "hidden_size_per_layer_input": 88},
     # A quarter of Nemotron-H-8B's widths.
     "nemotron-h": {"model_type": "nemotron_h", "hidden_size": 1024, "intermediate_size": 5376}
     | {"layers_block_type": ["mamba", "mlp", "attention", "mlp"], "mamba_num_heads": 32, "n_groups": 2}

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from ..module_tree import submodules_where
-from .hooks import patch_forward
+from .hooks import has_compiled_modules, patch_forward
 
 _MOST_TOKENS = 64
 _BLOCK_FEATURES = 4096  # A block of the result is transposed while it is still in the cache.
@@ -21,7 +21,7 @@ _BLOCK_FEATURES = 4096  # A block of the result is transposed while it is still 
 @contextmanager
 def weights_first(model: nn.Module, device: torch.device) -> Iterator[None]:
     """Have the model's plain fp32 linear layers multiply in the faster order, if MKL runs them."""
-    applies = device.type == "cpu" and torch.backends.mkl.is_available() and not torch.is_autocast_enabled("cpu")
+    applies = device.type == "cpu" and torch.backends.mkl.is_available() and not has_compiled_modules(model)
     with ExitStack() as stack:
         for layer in cast(list[nn.Linear], submodules_where(model, _is_linear) if applies else []):
             is_plain = type(layer.weight) is nn.Parameter and layer.weight.dtype == torch.float32
@@ -35,7 +35,7 @@ def _is_linear(module: nn.Module) -> bool:
 
 
 def _linear(layer: nn.Linear, input: Tensor) -> Tensor:
-    if not 1 < input.shape[:-1].numel() <= _MOST_TOKENS:
+    if not 1 < input.shape[:-1].numel() <= _MOST_TOKENS or torch.is_autocast_enabled("cpu"):
         return nn.Linear.forward(layer, input)
     columns = input.reshape(-1, input.shape[-1]).T
     output = torch.cat([(block @ columns).T for block in layer.weight.split(_BLOCK_FEATURES)], dim=1)

@@ -10,9 +10,23 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from ..introspection import text_config, unwrap_peft
-from ..module_tree import submodules_where
+from ..module_tree import all_modules, submodules_where
 
 _LOCKS: WeakKeyDictionary[nn.Module, AbstractContextManager[bool]] = WeakKeyDictionary()
+_KNOWN_HOOKS = {__name__.partition(".")[0], "accelerate", "deepspeed", "peft", "torch", "transformers"}
+
+
+def has_foreign_hooks(model: nn.Module) -> bool:
+    """Whether a script watches some module's passes, for all we know at every token."""
+    tables = (table for each in all_modules(model) for table in (each._forward_pre_hooks, each._forward_hooks) if table)
+    functions = (getattr(hook, "func", hook) for table in tables for hook in table.values())
+    return any(str(getattr(each, "__module__", "")).partition(".")[0] not in _KNOWN_HOOKS for each in functions)
+
+
+def has_compiled_modules(model: nn.Module) -> bool:
+    """Whether a script has compiled some module, which every new patch would compile again."""
+    calls = (vars(each).get(name) for each in all_modules(model) for name in ("_compiled_call_impl", "forward"))
+    return any(hasattr(call, "_torchdynamo_orig_callable") for call in calls if call is not None)
 
 
 def exclusively(model: nn.Module) -> AbstractContextManager[bool]:

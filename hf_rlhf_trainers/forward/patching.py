@@ -25,6 +25,7 @@ from transformers import PreTrainedConfig
 from transformers.activations import NewGELUActivation
 from transformers.utils import ModelOutput
 
+from ..introspection import unwrap_peft
 from ..module_tree import submodules_where
 from .attention import IMPLEMENTATION, register_attention
 from .hooks import patch_forward
@@ -70,9 +71,10 @@ class LayerPatches:
     def _apply_in_backward(self, outputs: Iterable[object]) -> None:
         def apply(_gradient: Tensor) -> None:
             # Backward finishes a later pass before it starts an earlier one, whose tokens may be others.
-            if self.model in _IN_BACKWARD and (later := _IN_BACKWARD[self.model]()) is not None:
+            backbone = getattr(inner := unwrap_peft(self.model), "base_model", inner)  # Two models may share it.
+            if backbone in _IN_BACKWARD and (later := _IN_BACKWARD[backbone]()) is not None:
                 later.close()
-            _IN_BACKWARD[self.model] = ref(stack := ExitStack())
+            _IN_BACKWARD[backbone] = ref(stack := ExitStack())
             stack.enter_context(self.applied())
             # If backward fails, autograd drops this callback, and finalising the generator undoes the patches.
             torch.autograd.Variable._execution_engine.queue_callback(stack.close)

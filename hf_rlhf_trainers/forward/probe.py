@@ -214,9 +214,9 @@ class Probe:
             self._readout.from_tokens(PackedPass(call, apart, attention, wrappers), batch)
         self._check_states(replace(self._packing, mixers=(mixers := trials.found), least_saving=1))
 
-        prunable = self._attempt(partial(self._prunable, apart, mixers), "The last layer computes every token")
+        prunable = self._attempt(partial(self._prunable, apart, mixers), "the model cannot leave any out")
         if isinstance(prunable, str):
-            logger.warning(f"{prunable}.")
+            logger.warning(f"Computing the last layer at every token, which is slower, because {prunable}.")
             prunable = Prunable()
 
         findings = {type(layer).__name__: finding for layer, finding in layers.items()}
@@ -226,11 +226,11 @@ class Probe:
 
     def _prunable(self, packed: PackedBatch, mixers: Mapping[str, Mixer]) -> Prunable:
         call, model, head = self.call, unwrap_peft(self.call.model), self._readout.head(self.call.model)
-        # A router's balancing loss reads every token too.
+        # Any balancing loss reads every token too, also one that only the model itself can compute.
         if head is None or self._readout.reads_every_token or hasattr(text_config(model), "output_router_logits"):
             return Prunable()
         count, wrappers = packed.input_ids.shape[1], mixer_wrappers(call, packed, mixers, least_saving=1)
-        read = torch.arange(_SHARED_START, count, _SHARED_START)
+        read = torch.arange(5, count, 7)  # A few from within each row.
         reading = HeadPatch(head, lambda states: states[0, read], lambda states, _output: {"states": states})
 
         with finding_prunable(model, count, mixers, self._packing.attention) as (found, attention):

@@ -13,7 +13,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..introspection import has_matrices
+from ..introspection import has_matrices, text_config
 from ..module_tree import named_submodules, submodules_where
 from ..packing.packed_batch import PackedBatch
 from ..packing.token_index import TokenIndex
@@ -30,20 +30,24 @@ class Prunable:
     Attributes:
         attention: Those that call attention. They still need the keys of all tokens.
         tokenwise: The outermost that map [1, N, ...] states to others, such as a feed-forward block.
-        depth: How many layers the model had. With others on top, these would not be the last.
+        depth: How many layers the model and its config had. With others on top, these would not be the last.
     """
 
     attention: set[str] = field(default_factory=set)
     tokenwise: set[str] = field(default_factory=set)
-    depth: int | None = None
+    depth: tuple[int, int] | None = None
 
     def wrappers(self, model: nn.Module, packed: PackedBatch, read: Tensor) -> dict[nn.Module, Wrapper]:
         """What computes each row only from its first token among the packed indices `read`, which are on the host."""
-        if self.depth != len(submodules_where(model, is_layer)) or (pruned := packed.pruned(read)).queries is None:
+        if self.depth != _depth(model) or (pruned := packed.pruned(read)).queries is None:
             return {}
         by_name = dict.fromkeys(self.attention, partial(_with_fewer_queries, pruned, pruned.queries))
         by_name |= dict.fromkeys(self.tokenwise, partial(_on_fewer_tokens, pruned.queries))
-        return {module: wrapper for name, wrapper in by_name.items() if (module := _running(model, name)) is not None}
+        return {
+            module: wrapper
+            for name, wrapper in by_name.items()
+            if (module := _module_in_effect(model, name)) is not None
+        }
 
 
 @contextmanager
@@ -55,10 +59,9 @@ def finding_prunable(
     Yields:
         What will be the result, and the attention to run the pass with.
     """
-    layers = submodules_where(model, is_layer)
-    found, needs_all, running, keys = Prunable(depth=len(layers)), set[str](), list[str](), list[Tensor]()
+    found, needs_all, running, seen = Prunable(depth=_depth(model)), set[str](), list[str](), list[Tensor]()
 
-    def start_again() -> None:
+    def discard_found() -> None:
         needs_all.update(found.attention, found.tokenwise)
         found.attention.clear()
         found.tokenwise.clear()
@@ -69,7 +72,7 @@ def finding_prunable(
         running.pop()
         maps_states = len(args) == 1 and not kwargs and all(_is_states(each, tokens) for each in (*args, output))
         if type(module).__name__ in mixers:
-            start_again()
+            discard_found()
             needs_all.update(running)
         elif maps_states and has_matrices(module):
             found.tokenwise.add(name)
@@ -78,13 +81,13 @@ def finding_prunable(
     def attend(query: Tensor, key: Tensor, value: Tensor, *layout: object) -> Tensor:
         # By identity, since the keys of two new layers can be equal without being the same.
         sources = [each if each._base is None else each._base for each in (key, value)]
-        if not {*map(id, sources)} <= {*map(id, keys)}:
-            keys.extend(sources)
-            start_again()
+        if not {*map(id, sources)} <= {*map(id, seen)}:
+            seen.extend(sources)
+            discard_found()
         found.attention.update(running[-1:])
         return attention(query, key, value, *layout)
 
-    in_layers = {part for layer in layers for part in layer.modules()}
+    in_layers = {part for layer in submodules_where(model, is_layer) for part in layer.modules()}
     with ExitStack() as stack:
         for name, module in named_submodules(model).items():
             if module in in_layers or type(module).__name__ in mixers:
@@ -95,14 +98,15 @@ def finding_prunable(
     found.tokenwise -= {name for name in found.tokenwise for outer in found.tokenwise if name.startswith(f"{outer}.")}
 
 
-def _running(parent: nn.Module, name: str) -> nn.Module | None:
-    """The module that now runs under that name, unless a script has compiled it: each batch would need a new graph."""
+def _module_in_effect(parent: nn.Module, name: str) -> nn.Module | None:
     first, _, rest = name.partition(".")
     stand_in = vars(parent).get("forward")  # A reference's frozen layer may be running in its place.
     child = (stand_in if isinstance(stand_in, nn.Module) else parent)._modules.get(first)
-    if child is None or child._compiled_call_impl is not None or "_orig_mod" in child._modules:
-        return None
-    return _running(child, rest) if rest else child
+    return _module_in_effect(child, rest) if rest and child is not None else child
+
+
+def _depth(model: nn.Module) -> tuple[int, int]:
+    return len(submodules_where(model, is_layer)), getattr(text_config(model), "num_hidden_layers", 0)
 
 
 def _is_states(value: object, tokens: int) -> bool:
@@ -110,7 +114,8 @@ def _is_states(value: object, tokens: int) -> bool:
 
 
 def _on_fewer_tokens(index: TokenIndex, forward: Forward, states: Tensor, /) -> Tensor:
-    return index.expand(forward(index.gather(states)))
+    output = forward(index.gather(states))
+    return output.index_select(1, index.tokens[0].to(output.device))  # `expand` gives a view, of which FSDP warns.
 
 
 def _with_fewer_queries(pruned: PackedBatch, index: TokenIndex, forward: Forward, /, *args: Any, **kwargs: Any) -> Any:

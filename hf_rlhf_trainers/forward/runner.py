@@ -19,7 +19,7 @@ from ..kernels.attention.ring import ring_attention
 from ..packing.ring_slice import RingSlice
 from ..wrapper import ModelWrapper
 from .compiling import BlockCompiler
-from .hooks import overriding
+from .hooks import has_compiled_modules, has_foreign_hooks, overriding
 from .paths import ComputePath, Strategy
 from .probe import Findings, Probe
 from .pruning import Prunable
@@ -208,8 +208,9 @@ class ModelRunner:
     @property
     def prunable(self) -> Prunable:
         """The modules that a packed pass would now run only at the tokens that are read."""
-        # Compiled blocks would need more graphs, and dropout would no longer draw what it does for a row on its own.
-        needs_all = self.in_ring or self.compiler is not None or drops_apart(self.model, {})
+        is_compiled = self.compiler is not None or has_compiled_modules(self.model)
+        has_dropout = drops_apart(self.model, {})  # A row on its own must draw what the stock model does.
+        needs_all = self.in_ring or is_compiled or has_dropout or has_foreign_hooks(self.model)
         return Prunable() if needs_all else self._tested.prunable
 
     def redirect(self, work: Callable[[], dict[str, Tensor]]) -> Mapping[str, Tensor]:

@@ -139,9 +139,9 @@ class PackedBatch:
             return self
         places = np.concatenate([np.arange(end - count, end) for end, count in zip(ends, kept, strict=True)])
         pruned = copy(self)
-        for outdated in ("cu_seqlens", "row_index"):
-            vars(pruned).pop(outdated, None)
-        pruned.ragged_rows = self.ragged_rows
+        for name in [name for name in vars(self) if isinstance(getattr(PackedBatch, name, None), cached_property)]:
+            delattr(pruned, name)
+        pruned.ragged_rows = self.ragged_rows  # The keys stay as they are.
         lengths = (segment.length for segment in self.segments)
         pruned.segments = [
             Segment(length - count, length) for length, count in zip(lengths, kept.tolist(), strict=True)

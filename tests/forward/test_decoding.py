@@ -27,5 +27,24 @@ def test_only_plain_fp32_layers_are_changed():
     with weights_first(model, CPU):
         assert ["forward" in vars(layer) for layer in model[:3]] == [True, False, False]
         assert model[3].forward is torch.neg
-    with torch.autocast("cpu"), weights_first(model, CPU):
-        assert "forward" not in vars(model[0])
+
+
+@pytest.mark.parametrize("compiled", ["module", "forward", "wrapper"])
+def test_a_model_with_a_compiled_part_is_left_alone(compiled):
+    model = nn.Sequential(linear := nn.Linear(2, 2), part := nn.Identity())
+    if compiled == "module":
+        part.compile()
+    elif compiled == "forward":
+        model.forward = torch.compile(model.forward)
+    else:
+        model[1] = torch.compile(part)
+    with weights_first(model, CPU):
+        assert "forward" not in vars(linear)
+
+
+def test_autocast_inside_the_model_gives_the_stock_result():
+    model, states = nn.Sequential(nn.Linear(64, 64)), torch.randn(8, 64)
+    with weights_first(model, CPU), torch.autocast("cpu"):
+        found = model(states)
+    with torch.autocast("cpu"):
+        assert torch.equal(found, model(states))

@@ -4,11 +4,12 @@ import copy
 import random
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
 
-from hf_rlhf_trainers import AutoModelForCausalLMWithValueHead, DPOTrainer
+from hf_rlhf_trainers import AutoModelForCausalLMWithValueHead, CriticModel, DPOTrainer
 from hf_rlhf_trainers.forward import probe
 from hf_rlhf_trainers.forward.pruning import Prunable
 from hf_rlhf_trainers.kernels.attention.sdpa import AttentionSettings, attend
@@ -24,10 +25,15 @@ ROW = list(range(5, 35))
 
 
 def tokens_seen(modules, work):
-    """How many tokens each of these projections gets."""
+    """How many tokens each call of these projections gets. A hook would keep the pass from being pruned."""
     counts = []
-    for module in modules:
-        module.register_forward_hook(lambda _module, _inputs, output: counts.append(output.shape[1]))
+
+    def counting(forward, states):
+        counts.append(states.shape[1])
+        return forward(states)
+
+    for module in set(modules):
+        module.forward = partial(counting, module.forward)
     work()
     return counts
 
@@ -107,6 +113,40 @@ def test_a_layer_that_is_added_after_the_models_test_gets_right_states():
     assert max(errors(trainer)) < 1e-4
 
 
+def test_a_layer_that_the_config_switches_on_after_the_models_test_gets_right_states():
+    model = make("reward", "llama", num_hidden_layers=3)
+    model.config.num_hidden_layers, model.config.use_cache = 2, False
+    assert (trainer := build("reward", model)).compute_path.fast
+    model.config.num_hidden_layers = 3
+    assert max(errors(trainer)) < 1e-4
+
+
+@pytest.mark.parametrize("name", ["model.layers.1.mlp.down_proj", "model.layers.1", "model.norm"])
+@pytest.mark.parametrize("register", ["register_forward_hook", "register_forward_pre_hook"])
+def test_a_scripts_hook_sees_every_token(name, register):
+    trainer, seen = build("reward", model := make("reward", "llama")), []
+    assert trainer.compute_path.fast
+    getattr(model.get_submodule(name), register)(lambda _module, inputs, *output: seen.append((*inputs, *output)))
+    batched(trainer, rows=[ROW])
+    model(torch.tensor([ROW]))
+    torch.testing.assert_close(*seen)
+
+
+@pytest.mark.parametrize("use_reentrant", [False, True])
+def test_two_models_on_one_checkpointed_backbone_can_share_a_backward_pass(use_reentrant):
+    trainer = build("sft", model := make("sft", "llama").train())
+    critic = CriticModel.from_backbone(model).train()
+
+    def gradients():
+        model.zero_grad()
+        (critic(**tiny.padded(ROWS[:3])).square().sum() + batched(trainer)).backward()
+        return {name: weight.grad for name, weight in model.named_parameters()}
+
+    expected = gradients()
+    model.gradient_checkpointing_enable({"use_reentrant": use_reentrant})
+    assert tiny.relative_error(gradients(), expected) < 1e-5
+
+
 def test_a_row_on_its_own_gets_the_dropout_that_the_stock_model_draws():
     trainer = build("sft", model := make("sft", "gpt2", resid_pdrop=0.3))
     assert trainer.compute_path.fast
@@ -140,7 +180,7 @@ def test_prompts_for_generation_need_only_their_keys_from_the_last_layer():
 
 
 def test_a_wrong_finding_is_caught_by_the_models_test(monkeypatch, notices):
-    original, too_much = probe.finding_prunable, Prunable(tokenwise={"model.layers.0.mlp"}, depth=2)
+    original, too_much = probe.finding_prunable, Prunable(tokenwise={"model.layers.0.mlp"}, depth=(2, 2))
 
     @contextmanager
     def finding_too_much(*arguments):
@@ -150,6 +190,7 @@ def test_a_wrong_finding_is_caught_by_the_models_test(monkeypatch, notices):
     monkeypatch.setattr(probe, "finding_prunable", finding_too_much)
     trainer = build("reward", make("reward", "llama"))
     assert max(errors(trainer)) < 1e-4 and trainer.compute_path.strategy == "packed"
-    assert notices() == ["The last layer computes every token: its results on fewer tokens differ."]
+    (notice,) = notices()
+    assert notice.startswith("Computing the last layer at every token") and "on fewer tokens differ" in notice
     trainer.runner.findings = replace(trainer.runner.findings, prunable=too_much)
     assert min(errors(trainer)) > 0.01
