@@ -7,6 +7,7 @@
 | The `forward` of some modules | A strategy's wrapper around it | Mixers, token-wise modules, an encoder |
 | The `forward` of the last layers' blocks | The same, on the tokens that are read | Packed tokens |
 | The `forward` of each layer's blocks | The same, compiled | `torch_compile` |
+| The `forward` of each layer's blocks | The same, but an earlier pass's replay ends all patches | Backward |
 | A mixer's projections | Stand-ins, while it runs | Shared states |
 | The head's `forward`, and the model's output | A readout's | Logits only at labels |
 """
@@ -28,7 +29,8 @@ from transformers.utils import ModelOutput
 from ..introspection import unwrap_peft
 from ..module_tree import submodules_where
 from .attention import IMPLEMENTATION, register_attention
-from .hooks import patch_forward
+from .hooks import has_compiled_modules, patch_forward
+from .modes import is_layer
 
 Forward = Callable[..., Any]
 """A module's own `forward`, which may take and return anything."""
@@ -53,9 +55,10 @@ class LayerPatches:
 
     def call(self, forward: Forward, /, **inputs: object) -> Any:
         """Make a pass under these patches, and have them again in its backward pass, which may replay layers."""
+        first_node = torch.autograd._get_sequence_nr()
         with self.applied():
             output = forward(**inputs)
-        self._apply_in_backward(output.values() if isinstance(output, Mapping) else output)
+        self._apply_in_backward(output.values() if isinstance(output, Mapping) else output, first_node)
         return output
 
     @contextmanager
@@ -68,7 +71,7 @@ class LayerPatches:
                 stack.enter_context(patch_forward(module, partial(wrapper, module.forward)))
             yield
 
-    def _apply_in_backward(self, outputs: Iterable[object]) -> None:
+    def _apply_in_backward(self, outputs: Iterable[object], first_node: int) -> None:
         def apply(_gradient: Tensor) -> None:
             # Backward finishes a later pass before it starts an earlier one, whose tokens may be others.
             backbone = getattr(inner := unwrap_peft(self.model), "base_model", inner)  # Two models may share it.
@@ -76,11 +79,32 @@ class LayerPatches:
                 later.close()
             _IN_BACKWARD[backbone] = ref(stack := ExitStack())
             stack.enter_context(self.applied())
+            # An earlier pass may also be a script's own call of the model, which has no hook to end these patches.
+            for each in self._replayed():
+                stack.enter_context(patch_forward(each, partial(_replay, ref(stack), first_node, each, each.forward)))
             # If backward fails, autograd drops this callback, and finalising the generator undoes the patches.
             torch.autograd.Variable._execution_engine.queue_callback(stack.close)
 
         if differentiable := [output for output in outputs if isinstance(output, Tensor) and output.requires_grad]:
             torch.autograd.graph.register_multi_grad_hook(differentiable, apply, mode="any")
+
+    def _replayed(self) -> set[nn.Module]:
+        """The modules of which a checkpointed layer calls one before it meets any patch."""
+        if has_compiled_modules(self.model):
+            return set()
+        blocks = (block for layer in submodules_where(self.model, is_layer) for block in layer._modules.values())
+        return {*filter(None, blocks), *self.compiled, *self.wrappers}
+
+
+def _replay(
+    patches: Callable[[], Any], first_node: int, module: nn.Module, forward: Forward, /, *args: Any, **kwargs: Any
+) -> Any:
+    """Run a module again, without the `patches` if backward has gone on to a pass from before `first_node`."""
+    node = torch._C._current_autograd_node()
+    if node is None or node._sequence_nr() >= first_node:
+        return forward(*args, **kwargs)
+    patches().close()
+    return module.forward(*args, **kwargs)
 
 
 def _changes_for_packing(module: nn.Module) -> bool:

@@ -113,6 +113,22 @@ def test_a_reference_inside_the_policy_gets_the_padded_paths_numbers(kind, refer
 
 
 @pytest.mark.parametrize("kind", tiny.STRATEGIES)
+@pytest.mark.parametrize("use_reentrant", [False, True])
+def test_a_scripts_own_checkpointed_passes_can_come_before_and_after_ours(kind, use_reentrant):
+    trainer = build("sft", model := tiny.language_model(kind).train())
+
+    def own_pass():
+        return model(**tiny.padded(ROWS), use_cache=False).logits.square().mean()
+
+    def gradients():
+        return tiny.gradients(model, own_pass() + batched(trainer) + own_pass() + batched(trainer, rows=ROWS[:3]))
+
+    expected = gradients()
+    model.gradient_checkpointing_enable({"use_reentrant": use_reentrant})
+    assert tiny.relative_error(gradients(), expected) < 1e-5
+
+
+@pytest.mark.parametrize("kind", tiny.STRATEGIES)
 def test_two_checkpointed_passes_can_share_one_backward_pass(kind):
     model = tiny.language_model(kind).train()
     expected = tiny.gradients(model, sum(tiny.nll_alone(model, row, row) for row in ROWS))
