@@ -19,13 +19,13 @@ _BLOCK_FEATURES = 4096  # A block of the result is transposed while it is still 
 
 
 @contextmanager
-def weights_first(model: nn.Module, device: torch.device) -> Iterator[None]:
+def weights_first(model: nn.Module) -> Iterator[None]:
     """Have the model's plain fp32 linear layers multiply in the faster order, if MKL runs them."""
-    applies = device.type == "cpu" and torch.backends.mkl.is_available() and not has_compiled_modules(model)
+    applies = torch.backends.mkl.is_available() and not has_compiled_modules(model)
     with ExitStack() as stack:
         for layer in cast(list[nn.Linear], submodules_where(model, _is_linear) if applies else []):
             is_plain = type(layer.weight) is nn.Parameter and layer.weight.dtype == torch.float32
-            if is_plain and "forward" not in vars(layer):
+            if is_plain and layer.weight.is_cpu and "forward" not in vars(layer):
                 stack.enter_context(patch_forward(layer, partial(_linear, layer)))
         yield
 

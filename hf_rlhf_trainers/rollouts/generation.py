@@ -89,7 +89,7 @@ def complete(
             if isinstance(prefill, PromptCache):
                 settings |= prefill.option(batch, device)
             sharing = shared_prefill(model, batch) if _shares(prefill, batch, device) else nullcontext()
-            with sharing, weights_first(model, device):
+            with sharing, weights_first(model):
                 completions.update(zip(rows, _generate(model, batch, device, settings), strict=True))
     return [_up_to_stop(completions[row][:budget], stops) for row, budget in enumerate(budgets)]
 
