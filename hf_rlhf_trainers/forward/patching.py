@@ -78,15 +78,21 @@ class LayerPatches:
             if backbone in _IN_BACKWARD and (later := _IN_BACKWARD[backbone]()) is not None:
                 later.close()
             _IN_BACKWARD[backbone] = ref(stack := ExitStack())
-            stack.enter_context(self.applied())
-            # An earlier pass may also be a script's own call of the model, which has no hook to end these patches.
-            for each in self._replayed():
-                stack.enter_context(patch_forward(each, partial(_replay, ref(stack), first_node, each, each.forward)))
+            stack.enter_context(self._applied_until(first_node, ref(stack)))
             # If backward fails, autograd drops this callback, and finalising the generator undoes the patches.
             torch.autograd.Variable._execution_engine.queue_callback(stack.close)
 
         if differentiable := [output for output in outputs if isinstance(output, Tensor) and output.requires_grad]:
             torch.autograd.graph.register_multi_grad_hook(differentiable, apply, mode="any")
+
+    @contextmanager
+    def _applied_until(self, first_node: int, patches: ref[ExitStack]) -> Iterator[None]:
+        """One generator for all of backward's patches, so that finalising it undoes them in order."""
+        with self.applied(), ExitStack() as stack:
+            # An earlier pass may also be a script's own call of the model, which has no hook to end these patches.
+            for each in self._replayed():
+                stack.enter_context(patch_forward(each, partial(_replay, patches, first_node, each, each.forward)))
+            yield
 
     def _replayed(self) -> set[nn.Module]:
         """The modules of which a checkpointed layer calls one before it meets any patch."""

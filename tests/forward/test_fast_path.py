@@ -192,10 +192,13 @@ def test_it_leaves_no_trace_when_backward_fails():
 
     model = tiny.language_model()
     model.model.norm.weight.register_hook(run_out_of_memory)
+    block = model.model.layers[-1].mlp
+    block.forward = own_forward = block.forward  # As under a device map.
     with pytest.raises(torch.OutOfMemoryError):
         batched(build("sft", model)).backward()
     gc.collect()
     assert model.config._attn_implementation == "sdpa"
+    assert [vars(each)["forward"] for each in model.modules() if "forward" in vars(each)] == [own_forward]
 
 
 @pytest.mark.parametrize("kind", ["llama", "gpt2"])
