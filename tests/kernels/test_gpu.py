@@ -5,6 +5,7 @@ from unittest import mock
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.checkpoint import checkpoint
 
 from hf_rlhf_trainers import RewardTrainer, SFTArguments, SFTTrainer
 from hf_rlhf_trainers.kernels.attention import fused, sdpa, varlen
@@ -68,8 +69,8 @@ def test_a_rings_block_of_attention_equals_the_cpus(dtype, sees):
         assert_relative_error(a, b, below=TOLERANCES[dtype])
 
 
-def assert_equals_fp32_logits(tiled, naive, dtype, cap, head):
-    """`tiled(hidden, head, targets, rule)` has the values and the gradients of `naive(logits, targets)`."""
+def assert_equals_fp32_logits(tiled, naive, dtype, cap, head, temperature=1.0):
+    """`tiled(hidden, head, targets, rule)` has the values and the gradients of `naive(log_probs, entropies)`."""
 
     def results(compute, dtype):
         hidden, weight = (each.to(dtype, copy=True) for each in tensors)
@@ -79,16 +80,21 @@ def assert_equals_fp32_logits(tiled, naive, dtype, cap, head):
         total = sum((each * torch.rand(each.shape, generator=generator, device=DEVICE)).sum() for each in values)
         return [each.detach() for each in (*values, *torch.autograd.grad(total, trained))]
 
-    def all_logits(hidden, weight):
+    def from_logits(hidden, weight, targets):
         logits = hidden @ weight.T
-        return logits if cap is None else cap * torch.tanh(logits / cap)
+        log_probs = ((logits if cap is None else cap * torch.tanh(logits / cap)) / temperature).log_softmax(-1)
+        return torch.stack([log_probs.gather(1, targets[:, None])[:, 0], -(log_probs.exp() * log_probs).sum(-1)])
+
+    def in_parts(hidden, weight):  # Other processes' tests share the GPU, and all tokens at once would take 12 GB.
+        parts = zip(hidden.split(512), targets.split(512), strict=True)
+        return torch.cat([checkpoint(from_logits, part, weight, ids, use_reentrant=False) for part, ids in parts], 1)
 
     # Logits with a deviation of 2, so that the softmax is far from flat and the cap bites.
     tensors = [(torch.randn(rows, 64, device=DEVICE) / 2).to(dtype) for rows in (TOKENS, VOCABULARY)]
     targets = torch.randint(VOCABULARY, (TOKENS,), device=DEVICE)
     found = results(lambda hidden, weight: tiled(hidden, LinearHead(weight), targets, LogitRule(cap=cap)), dtype)
-    expected = results(lambda hidden, weight: naive(all_logits(hidden, weight), targets), torch.float32)
-    torch.cuda.empty_cache()  # Other processes' tests share the GPU.
+    expected = results(lambda hidden, weight: naive(*in_parts(hidden, weight)), torch.float32)
+    torch.cuda.empty_cache()
     for a, b in zip(found, expected, strict=True):
         assert_relative_error(a, b, below=TOLERANCES[dtype])
 
@@ -98,11 +104,7 @@ def test_token_scores_equal_those_of_fp32_logits(dtype, cap, temperature, head, 
     def tiled(hidden, head, targets, rule):
         return token_scores(hidden, head, targets, rule=rule, temperature=temperature, entropy_gradient=True).unbind()
 
-    def naive(logits, targets):
-        log_probs = (logits / temperature).log_softmax(-1)
-        return log_probs.gather(1, targets[:, None])[:, 0], -(log_probs.exp() * log_probs).sum(-1)
-
-    assert_equals_fp32_logits(tiled, naive, dtype, cap, head)
+    assert_equals_fp32_logits(tiled, lambda *scores: scores, dtype, cap, head, temperature)
     assert_quiet(notices)
 
 
@@ -111,9 +113,8 @@ def test_summed_cross_entropy_equals_that_of_fp32_logits(dtype, cap, head, notic
     def tiled(hidden, head, targets, rule):
         return summed_cross_entropy(hidden, head, targets, counts, rule=rule)
 
-    def naive(logits, targets):
-        nll = torch.nn.functional.cross_entropy(logits, targets, reduction="none")
-        return (nll * counts).sum(), nll.detach()
+    def naive(log_probs, _entropies):
+        return -(log_probs * counts).sum(), -log_probs.detach()
 
     counts = torch.randint(1, 4, (TOKENS,), device=DEVICE)
     assert_equals_fp32_logits(tiled, naive, dtype, cap, head)
