@@ -3,8 +3,9 @@
 A walk over the thousands of modules of a large model with an adapter takes milliseconds, in which the GPU is idle.
 """
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from functools import wraps
+from itertools import repeat
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from torch import nn
@@ -64,6 +65,16 @@ def named_submodules(model: nn.Module) -> dict[str, nn.Module]:
 def all_modules(model: nn.Module) -> list[nn.Module]:
     """`model.modules()`."""
     return [model, *named_submodules(model).values()]
+
+
+def own_attributes(model: nn.Module, name: str) -> Iterator[Any]:
+    """What each of `all_modules` itself now holds under `name`, or None. It runs no Python for each module."""
+    return map(dict.get, [vars(model), *_namespaces(model)], repeat(name))
+
+
+@once_per_tree
+def _namespaces(model: nn.Module) -> list[dict[str, Any]]:
+    return list(map(vars, named_submodules(model).values()))
 
 
 @once_per_tree

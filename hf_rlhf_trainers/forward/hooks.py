@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from ..introspection import text_config, unwrap_peft
-from ..module_tree import all_modules, submodules_where
+from ..module_tree import own_attributes, submodules_where
 
 _LOCKS: WeakKeyDictionary[nn.Module, AbstractContextManager[bool]] = WeakKeyDictionary()
 _KNOWN_HOOKS = {__name__.partition(".")[0], "accelerate", "deepspeed", "peft", "torch", "transformers"}
@@ -18,15 +18,19 @@ _KNOWN_HOOKS = {__name__.partition(".")[0], "accelerate", "deepspeed", "peft", "
 
 def has_foreign_hooks(model: nn.Module) -> bool:
     """Whether a script watches some module's passes, for all we know at every token."""
-    tables = (table for each in all_modules(model) for table in (each._forward_pre_hooks, each._forward_hooks) if table)
+    tables = _held(model, "_forward_pre_hooks", "_forward_hooks")
     functions = (getattr(hook, "func", hook) for table in tables for hook in table.values())
     return any(str(getattr(each, "__module__", "")).partition(".")[0] not in _KNOWN_HOOKS for each in functions)
 
 
 def has_compiled_modules(model: nn.Module) -> bool:
     """Whether a script has compiled some module, which every new patch would compile again."""
-    calls = (vars(each).get(name) for each in all_modules(model) for name in ("_compiled_call_impl", "forward"))
-    return any(hasattr(call, "_torchdynamo_orig_callable") for call in calls if call is not None)
+    return any(hasattr(call, "_torchdynamo_orig_callable") for call in _held(model, "_compiled_call_impl", "forward"))
+
+
+def running_as(module: nn.Module) -> nn.Module:
+    """The module itself, or the reference's frozen layer that now runs in its place."""
+    return stand_in if isinstance(stand_in := vars(module).get("forward"), nn.Module) else module
 
 
 def exclusively(model: nn.Module) -> AbstractContextManager[bool]:
@@ -116,6 +120,10 @@ def last_hidden_state(model: nn.Module) -> Iterator[Callable[[], Tensor]]:
         for module in submodules_where(model, _is_backbone):
             stack.enter_context(module.register_forward_hook(record))
         yield read
+
+
+def _held(model: nn.Module, *names: str) -> list[Any]:
+    return [each for name in names for each in filter(None, own_attributes(model, name))]
 
 
 def _is_backbone(module: nn.Module) -> bool:

@@ -15,6 +15,11 @@ from .patching import Forward
 from .tracing import MIXES, TokenTracer
 
 
+def is_states(value: object, tokens: int) -> TypeGuard[Tensor]:
+    """Whether it is the states [1, tokens, ...] of a packed pass."""
+    return isinstance(value, Tensor) and value.is_floating_point() and value.shape[:2] == (1, tokens)
+
+
 @contextmanager
 def finding_mixers(
     model: PreTrainedModel, poisoned: Tensor, attention: AttentionBackend
@@ -28,10 +33,7 @@ def finding_mixers(
         What will be the layers that need rows, with a phrase for why; and the attention to run the pass with.
     """
     found: dict[nn.Module, str] = {}
-    tracer = TokenTracer(poisoned.shape[1], found.setdefault)
-
-    def is_states(value: object) -> TypeGuard[Tensor]:
-        return isinstance(value, Tensor) and value.is_floating_point() and value.shape[:2] == poisoned.shape
+    tracer = TokenTracer(tokens := poisoned.shape[1], found.setdefault)
 
     def leaked(states: Tensor) -> Tensor:
         return states.isnan() & ~poisoned.to(states.device).view(*poisoned.shape, *[1] * (states.dim() - 2))
@@ -41,13 +43,13 @@ def finding_mixers(
         if isinstance(module, PreTrainedModel):  # What a model does above its backbone is its readout's to check.
             with tracer.owned_by(None if module.can_generate() or module.base_model is not module else module):
                 return forward(*args, **kwargs)
-        if not is_states(states) or tracer.owner is None:
+        if not is_states(states, tokens) or tracer.owner is None:
             return forward(*args, **kwargs)
         was_clean = not leaked(states).any()
         with tracer.owned_by(module):
             output = forward(*args, **kwargs)
         result = output[0] if isinstance(output, tuple) else output
-        if was_clean and is_states(result) and (leak := leaked(result)).any():
+        if was_clean and is_states(result, tokens) and (leak := leaked(result)).any():
             found.setdefault(module, MIXES)
             result.masked_fill_(leak, 0)
         return output

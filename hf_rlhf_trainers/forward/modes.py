@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from transformers import GradientCheckpointingLayer
 
-from ..module_tree import all_modules, once_per_tree, submodules_where
+from ..module_tree import all_modules, once_per_tree, own_attributes, submodules_where
 from .hooks import overriding, patch_method
 
 
@@ -62,9 +62,9 @@ def is_layer(module: nn.Module) -> bool:
 
 def _train(model: nn.Module, mode: bool = True) -> nn.Module:
     left = _modes_in_training(model)
-    if not mode or left != [each.training for each in all_modules(model)]:
+    if not mode or left != list(own_attributes(model, "training")):
         type(model).train(model, mode)
-        left[:] = [each.training for each in all_modules(model)] if mode else left
+        left[:] = own_attributes(model, "training") if mode else left
     return model
 
 

@@ -8,6 +8,7 @@
 | The `forward` of the last layers' blocks | The same, on the tokens that are read | Packed tokens |
 | The `forward` of each layer's blocks | The same, compiled | `torch_compile` |
 | The `forward` of each layer's blocks | The same, but an earlier pass's replay ends all patches | Backward |
+| The `forward` of linear layers | The same product, weights first | Decoding on a CPU |
 | A mixer's projections | Stand-ins, while it runs | Shared states |
 | The head's `forward`, and the model's output | A readout's | Logits only at labels |
 """

@@ -18,7 +18,8 @@ from ..module_tree import named_submodules, submodules_where
 from ..packing.packed_batch import PackedBatch
 from ..packing.token_index import TokenIndex
 from .attention import AttentionBackend
-from .hooks import patch_forward
+from .hooks import patch_forward, running_as
+from .isolation import is_states
 from .modes import is_layer
 from .patching import Forward, Wrapper
 
@@ -70,7 +71,7 @@ def finding_prunable(
         running.append(name)
         output = forward(*args, **kwargs)
         running.pop()
-        maps_states = len(args) == 1 and not kwargs and all(_is_states(each, tokens) for each in (*args, output))
+        maps_states = len(args) == 1 and not kwargs and all(is_states(each, tokens) for each in (*args, output))
         if type(module).__name__ in mixers:
             discard_found()
             needs_all.update(running)
@@ -100,17 +101,12 @@ def finding_prunable(
 
 def _module_in_effect(parent: nn.Module, name: str) -> nn.Module | None:
     first, _, rest = name.partition(".")
-    stand_in = vars(parent).get("forward")  # A reference's frozen layer may be running in its place.
-    child = (stand_in if isinstance(stand_in, nn.Module) else parent)._modules.get(first)
+    child = running_as(parent)._modules.get(first)
     return _module_in_effect(child, rest) if rest and child is not None else child
 
 
 def _depth(model: nn.Module) -> tuple[int, int]:
     return len(submodules_where(model, is_layer)), getattr(text_config(model), "num_hidden_layers", 0)
-
-
-def _is_states(value: object, tokens: int) -> bool:
-    return isinstance(value, Tensor) and value.is_floating_point() and value.shape[:2] == (1, tokens)
 
 
 def _on_fewer_tokens(index: TokenIndex, forward: Forward, states: Tensor, /) -> Tensor:

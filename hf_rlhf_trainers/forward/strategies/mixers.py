@@ -17,6 +17,7 @@ from ...distributed.collectives import all_reduce_max
 from ...module_tree import all_modules
 from ...packing.branches import Branches, Call, plan_branches
 from ...packing.packed_batch import PackedBatch
+from ..hooks import running_as
 from ..patching import Forward, LayerPatches, Wrapper, patch_children
 from ..readouts.base import ModelCall
 from .tokenwise import Signature, tokenwise_wrappers
@@ -57,8 +58,7 @@ def mixer_wrappers(
         branches = branches.with_calls(all_reduce_max(len(branches.calls), packed.input_ids.device))
     wrappers: dict[nn.Module, Wrapper] = {}
     for module in all_modules(call.model):
-        stand_in = vars(module).get("forward")  # A reference's frozen layer may be running in its place.
-        for layer in all_modules(stand_in) if isinstance(stand_in, nn.Module) else [module]:
+        for layer in [module] if (running := running_as(module)) is module else all_modules(running):
             if (mixer := mixers.get(type(layer).__name__)) is not None and mixer.branching is not None:
                 wrappers[layer] = partial(_in_branches, layer, mixer.branching, branches)
             elif mixer is not None:
