@@ -19,7 +19,7 @@ def naive_varlen(
     assert (max_seqlen_q, max_seqlen_k) == (cu_seqlens_q.diff().max(), cu_seqlens_k.diff().max())
     assert (cu_seqlens_q[-1], cu_seqlens_k[-1]) == (len(query), len(key))
     groups, (left, right), outputs = query.shape[1] // key.shape[1], window_size, []
-    assert groups == 1 or options["enable_gqa"]
+    assert options.get("enable_gqa") or not varlen._GROUPED_HEADS
     with torch.autocast(query.device.type, enabled=False):
         for queries, keys in zip(pairwise(cu_seqlens_q.tolist()), pairwise(cu_seqlens_k.tolist()), strict=True):
             q = query[slice(*queries)].float()
@@ -41,6 +41,45 @@ def pretend_flash(monkeypatch, kernel=naive_varlen):
         return kernel(*arguments, **options)
 
     monkeypatch.setattr(varlen.varlen, "varlen_attn", counted)
+    monkeypatch.setattr(varlen, "_has_kernel", lambda device: True)
+    _forget(monkeypatch, "_passes_test")
+    return calls
+
+
+def pretend_flash_operators(monkeypatch):
+    """The same for the operators below it, whose backward works from the output and log-sum-exp that it is given."""
+
+    def logits(query, key, cu_seqlens_q, cu_seqlens_k, *_, scale, window_size_left, window_size_right):
+        queries, keys = torch.arange(len(query)), torch.arange(len(key))
+        rows = torch.bucketize(queries, cu_seqlens_q, right=True)
+        distance = (queries - cu_seqlens_q[rows] + cu_seqlens_k[rows])[:, None] - keys
+        hidden = (distance < -window_size_right) | (keys < cu_seqlens_k[rows - 1, None])
+        hidden |= distance > (len(key) if window_size_left < 0 else window_size_left)
+        products = torch.einsum("qhw,khw->hqk", query.float(), ungrouped(key, query))
+        return (products * (scale or query.shape[-1] ** -0.5)).masked_fill(hidden, -torch.inf)
+
+    def ungrouped(tensor, query):
+        return tensor.float().repeat_interleave(query.shape[1] // tensor.shape[1], 1)
+
+    @torch.autocast("cpu", enabled=False)
+    def forward(query, key, value, *sizes, **options):
+        calls.append(len(query))
+        each = logits(query, key, *sizes, **options)
+        output = torch.einsum("hqk,khw->qhw", each.softmax(-1), ungrouped(value, query))
+        return output.to(query.dtype), each.logsumexp(-1), *[torch.empty(0)] * 3
+
+    @torch.autocast("cpu", enabled=False)
+    @torch.enable_grad()
+    def backward(gradient, query, key, value, output, lse, *sizes, **options):
+        query, key, value = inputs = [each.detach().requires_grad_() for each in (query, key, value)]
+        weights = (logits(query, key, *sizes, **options) - lse[..., None]).exp()
+        along_values = torch.einsum("qhw,khw->hqk", gradient.float(), ungrouped(value, query))
+        along_output = (gradient.float() * output).sum(-1).T[..., None].detach()
+        return torch.autograd.grad((weights * (along_values - along_output)).sum(), inputs)
+
+    calls = []
+    monkeypatch.setattr(torch.ops.aten, "_flash_attention_forward", forward)
+    monkeypatch.setattr(torch.ops.aten, "_flash_attention_backward", backward)
     monkeypatch.setattr(varlen, "_has_kernel", lambda device: True)
     _forget(monkeypatch, "_passes_test")
     return calls

@@ -21,7 +21,7 @@ from hf_rlhf_trainers.packing.packed_batch import PackedBatch
 
 from .. import tiny
 from ..forward.exactness import ROWS, batched, build, errors, make
-from ..naive_flash import naive_varlen, pretend_flash
+from ..naive_flash import naive_varlen, pretend_flash, pretend_flash_operators
 
 
 def projections(layout, dtype=torch.bfloat16):
@@ -34,8 +34,7 @@ def test_the_bounds_of_a_hand_worked_layout():
 
 
 @pytest.mark.parametrize("window", [None, 1, 3])
-@pytest.mark.parametrize("grouped_heads", [True, False])
-def test_one_variable_length_call_equals_a_call_for_each_row(window, grouped_heads, monkeypatch):
+def test_one_variable_length_call_equals_a_call_for_each_row(window, monkeypatch):
     layouts = [PackedBatch(**tiny.padded(tiny.random_rows(seed))) for seed in range(10)]
     inputs = list(map(projections, layouts))
     expected = [
@@ -43,7 +42,6 @@ def test_one_variable_length_call_equals_a_call_for_each_row(window, grouped_hea
         for xs, each in zip(inputs, layouts, strict=True)
     ]
     calls = pretend_flash(monkeypatch)
-    monkeypatch.setattr(varlen, "_NAMES_GROUPED_HEADS", grouped_heads)
     for tensors, layout, wanted in zip(inputs, layouts, expected, strict=True):
         torch.testing.assert_close(sdpa.attend(*tensors, layout, AttentionSettings(window)), wanted.bfloat16())
     assert len(calls) == 2 + len(layouts)  # The kernel is tested once, with a window and without.
@@ -56,6 +54,30 @@ def test_a_checkpointed_model_trains_through_it_under_autocast(task, kind, monke
     model.gradient_checkpointing_enable({"use_reentrant": False})
     trainer = build(task, model)
     assert (trainer.compute_path.fast, calls) == (True, [])  # So the kernel's own test comes inside a checkpoint.
+    trainer.model.train()
+    assert max(errors(trainer, autocast=True)) < 0.05
+    assert (len(calls), notices()) == (2 + 2 * 2, [])
+
+
+@pytest.mark.parametrize("window", [None, 3])
+def test_sinks_in_one_variable_length_call_equal_a_call_for_each_row(window, monkeypatch, notices):
+    def results(dtype):
+        *inputs, sinks = leaves = [each.detach().to(dtype).requires_grad_() for each in tensors]
+        output = sdpa.attend(*inputs, layout, AttentionSettings(window, sinks=sinks))
+        return [{"": each} for each in (output, *torch.autograd.grad(output, leaves, gradient.to(dtype)))]
+
+    layout = PackedBatch(**tiny.padded(ROWS))
+    tensors, gradient = [*projections(layout), (1 + torch.randn(4)).bfloat16()], projections(layout)[0].detach()
+    expected, calls = results(torch.float32), pretend_flash_operators(monkeypatch)
+    assert max(map(tiny.relative_error, results(torch.bfloat16), expected)) < 0.02
+    assert (len(calls), notices()) == (2 + 1, [])
+
+
+def test_a_checkpointed_model_with_sinks_trains_through_it_under_autocast(monkeypatch, notices):
+    model, calls = tiny.language_model("gpt_oss", num_experts_per_tok=4), pretend_flash_operators(monkeypatch)
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    trainer = build("sft", model)
+    assert (trainer.compute_path.fast, calls) == (True, [])
     trainer.model.train()
     assert max(errors(trainer, autocast=True)) < 0.05
     assert (len(calls), notices()) == (2 + 2 * 2, [])
@@ -97,16 +119,18 @@ def test_the_padded_back_end_never_calls_it(monkeypatch):
 def test_it_passes_its_test_while_unfused_attention_is_off(monkeypatch):
     pretend_flash(monkeypatch)
     with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
-        assert varlen.flash_takes(*projections(PackedBatch(**tiny.padded(ROWS))), dropout=0.0)
+        assert varlen.takes(varlen.FLASH, *projections(PackedBatch(**tiny.padded(ROWS))))
 
 
-def test_the_real_function_takes_these_arguments():
-    """Without a GPU, its shape functions are all that can run."""
+@pytest.mark.parametrize("kernel", [varlen.FLASH, varlen.FLASH_WITH_SINKS])
+def test_the_real_functions_take_these_arguments(kernel):
+    """Without a GPU, their shape functions are all that can run."""
     layout = PackedBatch(**tiny.padded(ROWS))
     rows, _ = layout.ragged_rows, layout.cu_seqlens
     with FakeTensorMode(allow_non_fake_inputs=True):
         query, key, value = inputs = projections(layout)
-        output = varlen.flash_attention(query, key.index_select(0, rows), value.index_select(0, rows), layout, 5, 0.3)
+        key, value = key.index_select(0, rows), value.index_select(0, rows)
+        output = varlen.attention(kernel, query, key, value, layout, 5, 0.3, torch.zeros(4))
         gradients = torch.autograd.grad(output.sum(), inputs)
     assert [each.shape for each in (output, *gradients)] == [each.shape for each in (query, *inputs)]
 

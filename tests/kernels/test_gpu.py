@@ -13,7 +13,7 @@ from hf_rlhf_trainers.kernels.attention.sdpa import AttentionSettings
 from hf_rlhf_trainers.kernels.vocabulary import LinearHead, LogitRule, summed_cross_entropy, token_scores
 from hf_rlhf_trainers.packing.packed_batch import PackedBatch
 
-from .. import tiny
+from .. import published, tiny
 from ..gpu_checks import DEVICE, ON_DEVICE, assert_quiet, assert_relative_error, gpu_test
 
 ROWS = [row * 9 for row in tiny.branching_rows()]  # Longer than one of a kernel's blocks.
@@ -28,24 +28,29 @@ def on_device(batch):
     return {name: tensor.to(DEVICE) for name, tensor in batch.items()}
 
 
-@gpu_test(dtype=[torch.bfloat16, torch.float16])
-def test_the_variable_length_kernel_is_used_from_ampere_on(dtype, notices):
+@gpu_test(kernel=[varlen.FLASH, varlen.FLASH_WITH_SINKS], dtype=[torch.bfloat16, torch.float16])
+def test_the_variable_length_kernels_are_used_from_ampere_on(kernel, dtype, notices):
     query, key = (torch.zeros(1, heads, 64, device=DEVICE, dtype=dtype) for heads in (8, 2))
-    is_used = varlen.flash_takes(query, key, key, dropout=0.0)
+    is_used = varlen.takes(kernel, query, key, key)
     assert_quiet(notices)
     assert is_used == (DEVICE == "cuda" and torch.cuda.get_device_capability() >= (8, 0))
 
 
-@gpu_test(backend=["variable_length", "padded"], dtype=TOLERANCES, window=[None, 40], width=[64, 512])
-def test_fused_attention_with_grouped_heads_equals_the_cpus(backend, dtype, window, width, notices):
+HEADS = {"plain": (64, 0), "wide": (512, 0), "sinks": (64, 8)}  # Their width, and the number of sinks.
+
+
+@gpu_test(backend=["variable_length", "padded"], dtype=TOLERANCES, window=[None, 40], heads=HEADS)
+def test_fused_attention_with_grouped_heads_equals_the_cpus(backend, dtype, window, heads, notices):
     def results(device, dtype):
-        *inputs, gradient = (each.to(device, dtype, copy=True).requires_grad_() for each in tensors)
+        gradient, *inputs = (each.to(device, dtype, copy=True).requires_grad_() for each in tensors)
         packed = PackedBatch(**{name: each.to(device) for name, each in batch.items()})
-        output = sdpa.attend(*inputs, packed, AttentionSettings(window))
+        output = sdpa.attend(*inputs[:3], packed, AttentionSettings(window, sinks=inputs[3] if sinks else None))
         return [each.cpu() for each in (output, *torch.autograd.grad(output, inputs, gradient))]
 
     batch = tiny.padded(ROWS)
-    tensors = [torch.randn(PackedBatch(**batch).input_ids.shape[1], heads, width).to(dtype) for heads in (8, 2, 2, 8)]
+    tokens, (width, sinks) = PackedBatch(**batch).input_ids.shape[1], HEADS[heads]
+    tensors = [torch.randn(tokens, count, width).to(dtype) for count in (8, 8, 2, 2)]
+    tensors += [(3 + torch.randn(sinks)).to(dtype)] if sinks else []
     expected = results("cpu", torch.float32)
     # Without the math kernel, which would otherwise step in silently.
     with mock.patch.dict(os.environ, HF_RLHF_ATTENTION=backend), sdpa_kernel(FUSED):
@@ -150,6 +155,26 @@ def test_the_fast_path_equals_the_stock_forward(task, kind, variant, notices):
     for found, expected in zip(*results, strict=True):
         assert_relative_error(found, expected, below=1e-4 if variant == "fp32" else 0.08)
     assert trainer.compute_path.fast, trainer.compute_path
+    assert_quiet(notices)
+
+
+@gpu_test(family=["gemma4", "qwen3_5", "gpt_oss"], dtype=[torch.float32, torch.bfloat16])
+def test_recent_families_keep_their_strategy_and_their_gradients(family, dtype, notices):
+    """Against the stock pass in fp32. In bf16 the error may be twice that of the stock pass."""
+
+    def stock_gradients():
+        return tiny.gradients(model, model(**batch, use_cache=False).loss)
+
+    # With every expert active, rounding cannot change the routing.
+    model = tiny.language_model(family, num_experts_per_tok=4) if family == "gpt_oss" else published.model(family)
+    batch = on_device(tiny.padded(tiny.branching_rows()))
+    batch["labels"] = batch["input_ids"].masked_fill(batch["attention_mask"] == 0, -100)
+    model.to(dtype).to(DEVICE, torch.float32).train()
+    expected = stock_gradients()
+    trainer = SFTTrainer(model.to(dtype), tiny.arguments(**ON_DEVICE))
+    found = tiny.gradients(model, trainer.compute_loss(model, dict(batch)))
+    assert_relative_error(found, expected, below=max(2 * tiny.relative_error(stock_gradients(), expected), 1e-3))
+    assert trainer.compute_path.strategy == ("shared_states" if family == "qwen3_5" else "packed"), trainer.compute_path
     assert_quiet(notices)
 
 

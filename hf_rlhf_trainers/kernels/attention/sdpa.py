@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable
-from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -14,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from ...packing.packed_batch import PackedBatch
 from ..devices import computing_dtype
-from .varlen import flash_attention, flash_takes
+from . import varlen
 
 BACKEND_VARIABLE = "HF_RLHF_ATTENTION"
 _CAPPED_TILE = 1024
@@ -55,7 +54,7 @@ def attend(query: Tensor, key: Tensor, value: Tensor, packed: PackedBatch, setti
     """
     # A CPU pays for padded work, and an accelerator for kernel launches.
     if (backend := selected_backend()) is None:
-        is_ragged = query.device.type == "cpu" or _flash_kernel(query, key, value, packed, settings)
+        is_ragged = query.device.type == "cpu" or _varlen_kernel(query, key, value, packed, settings)
         backend = variable_length if is_ragged else padded
     return backend(query, key, value, packed, settings)
 
@@ -72,21 +71,21 @@ def variable_length(
     query: Tensor, key: Tensor, value: Tensor, packed: PackedBatch, settings: AttentionSettings
 ) -> Tensor:
     """Rows end to end, with no padding: one call of FlashAttention, or where that cannot run one call for each row."""
-    flash = _flash_kernel(query, key, value, packed, settings)
+    kernel = _varlen_kernel(query, key, value, packed, settings)
     query = query if packed.queries is None else packed.queries.gather(query, dims=1)
     lengths = [segment.length for segment in packed.segments]
     added = [segment.length - segment.shared for segment in packed.segments]
     if packed.ragged_rows is not None:
         rows = packed.ragged_rows.to(key.device)
-        if flash is None and not torch.is_grad_enabled():  # Nothing is kept, so one copy of a prompt at a time will do.
+        if kernel is None and not torch.is_grad_enabled():  # Nothing is kept, so one copy of a prompt at a time does.
             outputs = [
                 _causal_attention(q[None], key.index_select(0, row)[None], value.index_select(0, row)[None], settings)
                 for q, row in zip(query.split(added), rows.split(lengths), strict=True)
             ]
             return torch.cat(outputs, dim=1)[0]
         key, value = key.index_select(0, rows), value.index_select(0, rows)
-    if flash is not None:
-        return flash(query, key, value, packed, settings.window, settings.scale)
+    if kernel is not None:
+        return varlen.attention(kernel, query, key, value, packed, settings.window, settings.scale, settings.sinks)
     if set(lengths) == set(added) == {lengths[0]}:  # Equal rows lie as in a padded batch already.
         query, key, value = (each.unflatten(0, (len(lengths), -1)) for each in (query, key, value))
         return _causal_attention(query, key, value, settings).flatten(0, 1)
@@ -102,14 +101,14 @@ def padded(query: Tensor, key: Tensor, value: Tensor, packed: PackedBatch, setti
     return index.gather(_causal_attention(query, key, value, settings))[0]
 
 
-def _flash_kernel(
+def _varlen_kernel(
     query: Tensor, key: Tensor, value: Tensor, packed: PackedBatch, settings: AttentionSettings
-) -> Callable[..., Tensor] | None:
-    """`flash_attention` with the model's own kernel or else with torch's, if either serves."""
-    for implementation in (settings.implementation, None) if settings.is_plain(packed) else ():
-        if flash_takes(query, key, value, settings.dropout, implementation):
-            return partial(flash_attention, implementation=implementation)
-    return None
+) -> str | None:
+    """The first variable-length kernel that serves, starting with the model's own."""
+    if settings.dropout or not settings._replace(sinks=None).is_plain(packed):
+        return None
+    kernels = (settings.implementation, varlen.FLASH) if settings.sinks is None else (varlen.FLASH_WITH_SINKS,)
+    return next((each for each in kernels if each and varlen.takes(each, query, key, value)), None)
 
 
 def _causal_attention(query: Tensor, key: Tensor, value: Tensor, settings: AttentionSettings) -> Tensor:
@@ -125,7 +124,8 @@ def _causal_attention(query: Tensor, key: Tensor, value: Tensor, settings: Atten
     if settings.sinks is not None:
         query, key, value = _with_sink(query, key, value, settings.sinks / scale)
         mask = None if mask is None else pad(mask, (1, 0), value=True)
-    if mask is None and current_flash_attention_impl() and not flash_takes(query, key, value, settings.dropout):
+    is_replaced = mask is None and current_flash_attention_impl()
+    if is_replaced and (settings.dropout or not varlen.takes(varlen.FLASH, query, key, value)):
         # torch would choose the active version, which raises where it cannot serve. A mask rules it out.
         mask = _visible(queries, key.shape[1], AttentionSettings(), query.device)
     if mask is None and queries < key.shape[1]:

@@ -1,13 +1,14 @@
 """Variable-length FlashAttention: one launch for rows that lie end to end.
 
-The kernel is torch's, in whichever version is active there, or that of an `implementation` of transformers' attention.
+The `kernel` is torch's, in whichever version is active there (`FLASH` or `FLASH_WITH_SINKS`), or that of one of
+transformers' attention implementations.
 """
 
 import inspect
 import logging
 from collections.abc import Callable
-from functools import cache, partial
-from typing import Any, NamedTuple
+from functools import cache
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -16,10 +17,14 @@ from transformers.modeling_flash_attention_utils import lazy_import_flash_attent
 
 from ...packing.packed_batch import PackedBatch
 from ..devices import computing_dtype
+from .sinks import FlashWithSinks
 
 logger = logging.getLogger(__name__)
 
-_NAMES_GROUPED_HEADS = "enable_gqa" in inspect.signature(varlen.varlen_attn).parameters
+FLASH, FLASH_WITH_SINKS = "torch", "torch with sinks"
+
+# Older versions take grouped heads without being told.
+_GROUPED_HEADS = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen.varlen_attn).parameters else {}
 _TOLERANCE = 0.05  # Half precision rounds to about a tenth of this, and a wrong mask errs by ten times as much.
 
 
@@ -30,45 +35,39 @@ class _Bounds(NamedTuple):
     max_seqlen_k: int
 
 
-def flash_takes(query: Tensor, key: Tensor, value: Tensor, dropout: float, implementation: str | None = None) -> bool:
-    """Whether `flash_attention` can run these [..., heads, width] tensors, and has shown that it is right."""
+def takes(kernel: str, query: Tensor, key: Tensor, value: Tensor) -> bool:
+    """Whether the `kernel` can run these [..., heads, width] tensors, and has shown that it is right."""
     dtype, width = computing_dtype(query), query.shape[-1]
     fits = dtype in (torch.float16, torch.bfloat16) and width == value.shape[-1] <= 256 and width % 8 == 0
-    if dropout or not fits or not (implementation or _has_kernel(query.device)):
+    if not fits or (kernel in (FLASH, FLASH_WITH_SINKS) and not _has_kernel(query.device)):
         return False
     heads = (query.shape[-2], key.shape[-2])
-    return _passes_test(implementation, current_flash_attention_impl(), query.device, dtype, heads, width)
+    return _passes_test(kernel, current_flash_attention_impl(), query.device, dtype, heads, width)
 
 
-def flash_attention(
+def attention(
+    kernel: str,
     query: Tensor,
     key: Tensor,
     value: Tensor,
     packed: PackedBatch,
     window: int | None,
     scale: float | None,
-    implementation: str | None = None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """[N, heads, width] for the N packed queries, given the keys and values of `packed.ragged_rows`."""
-    dtype = computing_dtype(query)  # Autocast does not know this kernel, and rotary embeddings return fp32.
+    dtype = computing_dtype(query)  # Autocast does not know these kernels, and rotary embeddings return fp32.
     query, key, value = (each.to(dtype).contiguous() for each in (query, key, value))
     cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k = packed.cu_seqlens
     bounds = _Bounds(cu_seqlens_q.to(query.device), cu_seqlens_k.to(query.device), max_seqlen_q, max_seqlen_k)
+    reach = -1 if window is None or window >= max_seqlen_k else window - 1
     # The kernels align a row's last query with its last key, so a branch sees its prefix without any mask.
-    kernel = _torch_kernel if implementation is None else partial(_transformers_kernel, implementation)
-    return kernel(query, key, value, bounds, window, scale)
-
-
-def _torch_kernel(
-    query: Tensor, key: Tensor, value: Tensor, bounds: _Bounds, window: int | None, scale: float | None
-) -> Tensor:
-    options: dict[str, Any] = {"enable_gqa": True} if _NAMES_GROUPED_HEADS else {}
-    if not options and (groups := query.shape[1] // key.shape[1]) > 1:
-        key, value = key.repeat_interleave(groups, dim=1), value.repeat_interleave(groups, dim=1)
-    window_size = (-1 if window is None or window >= bounds.max_seqlen_k else window - 1, 0)
-    output = varlen.varlen_attn(query, key, value, *bounds, scale=scale, window_size=window_size, **options)
-    assert isinstance(output, Tensor)
-    return output
+    if kernel == FLASH:
+        options: dict[str, Any] = {"scale": scale, "window_size": (reach, 0), **_GROUPED_HEADS}
+        return cast(Tensor, varlen.varlen_attn(query, key, value, *bounds, **options))
+    if kernel == FLASH_WITH_SINKS:
+        return FlashWithSinks.apply(query, key, value, sinks, bounds, reach, scale)
+    return _transformers_kernel(kernel, query, key, value, bounds, window, scale)
 
 
 def _transformers_kernel(
@@ -102,7 +101,7 @@ def _has_kernel(device: torch.device) -> bool:
 
 @cache
 def _passes_test(
-    implementation: str | None,
+    kernel: str,
     active: str | None,
     device: torch.device,
     dtype: torch.dtype,
@@ -121,21 +120,21 @@ def _passes_test(
             # A checkpointed layer around this would count these tensors as its own.
             torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach),
         ):
-            errors = [_error(implementation, device, dtype, *heads, width, window) for window in (None, 3)]
-            error = float(torch.stack(errors).max())
+            errors = [_error(kernel, device, dtype, *heads, width, window) for window in (None, 3)]
+            error = torch.stack(errors).max().item()
         reason = None if error <= _TOLERANCE else f"it differs from plain attention by {error:.0%}"
     except torch.OutOfMemoryError:
         raise
     except Exception as failure:  # Version 4 refuses with assertions, and with its compiler's own errors.
         reason = f"it fails ({failure!r:.200})"
     if reason is not None:
-        name = implementation or active or "torch"
+        name = active if active and kernel == FLASH else kernel
         logger.warning(f"Attention runs without the variable-length kernel of {name}, because {reason}.")
     return reason is None
 
 
 def _error(
-    implementation: str | None,
+    kernel: str,
     device: torch.device,
     dtype: torch.dtype,
     heads: int,
@@ -146,16 +145,18 @@ def _error(
     """The largest relative error of the output and the gradients, for a row of 7 tokens and a branch of 2."""
     rows = torch.tensor([[1, 1, 1, 1, 1, 2, 2], [1, 1, 1, 1, 1, 3, 3]])
     packed, generator = PackedBatch(rows, rows), torch.Generator().manual_seed(0)
-    counts = (heads, key_heads, key_heads, heads)
-    *inputs, gradient = (torch.randn(9, count, width, generator=generator).to(device, dtype) for count in counts)
-    query, key, value = (each.requires_grad_() for each in inputs)
-    ragged = packed.token_index.flatten().to(device)
-    found = flash_attention(query, key[ragged], value[ragged], packed, window, 0.1, implementation)
+    shapes = [(9, heads, width), (9, key_heads, width), (9, key_heads, width), (heads,), (9, heads, width)]
+    query, key, value, sinks, gradient = (torch.randn(shape, generator=generator).to(device, dtype) for shape in shapes)
+    has_sinks, ragged = kernel == FLASH_WITH_SINKS, packed.token_index.flatten().to(device)
+    inputs = [each.requires_grad_() for each in [query, key, value] + [sinks] * has_sinks]
+    found = attention(kernel, query, key[ragged], value[ragged], packed, window, 0.1, sinks)
 
     distance = packed.position_ids.T - packed.position_ids
     visible = (distance >= 0) & (distance < (window or 7))
     visible[5:7, 7:] = visible[7:, 5:7] = False
-    q, k, v = (each.float().repeat_interleave(heads // each.shape[1], dim=1).transpose(0, 1) for each in inputs)
-    expected = ((0.1 * q @ k.mT).masked_fill(~visible.to(device), -torch.inf).softmax(-1) @ v).transpose(0, 1).to(dtype)
+    q, k, v = (each.float().repeat_interleave(heads // each.shape[1], dim=1).transpose(0, 1) for each in inputs[:3])
+    logits = (0.1 * q @ k.mT).masked_fill(~visible.to(device), -torch.inf)
+    logits = torch.cat([logits, sinks.float()[:, None, None].expand(-1, 9, int(has_sinks))], dim=-1)
+    expected = (logits.softmax(-1)[..., :9] @ v).transpose(0, 1).to(dtype)
     results = ((output, *torch.autograd.grad(output, inputs, gradient)) for output in (found, expected))
     return torch.stack([(a - b).float().norm() / b.float().norm() for a, b in zip(*results, strict=True)]).max()
