@@ -122,15 +122,15 @@ def test_it_passes_its_test_while_unfused_attention_is_off(monkeypatch):
         assert varlen.takes(varlen.FLASH, *projections(PackedBatch(**tiny.padded(ROWS))))
 
 
-@pytest.mark.parametrize("kernel", [varlen.FLASH, varlen.FLASH_WITH_SINKS])
-def test_the_real_functions_take_these_arguments(kernel):
+@pytest.mark.parametrize("sinks", [None, torch.zeros(4)], ids=["plain", "sinks"])
+def test_the_real_functions_take_these_arguments(sinks):
     """Without a GPU, their shape functions are all that can run."""
     layout = PackedBatch(**tiny.padded(ROWS))
     rows, _ = layout.ragged_rows, layout.cu_seqlens
     with FakeTensorMode(allow_non_fake_inputs=True):
         query, key, value = inputs = projections(layout)
         key, value = key.index_select(0, rows), value.index_select(0, rows)
-        output = varlen.attention(kernel, query, key, value, layout, 5, 0.3, torch.zeros(4))
+        output = varlen.attention(varlen.FLASH, query, key, value, layout, 5, 0.3, sinks)
         gradients = torch.autograd.grad(output.sum(), inputs)
     assert [each.shape for each in (output, *gradients)] == [each.shape for each in (query, *inputs)]
 

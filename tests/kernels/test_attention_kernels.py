@@ -11,6 +11,7 @@ from transformers import masking_utils
 
 from hf_rlhf_trainers.forward.attention import IMPLEMENTATION, CausalMask, packed_inputs, register_attention
 from hf_rlhf_trainers.kernels.attention import sdpa
+from hf_rlhf_trainers.kernels.attention.ring import ring_attention
 from hf_rlhf_trainers.kernels.attention.sdpa import AttentionSettings
 from hf_rlhf_trainers.packing.packed_batch import PackedBatch
 
@@ -142,6 +143,12 @@ def test_sinks_are_right_under_the_mask_that_rules_out_an_active_version(activat
     expected = sdpa.attend(*inputs, LAYOUT, settings)
     activate()
     torch.testing.assert_close(sdpa.attend(*inputs, LAYOUT, settings), expected)
+
+
+@pytest.mark.parametrize("settings", [{"chunk": 3}, {"softcap": 2.0}, {"sinks": torch.zeros(4)}], ids=str)
+def test_a_ring_refuses_what_its_kernels_would_leave_out(settings):
+    with pytest.raises(ValueError, match="Set ring_attention_size=1"):
+        ring_attention(*projections(), LAYOUT, AttentionSettings(**settings))
 
 
 def flash_would_take(parameters, is_ampere):

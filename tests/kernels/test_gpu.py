@@ -28,10 +28,10 @@ def on_device(batch):
     return {name: tensor.to(DEVICE) for name, tensor in batch.items()}
 
 
-@gpu_test(kernel=[varlen.FLASH, varlen.FLASH_WITH_SINKS], dtype=[torch.bfloat16, torch.float16])
-def test_the_variable_length_kernels_are_used_from_ampere_on(kernel, dtype, notices):
+@gpu_test(has_sinks=[False, True], dtype=[torch.bfloat16, torch.float16])
+def test_the_variable_length_kernels_are_used_from_ampere_on(has_sinks, dtype, notices):
     query, key = (torch.zeros(1, heads, 64, device=DEVICE, dtype=dtype) for heads in (8, 2))
-    is_used = varlen.takes(kernel, query, key, key)
+    is_used = varlen.takes(varlen.FLASH, query, key, key, has_sinks)
     assert_quiet(notices)
     assert is_used == (DEVICE == "cuda" and torch.cuda.get_device_capability() >= (8, 0))
 

@@ -22,7 +22,7 @@ from .sdpa import AttentionSettings
 def ring_attention(query: Tensor, key: Tensor, value: Tensor, packed: RingSlice, settings: AttentionSettings) -> Tensor:
     """`attend` for a slice: [n, heads, width] each, giving [n, heads, value width]."""
     window, scale, dropout, *_ = settings
-    if not settings.is_plain(packed):
+    if not settings.is_plain(packed) or settings.sinks is not None:
         raise ValueError(
             "Ring attention does not support soft-capped attention logits, attention sinks or chunked attention, and "
             "this model uses one of them. Set ring_attention_size=1."

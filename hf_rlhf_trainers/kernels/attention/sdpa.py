@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -41,9 +42,9 @@ class AttentionSettings(NamedTuple):
     implementation: str | None = None
 
     def is_plain(self, packed: PackedBatch) -> bool:
-        """Whether a causal mask and a window are all that these rows need."""
+        """Whether a causal mask and a window are all that these rows need, apart from sinks."""
         is_chunked = self.chunk is not None and self.chunk < max(segment.length for segment in packed.segments)
-        return not is_chunked and self.softcap is None and self.sinks is None
+        return not is_chunked and self.softcap is None
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, packed: PackedBatch, settings: AttentionSettings) -> Tensor:
@@ -53,9 +54,7 @@ def attend(query: Tensor, key: Tensor, value: Tensor, packed: PackedBatch, setti
     If the batch is pruned, the result has only its `queries`.
     """
     # A CPU pays for padded work, and an accelerator for kernel launches.
-    if (backend := selected_backend()) is None:
-        is_ragged = query.device.type == "cpu" or _varlen_kernel(query, key, value, packed, settings)
-        backend = variable_length if is_ragged else padded
+    backend = selected_backend() or partial(variable_length, may_pad=query.device.type != "cpu")
     return backend(query, key, value, packed, settings)
 
 
@@ -68,10 +67,11 @@ def selected_backend() -> Callable[..., Tensor] | None:
 
 
 def variable_length(
-    query: Tensor, key: Tensor, value: Tensor, packed: PackedBatch, settings: AttentionSettings
+    query: Tensor, key: Tensor, value: Tensor, packed: PackedBatch, settings: AttentionSettings, may_pad: bool = False
 ) -> Tensor:
-    """Rows end to end, with no padding: one call of FlashAttention, or where that cannot run one call for each row."""
-    kernel = _varlen_kernel(query, key, value, packed, settings)
+    """One call of FlashAttention on rows that lie end to end. Failing that, one for each row unless it `may_pad`."""
+    if (kernel := _varlen_kernel(query, key, value, packed, settings)) is None and may_pad:
+        return padded(query, key, value, packed, settings)
     query = query if packed.queries is None else packed.queries.gather(query, dims=1)
     lengths = [segment.length for segment in packed.segments]
     added = [segment.length - segment.shared for segment in packed.segments]
@@ -105,10 +105,10 @@ def _varlen_kernel(
     query: Tensor, key: Tensor, value: Tensor, packed: PackedBatch, settings: AttentionSettings
 ) -> str | None:
     """The first variable-length kernel that serves, starting with the model's own."""
-    if settings.dropout or not settings._replace(sinks=None).is_plain(packed):
+    if settings.dropout or not settings.is_plain(packed):
         return None
-    kernels = (settings.implementation, varlen.FLASH) if settings.sinks is None else (varlen.FLASH_WITH_SINKS,)
-    return next((each for each in kernels if each and varlen.takes(each, query, key, value)), None)
+    kernels, has_sinks = filter(None, (settings.implementation, varlen.FLASH)), settings.sinks is not None
+    return next((each for each in kernels if varlen.takes(each, query, key, value, has_sinks)), None)
 
 
 def _causal_attention(query: Tensor, key: Tensor, value: Tensor, settings: AttentionSettings) -> Tensor:

@@ -1,7 +1,7 @@
 """Variable-length FlashAttention: one launch for rows that lie end to end.
 
-The `kernel` is torch's, in whichever version is active there (`FLASH` or `FLASH_WITH_SINKS`), or that of one of
-transformers' attention implementations.
+The `kernel` is torch's (`FLASH`), in whichever version is active there, or that of one of transformers' attention
+implementations. Only torch's takes sinks.
 """
 
 import inspect
@@ -21,7 +21,7 @@ from .sinks import FlashWithSinks
 
 logger = logging.getLogger(__name__)
 
-FLASH, FLASH_WITH_SINKS = "torch", "torch with sinks"
+FLASH = "torch"
 
 # Older versions take grouped heads without being told.
 _GROUPED_HEADS = {"enable_gqa": True} if "enable_gqa" in inspect.signature(varlen.varlen_attn).parameters else {}
@@ -35,14 +35,14 @@ class _Bounds(NamedTuple):
     max_seqlen_k: int
 
 
-def takes(kernel: str, query: Tensor, key: Tensor, value: Tensor) -> bool:
+def takes(kernel: str, query: Tensor, key: Tensor, value: Tensor, has_sinks: bool = False) -> bool:
     """Whether the `kernel` can run these [..., heads, width] tensors, and has shown that it is right."""
     dtype, width = computing_dtype(query), query.shape[-1]
     fits = dtype in (torch.float16, torch.bfloat16) and width == value.shape[-1] <= 256 and width % 8 == 0
-    if not fits or (kernel in (FLASH, FLASH_WITH_SINKS) and not _has_kernel(query.device)):
+    if not fits or (not _has_kernel(query.device) if kernel == FLASH else has_sinks):
         return False
     heads = (query.shape[-2], key.shape[-2])
-    return _passes_test(kernel, current_flash_attention_impl(), query.device, dtype, heads, width)
+    return _passes_test(kernel, has_sinks, current_flash_attention_impl(), query.device, dtype, heads, width)
 
 
 def attention(
@@ -62,11 +62,11 @@ def attention(
     bounds = _Bounds(cu_seqlens_q.to(query.device), cu_seqlens_k.to(query.device), max_seqlen_q, max_seqlen_k)
     reach = -1 if window is None or window >= max_seqlen_k else window - 1
     # The kernels align a row's last query with its last key, so a branch sees its prefix without any mask.
+    if sinks is not None:
+        return FlashWithSinks.apply(query, key, value, sinks, bounds, reach, scale)
     if kernel == FLASH:
         options: dict[str, Any] = {"scale": scale, "window_size": (reach, 0), **_GROUPED_HEADS}
         return cast(Tensor, varlen.varlen_attn(query, key, value, *bounds, **options))
-    if kernel == FLASH_WITH_SINKS:
-        return FlashWithSinks.apply(query, key, value, sinks, bounds, reach, scale)
     return _transformers_kernel(kernel, query, key, value, bounds, window, scale)
 
 
@@ -102,6 +102,7 @@ def _has_kernel(device: torch.device) -> bool:
 @cache
 def _passes_test(
     kernel: str,
+    has_sinks: bool,
     active: str | None,
     device: torch.device,
     dtype: torch.dtype,
@@ -120,7 +121,7 @@ def _passes_test(
             # A checkpointed layer around this would count these tensors as its own.
             torch.autograd.graph.saved_tensors_hooks(Tensor.detach, Tensor.detach),
         ):
-            errors = [_error(kernel, device, dtype, *heads, width, window) for window in (None, 3)]
+            errors = [_error(kernel, has_sinks, device, dtype, *heads, width, window) for window in (None, 3)]
             error = torch.stack(errors).max().item()
         reason = None if error <= _TOLERANCE else f"it differs from plain attention by {error:.0%}"
     except torch.OutOfMemoryError:
@@ -128,13 +129,14 @@ def _passes_test(
     except Exception as failure:  # Version 4 refuses with assertions, and with its compiler's own errors.
         reason = f"it fails ({failure!r:.200})"
     if reason is not None:
-        name = active if active and kernel == FLASH else kernel
+        name = f"{kernel} with sinks" if has_sinks else active if active and kernel == FLASH else kernel
         logger.warning(f"Attention runs without the variable-length kernel of {name}, because {reason}.")
     return reason is None
 
 
 def _error(
     kernel: str,
+    has_sinks: bool,
     device: torch.device,
     dtype: torch.dtype,
     heads: int,
@@ -147,9 +149,9 @@ def _error(
     packed, generator = PackedBatch(rows, rows), torch.Generator().manual_seed(0)
     shapes = [(9, heads, width), (9, key_heads, width), (9, key_heads, width), (heads,), (9, heads, width)]
     query, key, value, sinks, gradient = (torch.randn(shape, generator=generator).to(device, dtype) for shape in shapes)
-    has_sinks, ragged = kernel == FLASH_WITH_SINKS, packed.token_index.flatten().to(device)
+    ragged = packed.token_index.flatten().to(device)
     inputs = [each.requires_grad_() for each in [query, key, value] + [sinks] * has_sinks]
-    found = attention(kernel, query, key[ragged], value[ragged], packed, window, 0.1, sinks)
+    found = attention(kernel, query, key[ragged], value[ragged], packed, window, 0.1, sinks if has_sinks else None)
 
     distance = packed.position_ids.T - packed.position_ids
     visible = (distance >= 0) & (distance < (window or 7))
