@@ -69,11 +69,16 @@ def all_modules(model: nn.Module) -> list[nn.Module]:
 
 def own_attributes(model: nn.Module, name: str) -> Iterator[Any]:
     """What each of `all_modules` itself now holds under `name`, or None. It runs no Python for each module."""
-    return map(dict.get, [vars(model), *_namespaces(model)], repeat(name))
+    return map(dict.get, namespaces(model), repeat(name))
+
+
+def namespaces(model: nn.Module) -> list[dict[str, Any]]:
+    """The `vars` of `all_modules`."""
+    return [vars(model), *_namespaces_below(model)]
 
 
 @once_per_tree
-def _namespaces(model: nn.Module) -> list[dict[str, Any]]:
+def _namespaces_below(model: nn.Module) -> list[dict[str, Any]]:
     return list(map(vars, named_submodules(model).values()))
 
 

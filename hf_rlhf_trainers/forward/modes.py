@@ -8,14 +8,14 @@ import torch
 from torch import nn
 from transformers import GradientCheckpointingLayer
 
-from ..module_tree import all_modules, once_per_tree, own_attributes, submodules_where
+from ..module_tree import namespaces, once_per_tree, own_attributes, submodules_where
 from .hooks import overriding, patch_method
 
 
 @contextmanager
 def in_eval_mode(model: nn.Module) -> Iterator[None]:
     """Switch dropout off, and afterwards leave every module's mode as it was."""
-    attributes = list(map(vars, all_modules(model)))  # A module's own `__setattr__` is ten times as slow.
+    attributes = namespaces(model)  # A module's own `__setattr__` is ten times as slow.
     modes = [each["training"] for each in attributes]
     try:
         for each in attributes:
