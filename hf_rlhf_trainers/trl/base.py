@@ -99,6 +99,14 @@ class TrlTrainer(BaseTrainer[Any, Any]):
         """The reference; or None if none is needed, if it is the model without its adapter, or if it is precomputed."""
         return None if self.reference is None else self.reference.whole_model
 
+    @ref_model.setter
+    def ref_model(self, model: Model | None) -> None:
+        if model is not self.ref_model:  # A script may write `trainer.ref_model = trainer.ref_model.to(device)`.
+            raise AttributeError(
+                "ref_model cannot be replaced once the trainer exists. Pass it to the constructor, or change its "
+                "weights with trainer.ref_model.load_state_dict."
+            )
+
     def record(self, metrics: Mapping[str, Tensor]) -> None:
         """Have the next log, or this evaluation, show the mean of all these entries.
 
