@@ -12,7 +12,7 @@ from transformers import utils
 
 from .atomic import finish_interrupted_save
 from .metadata import Metadata
-from .names import METADATA_NAME
+from .names import ARGUMENTS_NAME, METADATA_NAME
 from .tensor_files import read_tensors, tensor_shapes
 
 HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")
@@ -63,6 +63,16 @@ class SavedFolder:
         """Another model, at its own `revision` and `subfolder`, reached with the same cache and credentials."""
         options = {key: value for key, value in self.hub_options.items() if key not in ("revision", "subfolder")}
         return SavedFolder(name, **options, **{key: value for key, value in place.items() if value})
+
+    @property
+    def is_foreign(self) -> bool:
+        """Whether another library saved it."""
+        return self.file(METADATA_NAME, ARGUMENTS_NAME) is None
+
+    @property
+    def has_parts(self) -> bool:
+        """Whether it is a checkpoint that should hold our own state too, such as the reference."""
+        return not self.is_foreign and not self.json(ARGUMENTS_NAME).get("save_only_model")
 
     @cached_property
     def metadata(self) -> Metadata:

@@ -38,7 +38,7 @@ def last_whole_checkpoint(output_dir: str | Path, quiet: bool = False, needs: Se
         try:
             check_whole(steps[step])
             saved = SavedFolder(steps[step])
-            for files in () if saved.json(names.ARGUMENTS_NAME).get("save_only_model") else needs:
+            for files in needs if saved.has_parts else ():
                 saved.required(*files)
         except NewerFormatError:
             raise

@@ -35,6 +35,15 @@ VALUE_HEAD_CLASSES = (AutoModelForCausalLMWithValueHead, AutoModelForSeq2SeqLMWi
 
 def load_language_model(name: Name, **options: Any) -> Model:
     """Load a decoder-only or encoder-decoder language model for training, with its value head if it has one."""
+    return _load_language_model(name, None, options)
+
+
+def load_frozen_model(name: Name, argument: str, **options: Any) -> Model:
+    """The same for a model that a trainer's `argument` names. It is never trained, so none of it may be new."""
+    return _load_language_model(name, argument, options)
+
+
+def _load_language_model(name: Name, frozen_as: str | None, options: dict[str, Any]) -> Model:
     loading = Loading.parse(options)
     saved = loading.folder(name)
     if (head := find_head(saved)) is not None and head.name == VALUE_HEAD:
@@ -42,7 +51,10 @@ def load_language_model(name: Name, **options: Any) -> Model:
     opened = open_model(language_model_class(read_config(saved, loading)), saved, loading)
     opened.check(may_be_new=head_names(opened.model))
     if new := sorted(opened.missing | opened.misshapen):
-        logger.warning(f"{opened.source} has no {', '.join(new)}, so those weights are initialised randomly.")
+        lacks = f"{opened.source} has no {', '.join(new)}"
+        if frozen_as is not None:
+            raise ValueError(f"{lacks}, so its predictions would be random. {frozen_as} must be a language model.")
+        logger.warning(f"{lacks}, so those weights are initialised randomly.")
     if not saved.adapter_config:
         return opened.model
     return load_adapter(opened.model, saved, language_task(opened.model), trainable=True)

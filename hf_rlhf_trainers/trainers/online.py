@@ -329,7 +329,7 @@ class OnlineTrainer(BaseTrainer[RolloutBatch, TokenOutputs]):
         self.throughput.start()
         self.restore_random_state()  # Reward functions may draw from it.
         for plan in plans:
-            if plan.starts_rollout:
+            if plan.starts_rollout or not manager.tensors:  # Another library's checkpoint holds none.
                 self.roll_out(plan)
             examples = {} if self.token_budget is None else {EXAMPLES: Carried(plan.episodes)}
             batches.append(manager.batch(plan, encoder_decoder) | examples)

@@ -13,7 +13,9 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import DataLoader
 from transformers import TrainerState
 
+from ..checkpoints.folder import SavedFolder
 from ..data.processors.prompt import Prompt
+from ..introspection import Model
 from ..losses.policy import importance_weights
 from ..rollouts.buffer import select_episodes
 from ..rollouts.schedule import Schedule, SizedSchedule
@@ -27,6 +29,7 @@ from .reward_funcs import TrlRewards
 from .rows import Dataset
 from .table import write_table
 
+_ENTROPY_STATE_NAME = "entropy_ctrl_state.json"
 _SUMMARIES: dict[str, Callable[[list[int]], float]] = {"mean": fmean, "min": min, "max": max}
 
 
@@ -108,6 +111,14 @@ class TrlRolloutManager(RolloutManager):
         super().store(episodes, step, tensors, metrics)
         if self.args.log_completions and self.args.process_index == 0:
             self._unlogged = episodes, tensors["advantages"][:, 0].tolist()
+
+    def load(self, saved: SavedFolder | None, model: Model) -> None:
+        """TRL's own checkpoints hold no rollout, so the run samples again, as it would there."""
+        is_trls = saved is not None and saved.is_foreign
+        super().load(None if is_trls else saved, model)
+        if saved is not None and is_trls and (state := saved.json(_ENTROPY_STATE_NAME)):
+            was_low = state["last_world_entropy"] <= getattr(self.args, "entropy_target", 0)
+            self._set_state({"entropy_coef": state["entropy_coef"], "entropy_was_low": was_low})
 
     def log_table(self, step: int) -> None:
         """For `log_completions`, log the latest rollout unless it has been."""

@@ -334,12 +334,15 @@ def test_a_teacher_that_does_not_fit_is_refused():
         ("swapped", "gives 2 tokens other ids"),
         (teacher("t5"), "both be causal"),
         (tiny.reward_model(), "both be causal"),
+        (tiny.saved(tiny.reward_model(), "scorer"), "random. teacher_model must be a language model"),
         (model, "shares weights"),
     ]:
         with pytest.raises(ValueError, match=message):
             distilling.trainer(model, teacher_model)
     with pytest.raises(ValueError, match="Pass teacher_model"):
         DistillationTrainer(model)
+    with pytest.raises(TypeError, match="dict of those by ID, not list"):
+        distilling.trainer(model, [teacher()])
 
 
 def test_a_row_must_have_what_lmbda_reads():

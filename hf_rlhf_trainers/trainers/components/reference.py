@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from ...checkpoints.folder import SavedFolder, is_name
-from ...checkpoints.names import ARGUMENTS_NAME, FROZEN_COPY_NAME, GIVEN_REFERENCE_NAME, REFERENCE_SCORES_NAME
+from ...checkpoints.names import FROZEN_COPY_NAME, GIVEN_REFERENCE_NAME, REFERENCE_SCORES_NAME
 from ...checkpoints.tensor_files import check_complete, read_tensors, write_tensors
 from ...data.batches import TokenBatch, row_digests
 from ...distributed.collectives import all_reduce_max
@@ -32,8 +32,16 @@ from ...forward.modes import in_eval_mode
 from ...forward.readouts.language import LogProbs, TokenOutputs
 from ...forward.runner import ModelRunner
 from ...host import to_device
-from ...introspection import Model, is_encoder_decoder, is_peft_model, shares_weights, unwrap_head, vocabulary_size
-from ...models.loading import load_language_model
+from ...introspection import (
+    Model,
+    is_encoder_decoder,
+    is_language_model,
+    is_peft_model,
+    shares_weights,
+    unwrap_head,
+    vocabulary_size,
+)
+from ...models.loading import load_frozen_model
 from ...models.policy_wrapper import PolicyWrapper
 from ...models.reference.hydra import Hydra
 from ..arguments import BaseArguments, DPOArguments, KTOArguments, placing_options
@@ -144,12 +152,12 @@ class Reference(CheckpointPart):
                 f"{saved} is from a run with a ref_model ({name}), which checkpoints do not store. Pass it again to "
                 "resume."
             )
-        if not saved.json(ARGUMENTS_NAME).get("save_only_model"):
+        if saved.has_parts:
             self._restore(saved, model)
         elif not self.is_given:
             self._warn(
-                f"{saved} was saved with save_only_model and has no reference, so the model that was passed to this "
-                "trainer is the reference."
+                f"{saved} was saved {_without_parts(saved)} and has no reference, so the model that was passed to "
+                "this trainer is the reference."
             )
 
     def _blend(self, share: float) -> None:
@@ -177,14 +185,14 @@ class Reference(CheckpointPart):
 
     def _load_given(self, given: GivenModel, policy: Policy) -> Model:
         if not isinstance(given, nn.Module):
-            given = load_language_model(given, dtype=policy.dtype, **placing_options(self.args))
+            given = load_frozen_model(given, "ref_model", dtype=policy.dtype, **placing_options(self.args))
         reference = unwrap_head(given)
         if shares_weights(reference, policy):
             raise ValueError(
                 "ref_model shares weights with the model, so it would change during training. Leave it out, and the "
                 "trainer makes its own reference."
             )
-        if any(fact(reference) != fact(policy) for fact in (vocabulary_size, is_encoder_decoder)):
+        if any(fact(reference) != fact(policy) for fact in (is_language_model, vocabulary_size, is_encoder_decoder)):
             raise ValueError(
                 "ref_model must be the same kind of language model as the policy, with the same vocabulary."
             )
@@ -278,7 +286,7 @@ class PrecomputedReference(Reference):
         if saved is not None and self._runner is not None and not self.is_given:
             if not self._known:
                 raise ValueError(
-                    f"{saved} was saved with save_only_model, so it lacks the precomputed reference "
+                    f"{saved} was saved {_without_parts(saved)}, so it lacks the precomputed reference "
                     "log-probabilities. Pass the original model as ref_model to resume."
                 )
             self._is_gone = True  # It was the policy, which has been trained since.
@@ -311,6 +319,10 @@ class PrecomputedReference(Reference):
             yield
         finally:
             given.cpu()
+
+
+def _without_parts(saved: SavedFolder) -> str:
+    return "by another library" if saved.is_foreign else "with save_only_model"
 
 
 def choose_reference(args: DPOArguments | KTOArguments, has_adapter: bool, usual: type[Reference]) -> type[Reference]:

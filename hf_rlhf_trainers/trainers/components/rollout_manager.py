@@ -185,7 +185,7 @@ class RolloutManager(CheckpointPart):
 
     def batch(self, plan: BatchPlan, encoder_decoder: bool) -> dict[str, Tensor]:
         """The batch of the pending rollout that `plan` names."""
-        if not self.tensors or len(self.tensors["advantages"]) != len(plan.prompts):
+        if len(self.tensors["advantages"]) != len(plan.prompts):
             raise ValueError(
                 "The rollout in the checkpoint does not fit this run. Resume with the same batch sizes and data as "
                 "the run that saved it."

@@ -21,7 +21,7 @@ from ...forward.splitting import BatchSplitter
 from ...host import on_host
 from ...introspection import Model, is_encoder_decoder, is_language_model, shares_weights, unwrap_head, vocabulary_size
 from ...kernels.divergence import Logits
-from ...models.loading import load_language_model
+from ...models.loading import load_frozen_model
 from ...models.options import Loading
 from ...models.quantization import keep_4bit_layout
 from ...models.tokenizers import own_tokenizer
@@ -55,6 +55,10 @@ class Teachers:
         else:
             self._sources = [(source, options.get(name, {})) for name, source in given.items()]
         for source, own in self._sources:
+            if not isinstance(source, nn.Module | str | PathLike):
+                raise TypeError(
+                    f"teacher_model takes a model, a name or a dict of those by ID, not {type(source).__name__}."
+                )
             if own and isinstance(source, nn.Module):
                 raise ValueError(
                     "teacher_model_init_kwargs cannot be applied to a teacher that is already instantiated."
@@ -131,7 +135,7 @@ class Teachers:
 
     def _load(self, source: GivenModel, options: dict[str, Any], student: Policy) -> Model:
         if not isinstance(source, nn.Module):
-            source = load_language_model(source, **self.loading_options(source, options, student))
+            source = load_frozen_model(source, "teacher_model", **self.loading_options(source, options, student))
         return unwrap_head(source)
 
 
