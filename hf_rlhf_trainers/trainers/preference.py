@@ -94,7 +94,7 @@ class PreferenceTrainer(BaseTrainer[PreferenceBatch, Scores]):
         if unknown := sorted(batch.inputs.keys() - read):
             raise ValueError(
                 f"The batch holds {', '.join(unknown)}, which the trainer would not read. Remove that from what the "
-                "data_collator returns."
+                "data_collator returns, or pop it in your compute_loss."
             )
         tokens, runner, reference = self.scored_tokens(batch), self.runner, self.reference
         cached = None if reference is None else reference.cached(tokens, self.model)

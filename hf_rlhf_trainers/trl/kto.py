@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from peft import PeftConfig
+from torch import nn
 from torch.optim import Optimizer
 from transformers import TrainerCallback, TrainingArguments
 from transformers.data.data_collator import DataCollator
@@ -16,11 +17,12 @@ from ..forward.readouts.language import LogProbs
 from ..host import on_host, via_host
 from ..losses.terms import Loss
 from ..trainers import kto
+from ..trainers.base import Inputs
 from ..trainers.components.critic import GivenModel
 from ..trainers.components.feedback_scores import FeedbackOutputs
 from ..trainers.components.model_setup import ModelSource
 from .feedback import TrlFeedbackTrainer
-from .kto_data import UnpairedPipeline, as_one_batch
+from .kto_data import UnpairedPipeline, as_one_batch, check_keys
 from .options import Options, Setting
 
 
@@ -90,6 +92,12 @@ class KTOTrainer(TrlFeedbackTrainer, kto.KTOTrainer):
     def read_batch(self, inputs: Mapping[str, Any]) -> FeedbackBatch:
         inputs, columns = split_columns(inputs, self.loss_columns)
         return super().read_batch(as_one_batch(inputs, self.args.loss_type == "kto") | columns)
+
+    def compute_loss(
+        self, model: nn.Module, inputs: Inputs, return_outputs: bool = False, num_items_in_batch: Any = None
+    ) -> Any:
+        check_keys(split_columns(inputs, self.loss_columns)[0])  # Only now has an override taken out its own.
+        return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
 
     def loss(self, batch: FeedbackBatch, outputs: FeedbackOutputs, /) -> Loss:
         loss = super().loss(batch, outputs)

@@ -40,12 +40,21 @@ class UnpairedCollator(PairCollator):
         return batch | {LABEL_COLUMN: torch.tensor([read_label(row) for row in features])}
 
 
+def check_keys(inputs: Mapping[str, Tensor]) -> None:
+    """Raise for any that `UnpairedCollator` does not give."""
+    if unknown := sorted(inputs.keys() - {LABEL_COLUMN, *(prefix + name for prefix in _PREFIXES for name in _TENSORS)}):
+        raise ValueError(
+            f"The batch holds {', '.join(unknown)}, which the trainer would not read. Remove that from what the "
+            "data_collator returns, or pop it in your compute_loss."
+        )
+
+
 def as_one_batch(inputs: Mapping[str, Tensor], with_mismatched: bool) -> dict[str, Tensor]:
     """A batch like `UnpairedCollator`'s as `FeedbackBatch` takes it, so that its two halves share their prompts."""
-    prefixes, known = _PREFIXES[: 1 + with_mismatched], {prefix + name for prefix in _PREFIXES for name in _TENSORS}
+    prefixes = _PREFIXES[: 1 + with_mismatched]
     needed = [*(prefix + name for prefix in prefixes for name in _TENSORS), LABEL_COLUMN]
-    if not {*needed} <= inputs.keys() <= {*known, LABEL_COLUMN}:
-        raise ValueError(f"A batch needs {', '.join(needed)}, and no more; this one has {list(inputs)}.")
+    if not {*needed} <= inputs.keys():
+        raise ValueError(f"A batch needs {', '.join(needed)}; this one has {list(inputs)}.")
     width = max(inputs[f"{prefix}input_ids"].shape[1] for prefix in prefixes)
     ids, mask, is_scored = (
         torch.cat([pad(each := on_host(inputs[prefix + name]), (0, width - each.shape[1])) for prefix in prefixes])

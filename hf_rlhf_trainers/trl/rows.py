@@ -1,7 +1,7 @@
 """Steps over a `datasets` table or stream."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import TypeAlias
 
@@ -26,6 +26,11 @@ def as_lists(dataset: Dataset) -> Dataset:
     shown = getattr(dataset, "format", {})
     is_narrowed = shown.get("columns") and not shown["output_all_columns"]
     return (dataset.select_columns(shown["columns"]) if is_narrowed else dataset).with_format(None)
+
+
+def picked(rows: Sequence[Row], names: Mapping[str, str]) -> list[Row]:
+    """The rows with only those columns that `names` has, under the names that it gives them."""
+    return [{new: row[old] for old, new in names.items() if old in row} for row in rows]
 
 
 def mapped(dataset: Dataset, function: Callable[..., Row], args: TrainingArguments, **options: object) -> Dataset:

@@ -1,9 +1,11 @@
 """The rows of TRL's `SFTTrainer`."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
+from typing import Any, TypeGuard
 
+from torch import Tensor
 from transformers.data.data_collator import DataCollator
 from trl import SFTConfig
 from trl.chat_template_utils import get_training_chat_template
@@ -20,7 +22,7 @@ from ..trainers.components import data_kinds
 from ..trainers.components.pipeline import Sources, Split
 from .configs import is_from_trl, skips_preparation
 from .packing import SEQUENCE_LENGTHS, arranged
-from .rows import Dataset, as_lists, first_row, mapped
+from .rows import Dataset, as_lists, first_row, mapped, picked
 from .tokenizing import RowTokenizer, TrlPipeline
 
 FormattingFunction = Callable[[Row], str]
@@ -71,7 +73,7 @@ class SFTPipeline(TrlPipeline, data_kinds.SFTPipeline):
         if message := next((message for message, applies in conflicts.items() if applies), None):
             raise ValueError(message)
         if row and not (self._is_skipped or self.formatting_func or "input_ids" in row):
-            _learnt_column(row, args.dataset_text_field)
+            _learnt_column(_from_sharegpt(row), args.dataset_text_field)
         return source
 
     def prepare(self, dataset: Dataset, split: Split) -> Dataset:
@@ -113,15 +115,23 @@ class SFTPipeline(TrlPipeline, data_kinds.SFTPipeline):
         )
 
     def default_collator(self, model: Model) -> DataCollator:
-        return SFTDataCollator(self.tokenizer, pad_to_multiple_of=self.width_multiple)
+        return _RowCollator(self.tokenizer, pad_to_multiple_of=self.width_multiple)
 
     def collated_columns(self) -> Mapping[str, str]:
         names = (*_CONVERSATION_COLUMNS, *_IMAGE_COLUMNS) if self._has_images else ("input_ids", "labels")
-        lengths = BRANCH_LENGTHS if self.uses_our_collator else SEQUENCE_LENGTHS
+        lengths = BRANCH_LENGTHS if self.has_plain_collator else SEQUENCE_LENGTHS
         return {name: name for name in names} | {SEQUENCE_LENGTHS: lengths}
 
     def holds_text_alone(self, model: Model) -> bool:
         return self.uses_our_collator or not self._is_skipped
+
+
+class _RowCollator(SFTDataCollator):
+    """Passes over a row's other columns as TRL's does, since a script's own collator may hand it whole rows."""
+
+    def __call__(self, features: Sequence[Row]) -> dict[str, Tensor]:
+        names = {"input_ids": "input_ids", "labels": "labels", SEQUENCE_LENGTHS: BRANCH_LENGTHS}
+        return super().__call__(picked(features, names))
 
 
 @dataclass(frozen=True)
@@ -132,7 +142,7 @@ class _Tokenizing:
     formatting_func: FormattingFunction | None
 
     def __call__(self, given: Row) -> Row:
-        row = {name: _as_messages(given[name]) if name in _CONVERSATION_COLUMNS else given[name] for name in given}
+        row = _from_sharegpt(given)
         if self.formatting_func is not None:
             row = {self.text_column: self.formatting_func(dict(given))}
         column, has_prompt = _learnt_column(row, self.text_column), {"prompt", "completion"} <= row.keys()
@@ -152,23 +162,28 @@ class _Tokenizing:
 
 def _learnt_column(row: Row, text_column: str) -> str:
     columns = ["completion"] * ({"prompt", "completion"} <= row.keys())
-    columns += [name for name in ("messages", "conversations") if isinstance(row.get(name), list)]
+    columns += ["messages"] * _has_turns(row.get("messages"), "role")
     if not columns and text_column not in row:
         raise DataError(
-            f"A row needs `{text_column}`, `messages`, or `prompt` and `completion`; it has {sorted(row)}. Set "
-            "dataset_text_field, or pass a formatting_func."
+            f"A row needs `{text_column}`, `messages` with a `role` each, or `prompt` and `completion`; it has "
+            f"{sorted(row)}. Set dataset_text_field, or pass a formatting_func."
         )
     return next(iter(columns), text_column)
 
 
 def _is_conversation(row: Row) -> bool:
-    return any(isinstance(row.get(name), list) for name in _CONVERSATION_COLUMNS)
+    return any(_has_turns(_from_sharegpt(row).get(name), "role") for name in ("messages", "prompt", "completion"))
 
 
-def _as_messages(value: object) -> object:
-    if not isinstance(value, list):
-        return value
-    return [{_SHAREGPT_KEYS.get(key, key): entry for key, entry in message.items()} for message in value]
+def _from_sharegpt(row: Row) -> Row:
+    if not _has_turns(turns := row.get("conversations"), *_SHAREGPT_KEYS):
+        return row
+    return {**row, "messages": [{_SHAREGPT_KEYS.get(key, key): turn[key] for key in turn} for turn in turns]}
+
+
+def _has_turns(value: Any, *keys: str) -> TypeGuard[list[Row]]:
+    """As in TRL, a list of any other form is one more column, for a `formatting_func` to read."""
+    return isinstance(value, list) and bool(value) and isinstance(value[0], dict) and {*keys} <= value[0].keys()
 
 
 def _labels(row: Row, masks: list[str]) -> Row:

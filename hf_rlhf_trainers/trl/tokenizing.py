@@ -15,7 +15,7 @@ from ..data.fields import Row
 from ..data.rows import Rows, RowSource
 from ..introspection import Model
 from ..trainers.components.pipeline import DataPipeline, Sources, Split
-from .rows import Dataset, first_row
+from .rows import Dataset, first_row, picked
 
 _ID_COLUMNS = ("input_ids", "chosen_ids", "completion_ids")
 
@@ -77,6 +77,11 @@ class TrlPipeline(DataPipeline):
         return multiple if isinstance(multiple := getattr(self.args, "pad_to_multiple_of", None), int) else None
 
     @property
+    def has_plain_collator(self) -> bool:
+        """Whether the collator is now a `collator_class`, which may read columns that TRL's would pass over."""
+        return type(self.collator) is self.collator_class
+
+    @property
     def row_tokenizer(self) -> RowTokenizer:
         """One for the trainer's tokenizer."""
         assert self.tokenizer is not None
@@ -116,7 +121,7 @@ class TrlPipeline(DataPipeline):
 
     def collator_for(self, split: Split) -> DataCollator:
         collator = super().collator_for(split)
-        if not self.args.remove_unused_columns and not self.uses_our_collator:
+        if not self.args.remove_unused_columns and not self.has_plain_collator:
             return collator
         return _ColumnPicker(collator, {**self.collated_columns(), **{name: name for name in self.loss_columns}})
 
@@ -127,7 +132,7 @@ class _ColumnPicker:
     names: Mapping[str, str]
 
     def __call__(self, rows: list[Row]) -> dict[str, Any]:
-        return self.collator([{new: row[old] for old, new in self.names.items() if old in row} for row in rows])
+        return self.collator(picked(rows, self.names))
 
 
 def _has_rows(dataset: Dataset) -> bool:

@@ -40,6 +40,14 @@ CASES = {
         {"max_length": 24, "model": EXPERTS, "extras": parity.with_lora(target_modules=["q_proj"])},
     ),
     "packing": (COMPLETIONS, {"packing": True, "max_length": 24, "per_device_train_batch_size": 2, **PADDING_COUNTS}),
+    "a text beside turns that are not ShareGPT's": (
+        [text | {"conversations": row["messages"]} for text, row in zip(TEXTS, MESSAGES, strict=True)],
+        {},
+    ),
+    "formatting turns without a role": (
+        [{"messages": [{"said": row["text"]}], "conversations": ["a"]} for row in TEXTS],
+        {"extras": lambda: {"formatting_func": lambda row: row["messages"][0]["said"]}},
+    ),
     "dft": (TEXTS, {"loss_type": "dft", "model": EXPERTS, "router_aux_loss_coef": 0.01}),
     "answers": (
         MESSAGES,
