@@ -107,6 +107,7 @@ class BaseTrainer(Trainer, Generic[Batch, Outputs]):
             False, it is the language model itself, and the wrapper is `trainer.full_model`.
         tries_compute_metrics: Whether `compute_metrics` may be called one extra time before training, to check that it
             returns `metric_for_best_model`.
+        counts_input_tokens: Set it to False if the trainer itself keeps `state.num_input_tokens_seen`.
         strict_arguments: If True, an option of a TRL config that has no effect raises an error instead of a warning.
     """
 
@@ -114,7 +115,8 @@ class BaseTrainer(Trainer, Generic[Batch, Outputs]):
     loss_columns: tuple[str, ...] = ()
     supported_options: tuple[str, ...] = ("NEFTune",)
     needs_reference = strict_arguments = tries_compute_metrics = False
-    shows_wrapper = True
+    shows_wrapper = counts_input_tokens = True
+    loss_is_scaled_for_ga: bool | None = None
     pipeline_class: type[DataPipeline] = SFTPipeline
     reference_class = Reference
 
@@ -242,7 +244,8 @@ class BaseTrainer(Trainer, Generic[Batch, Outputs]):
         if self.token_budget is not None:
             methods = ("compute_loss", "training_step", "get_batch_samples", "get_train_dataloader")
             self.token_budget.check(list(filter(self._overrides, methods)))
-        self.model_accepts_loss_kwargs &= self.uses_model_loss  # Or a subclass's plain mean would not be averaged.
+        if not self.uses_model_loss:  # Before 5.19, only this tells `Trainer` whether to average a step's batches.
+            self.model_accepts_loss_kwargs = bool(self.loss_is_scaled_for_ga)
         if isinstance(self.runner.readout, LogProbs):
             name = type(self).__name__
             if self.args.n_gpu > 1:  # Only now does `Trainer` count the GPUs under a device map as one.
@@ -474,7 +477,8 @@ class BaseTrainer(Trainer, Generic[Batch, Outputs]):
         if step_count is None:
             return total / divisor
         loss = total * self.parallel.averaged_processes / divisor  # Gradients are averaged, and here must be summed.
-        if self.model.training and not self.model_accepts_loss_kwargs and self.compute_loss_func is None:
+        is_scaled = self.loss_is_scaled_for_ga or self.model_accepts_loss_kwargs or self.compute_loss_func is not None
+        if self.model.training and not is_scaled:
             # In this case `training_step` takes the loss for a mean, and divides it by the step's batches.
             loss = loss * getattr(self, "current_gradient_accumulation_steps", 1)
         return loss
@@ -807,7 +811,8 @@ class BaseTrainer(Trainer, Generic[Batch, Outputs]):
 
     def _track_num_input_tokens(self, inputs: Inputs) -> None:
         state, before = self.state, self.state.num_input_tokens_seen
-        super()._track_num_input_tokens(inputs)
+        if self.counts_input_tokens:
+            super()._track_num_input_tokens(inputs)
         state.num_input_tokens_seen = before + (state.num_input_tokens_seen - before) // self.parallel.ring_size
 
     def _init_training_state(
@@ -828,6 +833,11 @@ class BaseTrainer(Trainer, Generic[Batch, Outputs]):
         self.metric_tracker, self._unloaded_random_state = MetricTracker(), resume_from_checkpoint
         self.throughput = Throughput(self.parallel)
         self._until_prepared.close()
+        if self.reference is not None and not hasattr(model, "reference"):
+            raise ValueError(
+                "trainer.model was replaced, and the reference belongs to the earlier model. Pass the new model, or "
+                "a peft_config, to the constructor."
+            )
         self._place_auxiliary_models()  # `model_init` makes new ones.
         is_left_alone = self.fallback_reason() is not None
         if self.args.use_liger_kernel:

@@ -23,11 +23,13 @@ else:
     __all__ = sorted(_MODULES)
 
     def __getattr__(name: str) -> object:
-        if name not in _MODULES:
+        # A script's import line may also name TRL's helpers. Any other trainer would not be ours.
+        is_helper = not name.endswith("Trainer") and find_spec("trl") and name in import_module("trl").__all__
+        if name not in _MODULES and not is_helper:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         if find_spec("trl") is None:
             raise ImportError(f"{__name__} takes its configs from TRL. Install it: pip install 'hf-rlhf-trainers[trl]'")
-        return getattr(import_module(_MODULES[name], __name__), name)
+        return getattr(import_module(_MODULES.get(name, "trl"), __name__), name)
 
     def __dir__() -> list[str]:
         return sorted({*globals(), *__all__})

@@ -57,7 +57,10 @@ class TrlTrainer(BaseTrainer[Any, Any]):
     options: ClassVar[Options]
     averages_each_batch = shows_wrapper = False
     tries_compute_metrics = True
-    private_hooks: tuple[str, ...] = ("_prepare_dataset", "_compute_loss", "_compute_kl_logps", "compute_ref_log_probs")
+    private_hooks: tuple[str, ...] = (
+        *("_prepare_dataset", "_set_signature_columns_if_needed", "_reject_skip_prepare_without_labels"),
+        *("_compute_loss", "_compute_kl_logps", "compute_ref_log_probs", "_precompute_ref_logps"),
+    )
     args: Any  # TRL's config, with the fields of the `arguments_class` added.
 
     def __init__(
@@ -70,8 +73,9 @@ class TrlTrainer(BaseTrainer[Any, Any]):
         kinds = (type(self), BaseTrainer)
         if written := [name for name in self.private_hooks if len({getattr(each, name, None) for each in kinds}) > 1]:
             raise TypeError(
-                f"{type(self).__name__} has {written[0]}, a private method of TRL's that is never called here. "
-                "Override `loss`, `compute_loss` or `advantages` instead, or prepare the dataset beforehand."
+                f"{type(self).__name__} has {written[0]}, an internal method of TRL's that has no effect here. "
+                "Override `loss` or `advantages` instead, prepare the dataset beforehand, or keep its columns with "
+                "remove_unused_columns=False."
             )
         if isinstance(ref_model := rest.get("ref_model"), TrainingArguments):
             raise TypeError("The second argument is ref_model, as in TRL. Pass args by keyword.")
@@ -103,8 +107,8 @@ class TrlTrainer(BaseTrainer[Any, Any]):
     def ref_model(self, model: Model | None) -> None:
         if model is not self.ref_model:  # A script may write `trainer.ref_model = trainer.ref_model.to(device)`.
             raise AttributeError(
-                "ref_model cannot be replaced once the trainer exists. Pass it to the constructor, or change its "
-                "weights with trainer.ref_model.load_state_dict."
+                "ref_model cannot be replaced once the trainer exists. Change its weights with "
+                "trainer.ref_model.load_state_dict, or in DPO and KTO pass it to the constructor."
             )
 
     def record(self, metrics: Mapping[str, Tensor]) -> None:

@@ -55,7 +55,8 @@ class DistillationTrainer(TrlOnlineTrainer, distillation.DistillationTrainer):
         honoured=("beta", "teacher_model_name_or_path", "teacher_model_revision", "teacher_model_init_kwargs"),
     )
     pipeline_class, teachers_class = TrlPromptPipeline, _TrlTeachers
-    beta = Setting()
+    beta, temperature = Setting(), Setting()
+    loss_is_scaled_for_ga = True
 
     def __init__(
         self,

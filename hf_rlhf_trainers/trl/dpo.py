@@ -43,6 +43,7 @@ class DPOTrainer(TrlFeedbackTrainer, dpo.DPOTrainer):
     needs_reference = True  # Rewards are logged even if the loss is sft alone.
     pipeline_class = PairPipeline
     label_smoothing, loss_weights, loss_types = Setting(), Setting(), Setting("loss_type")
+    ld_alpha, use_weighting, f_divergence_type, f_alpha_divergence_coef = Setting(), Setting(), Setting(), Setting()
 
     def __init__(
         self,

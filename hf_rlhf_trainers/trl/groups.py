@@ -1,12 +1,19 @@
 """What TRL's GRPO and RLOO share: groups of rewarded completions, and a clipped ratio."""
 
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from operator import attrgetter
+from typing import Any
+
 import torch
 from peft import PeftModel
 from torch import Tensor
 
+from ..host import via_host
 from ..introspection import Model
 from ..losses.advantages import deviation
-from ..rollouts.types import Rollout, RolloutBatch
+from ..rollouts.types import Episode, Rollout, RolloutBatch
+from ..trainers.base import Inputs
 from ..trainers.components.model_setup import ModelSource
 from .online import SAMPLING_OPTIONS, TrlOnlineTrainer, extended
 from .options import Setting
@@ -21,6 +28,19 @@ GROUP_OPTIONS = extended(
 )
 
 
+class _RewardList:
+    """A trainer's attribute that is one of the lists of its `TrlRewards`, also after a script has assigned to it."""
+
+    def __init__(self, name: str) -> None:
+        self._read = attrgetter(f"rollout_manager.rewards.{name}")
+
+    def __get__(self, trainer: object, _owner: type | None = None) -> Any:
+        return self if trainer is None else self._read(trainer)
+
+    def __set__(self, trainer: object, entries: Sequence[object]) -> None:
+        self._read(trainer)[:] = entries
+
+
 class TrlGroupTrainer(TrlOnlineTrainer):
     """A step's loss is the mean over its completions, of which every batch has equally many.
 
@@ -31,7 +51,10 @@ class TrlGroupTrainer(TrlOnlineTrainer):
         reward_processing_classes: The reward models' tokenizers, with None for each function.
     """
 
-    beta, mask_truncated_completions = Setting(), Setting()
+    beta, mask_truncated_completions, num_iterations = Setting(), Setting(), Setting()
+    num_generations, group_size = Setting(), Setting("num_generations")
+    reward_funcs, reward_func_names = _RewardList("sources"), _RewardList("names")
+    reward_processing_classes = _RewardList("tokenizers")
 
     @property
     def needs_reference(self) -> bool:  # type: ignore[override]
@@ -52,7 +75,6 @@ class TrlGroupTrainer(TrlOnlineTrainer):
             raise ValueError(
                 "sync_ref_model needs a reference model, and with beta=0.0 there is no reference. Set beta above 0."
             )
-        self.num_iterations, self.shuffle_dataset = args.num_iterations, args.shuffle_dataset
         self.epsilon_low = args.epsilon
         self.epsilon_high = args.epsilon if args.epsilon_high is None else args.epsilon_high
         super().configure_method()
@@ -64,11 +86,18 @@ class TrlGroupTrainer(TrlOnlineTrainer):
             )
         return super().prepare_model(source)
 
-    def finish_setup(self) -> None:
-        rewards = self.rollout_manager.rewards
-        self.reward_funcs, self.reward_func_names = rewards.sources, rewards.names
-        self.reward_processing_classes = rewards.tokenizers
-        super().finish_setup()
+    def get_batch_samples(self, *stock: Any) -> tuple[list[Inputs], Tensor | int | None]:
+        batches, count = super().get_batch_samples(*stock)
+        return list(map(self._by_completion, batches)), count
+
+    def evaluation_inputs(self, episodes: list[Episode]) -> tuple[Inputs, dict[str, float]]:
+        inputs, metrics = super().evaluation_inputs(episodes)
+        return self._by_completion(inputs), metrics
+
+    def read_batch(self, inputs: Mapping[str, Any]) -> RolloutBatch:
+        batch = super().read_batch(inputs)
+        advantages = via_host(lambda each, mask: each.reshape(len(mask), -1) * mask, batch.advantages, batch.loss_mask)
+        return replace(batch, advantages=advantages)
 
     def denominators(self, batch: RolloutBatch, /) -> dict[str, Tensor]:
         return {"completions": batch.target_counts > 0}
@@ -90,6 +119,12 @@ class TrlGroupTrainer(TrlOnlineTrainer):
         shares = self.accelerator.gather(torch.stack([low.sum(1), high.sum(1)], 1) / mask.sum(1, keepdim=True))
         lowest = shares[:, 0].nan_to_num(torch.inf).min().nan_to_num(posinf=0)  # A masked completion has no share.
         self.record({"clip_ratio/low_min": lowest, "clip_ratio/high_max": shares[:, 1].nan_to_num(0).max()})
+
+    def _by_completion(self, inputs: Inputs) -> Inputs:
+        """Give `compute_loss` one advantage for each completion as TRL does, unless a subclass has written them."""
+        if not type(self).advantages.__module__.startswith(f"{__package__}."):
+            return inputs
+        return inputs | {"advantages": via_host(lambda each: each[:, 0], inputs["advantages"])}
 
 
 def share_without_spread(rewards: Tensor) -> float:

@@ -52,6 +52,9 @@ class GRPOTrainer(TrlGroupTrainer, grpo.GRPOTrainer):
     loss_types = (*grpo.GRPOTrainer.loss_types, "luspo", "vespo")
     loss_type, scale_rewards, multi_objective_aggregation = Setting(), Setting(), Setting()
     importance_sampling_level, off_policy_mask_threshold, top_entropy_quantile = Setting(), Setting(), Setting()
+    vllm_importance_sampling_correction, vllm_importance_sampling_mode = Setting(), Setting()
+    vllm_importance_sampling_clip_min, vllm_importance_sampling_clip_max = Setting(), Setting()
+    use_adaptive_entropy, loss_is_scaled_for_ga = Setting(), True
 
     def __init__(
         self,

@@ -28,18 +28,19 @@ from ..trainers.base import Inputs, StepResult
 from ..trainers.online import OnlineTrainer
 from .base import TrlTrainer
 from .completions import decode_as_trl
-from .options import Options
+from .options import Options, Setting
 from .prompts import TrlPromptPipeline, batches_per_rollout, group_size, shuffled
 from .reward_funcs import TrlRewards
 from .rollouts import RolloutPrompts, TrlRolloutManager
 from .rows import first_row
 from .sampling import StockEngine, check_generation_kwargs, sampling_config
 
-_SAMPLING = ("max_completion_length", "temperature", "top_p", "top_k", "min_p", "repetition_penalty", "use_vllm")
+_SAMPLING = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "use_vllm")
 SAMPLING_OPTIONS = Options(
     honoured={
         *_SAMPLING,
-        *("shuffle_dataset", "generation_kwargs", "chat_template_kwargs", "cache_implementation"),
+        *("max_completion_length", "shuffle_dataset", "generation_kwargs", "chat_template_kwargs"),
+        "cache_implementation",
         *("use_transformers_continuous_batching", "use_transformers_paged", "max_tool_calling_iterations"),
         *("vllm_mode", "vllm_enable_sleep_mode", "vllm_gpu_memory_utilization", "vllm_max_model_length"),
         *("vllm_server_base_url", "vllm_server_host", "vllm_server_port", "vllm_server_timeout"),
@@ -74,8 +75,13 @@ class TrlOnlineTrainer(TrlTrainer, OnlineTrainer):
     private_hooks = (
         *("_generate_and_score_completions", "_generate", "_generate_single_turn", "_tokenize_prompts"),
         *("_tool_call_loop", "_calculate_rewards", "_compute_loss", "_get_per_token_logps_and_entropies"),
-        *("_get_train_sampler", "_get_eval_sampler"),
+        *("_get_train_sampler", "_get_eval_sampler", "_set_signature_columns_if_needed", "_get_tool_suffix_ids"),
+        *("_log_metric", "_log_completion_extra", "_get_last_hidden_state"),
+        *("get_high_entropy_mask", "get_off_policy_mask", "get_gamma_weights"),
     )
+    counts_input_tokens = False  # They count when they are sampled.
+    max_completion_length, shuffle_dataset, log_completions = Setting(), Setting(), Setting()
+    log_unique_prompts, num_completions_to_print = Setting(), Setting()
     data_pipeline: TrlPromptPipeline
     rollout_manager: TrlRolloutManager
 
@@ -88,6 +94,17 @@ class TrlOnlineTrainer(TrlTrainer, OnlineTrainer):
     def is_on_policy(self) -> bool:
         return self.args.gradient_accumulation_steps % (batches_per_rollout(self.args) * self.rollout_shape.epochs) == 0
 
+    @property
+    def chat_template_kwargs(self) -> dict[str, Any]:
+        """The keywords for the chat template. They may be changed during training."""
+        return self.data_pipeline.template_options
+
+    @chat_template_kwargs.setter
+    def chat_template_kwargs(self, options: Mapping[str, Any]) -> None:
+        shared, options = self.chat_template_kwargs, dict(options)
+        shared.clear()
+        shared.update(options)
+
     def check_rollout_size(self) -> None:
         """The config has seen to that."""
 
@@ -95,8 +112,8 @@ class TrlOnlineTrainer(TrlTrainer, OnlineTrainer):
         args = self.args
         vars(self).update({name: getattr(args, name) for name in _SAMPLING})
         self.group_size, self._counted_tokens, self._without_value = group_size(args), 0, set[str]()
+        self._step_count: Tensor | int | None = None
         self.num_generations_eval = getattr(args, "num_generations_eval", None) or self.group_size
-        self.chat_template_kwargs = args.chat_template_kwargs or {}
         if args.max_tokens_per_forward:
             raise ValueError(
                 "max_tokens_per_forward is not supported in hf_rlhf_trainers.trl, since it would change TRL's "
@@ -110,7 +127,7 @@ class TrlOnlineTrainer(TrlTrainer, OnlineTrainer):
     def create_rewards(
         self, reward_funcs: object, tokenizers: object, environment_classes: Sequence[type], caller: Caller
     ) -> TrlRewards:
-        return TrlRewards(reward_funcs, tokenizers, environment_classes, caller, self.args)
+        return TrlRewards(reward_funcs, tokenizers, environment_classes, caller, self.args, self.chat_template_kwargs)
 
     def finish_setup(self) -> None:
         model, tokenizer = self.model, self.data_pipeline.row_tokenizer.tokenizer
@@ -155,8 +172,7 @@ class TrlOnlineTrainer(TrlTrainer, OnlineTrainer):
             torch.empty((), dtype=torch.int64).random_()  # What TRL's loader draws as the seed of its workers.
         episodes = super().roll_out(plan)
         manager.shuffle(episodes, prompts, self.rollout_shape.epochs)
-        if self.args.include_num_input_tokens_seen == "no":  # Or else `Trainer` counts them.
-            self.state.num_input_tokens_seen += sum(len(each.prompt.ids) + each.length for each in episodes)
+        self.state.num_input_tokens_seen += sum(len(each.prompt.ids) + each.length for each in episodes)
         self.metric_tracker.add(self.known(manager.metrics))
         manager.metrics = {}  # They are logged once, and not again with each step that reuses the rollout.
         return episodes
@@ -182,7 +198,15 @@ class TrlOnlineTrainer(TrlTrainer, OnlineTrainer):
         self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device
     ) -> tuple[list[Inputs], Tensor | int | None]:
         self._step_start = time.perf_counter()
-        return super().get_batch_samples(epoch_iterator, num_batches, device)
+        batches, self._step_count = super().get_batch_samples(epoch_iterator, num_batches, device)
+        return batches, self._step_count
+
+    def compute_loss(
+        self, model: nn.Module, inputs: Inputs, return_outputs: bool = False, num_items_in_batch: Any = None
+    ) -> Any:
+        """As in TRL, an override need not pass `num_items_in_batch` on."""
+        count = self._step_count if self.is_in_train and self.model.training else num_items_in_batch
+        return super().compute_loss(model, inputs, return_outputs, count)
 
     def training_step(self, model: nn.Module, inputs: Inputs, num_items_in_batch: Tensor | int | None = None) -> Tensor:
         loss = super().training_step(model, inputs, num_items_in_batch)

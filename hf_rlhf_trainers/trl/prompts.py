@@ -3,7 +3,9 @@
 import copy
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import count, islice
+from typing import Any
 
 import datasets
 import torch
@@ -62,6 +64,11 @@ class PromptCollator:
 class TrlPromptPipeline(TrlPipeline, PromptPipeline):
     """Leaves the datasets as the script gave them."""
 
+    @cached_property
+    def template_options(self) -> dict[str, Any]:
+        """The chat template's keywords, in one dict for all that reads them."""
+        return keywords(self.args, "chat_template_kwargs")
+
     def open_training_set(self, dataset: object) -> Sources:
         if dataset is None:
             raise ValueError("Without a `train_dataset`, `max_steps` must say how long to train on the environment.")
@@ -95,8 +102,7 @@ class TrlPromptPipeline(TrlPipeline, PromptPipeline):
         return self.collator  # It reads whole rows.
 
     def _collator(self, limits: Limits) -> PromptCollator:
-        options = keywords(self.args, "chat_template_kwargs")
-        return PromptCollator(self.row_tokenizer, limits, options, not self.args.remove_unused_columns)
+        return PromptCollator(self.row_tokenizer, limits, self.template_options, not self.args.remove_unused_columns)
 
 
 def group_size(args: TrainingArguments) -> int:

@@ -24,7 +24,7 @@ from ..models.tokenizers import own_tokenizer
 from ..rollouts.background import Caller
 from ..rollouts.rewards import Rewards, source_name, with_tokenizers
 from ..rollouts.types import Episode
-from ..trainers.arguments import OnlineArguments, keywords, loading_options
+from ..trainers.arguments import OnlineArguments, loading_options
 from .tokenizing import Content
 
 _SCORED_AT_A_TIME = 16
@@ -45,17 +45,35 @@ class TrlRewards(Rewards):
         environment_classes: Sequence[type],
         caller: Caller,
         args: OnlineArguments,
+        template_options: Row,
     ) -> None:
         given = with_tokenizers(reward_funcs, tokenizers)
         loaded = [_loaded(source, tokenizer, args) for source, tokenizer in given]
-        options = keywords(args, "chat_template_kwargs")
-        functions = [ClassifierReward(*each, options) if _is_classifier(each[0]) else each[0] for each in loaded]
+        self._template_options = template_options
+        functions = [self._function(*each) for each in loaded]
         tokenizers = [tokenizer for _, tokenizer in loaded]
         super().__init__(functions, args.reward_weights, args.device, caller, tokenizers, environment_classes)
         self.names = [source_name(each) for each in (*(source for source, _ in given), *environment_classes)]
         self.sources = [*(source for source, _ in loaded), *self.functions[len(given) :]]
         self.tokenizers = [*tokenizers, *[None] * len(environment_classes)]
         self.weights: Any = torch.tensor(self.weights, dtype=torch.float32)
+        self._known = {id(each): (each, made) for each, made in zip(self.sources, self.functions, strict=True)}
+
+    def __call__(self, episodes: Sequence[Episode], context: Mapping[str, object]) -> None:
+        """Use the `sources` as they are now, since a script may change them."""
+        if not len(self.sources) == len(self.tokenizers) == len(self.names) == len(self.weights):
+            raise ValueError(
+                f"The trainer has {len(self.sources)} reward_funcs, so reward_func_names, reward_weights and "
+                "reward_processing_classes each need as many entries."
+            )
+        self.functions = [
+            self._known[id(source)][1] if id(source) in self._known else self._function(source, tokenizer)
+            for source, tokenizer in zip(self.sources, self.tokenizers, strict=True)
+        ]
+        super().__call__(episodes, context)
+
+    def _function(self, source: Any, tokenizer: Any) -> Any:
+        return ClassifierReward(source, tokenizer, self._template_options) if _is_classifier(source) else source
 
     def call(
         self, name: str, function: Callable[..., object], episodes: Sequence[Episode], context: Mapping[str, object]

@@ -86,6 +86,22 @@ def test_accumulated_equals_one_large_batch(name):
     assert max(tiny.relative_error(*steps) for steps in zip(parts, whole, strict=True)) < 1e-4
 
 
+@pytest.mark.parametrize("is_scaled", [True, False])
+def test_loss_is_scaled_for_ga_does_not_change_the_gradient_of_a_loss(is_scaled, monkeypatch):
+    sizes = {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2, "max_steps": 1, **SGD}
+    (expected,) = gradients(build("weighted_token", base(), **sizes))
+    monkeypatch.setattr(METHODS["weighted_token"][0], "loss_is_scaled_for_ga", is_scaled)
+    (found,) = gradients(build("weighted_token", **sizes))
+    assert tiny.relative_error(found, expected) < 1e-6
+
+
+@pytest.mark.parametrize("is_saved", [False, True])
+def test_a_reward_model_is_refused_as_a_reference(is_saved):
+    scorer = tiny.saved(tiny.reward_model(), "scorer") if is_saved else tiny.reward_model()
+    with pytest.raises(ValueError, match=r"ref_model must be .*language model"):
+        build("log_ratio", base(), {"ref_model": scorer})
+
+
 @each_method
 def test_resumed_equals_uninterrupted(name):
     (whole := build(name, base(), save_strategy="steps", save_steps=2, max_steps=4)).train()

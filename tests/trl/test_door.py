@@ -103,7 +103,7 @@ def test_the_reference_is_a_frozen_copy_or_none_under_an_adapter(method):
 def test_the_reference_can_be_assigned_only_to_itself():
     trainer = scripts.trainer(door, "DPO")
     trainer.ref_model = reference = trainer.ref_model.to("cpu")
-    with pytest.raises(AttributeError, match="Pass it to the constructor"):
+    with pytest.raises(AttributeError, match="pass it to the constructor"):
         trainer.ref_model = scripts.model_for("DPO")
     assert trainer.ref_model is reference
 

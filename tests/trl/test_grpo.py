@@ -347,7 +347,7 @@ def test_a_subclass_with_one_of_trls_private_methods_is_refused():
     class Own(door.GRPOTrainer):
         def _calculate_rewards(self, *_): ...
 
-    with pytest.raises(TypeError, match="_calculate_rewards, a private method of TRL's"):
+    with pytest.raises(TypeError, match="_calculate_rewards, an internal method of TRL's"):
         Own("no-such-folder", letters, parity.config("GRPO", **SIZES), Dataset.from_list(PROMPTS))
 
 

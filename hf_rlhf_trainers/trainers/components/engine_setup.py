@@ -33,9 +33,7 @@ _FILTERS = ("top_p", "top_k", "min_p", "repetition_penalty", "stop_strings")
 def check_sampling(args: OnlineArguments, has_engine: bool) -> None:
     """Raise if the options for sampling cannot be honoured."""
     if args.max_completion_length is None:
-        raise ValueError(
-            "max_completion_length must be a number, not None, since prompts are cut to leave room for it."
-        )
+        raise ValueError("max_completion_length must be a number, not None: the most tokens that may be sampled.")
     check_ranges(args, positive=("per_device_rollout_batch_size", "max_completion_length", "temperature"))
     if unknown := [name for name in keywords(args, "generation_kwargs") if name not in (*_FILTERS, "stop")]:
         raise ValueError(f"generation_kwargs takes only {', '.join(_FILTERS)}; got {unknown[0]}.")
