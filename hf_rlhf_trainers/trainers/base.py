@@ -168,6 +168,7 @@ class BaseTrainer(Trainer, Generic[Batch, Outputs]):
         stock |= {"preprocess_logits_for_metrics": preprocess_logits_for_metrics}
         set_seed(args.seed)  # A new head or adapter is drawn here, before `Trainer` seeds.
         ready = None if model is None else self.prepare_model(model)
+        processing_class = data.processing_class  # Preparing the model may have loaded one.
         with overriding(args, enable_jit_checkpoint=False):  # `RunControl` answers SIGTERM instead.
             super().__init__(ready, args, data_collator, rows_of(train), rows_of(evaluation), processing_class, **stock)
         self.divergence_guard = DivergenceGuard(self.accelerator)

@@ -100,6 +100,15 @@ def test_the_reference_is_a_frozen_copy_or_none_under_an_adapter(method):
     assert isinstance(adapted.model, PeftModel) and adapted.ref_model is None
 
 
+@every_method
+def test_the_tokenizer_beside_a_loaded_model_is_the_trainers_and_is_saved(method):
+    model = scripts.model_for(method)
+    trainer = scripts.trainer(door, method, model.from_pretrained(tiny.saved(model)), processing_class=None)
+    trainer.save_model("saved")
+    saved = transformers.AutoTokenizer.from_pretrained("saved")
+    assert saved.get_vocab() == trainer.processing_class.get_vocab() == tiny.tokenizer().get_vocab()
+
+
 def test_the_reference_can_be_assigned_only_to_itself():
     trainer = scripts.trainer(door, "DPO")
     trainer.ref_model = reference = trainer.ref_model.to("cpu")
