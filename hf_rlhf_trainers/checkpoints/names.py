@@ -12,6 +12,7 @@ BASE_FOLDER = "base"
 CRITIC_FOLDER = "critic"
 FROZEN_TOWERS_NAME = "frozen_towers.json"
 FROZEN_COPY_NAME = "frozen_copy.safetensors"
+TRL_REFERENCE_NAME = "ref/adapter_model.safetensors"  # TRL writes this one, and we only read it.
 GIVEN_REFERENCE_NAME = "ref_model.json"
 REFERENCE_SCORES_NAME = "reference_log_probs.safetensors"
 ROLLOUT_NAME = "rollout.safetensors"

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from transformers import TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 from ...checkpoints.folder import SavedFolder, is_name
-from ...checkpoints.names import FROZEN_COPY_NAME, GIVEN_REFERENCE_NAME, REFERENCE_SCORES_NAME
+from ...checkpoints.names import FROZEN_COPY_NAME, GIVEN_REFERENCE_NAME, REFERENCE_SCORES_NAME, TRL_REFERENCE_NAME
 from ...checkpoints.tensor_files import check_complete, read_tensors, write_tensors
 from ...data.batches import TokenBatch, row_digests
 from ...distributed.collectives import all_reduce_max
@@ -154,6 +154,8 @@ class Reference(CheckpointPart):
             )
         if saved.has_parts:
             self._restore(saved, model)
+        elif (holder := self._adapter_holder(model)) is not None and (file := saved.file(TRL_REFERENCE_NAME)):
+            holder.load_reference(read_tensors(file), file)
         elif not self.is_given:
             self._warn(
                 f"{saved} was saved {_without_parts(saved)} and has no reference, so the model that was passed to "
@@ -282,14 +284,14 @@ class PrecomputedReference(Reference):
             write_tensors(folder / REFERENCE_SCORES_NAME, tensors)
 
     def load(self, saved: SavedFolder | None, model: Model) -> None:
-        super().load(saved, model)
         if saved is not None and self._runner is not None and not self.is_given:
-            if not self._known:
+            if not (self._known or saved.has_parts):
                 raise ValueError(
                     f"{saved} was saved {_without_parts(saved)}, so it lacks the precomputed reference "
                     "log-probabilities. Pass the original model as ref_model to resume."
                 )
             self._is_gone = True  # It was the policy, which has been trained since.
+        super().load(saved, model)
 
     def _restore(self, saved: SavedFolder, model: Model) -> None:
         super()._restore(saved, model)
