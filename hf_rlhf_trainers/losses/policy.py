@@ -37,7 +37,7 @@ def sapo_loss(log_ratio: Tensor, advantages: Tensor, positive: float, negative: 
 def vespo_weights(log_ratio: Tensor, power: Tensor, decay: Tensor) -> Tensor:
     """VESPO's constant weight for REINFORCE (arXiv 2602.10693): `w ** power * exp(decay * (1 - w))`.
 
-    `w` is a row's whole ratio. `log_ratio` is [rows, actions] with 0 at padding, and the rest [rows, 1].
+    `w` is a row's whole ratio. `log_ratio` is [rows, actions] with 0 at padding, and the rest [rows, 1 or actions].
     """
     each = log_ratio.detach().float().clamp(-_LARGEST_LOG_RATIO, _LARGEST_LOG_RATIO)
     whole = each.sum(1, keepdim=True).clamp(_SMALLEST_LOG_RATIO, _LARGEST_LOG_RATIO)

@@ -104,7 +104,7 @@ class Actor:
             requests = [self._next_request(talks[row], seeds[row], turn) for row in active]
             calling: dict[int, list[Call]] = {}
             for row, trajectory in zip(active, self.generate(requests), strict=True):
-                if calls := self._add_turn(talks[row], trajectory, bool(sessions[row].tools)):
+                if calls := self._add_turn(toolbox, talks[row], trajectory, bool(sessions[row].tools)):
                     talks[row].turns.is_cut = True  # Until its results are added.
                     calling |= {row: calls} if turn != self.max_tool_turns else {}
             answers = toolbox.answer([(sessions[row], calls) for row, calls in calling.items()])
@@ -128,12 +128,13 @@ class Actor:
             prompt=replace(talk.prompt, ids=talk.context), seed=seed, max_new_tokens=talk.room
         )
 
-    def _add_turn(self, talk: Conversation, trajectory: Trajectory, has_tools: bool) -> list[Call]:
+    def _add_turn(self, toolbox: Toolbox, talk: Conversation, trajectory: Trajectory, has_tools: bool) -> list[Call]:
         """Returns its calls. A turn that the length limit has cut has none."""
+        turn, calls = None, list[Call]()
         if has_tools and trajectory.stopped:
             text, schemas = self._text(trajectory), talk.prompt.template_options["tools"]
             turn, calls = self.read_calls(trajectory.token_ids, text, talk.context, schemas)
-        else:
+        if turn is None or (any(call.error for call in calls) and not toolbox.answers_unreadable):
             turn, calls = message("assistant", *self.reader.reply(self._text(trajectory), talk.context)), []
         ids = trajectory.token_ids
         is_closed = ids[-1] in self.settings.stop_token_ids or self.reader.length_to_stop(ids) is not None

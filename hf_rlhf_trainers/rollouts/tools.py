@@ -48,7 +48,10 @@ class Toolbox:
 
     Attributes:
         rewarding_classes: The environments' classes that have a `get_reward`.
+        answers_unreadable: Whether a call that cannot be read gets an error as its result, or else ends the episode.
     """
+
+    answers_unreadable = True
 
     def __init__(
         self,
@@ -113,16 +116,24 @@ class Toolbox:
         map_concurrently(answer_turn, range(len(turns)), self._concurrency)
         return answers
 
+    def no_such_tool(self, name: str, names: Sequence[str]) -> str:
+        """What the model is told if it calls none of these `names`."""
+        return f"There is no tool {name}. The tools are: {', '.join(names)}."
+
+    def describe(self, failure: BaseException) -> str:
+        """What it is told if a tool raises."""
+        return f"{type(failure).__name__}: {failure}"
+
     def _answer(self, session: Session, call: Call) -> tuple[Message, bool]:
-        text, error = "", call.error
-        if not error and call.name not in session.tools:
-            error = f"There is no tool {call.name}. The tools are: {', '.join(session.tools)}."
-        if not error:
+        text, error = "", call.error or None  # A failure's own text may be empty.
+        if error is None and call.name not in session.tools:
+            error = self.no_such_tool(call.name, list(session.tools))
+        if error is None:
             try:
                 tool = partial(session.tools[call.name], **own_copy(call.arguments))
                 text = _as_text(self._caller(tool, self._timeout))
             except (Exception, SystemExit) as failure:  # A tool may run code that the policy wrote.
-                error = f"{type(failure).__name__}: {failure}"
+                error = self.describe(failure)
                 if isinstance(failure, HungError):  # It may still be at work there, so no later episode gets it.
                     error = f"The tool {call.name} timed out: {failure}."
                     for pool in self._pools.values():
@@ -136,8 +147,8 @@ class Toolbox:
                         )
                         + _THREAD_HINT * ("thread" in error.lower())
                     )
-        content = (str({"error": error}) if error else text).encode(errors="replace").decode()
-        return {"role": "tool", "name": call.name, "content": content}, bool(error)
+        content = (text if error is None else str({"error": error})).encode(errors="replace").decode()
+        return {"role": "tool", "name": call.name, "content": content}, error is not None
 
     def _reset(self, environment: Any, prompt: Prompt) -> Prompt:
         row = {"prompt": prompt.content, **prompt.columns}

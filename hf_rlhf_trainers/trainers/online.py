@@ -92,7 +92,7 @@ class OnlineTrainer(BaseTrainer[RolloutBatch, TokenOutputs]):
     arguments_class = OnlineArguments
     supported_options = ()
     pipeline_class = PromptPipeline
-    rollout_manager_class = RolloutManager
+    rollout_manager_class, toolbox_class = RolloutManager, Toolbox
     needs_rewards, needs_values, skips_equal_groups, rollout_shape = True, False, False, RolloutShape()
 
     args: OnlineArguments
@@ -245,7 +245,7 @@ class OnlineTrainer(BaseTrainer[RolloutBatch, TokenOutputs]):
         if self._tools or self._environment_factory is not None:
             limits = (args.tool_timeout, args.max_concurrent_tool_calls)
             warn = partial(self.warning_once, in_any_process=True)
-            self._toolbox = Toolbox(self._tools, self._environment_factory, caller, *limits, warn)
+            self._toolbox = self.toolbox_class(self._tools, self._environment_factory, caller, *limits, warn)
         self.data_pipeline.needs_prompt = self._environment_factory is None
         environments = () if self._toolbox is None else self._toolbox.rewarding_classes
         rewards = self.create_rewards(self._reward_funcs, self._reward_tokenizers, environments, caller)

@@ -101,11 +101,14 @@ class TrlTrainer(BaseTrainer[Any, Any]):
     @property
     def ref_model(self) -> Model | None:
         """The reference; or None if none is needed, if it is the model without its adapter, or if it is precomputed."""
-        return None if self.reference is None else self.reference.whole_model
+        reference = getattr(self, "reference", None)
+        return vars(self).get("ref_model") if reference is None else reference.whole_model
 
     @ref_model.setter
     def ref_model(self, model: Model | None) -> None:
-        if model is not self.ref_model:  # A script may write `trainer.ref_model = trainer.ref_model.to(device)`.
+        if getattr(self, "reference", None) is None:  # It is for a subclass's own loss.
+            vars(self)["ref_model"] = model
+        elif model is not self.ref_model:  # A script may write `trainer.ref_model = trainer.ref_model.to(device)`.
             raise AttributeError(
                 "ref_model cannot be replaced once the trainer exists. Change its weights with "
                 "trainer.ref_model.load_state_dict, or in DPO and KTO pass it to the constructor."

@@ -113,6 +113,10 @@ class DistillationTrainer(TrlOnlineTrainer, distillation.DistillationTrainer):
             raise ValueError(f"Async `get_reward` is not yet supported {_ONLY_AT_THE_TOP}")
         return super().create_rewards(reward_funcs, tokenizers, environment_classes, caller)
 
+    def configure_method(self) -> None:
+        self.args.average_tokens_across_devices = True  # TRL always divides by the tokens of all processes.
+        super().configure_method()
+
     def finish_setup(self) -> None:
         if virtual_tokens(self.model):
             raise ValueError(f"Prompt-learning PEFT methods are not supported {_ONLY_AT_THE_TOP}")

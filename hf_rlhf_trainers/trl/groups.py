@@ -1,14 +1,14 @@
 """What TRL's GRPO and RLOO share: groups of rewarded completions, and a clipped ratio."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from operator import attrgetter
 from typing import Any
 
 import torch
 from peft import PeftModel
 from torch import Tensor
 
+from ..forward.hooks import overriding
 from ..host import via_host
 from ..introspection import Model
 from ..losses.advantages import deviation
@@ -18,6 +18,7 @@ from ..trainers.components.model_setup import ModelSource
 from .online import SAMPLING_OPTIONS, TrlOnlineTrainer, extended
 from .options import Setting
 
+_REWARDS = "rollout_manager.rewards"
 GROUP_OPTIONS = extended(
     SAMPLING_OPTIONS,
     honoured={
@@ -28,19 +29,6 @@ GROUP_OPTIONS = extended(
 )
 
 
-class _RewardList:
-    """A trainer's attribute that is one of the lists of its `TrlRewards`, also after a script has assigned to it."""
-
-    def __init__(self, name: str) -> None:
-        self._read = attrgetter(f"rollout_manager.rewards.{name}")
-
-    def __get__(self, trainer: object, _owner: type | None = None) -> Any:
-        return self if trainer is None else self._read(trainer)
-
-    def __set__(self, trainer: object, entries: Sequence[object]) -> None:
-        self._read(trainer)[:] = entries
-
-
 class TrlGroupTrainer(TrlOnlineTrainer):
     """A step's loss is the mean over its completions, of which every batch has equally many.
 
@@ -48,26 +36,18 @@ class TrlGroupTrainer(TrlOnlineTrainer):
         epsilon_low: How far a ratio may fall and still have a gradient. `epsilon_high` is the same upwards.
         reward_funcs: The functions and the loaded reward models.
         reward_func_names: Their names in the logs.
+        reward_weights: [sources] their weights. Like the other attributes, they may be changed during training.
         reward_processing_classes: The reward models' tokenizers, with None for each function.
     """
 
     beta, mask_truncated_completions, num_iterations = Setting(), Setting(), Setting()
-    num_generations, group_size = Setting(), Setting("num_generations")
-    reward_funcs, reward_func_names = _RewardList("sources"), _RewardList("names")
-    reward_processing_classes = _RewardList("tokenizers")
+    num_generations = Setting()
+    reward_funcs, reward_func_names = Setting("sources", _REWARDS), Setting("names", _REWARDS)
+    reward_processing_classes, reward_weights = Setting("tokenizers", _REWARDS), Setting("weights", _REWARDS)
 
     @property
     def needs_reference(self) -> bool:  # type: ignore[override]
         return self.args.beta != 0
-
-    @property
-    def reward_weights(self) -> Tensor:
-        """[sources]. They may be changed during training."""
-        return self.rollout_manager.rewards.weights
-
-    @reward_weights.setter
-    def reward_weights(self, weights: Tensor) -> None:
-        self.rollout_manager.rewards.weights = torch.as_tensor(weights, dtype=torch.float32, device="cpu")
 
     def configure_method(self) -> None:
         args = self.args
@@ -86,12 +66,17 @@ class TrlGroupTrainer(TrlOnlineTrainer):
             )
         return super().prepare_model(source)
 
-    def get_batch_samples(self, *stock: Any) -> tuple[list[Inputs], Tensor | int | None]:
-        batches, count = super().get_batch_samples(*stock)
+    def get_batch_samples(
+        self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device
+    ) -> tuple[list[Inputs], Tensor | int | None]:
+        if self.beta and self.reference is None:
+            raise ValueError("The trainer was created with beta=0, so it has no reference. Start with a beta above 0.")
+        batches, count = super().get_batch_samples(epoch_iterator, num_batches, device)
         return list(map(self._by_completion, batches)), count
 
     def evaluation_inputs(self, episodes: list[Episode]) -> tuple[Inputs, dict[str, float]]:
-        inputs, metrics = super().evaluation_inputs(episodes)
+        with overriding(self, num_generations=self.num_generations_eval):
+            inputs, metrics = super().evaluation_inputs(episodes)
         return self._by_completion(inputs), metrics
 
     def read_batch(self, inputs: Mapping[str, Any]) -> RolloutBatch:
@@ -104,7 +89,7 @@ class TrlGroupTrainer(TrlOnlineTrainer):
 
     def grouped_rewards(self, rollout: Rollout) -> Tensor:
         """[groups, completions], with NaN where no source gave a reward."""
-        return rollout.rewards.where(rollout.scored, torch.nan).view(-1, self.group_size)
+        return rollout.rewards.where(rollout.scored, torch.nan).view(-1, self.num_generations)
 
     def counted_tokens(self, rollout: Rollout) -> Tensor:
         """The rollout's `loss_mask`, under `mask_truncated_completions` without those."""

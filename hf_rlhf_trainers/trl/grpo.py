@@ -137,7 +137,7 @@ class GRPOTrainer(TrlGroupTrainer, grpo.GRPOTrainer):
         else:
             given = [[torch.nan if each is None else each for each in episode.rewards] for episode in rollout.episodes]
             by_source = torch.tensor(given).T.unflatten(1, rewards.shape)
-            compared = decoupled_rewards(by_source, self.reward_weights).view(1, -1)
+            compared = decoupled_rewards(by_source, torch.as_tensor(self.reward_weights).float().cpu()).view(1, -1)
             advantages = standardized(compared[0])
         if self.loss_type in _MEANS_OVER_TOKENS:  # All that were sampled together, and not only a step's.
             weights *= len(weights) / weights.sum().clamp(min=1)
@@ -168,11 +168,11 @@ class GRPOTrainer(TrlGroupTrainer, grpo.GRPOTrainer):
         if self.loss_type == "vespo":
             correction = batch.corrected(batch.counted.float())
             log_ratio = (logprobs - old_logprobs + correction.log()).where(correction > 0, 0)
-            power = torch.where(advantages >= 0, args.vespo_k_pos, args.vespo_k_neg)
-            decay = torch.where(advantages >= 0, args.vespo_lambda_pos, args.vespo_lambda_neg)
+            power = torch.where(batch.advantages >= 0, args.vespo_k_pos, args.vespo_k_neg)
+            decay = torch.where(batch.advantages >= 0, args.vespo_lambda_pos, args.vespo_lambda_neg)
             weights = vespo_weights(log_ratio, power, decay)
-            self.record({"vespo/phi_seq_mean": self.batch_mean(weights)})
-            return -weights * advantages * logprobs * (correction > 0)
+            self.record({"vespo/phi_seq_mean": self.batch_mean(weights[:, :1])})
+            return -weights * batch.advantages * logprobs * (correction > 0)
         loss, is_clipped = self.policy_loss(batch, logprobs, old_logprobs, self.epsilon_low, self.epsilon_high)
         is_clipped, mask = is_clipped & batch.counted, batch.counted
         if self.importance_sampling_level == "sequence":

@@ -10,12 +10,13 @@ import torch
 from accelerate.utils import set_seed
 from torch import Tensor, nn
 from torch.utils.data import DataLoader
-from transformers import ProcessorMixin
+from transformers import ProcessorMixin, TrainerControl, TrainerState, TrainingArguments
+from transformers.trainer_utils import TrainOutput
 
 from ..data.chat.rendering import template_stop_ids
 from ..data.chat.replies import ReplyReader
 from ..data.processors.prompt import Prompt
-from ..forward.hooks import overriding
+from ..forward.hooks import overriding, patch_method
 from ..forward.runner import ModelRunner
 from ..introspection import id_list, is_encoder_decoder
 from ..models.vocabulary import stop_at
@@ -34,6 +35,7 @@ from .reward_funcs import TrlRewards
 from .rollouts import RolloutPrompts, TrlRolloutManager
 from .rows import first_row
 from .sampling import StockEngine, check_generation_kwargs, sampling_config
+from .tools import TrlToolbox
 
 _SAMPLING = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "use_vllm")
 SAMPLING_OPTIONS = Options(
@@ -68,10 +70,11 @@ class TrlOnlineTrainer(TrlTrainer, OnlineTrainer):
     Attributes:
         generation_config: What the model samples under, unless vLLM or continuous batching does that.
         eos_token_ids: The tokens that end a completion.
-        group_size: The completions for each prompt in the rollout that is being made, for training or evaluation.
+        chat_template_kwargs: The keywords for the chat template.
     """
 
     pipeline_class, rollout_manager_class = TrlPromptPipeline, TrlRolloutManager
+    toolbox_class = TrlToolbox
     private_hooks = (
         *("_generate_and_score_completions", "_generate", "_generate_single_turn", "_tokenize_prompts"),
         *("_tool_call_loop", "_calculate_rewards", "_compute_loss", "_get_per_token_logps_and_entropies"),
@@ -81,7 +84,8 @@ class TrlOnlineTrainer(TrlTrainer, OnlineTrainer):
     )
     counts_input_tokens = False  # They count when they are sampled.
     max_completion_length, shuffle_dataset, log_completions = Setting(), Setting(), Setting()
-    log_unique_prompts, num_completions_to_print = Setting(), Setting()
+    log_unique_prompts, num_completions_to_print, max_tool_calling_iterations = Setting(), Setting(), Setting()
+    chat_template_kwargs = Setting("template_options", "data_pipeline")
     data_pipeline: TrlPromptPipeline
     rollout_manager: TrlRolloutManager
 
@@ -94,26 +98,15 @@ class TrlOnlineTrainer(TrlTrainer, OnlineTrainer):
     def is_on_policy(self) -> bool:
         return self.args.gradient_accumulation_steps % (batches_per_rollout(self.args) * self.rollout_shape.epochs) == 0
 
-    @property
-    def chat_template_kwargs(self) -> dict[str, Any]:
-        """The keywords for the chat template. They may be changed during training."""
-        return self.data_pipeline.template_options
-
-    @chat_template_kwargs.setter
-    def chat_template_kwargs(self, options: Mapping[str, Any]) -> None:
-        shared, options = self.chat_template_kwargs, dict(options)
-        shared.clear()
-        shared.update(options)
-
     def check_rollout_size(self) -> None:
         """The config has seen to that."""
 
     def configure_method(self) -> None:
         args = self.args
         vars(self).update({name: getattr(args, name) for name in _SAMPLING})
-        self.group_size, self._counted_tokens, self._without_value = group_size(args), 0, set[str]()
+        self._counted_tokens, self._without_value = 0, set[str]()
         self._step_count: Tensor | int | None = None
-        self.num_generations_eval = getattr(args, "num_generations_eval", None) or self.group_size
+        self.num_generations_eval = getattr(args, "num_generations_eval", None) or group_size(args)
         if args.max_tokens_per_forward:
             raise ValueError(
                 "max_tokens_per_forward is not supported in hf_rlhf_trainers.trl, since it would change TRL's "
@@ -127,7 +120,8 @@ class TrlOnlineTrainer(TrlTrainer, OnlineTrainer):
     def create_rewards(
         self, reward_funcs: object, tokenizers: object, environment_classes: Sequence[type], caller: Caller
     ) -> TrlRewards:
-        return TrlRewards(reward_funcs, tokenizers, environment_classes, caller, self.args, self.chat_template_kwargs)
+        options = self.data_pipeline.present_template_options
+        return TrlRewards(reward_funcs, tokenizers, environment_classes, caller, self.args, options)
 
     def finish_setup(self) -> None:
         model, tokenizer = self.model, self.data_pipeline.row_tokenizer.tokenizer
@@ -166,10 +160,24 @@ class TrlOnlineTrainer(TrlTrainer, OnlineTrainer):
             decode_as_trl(episode, actor.processor.records)
         return episodes
 
+    def train(self, *args: Any, **kwargs: Any) -> TrainOutput:
+        """Train as `OnlineTrainer` does, but as in TRL a step's `on_step_begin` comes before its rollout."""
+        stock, begun = self.callback_handler.on_step_begin, set[int]()
+
+        def once(args: TrainingArguments, state: TrainerState, control: TrainerControl) -> TrainerControl:
+            if state.global_step in begun:
+                return control
+            begun.add(state.global_step)
+            return stock(args, state, control)
+
+        with patch_method(self.callback_handler, "on_step_begin", once):
+            return super().train(*args, **kwargs)
+
     def roll_out(self, plan: BatchPlan) -> list[Episode]:
         manager, prompts = self.rollout_manager, cast(RolloutPrompts, plan.prompts)
         if prompts.starts_epoch:
             torch.empty((), dtype=torch.int64).random_()  # What TRL's loader draws as the seed of its workers.
+        self.control = self.callback_handler.on_step_begin(self.args, self.state, self.control)
         episodes = super().roll_out(plan)
         manager.shuffle(episodes, prompts, self.rollout_shape.epochs)
         self.state.num_input_tokens_seen += sum(len(each.prompt.ids) + each.length for each in episodes)
@@ -258,8 +266,7 @@ class TrlOnlineTrainer(TrlTrainer, OnlineTrainer):
         if "groups" not in inputs:
             return super().evaluate_batch(model, inputs, loss_only, ignore_keys)
         episodes = self.evaluation_episodes(model, inputs["groups"])
-        with overriding(self, group_size=self.num_generations_eval):
-            batch, metrics = self.evaluation_inputs(episodes)
+        batch, metrics = self.evaluation_inputs(episodes)
         self.record(self.known(metrics))
         with torch.no_grad(), self.compute_loss_context_manager():
             return self.compute_loss(model, batch).detach(), None, None

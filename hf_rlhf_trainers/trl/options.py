@@ -2,6 +2,8 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
+from operator import attrgetter
+from types import SimpleNamespace
 from typing import Any
 
 from transformers import Trainer, TrainingArguments
@@ -41,16 +43,25 @@ class Options:
 
 
 class Setting:
-    """A trainer's attribute that is its config's field, by default of the same name, so a callback may change it."""
+    """A trainer's attribute that is its config's field, by default of the same name, so a callback may change it.
 
-    def __init__(self, field_name: str = "") -> None:
-        self._name = field_name
+    It may lie in another of the trainer's parts. As in TRL, the constructor replaces any earlier value.
+    """
+
+    def __init__(self, field_name: str = "", part: str = "args") -> None:
+        self._name, self._part = field_name, part
 
     def __set_name__(self, _owner: type, name: str) -> None:
         self._name = self._name or name
 
     def __get__(self, trainer: Trainer | None, _owner: type | None = None) -> Any:
-        return self if trainer is None else getattr(trainer.args, self._name)
+        return self if trainer is None else getattr(self._holder(trainer), self._name)
 
     def __set__(self, trainer: Trainer, value: object) -> None:
-        setattr(trainer.args, self._name, value)
+        setattr(self._holder(trainer), self._name, value)
+
+    def _holder(self, trainer: Trainer) -> object:
+        try:
+            return attrgetter(self._part)(trainer)
+        except AttributeError:  # A subclass's constructor has not yet called ours.
+            return vars(trainer).setdefault("_early_settings", SimpleNamespace())

@@ -1,7 +1,7 @@
 """Prompts as TRL's sampling trainers tokenise them, and the order in which they take them."""
 
 import copy
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import count, islice
@@ -33,13 +33,13 @@ class PromptCollator:
     """Tokenises rows as they are read, since a transform may write them only then. No prompt is cut.
 
     Attributes:
-        template_options: The config's keywords for the chat template. A row's own are not read.
+        template_options: Gives the keywords for the chat template. A row's own are not read.
         keeps_columns: Whether reward functions get the rows' other columns.
     """
 
     tokenizer: RowTokenizer
     limits: Limits
-    template_options: Row
+    template_options: Callable[[], Row]
     keeps_columns: bool
 
     def __call__(self, rows: Sequence[Row]) -> dict[str, list[Prompt]]:
@@ -47,18 +47,18 @@ class PromptCollator:
 
     def prompt(self, row: Row) -> Prompt:
         """One row's."""
-        content = copy.deepcopy(row.get("prompt", _NO_PROMPT["prompt"]))
+        content, options = copy.deepcopy(row.get("prompt", _NO_PROMPT["prompt"])), self.template_options()
         try:
             if not isinstance(content, str | list):
                 raise DataError("it is neither text nor a list of messages")
             if _has_images(row):
                 raise DataError("its row has images, which only SFTTrainer takes here")
-            ids = self.tokenizer.prompt_ids({"prompt": content, "chat_template_kwargs": self.template_options})
+            ids = self.tokenizer.prompt_ids({"prompt": content, "chat_template_kwargs": options})
             self.limits.check(ids)
         except DataError as error:
             raise DataError(f"The prompt {short(content)} cannot be used: {error}.") from None
         kept = (name for name in row if name != "prompt" and (self.keeps_columns or name in _NEVER_UNUSED))
-        return Prompt(ids, content, {name: row[name] for name in kept}, self.template_options)
+        return Prompt(ids, content, {name: row[name] for name in kept}, options)
 
 
 class TrlPromptPipeline(TrlPipeline, PromptPipeline):
@@ -66,8 +66,12 @@ class TrlPromptPipeline(TrlPipeline, PromptPipeline):
 
     @cached_property
     def template_options(self) -> dict[str, Any]:
-        """The chat template's keywords, in one dict for all that reads them."""
+        """The chat template's keywords, which a script may change or replace."""
         return keywords(self.args, "chat_template_kwargs")
+
+    def present_template_options(self) -> Row:
+        """A copy of those."""
+        return dict(self.template_options or {})
 
     def open_training_set(self, dataset: object) -> Sources:
         if dataset is None:
@@ -102,7 +106,9 @@ class TrlPromptPipeline(TrlPipeline, PromptPipeline):
         return self.collator  # It reads whole rows.
 
     def _collator(self, limits: Limits) -> PromptCollator:
-        return PromptCollator(self.row_tokenizer, limits, self.template_options, not self.args.remove_unused_columns)
+        return PromptCollator(
+            self.row_tokenizer, limits, self.present_template_options, not self.args.remove_unused_columns
+        )
 
 
 def group_size(args: TrainingArguments) -> int:

@@ -20,6 +20,7 @@ from ..models.attributes import Attributes
 from ..models.heads.base import ModelWithHead
 from ..models.loading import load_reward_model
 from ..models.quantization import is_quantized
+from ..models.scorer import RewardScorer
 from ..models.tokenizers import own_tokenizer
 from ..rollouts.background import Caller
 from ..rollouts.rewards import Rewards, source_name, with_tokenizers
@@ -45,11 +46,11 @@ class TrlRewards(Rewards):
         environment_classes: Sequence[type],
         caller: Caller,
         args: OnlineArguments,
-        template_options: Row,
+        template_options: Callable[[], Row],
     ) -> None:
         given = with_tokenizers(reward_funcs, tokenizers)
         loaded = [_loaded(source, tokenizer, args) for source, tokenizer in given]
-        self._template_options = template_options
+        self._template_options, self._scorers = template_options, dict[object, object]()
         functions = [self._function(*each) for each in loaded]
         tokenizers = [tokenizer for _, tokenizer in loaded]
         super().__init__(functions, args.reward_weights, args.device, caller, tokenizers, environment_classes)
@@ -57,7 +58,8 @@ class TrlRewards(Rewards):
         self.sources = [*(source for source, _ in loaded), *self.functions[len(given) :]]
         self.tokenizers = [*tokenizers, *[None] * len(environment_classes)]
         self.weights: Any = torch.tensor(self.weights, dtype=torch.float32)
-        self._known = {id(each): (each, made) for each, made in zip(self.sources, self.functions, strict=True)}
+        made = zip(self.sources, self.functions, strict=True)
+        self._scorers = {source: function for source, function in made if isinstance(function, RewardScorer)}
 
     def __call__(self, episodes: Sequence[Episode], context: Mapping[str, object]) -> None:
         """Use the `sources` as they are now, since a script may change them."""
@@ -66,14 +68,13 @@ class TrlRewards(Rewards):
                 f"The trainer has {len(self.sources)} reward_funcs, so reward_func_names, reward_weights and "
                 "reward_processing_classes each need as many entries."
             )
-        self.functions = [
-            self._known[id(source)][1] if id(source) in self._known else self._function(source, tokenizer)
-            for source, tokenizer in zip(self.sources, self.tokenizers, strict=True)
-        ]
+        self.functions = list(map(self._function, self.sources, self.tokenizers))
         super().__call__(episodes, context)
 
     def _function(self, source: Any, tokenizer: Any) -> Any:
-        return ClassifierReward(source, tokenizer, self._template_options) if _is_classifier(source) else source
+        if _is_classifier(source):
+            return ClassifierReward(source, tokenizer, self._template_options())
+        return self._scorers.get(source, source) if isinstance(source, nn.Module) else source
 
     def call(
         self, name: str, function: Callable[..., object], episodes: Sequence[Episode], context: Mapping[str, object]

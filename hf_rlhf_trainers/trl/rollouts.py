@@ -102,6 +102,10 @@ class TrlRolloutManager(RolloutManager):
         """Every episode is measured, since each counts in the logged entropy."""
         return super().sample(prompts, group_size, state, sampler, skips_equal=False)
 
+    def reward(self, episodes: list[Episode], sampler: EpisodeSampler, state: TrainerState) -> None:
+        self.report.names = self.rewards.names  # A script may have replaced them.
+        super().reward(episodes, sampler, state)
+
     def tabulate(self, episodes: list[Episode], *rest: Any) -> tuple[dict[str, Tensor], dict[str, float]]:
         tensors, metrics = super().tabulate(episodes, *rest)
         entropy = pad_sequence([torch.tensor(each.measures["entropy"]) for each in episodes], batch_first=True)

@@ -86,6 +86,11 @@ class SFTTrainer(TrlTrainer, sft.SFTTrainer):
         return self.data_pipeline.completion_only_loss
 
     @property
+    def averages_each_batch(self) -> bool:  # type: ignore[override]
+        """If the model takes no count, `Trainer` gives TRL none for the step."""
+        return not (self.model_accepts_loss_kwargs if self.uses_model_loss else self._has_step_count)
+
+    @property
     def router_loss_weight(self) -> float | None:
         is_replaced = self.compute_loss_func is not None or self.args.label_smoothing_factor
         return 0.0 if is_replaced and self.args.router_aux_loss_coef is None else super().router_loss_weight
@@ -105,8 +110,7 @@ class SFTTrainer(TrlTrainer, sft.SFTTrainer):
         return model
 
     def finish_setup(self) -> None:
-        # `Trainer` then gives TRL no count for the step.
-        self.averages_each_batch = not self.model_accepts_loss_kwargs
+        self._has_step_count = self.model_accepts_loss_kwargs  # The base class may change that for a loss of ours.
         super().finish_setup()
 
     def readout(self) -> Readout[Any]:

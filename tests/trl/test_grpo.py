@@ -272,7 +272,8 @@ def test_an_environment_may_give_the_prompts_and_the_rewards():
     ours.train()
     assert ours.reward_func_names == ["Counter"]
     assert tiny.logged(ours, "rewards/Counter/mean") == tiny.logged(ours, "reward") == [1.5, 5.5]
-    assert min(tiny.logged(ours, "grad_norm")) > 0 < max(tiny.logged(ours, "tools/call_frequency"))
+    assert min(tiny.logged(ours, "grad_norm")) > 0
+    assert tiny.logged(ours, "tools/call_frequency") == [0, 0]  # As in TRL, a call that cannot be read is none.
 
 
 def test_an_observation_joins_a_prompt_of_content_blocks():
@@ -360,16 +361,34 @@ def test_a_source_that_gives_no_reward_is_logged_as_none():
     assert ours.evaluate(Dataset.from_list(PROMPTS[:2]))["eval_rewards/silent/std"] is None
 
 
-@pytest.mark.exhaustive
-@pytest.mark.parametrize("tools", [[agents.add], None])
-def test_reward_functions_get_reasoning_and_calls_apart_as_under_trl(tools):
+def fail(why: str) -> int:
+    """Raises.
+
+    Args:
+        why: Its message.
+    """
+    raise RuntimeError(why)
+
+
+CALLS = {
+    "a call": '{"name": "add", "arguments": {"a": 1, "b": 2}}',
+    "a failure": '{"name": "fail", "arguments": {"why": "bad"}}',
+    "a failure without words": '{"name": "fail", "arguments": {"why": ""}}',
+    "an unknown tool": '{"name": "other", "arguments": {}}',
+    "no JSON": '{"name": "add", ',
+    "no tools": None,
+}
+
+
+@pytest.mark.parametrize("written", CALLS.values(), ids=CALLS)
+def test_reward_functions_get_reasoning_calls_and_their_results_as_under_trl(written):
     from trl.chat_template_utils import add_response_schema, qwen3_chat_template
 
     tokenizer = tiny.tokenizer(chat_template=qwen3_chat_template)
     tokenizer.add_tokens(["<|im_start|>", "<|im_end|>"], special_tokens=True)
     tokenizer.add_tokens(["<tool_call>", "</tool_call>", "<think>", "</think>"])
     tokenizer.eos_token = "<|im_end|>"
-    call = '<tool_call>\n{"name": "add", "arguments": {"a": 1, "b": 2}}\n</tool_call>' if tools else "good"
+    call, tools = (f"<tool_call>\n{written}\n</tool_call>", [agents.add, fail]) if written else ("good", None)
 
     def generate(input_ids, **_):
         is_first = "tool_response" not in tokenizer.decode(input_ids[0])

@@ -6,9 +6,10 @@ import shutil
 
 import pytest
 import torch
+import transformers
 import trl
 from datasets import Dataset
-from peft import get_peft_model
+from peft import PeftModel, get_peft_model
 
 from hf_rlhf_trainers import trl as door
 
@@ -152,6 +153,57 @@ def test_template_keywords_and_reward_functions_may_be_changed_in_place():
     assert_same(script)
 
 
+def test_assigning_leaves_the_earlier_value_as_it_was():
+    own = trainer(door, "GRPO", chat_template_kwargs={"a": 1})
+    functions, keywords = own.reward_funcs, own.chat_template_kwargs
+    own.reward_funcs, own.chat_template_kwargs = [sampling.is_short], None
+    assert (functions, keywords) == ([sampling.letters], {"a": 1})
+
+
+@pytest.mark.parametrize("name", ["beta", "max_completion_length", "reward_funcs", "chat_template_kwargs", "ref_model"])
+def test_the_constructor_replaces_what_a_subclass_assigned_before_it(name):
+    def __init__(self, **stock):
+        setattr(self, name, "early")
+        assert getattr(self, name) == "early"
+        parent(self).__init__(**stock)
+
+    assert getattr(trainer(door, "GRPO", {"__init__": __init__}), name) != "early"
+
+
+def test_a_trainer_without_a_reference_holds_a_scripts_own_but_cannot_take_up_a_kl_term():
+    own = trainer(door, "GRPO", beta=0.0)
+    own.ref_model, own.beta = (reference := tiny.language_model()), 0.1
+    assert own.ref_model is reference
+    with pytest.raises(ValueError, match="created with beta=0"):
+        own.train()
+
+
+@pytest.mark.parametrize(
+    ("method", "options"), [("GRPO", ACCUMULATED), ("RLOO", sampling.REUSED), ("Distillation", {})]
+)
+def test_on_step_begin_comes_once_and_before_the_rollout(method, options):
+    class Curriculum(transformers.TrainerCallback):
+        def __init__(self, sampling_config):
+            self.sampling_config = sampling_config
+
+        def on_step_begin(self, *_, **__):
+            self.sampling_config.max_new_tokens += 1
+
+    def script(library):
+        (own := trainer(library, method, **options)).add_callback(Curriculum(own.generation_config))
+        return own
+
+    assert_same(script)
+
+
+def test_sft_averages_batches_if_a_script_says_that_the_model_takes_no_count():
+    def script(library):
+        (own := trainer(library, "SFT", **ACCUMULATED)).model_accepts_loss_kwargs = False
+        return own
+
+    assert_same(script)
+
+
 def test_a_reward_function_cannot_be_added_without_its_name_and_weight():
     (own := trainer(door, "GRPO")).reward_funcs.append(sampling.is_short)
     with pytest.raises(ValueError, match="2 reward_funcs, so reward_func_names"):
@@ -168,7 +220,7 @@ READ_FROM_THE_TRAINER = {"epsilon_low", "epsilon_high", "num_generations_eval"}
 @pytest.mark.parametrize("method", scripts.METHODS)
 def test_every_option_that_trl_copies_to_its_trainer_is_tied_to_ours(method):
     source, own = inspect.getsource(getattr(trl, f"{method}Trainer").__init__), getattr(door, f"{method}Trainer")
-    copied = {*re.findall(r"self\.([a-z]\w*) = args\.\w+", source)} - NOT_SETTINGS - READ_FROM_THE_TRAINER
+    copied = {*re.findall(r"self\.([a-z]\w*) = \(?\s*args\.\w+", source)} - NOT_SETTINGS - READ_FROM_THE_TRAINER
     copied -= {"temperature"} if method in ("GRPO", "RLOO") else set()  # There too, only the constructor reads it.
     assert {name for name in copied if not inspect.isdatadescriptor(inspect.getattr_static(own, name, None))} == set()
 
@@ -211,6 +263,20 @@ def test_a_run_that_trl_checkpointed_ends_as_trls_uninterrupted_one(method, opti
     resumed.train(True)
     expected, found = (changes(each, before) for each in (whole, resumed))
     assert tiny.relative_error(found, expected) < 1e-3
+
+
+def test_the_reference_adapter_in_trls_checkpoint_is_restored():
+    def script(library, folder):
+        model = PeftModel.from_pretrained(tiny.language_model().from_pretrained(base), folder, is_trainable=True)
+        return scripts.trainer(
+            library, "DPO", model, options={"max_steps": 3, "save_strategy": "steps", "save_steps": 2}
+        )
+
+    base = tiny.saved(tiny.language_model())
+    get_peft_model(tiny.language_model(), tiny.lora(init_lora_weights=False)).save_pretrained("adapter")
+    (whole := script(trl, "adapter")).train()
+    (resumed := script(door, "out/checkpoint-2")).train("out/checkpoint-2")
+    assert tiny.logged(resumed) == pytest.approx(tiny.logged(whole), rel=1e-4)
 
 
 def test_a_run_that_trl_checkpointed_within_a_rollout_samples_again():
