@@ -162,13 +162,12 @@ class TrlOnlineTrainer(TrlTrainer, OnlineTrainer):
 
     def train(self, *args: Any, **kwargs: Any) -> TrainOutput:
         """Train as `OnlineTrainer` does, but as in TRL a step's `on_step_begin` comes before its rollout."""
-        stock, begun = self.callback_handler.on_step_begin, set[int]()
+        stock, latest = self.callback_handler.on_step_begin, None
 
         def once(args: TrainingArguments, state: TrainerState, control: TrainerControl) -> TrainerControl:
-            if state.global_step in begun:
-                return control
-            begun.add(state.global_step)
-            return stock(args, state, control)
+            nonlocal latest
+            before, latest = latest, (id(state), state.global_step)  # `auto_find_batch_size` starts with a new state.
+            return control if latest == before else stock(args, state, control)
 
         with patch_method(self.callback_handler, "on_step_begin", once):
             return super().train(*args, **kwargs)

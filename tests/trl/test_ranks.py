@@ -8,7 +8,7 @@ from datasets import Dataset
 
 from hf_rlhf_trainers import trl as door
 
-from .. import tiny
+from .. import online, tiny
 from ..distributed import backends
 from . import parity, scripts
 
@@ -22,6 +22,13 @@ def same_as_trl(_backend):
     parity.assert_same_run("Reward", tiny.pairs(16), tiny.reward_model, **settings)
     for method in ("DPO", "KTO"):
         parity.assert_same_run(method, tiny.pairs(16), experts, lambda: {"ref_model": experts()}, **settings)
+
+    def stopping():  # So that the ranks' tokens differ in number.
+        return online.stopping(tiny.language_model())
+
+    settings |= {"max_completion_length": 16, "average_tokens_across_devices": False}
+    prompts = [{"prompt": row["prompt"]} for row in tiny.pairs(16)]
+    parity.assert_same_run("Distillation", prompts, stopping, partial(scripts.needs, "Distillation"), **settings)
 
 
 def dpo_runs(backend, ranks=2):

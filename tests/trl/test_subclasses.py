@@ -70,6 +70,19 @@ def test_compute_loss_gets_one_advantage_for_each_completion(method):
     assert_same(lambda library: trainer(library, method, {"compute_loss": compute_loss}))
 
 
+@pytest.mark.parametrize("loss_type", ["dapo", "vespo"])
+def test_compute_loss_may_give_each_token_its_own_advantage(loss_type):
+    def compute_loss(self, model, inputs, **stock):
+        width = inputs["completion_ids" if "completion_ids" in inputs else "log_probs"].shape[1]
+        inputs["advantages"] = inputs["advantages"][:, None] + torch.arange(width) / 2
+        return parent(self).compute_loss(model, inputs, **stock)
+
+    def script(library):
+        return trainer(library, "GRPO", {"compute_loss": compute_loss}, loss_type=loss_type)
+
+    assert_same(script)
+
+
 def test_a_subclass_keeps_advantages_that_differ_between_tokens():
     def advantages(self, rollout):
         return torch.arange(rollout.loss_mask.shape[1]) * rollout.loss_mask.float()
